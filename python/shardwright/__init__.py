@@ -1,0 +1,1 @@
+"""Write a PyTorch model for one device, run it on N."""

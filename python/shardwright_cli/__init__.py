@@ -1,0 +1,1 @@
+"""The parts of the shardwright command that need Python."""
