@@ -1,0 +1,199 @@
+#include "cli/inputs.h"
+
+#include <algorithm>
+
+#include "planner/accurate/accurate_model.h"
+#include "planner/galvatron/convert.h"
+#include "planner/galvatron/galvatron_model.h"
+#include "planner/hardware/hardware_file.h"
+#include "planner/model/model_file.h"
+#include "planner/model/transformer.h"
+#include "planner/support/error.h"
+#include "planner/support/files.h"
+#include "planner/support/text.h"
+
+namespace shardwright::cli {
+
+using namespace planner;
+
+namespace {
+
+constexpr std::array<std::string_view, 2> kCostModels{"accurate", "galvatron"};
+
+// "256", "64:1024" or "64:1024:64".
+void applyBatch(Options& options, Space& space) {
+  space.microBatches = options.count("micro-batches", kMostBatch).value_or(space.microBatches);
+  const auto text = options.text("batch");
+  if (!text) return;
+  const std::vector<std::string> parts = split(*text, ':');
+  const auto part = [&](size_t i) { return parseCount(parts[i], kMostBatch, "--batch"); };
+  space.leastBatch = part(0);
+  space.mostBatch = part(parts.size() > 1 ? 1 : 0);
+  space.batchStep = parts.size() > 2 ? part(2) : 1;
+  if (parts.size() > 3 || space.mostBatch < space.leastBatch) {
+    fail("--batch is ", inQuotes(*text), "; give N, LEAST:MOST or LEAST:MOST:STEP.");
+  }
+}
+
+template <typename Enum>
+void applyWords(Options& options, const std::string& name, std::span<const std::string_view> words,
+                std::vector<Enum>& allowed) {
+  const std::vector<int> chosen = options.words(name, words);
+  if (!chosen.empty()) allowed.clear();
+  for (const int word : chosen) allowed.push_back(static_cast<Enum>(word));
+}
+
+void applyLimits(Options& options, Space& space) {
+  for (const auto& [name, limit] : {std::pair{"max-data", &space.maxData},
+                                    {"max-tensor", &space.maxTensor},
+                                    {"max-ulysses", &space.maxUlysses},
+                                    {"max-context", &space.maxContext},
+                                    {"max-stages", &space.maxStages},
+                                    {"max-interleave", &space.maxInterleave}}) {
+    *limit = options.count(name, kMostRanks).value_or(*limit);
+  }
+  applyWords(options, "schedule", kScheduleNames, space.schedules);
+  applyWords(options, "sharding", kShardingNames, space.shardings);
+  applyWords(options, "recompute", kRecomputeNames, space.recomputes);
+  if (options.flag("no-sequence-parallel")) space.sequenceParallel = false;
+}
+
+std::string summarizeBatch(const Space& space) {
+  if (space.leastBatch == space.mostBatch) return "";
+  return cat("Batch     from ", space.leastBatch, " to ", space.mostBatch,
+             space.batchStep > 1 ? cat(" in steps of ", space.batchStep) : "", "; --batch fixes it\n");
+}
+
+Model readModel(const Json& json, Options& options) {
+  if (json.find("format") != nullptr) return modelFromJson(json);
+  Transformer shape = readTransformer(json, options.count("sequence", kMostWidth));
+  shape.precision = static_cast<Precision>(options.word("precision", kPrecisionNames).value_or(0));
+  shape.fusedAttention = options.word("attention", kAttentionNames).value_or(1) == 1;
+  return deriveModel(shape);
+}
+
+Inputs accurateInputs(Model model, const Hardware& hardware, Space space, Options& options, bool searches) {
+  Inputs inputs{.ranks = space.ranks,
+                .format = static_cast<PlanFormat>(options.word("format", kFormatNames).value_or(0))};
+  applyBatch(options, space);
+  applyLimits(options, space);
+  if (inputs.format == PlanFormat::kGalvatron) space.limitToGalvatronFormat();
+  inputs.summary =
+      summarize(model) + summarize(hardware, space.ranks) + (searches ? summarizeBatch(space) : "");
+  inputs.sequenceParallel = space.sequenceParallel;
+  inputs.model = std::make_unique<AccurateModel>(std::move(model), hardware, std::move(space));
+  return inputs;
+}
+
+Inputs galvatronInputs(galvatron::Problem problem, Options& options) {
+  Space space = galvatron::toSpace(problem);
+  applyBatch(options, space);
+  if ((space.mostBatch - space.leastBatch) / space.batchStep > galvatron::kMostBatches) {
+    fail("--batch has over ", galvatron::kMostBatches, " values. Give it a larger step.");
+  }
+  problem.microBatches = space.microBatches;
+  problem.batches.clear();
+  for (int batch = space.leastBatch; batch <= space.mostBatch; batch += space.batchStep)
+    problem.batches.push_back(batch);
+  Inputs inputs{.ranks = problem.ranks(),
+                .format = static_cast<PlanFormat>(options.word("format", kFormatNames).value_or(1)),
+                .defaultSharding = problem.flags.defaultSharding,
+                .sequenceParallel = problem.flags.sequenceParallel};
+  const std::string summary =
+      cat("Model     ", problem.layers, " layers, sequence ", problem.sequence,
+          ", under Galvatron's cost model\nHardware  ", problem.ranks(), " GPUs, ", problem.gpusPerNode,
+          " per node, ", formatBytes(1.0 * problem.memoryBytes), " each");
+  inputs.model = std::make_unique<galvatron::GalvatronModel>(std::move(problem));
+  inputs.summary = cat(summary, ", of which Galvatron uses ", formatBytes(1.0 * inputs.model->budget()), "\n",
+                       summarizeBatch(space));
+  return inputs;
+}
+
+}  // namespace
+
+std::vector<OptionSpec> inputOptions(const std::vector<OptionSpec>& more) {
+  std::vector<OptionSpec> options{
+      {"gpu", "NAME", "a preset: A100-40GB, A100-80GB or H100-80GB"},
+      {"hardware", "FILE", "a file from `shardwright profile hardware`, in place of a preset"},
+      {"gpus", "N", "how many GPUs (default: as profiled)"},
+      {"gpus-per-node", "N", "for a preset (default: 8)"},
+      {"memory", "SIZE", "per GPU, such as 24GB, 24 GiB or 24g, all binary (default: the GPU's)"},
+      {"sequence", "N", "tokens per sample (default: the config's limit, at most 4096)"},
+      {"precision", "WORD", "bf16 (default), fp16, amp_bf16, amp_fp16 or fp32"},
+      {"attention", "WORD", "fused (default) or unfused"},
+      {"no-sequence-parallel", "", "tensor ranks each keep the whole sequence between products"},
+      {"cost-model", "WORD", "accurate (default) or galvatron"},
+      {"json", "", "print JSON in place of the report"},
+      {"details", "", "add the parts of the time and memory to the JSON"},
+  };
+  options.insert(options.end(), more.begin(), more.end());
+  return options;
+}
+
+Json readOperand(const std::string& path) {
+  return Json::read(isFolder(path) ? path + "/config.json" : path);
+}
+
+Hardware readHardware(Options& options, const Json* named) {
+  Hardware hardware;
+  if (const auto path = options.text("hardware")) {
+    hardware = hardwareFromJson(Json::read(*path));
+  } else {
+    const auto name = options.text("gpu");
+    if (!name && named == nullptr) fail("name the hardware: --gpu H100 --gpus 8, say, or --hardware FILE.");
+    hardware = name ? preset(*name, "--gpu") : preset(named->text(), named->where());
+    hardware.ranksPerNode = options.count("gpus-per-node", kMostRanks).value_or(hardware.ranksPerNode);
+  }
+  hardware.memoryBytes = options.bytes("memory").value_or(hardware.memoryBytes);
+  return hardware;
+}
+
+Inputs readInputs(const Json& json, Options& options, std::optional<int> ranks) {
+  const bool galvatronCosts = options.word("cost-model", kCostModels) == 1;
+  if (galvatronCosts || galvatron::isProblem(json)) {
+    if (!galvatron::isProblem(json)) {
+      fail(json.file(),
+           ": key 'profiles' is missing. --cost-model galvatron takes a problem that names Galvatron's "
+           "profiles.");
+    }
+    galvatron::Problem problem = galvatron::readProblem(json);
+    problem.memoryBytes = options.bytes("memory").value_or(problem.memoryBytes);
+    if (galvatronCosts) return galvatronInputs(std::move(problem), options);
+    return accurateInputs(galvatron::toModel(problem), galvatron::toHardware(problem),
+                          galvatron::toSpace(problem), options, !ranks);
+  }
+  Model model = readModel(json, options);
+  const Hardware hardware = readHardware(options);
+  Space space{
+      .ranks = options.count("gpus", kMostRanks).value_or(ranks.value_or(0) > 0 ? *ranks : hardware.ranks)};
+  if (space.ranks == 0) fail("say how many GPUs there are, with --gpus.");
+  space.mostBatch = defaultMostBatch(space.ranks, model.sequence);
+  return accurateInputs(std::move(model), hardware, space, options, !ranks);
+}
+
+std::string summarize(const Model& model) {
+  const double count = model.parameters();
+  const bool unfused = std::ranges::any_of(
+      model.types, [](const LayerType& t) { return !t.attentions.empty() && !t.attentions[0].fused; });
+  return cat("Model     ", model.name.empty() ? "" : printable(model.name) + ": ",
+             count >= 1e9 ? fixed(count / 1e9, 2) + "B" : fixed(count / 1e6, 2) + "M", " parameters, ",
+             model.layers.size(), " layers",
+             model.types.size() > 1 ? cat(" of ", model.types.size(), " types") : "", ", sequence ",
+             model.sequence, ", ", kPrecisionNames[static_cast<int>(model.precision)],
+             unfused ? ", unfused attention" : "", "\n");
+}
+
+std::string summarize(const Hardware& hardware, int ranks) {
+  return cat("Hardware  ", ranks, " x ", hardware.name, ", ", std::min(ranks, hardware.ranksPerNode),
+             " per node, ", formatBytes(1.0 * hardware.memoryBytes), " each\n");
+}
+
+void requireOutput(const std::string& path, const std::vector<std::string>& inputs) {
+  for (const std::string& input : inputs) {
+    if (!path.empty() && sameFile(path, input))
+      fail("--output would overwrite the input ", path, ". Name another file.");
+  }
+  requireWritable(path);
+}
+
+}  // namespace shardwright::cli

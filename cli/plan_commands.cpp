@@ -1,0 +1,134 @@
+#include "cli/commands.h"
+#include "cli/inputs.h"
+#include "cli/report.h"
+#include "planner/accurate/run.h"
+#include "planner/plan_file.h"
+#include "planner/support/error.h"
+#include "planner/support/files.h"
+#include "planner/support/text.h"
+
+namespace shardwright::cli {
+
+using namespace planner;
+
+namespace {
+
+constexpr int kMostPlans = 100;
+
+CommandSpec searchSpec() {
+  return {"search", "FILE",
+          "Finds the plan with the most samples per second that fits in memory. FILE is a transformers\n"
+          "config.json, a file from `shardwright profile model`, or a problem with Galvatron's profiles.",
+          inputOptions({
+              {"batch", "N|LEAST:MOST[:STEP]", "samples per step (default: up to 4M tokens)"},
+              {"micro-batches", "N", "per step (default: any)"},
+              {"max-data", "N", "largest data-parallel degree (default: any)"},
+              {"max-tensor", "N", "largest tensor-parallel degree (default: 8)"},
+              {"max-ulysses", "N", "largest Ulysses degree (default: 8)"},
+              {"max-context", "N", "largest context-parallel degree (default: 8)"},
+              {"max-stages", "N", "most pipeline stages (default: any)"},
+              {"max-interleave", "N", "most chunks per stage (default: 8)"},
+              {"schedule", "LIST", "any of gpipe,1f1b,interleaved (default: all)"},
+              {"sharding", "LIST", "any of none,zero2,zero3 (default: all)"},
+              {"recompute", "LIST", "any of none,selective,full (default: all)"},
+              {"top", "N", "how many plans to show (default: 4; with --json, 1)"},
+              {"output", "FILE", "write the best plan"},
+              {"format", "WORD", "of the plan: shardwright or galvatron (default: as the cost model)"},
+          })};
+}
+
+CommandSpec estimateSpec() {
+  return {"estimate", "FILE",
+          "Predicts the step time and memory of one configuration. FILE describes a run, where a null field "
+          "takes\n"
+          "the best value that fits; or, with --plan, it is anything that `shardwright search` reads.",
+          inputOptions({{"plan", "FILE", "a plan file, ours or Galvatron's"}})};
+}
+
+enum class Style { kReport, kJson, kDetailedJson };
+
+Style styleOf(Options& options) {
+  if (options.flag("details")) {
+    options.flag("json");
+    return Style::kDetailedJson;
+  }
+  return options.flag("json") ? Style::kJson : Style::kReport;
+}
+
+void showEstimate(const RankedPlan& ranked, int64_t budget, const std::string& summary, Style style) {
+  for (const std::string& warning : ranked.estimate.warnings) warn(warning);
+  if (ranked.estimate.peakBytes() > static_cast<double>(budget)) {
+    warn(cat("this needs ", formatBytes(ranked.estimate.peakBytes()), " per GPU, but may use ",
+             formatBytes(static_cast<double>(budget)), "."));
+  }
+  Json json = Json::object({{"iteration_s", ranked.estimate.time.total()}});
+  if (style == Style::kDetailedJson) addDetails(json.set("plan", planToJson(ranked.plan)), ranked, budget);
+  print(style == Style::kReport ? summary + reportPlan(ranked, budget) : json.dump());
+}
+
+}  // namespace
+
+int searchCommand(Arguments arguments) {
+  Options options(searchSpec(), std::move(arguments));
+  const Json source = readOperand(options.operand());
+  const Inputs inputs = readInputs(source, options);
+  const Style style = styleOf(options);
+  const int count = options.count("top", kMostPlans).value_or(style == Style::kReport ? 4 : 1);
+  const std::optional<std::string> output = options.text("output");
+  options.requireAllUsed(cat("on ", source.file(), " with these options"));
+  if (output) requireOutput(*output, {source.file(), options.text("hardware").value_or("")});
+
+  const SearchResult result = search(*inputs.model, count);
+  const RankedPlan& best = result.plans[0];
+  for (const std::string& warning : best.estimate.warnings) warn(warning);
+  if (!result.proven) warn("the search reached its limit on work, so a slightly faster plan may exist.");
+  const auto planJson = [&](const Plan& plan) {
+    return inputs.format == PlanFormat::kGalvatron ? planToGalvatron(plan, inputs.defaultSharding)
+                                                   : planToJson(plan);
+  };
+  if (output) writeAtomically(*output, planJson(best.plan).dump());
+  if (style == Style::kReport) {
+    print(inputs.summary + reportPlan(best, inputs.model->budget()) + reportRunnersUp(result.plans));
+    if (output) print(cat("\nWrote ", printable(*output), "\n"));
+    return 0;
+  }
+  const auto entry = [&](const RankedPlan& ranked) {
+    Json json = Json::object({{"throughput", ranked.throughput()}, {"plan", planJson(ranked.plan)}});
+    if (style == Style::kDetailedJson) addDetails(json, ranked, inputs.model->budget());
+    return json;
+  };
+  Json runnersUp = Json::list();
+  for (size_t i = 1; i < result.plans.size(); ++i) runnersUp.push(entry(result.plans[i]));
+  print((count > 1 ? entry(best).set("runners_up", runnersUp) : entry(best)).dump());
+  return 0;
+}
+
+int estimateCommand(Arguments arguments) {
+  Options options(estimateSpec(), std::move(arguments));
+  const Json source = readOperand(options.operand());
+  const Style style = styleOf(options);
+  if (const auto path = options.text("plan")) {
+    const Json file = Json::read(*path);
+    const Json* ranks = file.findAny({"ranks", "world_size"});
+    const Inputs inputs = readInputs(source, options, ranks != nullptr ? ranks->count(kMostRanks) : 0);
+    options.requireAllUsed(cat("on ", source.file(), " with these options"));
+    const Plan plan = planFromJson(file, inputs.ranks, inputs.sequenceParallel);
+    if (plan.ranks != inputs.ranks)
+      fail(*path, " is a plan for ", plan.ranks, " GPUs, not ", inputs.ranks,
+           ". Search again for that many.");
+    showEstimate({plan, inputs.model->estimate(plan)}, inputs.model->budget(), inputs.summary, style);
+    return 0;
+  }
+  if (source.findAny({"model_type", "format", "profiles"}) != nullptr) {
+    fail(source.file(), " describes a model, not a run. Add --plan FILE, or use `shardwright search`.");
+  }
+  const Run run = readRun(source);
+  const bool named = !options.text("hardware") && !options.text("gpu");
+  const Hardware hardware = readHardware(options, named ? &source.at("gpu") : nullptr);
+  options.requireAllUsed("on a run, whose file gives it");
+  showEstimate(bestOfRun(run, hardware), hardware.memoryBytes,
+               summarize(run.model) + summarize(hardware, run.plans[0].ranks), style);
+  return 0;
+}
+
+}  // namespace shardwright::cli

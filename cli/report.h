@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "planner/search/search.h"
+#include "planner/support/json.h"
+
+namespace shardwright::cli {
+
+using Table = std::vector<std::vector<std::string>>;
+
+// Columns padded to one width each; `alignment` has an l or an r for each column.
+std::string formatTable(const Table& rows, std::string_view alignment);
+
+// The plan, and where its time and memory go.
+std::string reportPlan(const planner::RankedPlan& ranked, int64_t budget);
+// All plans but the first.
+std::string reportRunnersUp(const std::vector<planner::RankedPlan>& plans);
+
+// Adds the parts of the step time and of each stage's memory.
+void addDetails(planner::Json& json, const planner::RankedPlan& ranked, int64_t budget);
+
+void warn(const std::string& text);
+void print(const std::string& text);
+
+}  // namespace shardwright::cli

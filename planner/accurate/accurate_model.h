@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+
+#include "planner/accurate/space.h"
+#include "planner/cost_model.h"
+#include "planner/hardware/hardware.h"
+
+namespace shardwright::planner {
+
+class FrameTables;
+
+// The step time and memory of any plan. Throws if the plan was made for another model.
+Estimate estimatePlan(const Model& model, const Hardware& cluster, const Plan& plan);
+
+// The default cost model: docs/planner-cost-model.md gives its terms.
+class AccurateModel : public CostModel {
+ public:
+  AccurateModel(Model model, const Hardware& hardware, Space space);
+  ~AccurateModel() override;
+
+  Estimate estimate(const Plan& plan) const override { return estimatePlan(model_, hardware_, plan); }
+  int64_t budget() const override { return hardware_.memoryBytes; }
+  std::vector<FrameBound> frames() override;
+  double bound(const Frame& frame) override;
+  FrameResult solve(const Frame& frame, double seconds) override;
+  std::optional<int64_t> leastMemory() override;
+
+ private:
+  Model model_;
+  Hardware hardware_;
+  Space space_;
+  std::unique_ptr<FrameTables> tables_;
+};
+
+}  // namespace shardwright::planner
