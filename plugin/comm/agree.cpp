@@ -1,0 +1,28 @@
+#include "plugin/comm/agree.h"
+#include <ATen/ops/empty.h>
+
+#include <string_view>
+
+#include "plugin/comm/collectives.h"
+
+namespace shardwright {
+
+std::vector<Shape> fromAllRanks(const Shape& numbers, const Mesh& mesh) {
+  Tensor all = at::empty({std::ssize(numbers)}, at::kLong);
+  std::ranges::copy(numbers, all.mutable_data_ptr<int64_t>());
+  for (int a = mesh.rank() - 1; a >= 0; --a) all = stackAcross(all, mesh.axes[a]);
+  all = all.contiguous();
+  const auto* begin = all.const_data_ptr<int64_t>();
+  std::vector<Shape> rows;
+  for (const auto* row = begin; row != begin + all.numel(); row += numbers.size())
+    rows.emplace_back(row, row + numbers.size());
+  return rows;
+}
+
+int64_t checksum(const Tensor& tensor) {
+  const Tensor values = flat(tensor).cpu();
+  const std::string_view bytes(static_cast<const char*>(values.const_data_ptr()), values.nbytes());
+  return static_cast<int64_t>(std::hash<std::string_view>()(bytes));
+}
+
+}  // namespace shardwright

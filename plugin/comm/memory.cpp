@@ -1,0 +1,120 @@
+#include "plugin/comm/memory.h"
+#include <ATen/ops/arange.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+
+#include <numeric>
+
+namespace shardwright {
+namespace {
+
+// Up to this many ranges are copied one by one, which needs no index tensor.
+constexpr size_t kFewRanges = 8;
+
+void putFrom(size_t dim, const Tensor& tensor, const Box& positions, const Tensor& values, bool add) {
+  const auto scattered = [&](size_t d) {
+    return positions[d].size() != tensor.size(static_cast<int64_t>(d));
+  };
+  while (dim < positions.size() && !scattered(dim)) ++dim;
+  if (dim == positions.size()) {
+    add ? tensor.add_(values) : tensor.copy_(values);
+    return;
+  }
+  const auto d = static_cast<int64_t>(dim);
+  bool last = true;
+  for (size_t later = dim + 1; later < positions.size(); ++later) last &= !scattered(later);
+  if (last && positions[dim].ranges().size() > kFewRanges) {
+    const Tensor index = indexTensor(positions[dim], tensor.device()), source = values.to(tensor.dtype());
+    add ? tensor.index_add_(d, index, source) : tensor.index_copy_(d, index, source);
+    return;
+  }
+  int64_t done = 0;
+  for (const Range& range : positions[dim].ranges()) {
+    putFrom(dim + 1, tensor.narrow(d, range.begin, range.size()), positions,
+            values.narrow(d, done, range.size()), add);
+    done += range.size();
+  }
+}
+
+}  // namespace
+
+at::DimVector denseStrides(at::IntArrayRef sizes, at::IntArrayRef like) {
+  const auto dims = std::ssize(sizes);
+  at::DimVector order(dims), strides(dims);
+  std::iota(order.begin(), order.end(), 0);
+  if (like.size() == sizes.size()) {
+    // A broadcast dim has no place in memory, so it keeps its place in the order.
+    at::DimVector placed;
+    for (const int64_t d : order)
+      if (like[d] != 0) placed.push_back(d);
+    std::stable_sort(placed.begin(), placed.end(), [&](int64_t a, int64_t b) {
+      return like[a] != like[b] ? like[a] > like[b] : sizes[a] > 1 && sizes[b] <= 1;
+    });
+    auto* next = placed.begin();
+    for (int64_t& d : order)
+      if (like[d] != 0) d = *next++;
+  }
+  int64_t stride = 1;
+  for (int64_t k = dims - 1; k >= 0; --k) {
+    strides[order[k]] = stride;
+    stride *= std::max<int64_t>(sizes[order[k]], 1);
+  }
+  return strides;
+}
+
+Tensor emptyInOrder(at::IntArrayRef sizes, at::IntArrayRef like, const at::TensorOptions& options) {
+  return at::empty_strided(sizes, denseStrides(sizes, like), options);
+}
+
+Tensor copyInOrder(const Tensor& tensor, at::IntArrayRef like) {
+  return emptyInOrder(tensor.sizes(), like, tensor.options()).copy_(tensor);
+}
+
+bool hasStrides(const Tensor& tensor, at::IntArrayRef strides) {
+  if (tensor.numel() == 0) return true;
+  const at::IntArrayRef sizes = tensor.sizes(), actual = tensor.strides();
+  for (size_t d = 0; d < sizes.size(); ++d)
+    if (sizes[d] > 1 && actual[d] != strides[d]) return false;
+  return true;
+}
+
+Tensor inOrder(const Tensor& tensor, at::IntArrayRef like) {
+  return hasStrides(tensor, denseStrides(tensor.sizes(), like)) ? tensor : copyInOrder(tensor, like);
+}
+
+Tensor flat(const Tensor& tensor) { return tensor.resolve_conj().resolve_neg().contiguous().view(-1); }
+
+Tensor indexTensor(const IndexSet& set, at::Device device) {
+  if (set.ranges().size() <= 1)
+    return at::arange(set.hull().begin, set.hull().end, at::device(device).dtype(at::kLong));
+  const Tensor index = at::empty({set.size()}, at::kLong);
+  auto* next = index.mutable_data_ptr<int64_t>();
+  for (const Range& range : set.ranges()) {
+    std::iota(next, next + range.size(), range.begin);
+    next += range.size();
+  }
+  return index.to(device);
+}
+
+Tensor take(const Tensor& tensor, const Box& held, const Box& wanted) {
+  Tensor result = tensor;
+  for (int64_t d = 0; d < std::ssize(held); ++d) {
+    if (wanted[d].size() == held[d].size()) continue;
+    const IndexSet positions = held[d].positionsOf(wanted[d]);
+    if (positions.ranges().size() <= 1 || result.stride(d) == 0) {
+      result = result.narrow(d, positions.hull().begin, positions.size());
+    } else {
+      result = result.index_select(d, indexTensor(positions, tensor.device()));
+    }
+  }
+  return result;
+}
+
+void put(const Tensor& tensor, const Box& held, const Box& wanted, const Tensor& values, bool add) {
+  if (values.numel() == 0) return;
+  Box positions;
+  for (size_t d = 0; d < held.size(); ++d) positions.push_back(held[d].positionsOf(wanted[d]));
+  putFrom(0, tensor, positions, values, add);
+}
+
+}  // namespace shardwright

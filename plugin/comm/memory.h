@@ -1,0 +1,29 @@
+// Local tensors: their order in memory, and reading and writing sets of indices.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "plugin/layout/index_set.h"
+
+namespace shardwright {
+
+using at::Tensor;
+
+/// Strides of a dense tensor whose dims lie in memory in the order that `like` implies.
+at::DimVector denseStrides(at::IntArrayRef sizes, at::IntArrayRef like);
+Tensor emptyInOrder(at::IntArrayRef sizes, at::IntArrayRef like, const at::TensorOptions& options);
+Tensor copyInOrder(const Tensor& tensor, at::IntArrayRef like);
+/// Dims of one element are ignored, as are all strides of an empty tensor.
+bool hasStrides(const Tensor& tensor, at::IntArrayRef strides);
+/// `tensor` itself if it is dense in the order of `like`, and otherwise a copy that is.
+Tensor inOrder(const Tensor& tensor, at::IntArrayRef like);
+/// The elements in row-major order, without lazy conjugation or negation.
+Tensor flat(const Tensor& tensor);
+
+Tensor indexTensor(const IndexSet& set, at::Device device);
+/// The part of `tensor`, which holds `held`, that `wanted` names. A view where that is possible.
+Tensor take(const Tensor& tensor, const Box& held, const Box& wanted);
+/// The inverse of take: writes or adds `values` into `tensor`.
+void put(const Tensor& tensor, const Box& held, const Box& wanted, const Tensor& values, bool add);
+
+}  // namespace shardwright

@@ -1,0 +1,40 @@
+// The log of collectives.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace shardwright::traffic {
+
+struct Event {
+  std::string kind, axis;
+  /// What this rank receives from the others.
+  int64_t bytes = 0;
+  std::string op, module;
+};
+
+/// Logs nest. Returns the position to pass to `since`.
+int64_t start();
+std::vector<Event> since(int64_t position);
+void stop();
+
+void record(std::string_view kind, const std::string& axis, int64_t bytes);
+
+/// Names the module that runs from now on. Backward nodes belong to the module that created them.
+void enterModule(const std::string& name);
+
+/// Names the operator behind the collectives in this scope, unless an enclosing scope has.
+class Cause {
+ public:
+  explicit Cause(const char* op);
+  ~Cause();
+  Cause(const Cause&) = delete;
+  Cause& operator=(const Cause&) = delete;
+
+ private:
+  bool outermost_;
+};
+
+}  // namespace shardwright::traffic

@@ -1,0 +1,80 @@
+#include "plugin/comm/transfer.h"
+#include <ATen/ops/zeros_like.h>
+
+namespace shardwright {
+namespace {
+
+// Steps that shrink the piece come first, so that the later ones move less.
+int stage(const Placement& from, const Placement& to) {
+  if (to.isSplit()) return from.isWhole() ? 0 : from.isPending() ? 1 : 2;
+  return from.isPending() ? 3 : to.isWhole() ? 4 : 5;
+}
+constexpr int kStages = 6;
+
+Tensor step(const Tensor& data, const Layout& from, const Layout& to, int a, SumType sumType) {
+  const Mesh& mesh = from.mesh();
+  const Axis& axis = mesh.axes[a];
+  if (axis.size == 1 || from[a].matches(to[a])) return data;
+  if (from[a].isPending()) {
+    return to[a].isWhole() ? sumAcross(data, axis, sumType)
+                           : sumAndScatter(mesh, hopBetween(from, to, a), data, sumType);
+  }
+  if (from[a].isWhole()) {
+    if (to[a].isSplit()) return take(data, from.box(mesh.here()), to.box(mesh.here()));
+    // Only coordinate 0 keeps the value: the coming sum would count it once per rank.
+    return axis.coordinate == 0 ? data : at::zeros_like(data);
+  }
+  Tensor result = emptyInOrder(to.localShape(), data.strides(), data.options());
+  if (to[a].isPending()) {
+    const Box mine = from.box(mesh.here());
+    put(result.zero_(), to.box(mesh.here()), mine, data, false);
+  } else {
+    exchange(mesh, hopBetween(from, to, a), data, result, false,
+             to[a].isWhole() ? "all_gather" : "all_to_all");
+  }
+  return result;
+}
+
+}  // namespace
+
+Tensor transfer(const Piece& piece, const LayoutPtr& to, SumType sumType) {
+  Tensor data = piece.data;
+  LayoutPtr now = piece.layout;
+  for (int s = 0; s < kStages && now != to; ++s) {
+    for (int a = 0; a < to->mesh().rank(); ++a) {
+      if ((*now)[a] == (*to)[a] || stage((*now)[a], (*to)[a]) != s) continue;
+      LayoutPtr next = now->with(a, (*to)[a]);
+      data = step(data, *now, *next, a, sumType);
+      now = std::move(next);
+    }
+  }
+  return data;
+}
+
+void fetch(const Tensor& data, const Layout& layout, int64_t dim, const Needs& needs, const Tensor& into) {
+  const Mesh& mesh = layout.mesh();
+  const std::vector<Hop> hops = route(layout, dim, data.sizes().vec(), needs);
+  Tensor held = data;
+  for (const Hop& hop : hops) {
+    const Box& need = hop.need[mesh.axes[hop.axis].coordinate];
+    const Tensor next =
+        &hop == &hops.back() ? into : emptyInOrder(sizesOf(need), data.strides(), data.options());
+    exchange(mesh, hop, held, next, false, "halo");
+    held = next;
+  }
+}
+
+Tensor sendHome(const Tensor& fetched, const Layout& layout, int64_t dim, const Needs& needs) {
+  const Mesh& mesh = layout.mesh();
+  const std::vector<Hop> hops = route(layout, dim, fetched.sizes().vec(), needs);
+  Tensor held = fetched;
+  for (auto hop = hops.rbegin(); hop != hops.rend(); ++hop) {
+    const Box& home = hop->have[mesh.axes[hop->axis].coordinate];
+    const Tensor next = emptyInOrder(sizesOf(home), fetched.strides(), fetched.options()).zero_();
+    exchange(mesh, hop->reversed(), held, next, true, "halo");
+    held = next;
+  }
+  return held;
+}
+
+}  // namespace shardwright

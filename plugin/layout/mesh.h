@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace shardwright {
+
+/// One coordinate per mesh axis.
+using Coordinates = std::vector<int>;
+
+struct Axis {
+  std::string name;
+  int size = 1;
+  /// This rank's place on the axis, which is also its rank in `group`.
+  int coordinate = 0;
+  /// The name of the c10d process group of the ranks along the axis.
+  std::string group;
+  /// The device type that the group carries.
+  std::string device;
+};
+
+/// Meshes live as long as the process and are compared by address.
+struct Mesh {
+  static constexpr size_t kMaxAxes = 8;
+
+  /// Such as "dp=2,tp=4"; TorchScript and C++ callers pass this text to name the mesh.
+  std::string name;
+  std::vector<Axis> axes;
+
+  /// `ranks` lists the members in row-major order. Defining a mesh again points it at the new groups.
+  static const Mesh& define(std::vector<Axis> axes, const std::vector<int64_t>& ranks);
+  static const Mesh& named(const std::string& name);
+
+  int rank() const { return static_cast<int>(axes.size()); }
+  int axisNamed(const std::string& axis) const;
+  Coordinates here() const;
+  /// This rank's coordinates, with those on `varying` taking every value, in row-major order.
+  std::vector<Coordinates> around(const std::vector<int>& varying) const;
+};
+
+}  // namespace shardwright

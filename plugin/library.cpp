@@ -1,0 +1,198 @@
+// torch.ops.shardwright.*: what Python, TorchScript and C++ call. A mesh is passed by its name.
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <torch/library.h>
+
+#include "plugin/comm/traffic.h"
+#include "plugin/layout/error.h"
+#include "plugin/layout/notation.h"
+#include "plugin/tensor/local_map.h"
+#include "plugin/tensor/pieces.h"
+#include "plugin/tensor/shared_random.h"
+
+namespace shardwright {
+namespace {
+
+using Strings = std::vector<std::string>;
+
+std::string defineMesh(const Strings& names, const Shape& sizes, const Shape& coordinates,
+                       const Strings& groups, const Shape& ranks, const std::string& device) {
+  if (sizes.size() != names.size() || coordinates.size() != names.size() || groups.size() != names.size())
+    refuse(
+        "define_mesh needs one name, size, coordinate and group for each axis. Make the lists equally long.");
+  std::vector<Axis> axes;
+  for (size_t a = 0; a < names.size(); ++a)
+    axes.push_back(
+        {names[a], static_cast<int>(sizes[a]), static_cast<int>(coordinates[a]), groups[a], device});
+  return Mesh::define(std::move(axes), ranks).name;
+}
+
+const Mesh& meshOfTensor(const Tensor& tensor) {
+  if (!isSharded(tensor))
+    refuse("this ", describe(tensor),
+           " is a plain tensor and has no mesh. Make it with sw.shard or sw.from_local.");
+  return valueOf(tensor).lastLayout()->mesh();
+}
+
+Tensor shardOn(const Tensor& tensor, const std::string& mesh, const std::string& placements) {
+  const traffic::Cause cause("shardwright::shard");
+  return shard(tensor, parseLayout(placements, Mesh::named(mesh), tensor.sizes().vec()));
+}
+
+Tensor reshard(const Tensor& tensor, const std::string& placements) {
+  const traffic::Cause cause("shardwright::reshard");
+  return shardOn(tensor, meshOfTensor(tensor).name, placements);
+}
+
+Tensor fromLocalOn(const Tensor& piece, const std::string& meshName, const std::string& placements,
+                   const std::optional<Shape>& shape, const std::optional<at::Scalar>& pad,
+                   const std::string& name) {
+  const traffic::Cause cause("shardwright::from_local");
+  const Mesh& mesh = Mesh::named(meshName);
+  if (shape) return fromLocal(piece, parseLayout(placements, mesh, *shape));
+  const Piece joined = join(piece, mesh, placements, {name, pad});
+  return fromLocal(joined.data, joined.layout);
+}
+
+// Per dim, the begin and end of each range in turn.
+std::vector<Shape> localRanges(const Shape& shape, const std::string& mesh, const std::string& placements) {
+  const LayoutPtr layout = parseLayout(placements, Mesh::named(mesh), shape);
+  std::vector<Shape> dims;
+  for (const IndexSet& set : layout->box(layout->mesh().here())) {
+    Shape& edges = dims.emplace_back();
+    for (const Range& range : set.ranges()) edges.insert(edges.end(), {range.begin, range.end});
+  }
+  return dims;
+}
+
+Tensor makeParameter(const Tensor& tensor, const std::string& meshName, const std::string& placements,
+                     std::optional<at::ScalarType> reduceType, std::optional<at::ScalarType> gatherType) {
+  const traffic::Cause cause("shardwright::parallelize");
+  const at::AutoDispatchBelowADInplaceOrView belowAutograd;
+  const at::NoGradGuard noGrad;
+  const Mesh& mesh = Mesh::named(meshName);
+  const LayoutPtr layout = parseLayout(placements, mesh, tensor.sizes().vec());
+  Tensor result = shard(isSharded(tensor) ? tensor : fromFirstRank(tensor, mesh), layout);
+  Record& record = valueOf(result).record();
+  record.weight = Weight::Parameter;
+  record.gradientSumType = reduceType;
+  record.gatherType = gatherType;
+  return result;
+}
+
+std::vector<std::unique_ptr<SharedRandom>>& randomScopes() {
+  thread_local std::vector<std::unique_ptr<SharedRandom>> scopes;
+  return scopes;
+}
+
+bool leaveSharedRandom() {
+  if (randomScopes().empty())
+    refuse("leave_shared_random has no scope to end. Call enter_shared_random first.");
+  const bool drew = randomScopes().back()->drew();
+  randomScopes().pop_back();
+  return drew;
+}
+
+std::tuple<Strings, Strings, Shape, Strings, Strings> trafficSince(int64_t position) {
+  std::tuple<Strings, Strings, Shape, Strings, Strings> columns;
+  auto& [kinds, axes, bytes, ops, modules] = columns;
+  for (const traffic::Event& event : traffic::since(position)) {
+    kinds.push_back(event.kind);
+    axes.push_back(event.axis);
+    bytes.push_back(event.bytes);
+    ops.push_back(event.op);
+    modules.push_back(event.module);
+  }
+  return columns;
+}
+
+// How an operator runs on split tensors: "rule", "view", "kernel", "composite" or "fallback".
+std::string coverage(const std::string& name, const std::string& overload) {
+  const auto op = c10::Dispatcher::singleton().findSchema({name, overload});
+  if (!op)
+    refuse("there is no operator ", name, ".", overload, ". Name it as \"namespace::name\" and an overload.");
+  const bool own = op->hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd);
+  if (op->hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) && !own) return "composite";
+  const Entry* entry = findEntry(*op);
+  return entry == nullptr ? "fallback" : entry->view ? "view" : entry->steps.empty() ? "kernel" : "rule";
+}
+
+// TorchScript must neither drop nor reorder a collective, nor assume that a result aliases nothing.
+c10::FunctionSchema schema(const char* text) {
+  return torch::schema(text, c10::AliasAnalysisKind::CONSERVATIVE);
+}
+
+}  // namespace
+
+TORCH_LIBRARY(shardwright, m) {
+  m.def(schema("define_mesh(str[] names, int[] sizes, int[] coordinates, str[] groups, int[] ranks, str "
+               "device) -> str"),
+        defineMesh);
+  m.def(schema("shard(Tensor tensor, str mesh, str placements) -> Tensor"), shardOn);
+  m.def(schema("reshard(Tensor tensor, str placements) -> Tensor"), reshard);
+  m.def(schema("from_local(Tensor piece, str mesh, str placements, int[]? shape=None, Scalar? pad=None, str "
+               "name='the tensor') -> Tensor"),
+        fromLocalOn);
+  m.def(schema("local(Tensor tensor) -> Tensor"), [](const Tensor& tensor) { return local(tensor); });
+  m.def(schema("full(Tensor tensor) -> Tensor"), [](const Tensor& tensor) {
+    const traffic::Cause cause("shardwright::full");
+    return full(tensor);
+  });
+  m.def(schema("all_to_all(Tensor rows, str mesh, str axis, int[] counts) -> (Tensor, int[])"),
+        [](const Tensor& rows, const std::string& name, const std::string& axis, const Shape& counts) {
+          const traffic::Cause cause("shardwright::all_to_all");
+          const Mesh& mesh = Mesh::named(name);
+          return std::tuple<Tensor, Shape>(allToAll(rows, mesh.axes[mesh.axisNamed(axis)], counts));
+        });
+
+  m.def(schema("is_sharded(Tensor tensor) -> bool"), [](const Tensor& tensor) { return isSharded(tensor); });
+  m.def(schema("mesh_of(Tensor tensor) -> str"),
+        [](const Tensor& tensor) { return meshOfTensor(tensor).name; });
+  m.def(schema("placements(Tensor tensor) -> str"), [](const Tensor& tensor) {
+    meshOfTensor(tensor);
+    return placementsText(*valueOf(tensor).layout());
+  });
+  m.def(schema("describe(Tensor tensor) -> str"), [](const Tensor& tensor) { return describe(tensor); });
+  m.def(schema("is_readable(Tensor tensor) -> bool"),
+        [](const Tensor& tensor) { return !isSharded(tensor) || valueOf(tensor).isReadable(); });
+  m.def(schema("local_ranges(int[] shape, str mesh, str placements) -> int[][]"), localRanges);
+
+  m.def(schema("enter_local(Tensor[] tensors, str mesh, str[] placements) -> (Tensor[], int[])"),
+        [](at::TensorList tensors, const std::string& mesh, const Strings& placements) {
+          const traffic::Cause cause("shardwright::local_map");
+          const MappedInputs mapped = enterLocal(tensors, Mesh::named(mesh), placements);
+          return std::tuple(mapped.pieces, mapped.dividedAxes);
+        });
+  m.def(schema("leave_local(Tensor piece, str mesh, str placements, int[] divided_axes) -> Tensor"),
+        [](const Tensor& piece, const std::string& mesh, const std::string& placements,
+           at::IntArrayRef dividedAxes) {
+          const traffic::Cause cause("shardwright::local_map");
+          return leaveLocal(piece, Mesh::named(mesh), placements, dividedAxes);
+        });
+
+  m.def(schema("make_parameter(Tensor tensor, str mesh, str placements, ScalarType? reduce_dtype=None, "
+               "ScalarType? gather_dtype=None) -> Tensor"),
+        makeParameter);
+  m.def(schema("fingerprint(Tensor tensor) -> str"),
+        [](const Tensor& tensor) { return fingerprint(tensor); });
+  m.def(schema("first_difference(str[] texts, str mesh) -> int"),
+        [](const Strings& texts, const std::string& mesh) {
+          const traffic::Cause cause("shardwright::parallelize");
+          return firstDifference(texts, Mesh::named(mesh));
+        });
+  m.def(schema("enter_shared_random(str mesh, bool compare) -> ()"),
+        [](const std::string& mesh, bool compare) {
+          const traffic::Cause cause("shardwright::shared_random");
+          randomScopes().push_back(std::make_unique<SharedRandom>(Mesh::named(mesh), std::nullopt, compare));
+        });
+  m.def(schema("leave_shared_random() -> bool"), leaveSharedRandom);
+
+  m.def(schema("start_traffic() -> int"), traffic::start);
+  m.def(schema("stop_traffic() -> ()"), traffic::stop);
+  m.def(schema("traffic_since(int position) -> (str[], str[], int[], str[], str[])"), trafficSince);
+  m.def(schema("enter_module(str name) -> ()"), traffic::enterModule);
+
+  m.def(schema("register_rule(str op, str notation, str reduces='') -> ()"), registerRule);
+  m.def(schema("coverage(str op, str overload='') -> str"), coverage);
+}
+
+}  // namespace shardwright

@@ -1,0 +1,37 @@
+// Choosing layouts from a rule. The choice is a pure function of global facts, so all ranks agree.
+#pragma once
+
+#include "plugin/rules/rule.h"
+
+namespace shardwright {
+
+/// How reluctantly a split tensor is moved.
+enum class Weight : uint8_t { Activation, Leaf, Parameter };
+
+struct OperandFacts {
+  LayoutPtr layout;
+  int64_t elementBytes = 4;
+  Weight weight = Weight::Activation;
+  /// Integer sums are settled before use, as promotion and division would round each piece.
+  bool floating = true;
+  /// A Python number, which has no pieces.
+  bool number = false;
+  bool written = false;
+  /// A write may leave the tensor in another layout.
+  bool movable = false;
+  /// A bit per axis on which this value has been gathered before, so that its consumers share the cost.
+  uint8_t gathered = 0;
+};
+
+struct Choice {
+  /// Per mesh axis: whole; pending, if sums pass through; or a split of the factor `dim`.
+  Placements factors;
+  std::vector<LayoutPtr> operands;
+};
+
+Choice choose(const Rule& rule, const std::vector<OperandFacts>& facts);
+
+/// The layout of a result with the given global shape.
+LayoutPtr resultLayout(const Rule& rule, const Choice& choice, const Result& result, Shape shape);
+
+}  // namespace shardwright

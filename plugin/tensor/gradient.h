@@ -1,0 +1,19 @@
+// Hooks that give gradients the layouts that users and backward operators expect.
+#pragma once
+
+#include "plugin/tensor/tensor.h"
+
+namespace shardwright {
+
+/// Call on each operand. A plain tensor will get a plain, whole gradient, and a sharded leaf one in its own
+/// layout, except that a sum stays pending where the leaf is whole.
+void watchGradient(const Tensor& tensor);
+
+/// Leaves a split tensor's layout on its edge of the autograd graph. A pending gradient is scattered to
+/// match.
+void rememberLayout(const Tensor& tensor);
+
+/// Inside a backward formula, the layout that was left for the forward operator's first input; else null.
+LayoutPtr gradientHint();
+
+}  // namespace shardwright

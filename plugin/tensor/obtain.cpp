@@ -1,0 +1,126 @@
+// Reading and writing a sharded tensor under a layout that is not its own.
+#include <mutex>
+
+#include "plugin/tensor/gradient.h"
+#include "plugin/tensor/tensor.h"
+
+namespace shardwright {
+namespace {
+
+// A view smaller than this share of its root is summed alone.
+constexpr int64_t kSmallView = 8;
+
+// The latest gather. Keeping only one bounds the memory that sharing costs.
+struct SharedGather {
+  std::mutex mutex;
+  c10::weak_intrusive_ptr<Value> root{ValuePtr()};
+  uint64_t stamp = 0;
+  Piece piece;
+};
+
+SharedGather& sharedGather() {
+  static auto* const latest = new SharedGather;
+  return *latest;
+}
+
+void settle(Value& value, const Layout& wanted) {
+  Value& root = value.root();
+  const Piece now = root.piece();
+  if (value.lastLayout()->numel() * kSmallView < now.layout->numel()) return;
+  Placements placements = now.layout->placements();
+  for (int a = 0; a < std::ssize(placements); ++a)
+    if (placements[a].isPending() && wanted[a].isWhole()) placements[a] = {};
+  LayoutPtr settled = Layout::make(wanted.mesh(), now.layout->shape(), std::move(placements));
+  if (settled != now.layout) root.swap({transfer(now, settled, root.record().sumType), settled});
+}
+
+uint8_t gatheredAxes(const Layout& from, const Layout& to) {
+  uint8_t axes = 0;
+  for (int a = 0; a < from.mesh().rank(); ++a)
+    if (from[a].isSplit() && to[a].isWhole()) axes |= 1 << a;
+  return axes;
+}
+
+// Gathers the root and takes the view of that, so that all views of one value share the gather.
+Piece gatherRoot(Value& value, uint8_t axes) {
+  Value& root = value.root();
+  Placements placements = root.lastLayout()->placements();
+  for (size_t a = 0; a < placements.size(); ++a)
+    if ((axes >> a & 1) != 0 && placements[a].isSplit()) placements[a] = {};
+  const LayoutPtr layout =
+      Layout::make(root.lastLayout()->mesh(), root.lastLayout()->shape(), std::move(placements));
+
+  SharedGather& latest = sharedGather();
+  const std::lock_guard lock(latest.mutex);
+  if (latest.root.lock().get() != &root || latest.stamp != root.record().stamp() ||
+      latest.piece.layout != layout) {
+    latest.piece = {};
+    latest.piece = {inOrder(transfer(root.piece(), layout), root.strides()), layout};
+    latest.root = share(root);
+    latest.stamp = root.record().stamp();
+  }
+  return value.replayedOn(latest.piece);
+}
+
+Tensor gatherStored(const Piece& piece, const LayoutPtr& layout, at::ScalarType travelType) {
+  return transfer({piece.data.to(travelType), piece.layout}, layout).to(piece.data.dtype());
+}
+
+}  // namespace
+
+Tensor obtain(const Tensor& tensor, const LayoutPtr& layout) {
+  if (!isSharded(tensor)) return transfer(pieceOn(tensor, layout->mesh()), layout);
+  Value& value = valueOf(tensor);
+  if (value.piece().layout->hasPending()) settle(value, *layout);
+  const Piece& piece = value.piece();
+  if (piece.layout == layout) return piece.data;
+
+  Record& record = value.record();
+  if (const uint8_t axes = gatheredAxes(*piece.layout, *layout); axes != 0) {
+    if (record.gatherType && tensor.is_floating_point() &&
+        std::ranges::any_of(piece.layout->placements(), &Placement::stored))
+      return gatherStored(piece, layout, *record.gatherType);
+    if (record.weight != Weight::Parameter && !value.isDetached() &&
+        layout->numel() == value.root().lastLayout()->numel()) {
+      record.gathered |= axes;
+      // The consumers' gradients are pending sums: they add up at the base and are scattered once.
+      rememberLayout(tensor.is_view() && isSharded(tensor._base()) ? Tensor(tensor._base()) : tensor);
+      return transfer(gatherRoot(value, axes), layout);
+    }
+  }
+  return transfer(piece, layout, record.sumType);
+}
+
+Tensor laidOut(const Tensor& tensor, const LayoutPtr& layout) {
+  if (isSharded(tensor) && layoutOf(tensor) == layout) return tensor;
+  return wrap(obtain(tensor, layout), layout, tensor.strides());
+}
+
+Tensor gathered(const Tensor& tensor) {
+  if (!isSharded(tensor)) return tensor;
+  const LayoutPtr now = layoutOf(tensor), whole = Layout::whole(now->mesh(), now->shape());
+  if (now->hasPending()) settle(valueOf(tensor), *whole);
+  const Piece& piece = valueOf(tensor).piece();
+  return piece.layout == whole ? piece.data : inOrder(transfer(piece, whole), tensor.strides());
+}
+
+void store(const Tensor& tensor, const Piece& piece) {
+  const Piece now = pieceOn(tensor, piece.layout->mesh());
+  if (!isSharded(tensor)) {
+    tensor.copy_(transfer(piece, now.layout));
+    return;
+  }
+  Value& value = valueOf(tensor);
+  // A tensor that nobody laid out takes a new layout, unless that would undo a split.
+  bool adopts = value.isMovable() && now.layout != piece.layout;
+  for (int a = 0; a < now.layout->mesh().rank(); ++a)
+    adopts &= !(*now.layout)[a].isSplit() || (*piece.layout)[a].isSplit();
+  if (adopts) {
+    value.swap(piece);
+  } else {
+    now.data.copy_(transfer(piece, now.layout));
+  }
+  value.written();
+}
+
+}  // namespace shardwright

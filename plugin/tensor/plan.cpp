@@ -1,0 +1,182 @@
+#include "plugin/tensor/plan.h"
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
+
+namespace shardwright {
+namespace {
+
+constexpr int64_t kProbeSize = 2;
+
+// Some operators reject zeros (a divisor) and others ones (an index into a dim of size 1).
+constexpr std::array kFills{0, 1};
+
+// Calls the operator with `standIn(slot number, fill)` for each tensor. Returns its results, or the errors.
+template <class StandIn>
+std::optional<Stack> attempt(const Invocation& invocation, const Call& original, const StandIn& standIn,
+                             std::vector<std::pair<std::string, std::exception_ptr>>& errors) {
+  for (const int fill : kFills) {
+    Call call = original;
+    size_t k = 0;
+    for (IValue& value : call.args)
+      mapTensors(value, [&](const Tensor& tensor) {
+        const bool number = tensor.unsafeGetTensorImpl()->is_wrapped_number();
+        return ++k, number ? tensor : standIn(k - 1, fill);
+      });
+    try {
+      return call.run();
+    } catch (const c10::Error& error) {
+      errors.emplace_back(error.msg(), std::current_exception());
+    } catch (const std::exception& error) {
+      errors.emplace_back(error.what(), std::current_exception());
+    }
+  }
+  return std::nullopt;
+}
+
+// Raises what one device would, in global sizes, if the error does not depend on the data.
+void rehearse(const Invocation& invocation) {
+  if (invocation.traits.seeded && invocation.call().real("dropout_p", 1) > 0) return;
+  std::vector<std::pair<std::string, std::exception_ptr>> errors;
+  const auto standIn = [&](size_t k, int fill) {
+    const auto& slot = invocation.slots[k];
+    const Tensor one = at::full({}, fill, slot.tensor.options()).expand(slot.tensor.sizes());
+    return slot.written ? at::empty(one.sizes(), one.options()) : one;
+  };
+  if (!attempt(invocation, invocation.call(), standIn, errors) && errors[0].first == errors[1].first)
+    std::rethrow_exception(errors[0].second);
+}
+
+Shape sizesUnder(const Dims& dims, Shape shape, const Shape& factorSizes) {
+  for (size_t d = 0; d < dims.size(); ++d)
+    if (dims[d].factor >= 0 && !dims[d].loose) shape[d] = factorSizes[dims[d].factor] * dims[d].inner;
+  return shape;
+}
+
+std::optional<Plan::Output> outputFor(const Plan& plan, const Result& result, const Tensor& probed,
+                                      const Shape& probeSizes) {
+  if (!probed.defined()) return Plan::Output{};
+  Shape shape = probed.sizes().vec(), globalSizes;
+  for (const Factor& factor : plan.rule.allFactors()) globalSizes.push_back(factor.size);
+  LayoutPtr layout;
+  if (result.dims.size() <= shape.size() && sizesUnder(result.dims, shape, probeSizes) == shape) {
+    layout = resultLayout(plan.rule, plan.choice, result, sizesUnder(result.dims, shape, globalSizes));
+  } else if (probed.numel() == 0) {
+    // A placeholder for a result that was not asked for.
+    layout = Layout::whole(plan.choice.operands[0]->mesh(), shape);
+  } else {
+    return std::nullopt;
+  }
+  const at::DimVector strides = denseStrides(layout->shape(), probed.strides());
+  return Plan::Output{layout, strides, denseStrides(layout->localShape(), strides), probed.options()};
+}
+
+bool probe(const Invocation& invocation, Plan& plan) {
+  const Rule& rule = plan.rule;
+  Shape sizes;
+  for (const Factor& factor : rule.allFactors())
+    sizes.push_back(rule.needsTrueSizes && factor.kind == Factor::Kind::Exchange
+                        ? factor.size
+                        : std::min(factor.size, kProbeSize));
+  Call call = invocation.call();
+  rule.resize(call.args.data(), sizes);
+  const auto standIn = [&](size_t k, int fill) {
+    const Tensor& tensor = invocation.slots[k].tensor;
+    const Shape shape = sizesUnder(rule.operands()[k].dims, tensor.sizes().vec(), sizes);
+    Shape stored = shape;
+    for (size_t d = 0; d < shape.size(); ++d)
+      if (tensor.strides()[d] == 0) stored[d] = std::min<int64_t>(shape[d], 1);
+    const Tensor data = emptyInOrder(stored, tensor.strides(), tensor.options());
+    fill == 0 ? data.zero_() : data.fill_(fill);
+    return stored == shape ? data : data.expand(shape);
+  };
+  std::vector<std::pair<std::string, std::exception_ptr>> errors;
+  std::optional<Stack> results = attempt(invocation, call, standIn, errors);
+  if (!results) return false;
+
+  bool fits = true;
+  const auto learn = [&](const Tensor& probed) {
+    const auto output = outputFor(plan, rule.result(plan.outputs.size()), probed, sizes);
+    fits &= output.has_value() && !(probed.defined() && probed.is_meta());
+    plan.outputs.push_back(output.value_or(Plan::Output{}));
+  };
+  for (IValue& value : *results) {
+    if (value.isNone() || (value.isTensor() && !value.toTensor().defined())) learn(Tensor());
+    mapTensors(value, [&](const Tensor& probed) {
+      return learn(probed), probed.numel() > 64 ? probed.new_empty({0}) : probed;
+    });
+  }
+  plan.sample = std::move(*results);
+  return fits;
+}
+
+OperandFacts factsOf(const Invocation::Slot& slot, const Operand& operand, const Mesh& mesh) {
+  const Tensor& tensor = slot.tensor;
+  OperandFacts facts{pieceOn(tensor, mesh).layout, tensor.element_size()};
+  facts.floating = tensor.is_floating_point() || tensor.is_complex();
+  facts.number = tensor.unsafeGetTensorImpl()->is_wrapped_number();
+  facts.written = slot.written && !operand.untouched;
+  if (slot.value != nullptr) {
+    facts.weight = slot.value->record().weight;
+    facts.gathered = slot.value->record().gathered;
+    facts.movable = facts.written && slot.value->isMovable();
+  }
+  return facts;
+}
+
+bool buildRule(const Entry& entry, Rule& rule) {
+  try {
+    for (const auto& step : entry.steps) step(rule);
+  } catch (const c10::Error&) {
+    rule.require(false);  // such as a dim out of range, which the rehearsal reports in the operator's words
+  }
+  return rule.finish();
+}
+
+void chooseWay(Plan& plan, const Mesh& mesh) {
+  const Rule& rule = plan.rule;
+  const Placements& factors = plan.choice.factors;
+  Shape sizes;
+  for (const Factor& factor : rule.allFactors()) sizes.push_back(factor.size);
+  bool hooked = false;
+  for (const Placement& option : factors)
+    hooked |= option.isSplit() && rule.allFactors()[option.dim].needsHook();
+  if (hooked && rule.across) {
+    plan.way = Plan::Way::Across;
+    return;
+  }
+  plan.way = hooked ? Plan::Way::OnPieces : Plan::Way::Operator;
+  plan.localSizes = Layout::make(mesh, sizes, factors)->localShape();
+  if (rule.runsOnEmpty) return;
+  const bool hasAddend = std::ranges::any_of(rule.operands(), &Operand::addend);
+  for (size_t f = 0; f < sizes.size(); ++f) {
+    const Factor& factor = rule.allFactors()[f];
+    if (plan.localSizes[f] > 0 || sizes[f] == 0 || factor.kind == Factor::Kind::Exchange) continue;
+    if (hasAddend && factor.kind == Factor::Kind::Sum) {
+      plan.padsEmpty = true;
+      plan.localSizes[f] = 1;
+    } else {
+      plan.way = Plan::Way::Zeros;
+    }
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<const Plan> makePlan(const Invocation& invocation) {
+  const Call call = invocation.call();
+  auto plan = std::make_shared<Plan>(Plan{Plan::Way::Fallback, Rule(call, invocation.hint)});
+  const bool covers = buildRule(*invocation.traits.entry, plan->rule);
+  for (size_t k = 0; k < invocation.slots.size(); ++k)
+    plan->facts.push_back(factsOf(invocation.slots[k], plan->rule.operands()[k], *invocation.mesh));
+  if (covers) {
+    plan->choice = choose(plan->rule, plan->facts);
+    chooseWay(*plan, *invocation.mesh);
+    if ((plan->way == Plan::Way::Across && plan->rule.needsTrueSizes) || probe(invocation, *plan))
+      return plan;
+  }
+  rehearse(invocation);
+  plan->way = Plan::Way::Fallback;
+  return plan;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "plugin/rules/registry.h"
+
+namespace shardwright {
+
+/// What dispatch needs to know of an operator, worked out once from its schema, tags and entry.
+struct Traits {
+  c10::OperatorHandle op;
+  /// Never reused, so it can stand for the operator and its rule in cache keys.
+  int64_t id = 0;
+  /// Lives as long as the process.
+  const char* name = "";
+  const Entry* entry = nullptr;
+
+  /// Per argument.
+  std::vector<bool> written;
+  /// Per result: the argument that it hands back, or -1.
+  std::vector<int> returned;
+  bool writes = false, hasOut = false, seeded = false;
+  /// The result aliases the first argument.
+  bool isView = false;
+  /// For an out= or in-place view operator: the overload that returns a new tensor.
+  std::optional<c10::OperatorHandle> functional;
+  bool reshapesInPlace = false;
+
+  /// Operators outside ATen can be defined again under the same name.
+  std::optional<c10::FunctionSchema> definition;
+};
+
+const Traits& traitsOf(const c10::OperatorHandle& op);
+
+}  // namespace shardwright

@@ -1,0 +1,117 @@
+#include "plugin/tensor/value.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+
+namespace shardwright {
+namespace {
+
+bool isScattered(const ViewRule::Output& output) {
+  return output.layout->numel() == 1 && !output.layout->isWhole();
+}
+
+// One-element results are whole at once, so that one rank alone may read them.
+void makeSingleElementsWhole(ViewPlan& plan) {
+  if (plan.outputs.empty() || !std::ranges::all_of(plan.outputs, isScattered)) return;
+  const Mesh& mesh = plan.source->mesh();
+  if (plan.outputs.size() == 1 && !plan.read) {
+    ViewRule::Output& output = plan.outputs[0];
+    plan.narrow = std::exchange(output.local, [](const Tensor& copy) { return copy; });
+    plan.narrowed = std::exchange(output.layout, Layout::whole(mesh, output.shape));
+    plan.moveTo(output.layout);
+    return;
+  }
+  const LayoutPtr whole = Layout::whole(mesh, plan.source->shape());
+  const ViewPlanPtr onWhole = planView(*plan.entry, plan.call, whole, false, nullptr);
+  plan.outputs = onWhole->outputs;
+  plan.narrow = nullptr;
+  plan.moveTo(whole);
+}
+
+}  // namespace
+
+ViewPlanPtr planView(const Entry& entry, const Call& call, LayoutPtr source, bool irregular, LayoutPtr hint) {
+  auto plan =
+      std::make_shared<ViewPlan>(ViewPlan{{call, std::move(source), irregular, std::move(hint)}, &entry});
+  // On the ghost, the operator checks its arguments and finds the geometry as it would on one device.
+  forEachTensor(call.run().front(), [&](const Tensor& ghost, int) {
+    plan->outputs.push_back({ghost.sizes().vec(), at::DimVector(ghost.strides()), ghost.storage_offset()});
+  });
+  entry.view(*plan);
+  makeSingleElementsWhole(*plan);
+  return plan;
+}
+
+Piece narrowedPiece(const ViewRule& plan, const Piece& source) {
+  return plan.narrow ? Piece{plan.narrow(source.data), plan.narrowed} : source;
+}
+
+Value::Value(Piece piece, at::IntArrayRef strides, int64_t offset)
+    : piece_(std::move(piece)), strides_(strides), offset_(offset), root_(this) {}
+
+Value::Value(ValuePtr source, ViewPlanPtr plan, size_t output, Tensor copy)
+    : strides_(plan->outputs[output].strides),
+      offset_(plan->outputs[output].offset),
+      root_(source->root_),
+      source_(std::move(source)),
+      plan_(std::move(plan)),
+      output_(output),
+      copy_(std::move(copy)) {
+  derive();
+}
+
+void Value::derive() {
+  const ViewRule::Output& output = plan_->outputs[output_];
+  piece_ = {output.local(plan_->read ? copy_ : source_->piece_.data), output.layout};
+  detached_ = plan_->read || source_->detached_;
+  seenBuffers_ = record().buffers;
+  seenStamp_ = record().stamp();
+}
+
+ViewPlanPtr Value::planOn(const LayoutPtr& layout) const {
+  return layout == plan_->source
+             ? plan_
+             : planView(*plan_->entry, plan_->call, layout, source_->isIrregular(), plan_->hint);
+}
+
+void Value::refresh() {
+  const at::AutoDispatchBelowADInplaceOrView belowAutograd;
+  const Piece& source = source_->piece();
+  plan_ = planOn(source.layout);
+  copy_ = plan_->read ? plan_->read(narrowedPiece(*plan_, source)) : Tensor();
+  derive();
+}
+
+LayoutPtr Value::layout() {
+  if (isRoot() || seenBuffers_ == record().buffers) return piece_.layout;
+  const at::AutoDispatchBelowADInplaceOrView belowAutograd;
+  return planOn(source_->layout())->outputs[output_].layout;
+}
+
+bool Value::isMovable() const {
+  return isRoot() && !record_.pinned && record_.weight == Weight::Activation && offset_ == 0 &&
+         piece_.data.is_non_overlapping_and_dense();
+}
+
+void Value::written() {
+  ++record().writes;
+  for (Value* view = this; view->detached_; view = view->source_.get()) {
+    if (view->plan_->read)
+      view->plan_->writeBack(view->copy_, narrowedPiece(*view->plan_, view->source_->piece_));
+    view->seenStamp_ = record().stamp();
+  }
+}
+
+void Value::swap(Piece piece) {
+  piece_ = {inOrder(piece.data, strides_), std::move(piece.layout)};
+  ++record_.buffers;
+}
+
+Piece Value::replayedOn(const Piece& piece) const {
+  if (isRoot()) return piece;
+  const Piece source = source_->replayedOn(piece);
+  const ViewPlanPtr plan = planOn(source.layout);
+  const ViewRule::Output& output = plan->outputs[output_];
+  return {output.local(plan->read ? plan->read(narrowedPiece(*plan, source)) : source.data), output.layout};
+}
+
+}  // namespace shardwright

@@ -1,0 +1,105 @@
+// What a sharded tensor holds, and how aliases stay in step.
+#pragma once
+
+#include "plugin/rules/choose.h"
+#include "plugin/rules/registry.h"
+
+namespace shardwright {
+
+class Value;
+using ValuePtr = c10::intrusive_ptr<Value>;
+
+/// A view operator's rule, for one layout of its source.
+struct ViewPlan : ViewRule {
+  const Entry* entry = nullptr;
+};
+using ViewPlanPtr = std::shared_ptr<const ViewPlan>;
+
+/// The state that a tensor shares with all its views.
+struct Record {
+  /// Counts writes. PyTorch's version counter misses those through .data and to inference tensors.
+  uint64_t writes = 0;
+  /// Counts writes through the plain aliases that sw.local hands out.
+  c10::VariableVersion rawWrites{c10::VariableVersion::DISABLED};
+  /// Counts the times that the buffer was swapped for one with the same value in another layout.
+  uint64_t buffers = 0;
+
+  Weight weight = Weight::Activation;
+  /// The user chose the layout, so a write must keep it.
+  bool pinned = false;
+  /// A bit per axis on which an operator has gathered the value.
+  uint8_t gathered = 0;
+  /// For a parameter: how its gradient is summed, and in which dtype its `F` axes are gathered.
+  SumType gradientSumType, gatherType;
+  SumType sumType;
+
+  uint64_t stamp() const { return writes + (rawWrites.enabled() ? rawWrites.current_version() : 0); }
+};
+
+/// The payload of a sharded tensor; shallow copies (.data, detach, saved variables) share it. A root owns its
+/// buffer, whose piece is dense in the order of the global strides. A view keeps its source and its plan, so
+/// that it can be made again when the root's buffer is swapped or, if it reads from a copy, is written to.
+class Value final : public c10::BackendMeta {
+ public:
+  Value(Piece piece, at::IntArrayRef strides, int64_t offset);
+  /// `copy` is what the plan read, if it reads.
+  Value(ValuePtr source, ViewPlanPtr plan, size_t output, Tensor copy);
+
+  /// Brings a view up to date first, which is a collective if it reads from a copy.
+  const Piece& piece() {
+    if (source_ && isStale()) refresh();
+    return piece_;
+  }
+  /// The layout when the piece was last made. Never communicates.
+  const LayoutPtr& lastLayout() const { return piece_.layout; }
+  /// The present layout. Never communicates.
+  LayoutPtr layout();
+  at::IntArrayRef strides() const { return strides_; }
+  int64_t offset() const { return offset_; }
+
+  Value& root() { return *root_; }
+  Record& record() { return root_->record_; }
+  bool isRoot() const { return !source_; }
+  /// Whether the piece lies in a copy rather than in the root's buffer.
+  bool isDetached() const { return detached_; }
+  bool isIrregular() const { return plan_ && plan_->irregular; }
+  bool isMovable() const;
+  /// Whether piece() would return without a collective.
+  bool isReadable() const { return !detached_ || !isStale(); }
+
+  /// Call after writing to the piece: counts the write and carries it from any copy back to the root.
+  void written();
+  /// For a root: swaps in the same value under another layout.
+  void swap(Piece piece);
+  /// What this view would be if its root held `piece`.
+  Piece replayedOn(const Piece& piece) const;
+
+ private:
+  bool isStale() const {
+    const Record& shared = root_->record_;
+    return seenBuffers_ != shared.buffers || (detached_ && seenStamp_ != shared.stamp());
+  }
+  ViewPlanPtr planOn(const LayoutPtr& layout) const;
+  void refresh();
+  void derive();
+
+  Piece piece_;
+  at::DimVector strides_;
+  int64_t offset_;
+  Value* root_;
+  Record record_;
+
+  ValuePtr source_;
+  ViewPlanPtr plan_;
+  size_t output_ = 0;
+  Tensor copy_;
+  bool detached_ = false;
+  uint64_t seenBuffers_ = 0, seenStamp_ = 0;
+};
+
+/// Runs a view operator's rule. `call` has a ghost of the source as its first argument.
+ViewPlanPtr planView(const Entry& entry, const Call& call, LayoutPtr source, bool irregular, LayoutPtr hint);
+/// The part of the source's piece that the plan reads from or views.
+Piece narrowedPiece(const ViewRule& plan, const Piece& source);
+
+}  // namespace shardwright
