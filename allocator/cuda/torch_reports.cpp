@@ -1,0 +1,112 @@
+// Statistics, snapshots and history.
+#include <c10/cuda/CUDAFunctions.h>
+
+#include "allocator/cuda/torch_allocator.h"
+
+namespace shardwright::allocator {
+namespace {
+
+c10::DeviceIndex indexOf(const Gpu& gpu) { return static_cast<c10::DeviceIndex>(gpu.device.index()); }
+
+}  // namespace
+
+torch_api::DeviceStats TorchAllocator::getDeviceStats(DeviceIndex device) {
+  Gpu* gpu = usedGpu(device);
+  return toTorch(gpu ? guarded([&] { return gpu->allocator.stats(); }) : Stats{});
+}
+
+void TorchAllocator::resetAccumulatedStats(DeviceIndex device) {
+  if (Gpu* gpu = usedGpu(device)) guarded([&] { gpu->allocator.resetTotals(); });
+}
+
+void TorchAllocator::resetPeakStats(DeviceIndex device) {
+  if (Gpu* gpu = usedGpu(device)) guarded([&] { gpu->allocator.resetPeaks(); });
+}
+
+std::vector<torch_api::StreamSegmentSize> TorchAllocator::getExpandableSegmentSizes(DeviceIndex device) {
+  std::map<std::pair<Stream, bool>, size_t> totals;
+  if (Gpu* gpu = usedGpu(device)) {
+    for (const SegmentView& segment : guarded([&] { return gpu->allocator.snapshot(); })) {
+      if (segment.growing) totals[{segment.stream, segment.small}] += segment.extent.size;
+    }
+  }
+  std::vector<torch_api::StreamSegmentSize> sizes;
+  sizes.reserve(totals.size());
+  for (const auto& [key, total] : totals) sizes.emplace_back(toCuda(key.first), key.second, total);
+  return sizes;
+}
+
+torch_api::SnapshotInfo TorchAllocator::snapshot(c10::MempoolId_t pool, bool withTraces) {
+  torch_api::SnapshotInfo result;
+  result.config_metadata = describeConfig(options_.mode == Mode::Caching && options_.virtualMemory);
+  if (withTraces) result.device_traces.resize(deviceCount_);
+  for (Gpu* gpu : usedGpus()) {
+    // Under one lock: readers unwind the events from the segments, so the two must agree.
+    gpu->allocator.locked([&] {
+      const auto only = pool == kDefaultPool ? std::nullopt : std::optional(pool);
+      size_t active = 0;
+      for (const SegmentView& segment : guarded([&] { return gpu->allocator.snapshot(only); })) {
+        active += result.segments.emplace_back(toTorch(segment, indexOf(*gpu))).active_size;
+      }
+      history_.record(indexOf(*gpu), TraceEntry::SNAPSHOT, {0, active}, 0, pool, nullptr);
+      if (withTraces) result.device_traces[indexOf(*gpu)] = history_.events(indexOf(*gpu));
+    });
+  }
+  if (withTraces) result.external_annotations = history_.annotations();
+  return result;
+}
+
+// With no listener, the policy does not even assemble its events.
+void TorchAllocator::connectHistory(Gpu& gpu) {
+  if (!history_.wantsEvents()) return gpu.allocator.listen(nullptr);
+  gpu.allocator.listen([this, device = indexOf(gpu)](const Happening& event) {
+    history_.record(device, toTorch(event.action), event.extent, event.stream, event.pool, event.context);
+  });
+}
+
+void TorchAllocator::recordHistory(bool enabled, torch_api::CreateContextFn recorder, size_t capacity,
+                                   RecordContext when, bool clear, const std::vector<std::string>& skippedActions) {
+  const std::lock_guard lock(mutex_);
+  history_.configure(enabled, recorder, capacity, when, clear, skippedActions);
+  for (Gpu* gpu : usedGpus()) connectHistory(*gpu);
+}
+
+void TorchAllocator::attachAllocatorTraceTracker(torch_api::AllocatorTraceTracker tracker) {
+  const std::lock_guard lock(mutex_);
+  history_.addTracker(std::move(tracker));
+  for (Gpu* gpu : usedGpus()) connectHistory(*gpu);
+}
+
+void TorchAllocator::recordAnnotation(const std::vector<std::pair<std::string, std::string>>& metadata) {
+  if (history_.enabled()) history_.annotate(c10::cuda::current_device(), metadata);
+}
+
+void TorchAllocator::pushCompileContext(std::string& context) { History::compileContexts().push_back(context); }
+
+void TorchAllocator::popCompileContext() {
+  if (!History::compileContexts().empty()) History::compileContexts().pop_back();
+}
+
+#if SW_TORCH_SINCE(12)
+std::shared_ptr<c10::GatheredContext> TorchAllocator::getContextForPointer(const void* pointer) {
+  for (Gpu* gpu : usedGpus()) {
+    if (const std::optional<SegmentView> block = gpu->allocator.describe(toAddress(pointer))) {
+      return std::static_pointer_cast<c10::GatheredContext>(block->blocks.front().context);
+    }
+  }
+  return nullptr;
+}
+#endif
+
+#if SW_TORCH_SINCE(14)
+void TorchAllocator::annotateMemory(const void* pointer, const std::string& metadata) {
+  Gpu& gpu = *backingOf(const_cast<void*>(pointer)).first;
+  const Context context = history_.gather(RecordContext::ALLOC);
+  if (const std::optional<SegmentView> block = gpu.allocator.describe(toAddress(pointer))) {
+    history_.record(indexOf(gpu), TraceEntry::ANNOTATE, {block->extent.begin, block->blocks.front().requested},
+                    block->stream, block->pool, context, metadata);
+  }
+}
+#endif
+
+}  // namespace shardwright::allocator
