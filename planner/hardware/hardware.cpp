@@ -78,10 +78,11 @@ Hardware Hardware::forRanks(int count) const {
 }
 
 int Hardware::together(Group group) const {
-  const int64_t span = int64_t{group.size} * group.stride;
-  if (oneNode || ranksPerNode % span == 0) return group.size;
+  const int span = group.size * group.stride;
+  if (oneNode || (span <= ranksPerNode && ranksPerNode % span == 0)) return group.size;
+  if (group.stride >= ranksPerNode) return 1;
   // Groups start at multiples of their span, so some group has only this many ranks on one of its nodes.
-  return std::max(1, static_cast<int>(std::gcd(span, ranksPerNode)) / group.stride);
+  return std::max(1, std::gcd(span, ranksPerNode) / group.stride);
 }
 
 double Hardware::seconds(Collective kind, Group group, double bytes) const {

@@ -25,8 +25,8 @@ Link readLink(const Json& json) {
 
 Curve readSamples(const Json& json) {
   Curve curve{.kind = static_cast<Collective>(json.at("kind").word(kCollectiveNames)),
-              .group = {static_cast<int>(json.at("size").integer(2, kMostRanks)),
-                        json.at("stride").count(kMostRanks)}};
+              .group = {static_cast<int>(json.at("size").integer(2, kMostRanks))}};
+  curve.group.stride = json.at("stride").count(kMostRanks / curve.group.size);
   if (json.findAny({"bytes", "seconds"}) == nullptr) return curve;
   const std::vector<Json>& bytes = json.at("bytes").items();
   for (const std::string_view key : {"seconds", "spread"}) {

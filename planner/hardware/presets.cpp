@@ -7,9 +7,8 @@ namespace {
 
 // Each rate is the data sheet's figure times the share of it that training sustains.
 // docs/planner-cost-model.md says where the shares come from.
-constexpr double kMemoryShare = 0.85;
-constexpr double kNvLinkShare = 0.65;
-constexpr double kNetworkShare = 0.8;
+constexpr double kMemoryShare = 0.73;
+constexpr double kNetworkShare = 0.6;
 
 // An SXM node of 8 GPUs, each with its own network adapter.
 Hardware node(std::string name, int gibibytes, double memoryBandwidth, double nvLink, double network) {
@@ -19,24 +18,24 @@ Hardware node(std::string name, int gibibytes, double memoryBandwidth, double nv
           .reservedBytes = 4 * kGiB,
           .memoryBandwidth = memoryBandwidth * kMemoryShare,
           .kernelLatency = 5e-6,
-          .overlapSlowdown = 1.15,
-          .inside = {5e-6, nvLink * kNvLinkShare},
-          .between = {20e-6, network * kNetworkShare}};
+          .overlapSlowdown = 1.12,
+          .inside = {5e-6, nvLink},
+          .between = {10e-6, network * kNetworkShare}};
 }
 
 Hardware a100(int gibibytes, double memoryBandwidth) {
-  Hardware gpu = node(cat("A100-", gibibytes, "GB"), gibibytes, memoryBandwidth, 300e9, 25e9);
-  gpu.halfFlops = 312e12 * 0.85;
+  Hardware gpu = node(cat("A100-", gibibytes, "GB"), gibibytes, memoryBandwidth, 300e9 * 0.56, 25e9);
+  gpu.halfFlops = 312e12 * 0.83;
   gpu.singleFlops = 19.5e12 * 0.9;
-  gpu.attentionShare = 0.45;
+  gpu.attentionShare = 0.4;
   return gpu;
 }
 
 Hardware h100() {
-  Hardware gpu = node("H100-80GB", 80, 3350e9, 450e9, 50e9);
-  gpu.halfFlops = 989e12 * 0.65;
+  Hardware gpu = node("H100-80GB", 80, 3350e9, 450e9 * 0.8, 50e9);
+  gpu.halfFlops = 989e12 * 0.745;
   gpu.singleFlops = 67e12 * 0.8;
-  gpu.attentionShare = 0.4;
+  gpu.attentionShare = 0.26;
   return gpu;
 }
 

@@ -10,10 +10,15 @@
 namespace shardwright::planner {
 namespace {
 
+// A frame is searched just past its bound first, and then ever further, because a tight limit prunes most
+// of the work and a miss is a better bound.
+constexpr double kFirstReach = 0.02;
+constexpr double kLastReach = 2;
+
 struct Candidate {
   double throughput;  // an upper bound
   Frame frame;
-  bool tightened;
+  double reach;  // how far past the bound to look next; 0 until the bound is tightened
 
   // Among equals the simpler frame goes first, and so wins the tie.
   auto rank() const { return std::tuple(throughput, -frame.chunks(), -frame.batch, -frame.microBatches); }
@@ -29,8 +34,7 @@ void failNothingFits(int64_t leastBytes) {
 
 SearchResult search(CostModel& model, int count) {
   std::vector<Candidate> candidates;
-  for (const auto& [frame, seconds] : model.frames())
-    candidates.push_back({frame.batch / seconds, frame, false});
+  for (const auto& [frame, seconds] : model.frames()) candidates.push_back({frame.batch / seconds, frame, 0});
   std::priority_queue queue(std::less<>(), std::move(candidates));
 
   SearchResult result;
@@ -38,13 +42,17 @@ SearchResult search(CostModel& model, int count) {
   while (!queue.empty() && queue.top().throughput > toBeat) {
     const Candidate next = queue.top();
     queue.pop();
-    if (!next.tightened) {
-      queue.push({next.frame.batch / model.bound(next.frame), next.frame, true});
+    if (next.reach == 0) {
+      queue.push({next.frame.batch / model.bound(next.frame), next.frame, kFirstReach});
       continue;
     }
-    const FrameResult found = model.solve(next.frame, toBeat > 0 ? next.frame.batch / toBeat : kInfinity);
+    const double wanted = std::max(toBeat, next.reach > kLastReach ? 0 : next.throughput / (1 + next.reach));
+    const FrameResult found = model.solve(next.frame, wanted > 0 ? next.frame.batch / wanted : kInfinity);
     result.proven = result.proven && found.proven;
-    if (!found.plan) continue;
+    if (!found.plan) {
+      queue.push({wanted, next.frame, 2 * next.reach});
+      continue;
+    }
     RankedPlan ranked{*found.plan, model.estimate(*found.plan)};
     const auto place = std::ranges::upper_bound(result.plans, ranked.throughput(), std::greater<>(),
                                                 &RankedPlan::throughput);

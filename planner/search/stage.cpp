@@ -185,6 +185,42 @@ std::vector<int64_t> scratchCaps(std::span<const Menu> menus, std::span<const in
   return caps;
 }
 
+// Of the many orders that cost the same, picks one that keeps equal choices together.
+void groupEqualChoices(const StageProblem& problem, std::vector<int>& ids) {
+  std::vector<Choice> found;
+  for (size_t j = 0; j < ids.size(); ++j) {
+    found.push_back(*std::ranges::find(problem.menus[problem.slots[j].menu], ids[j], &Choice::id));
+  }
+  const auto handOvers = [&](const std::vector<Choice>& order) {
+    double cost = (*problem.reshard)(order.back().layout, problem.exit);
+    for (size_t j = 0; j < order.size(); ++j) {
+      if (problem.slots[j].followsLayout)
+        cost += (*problem.reshard)(j == 0 ? problem.entry : order[j - 1].layout, order[j].layout);
+    }
+    return cost;
+  };
+  // Sorts by `key` within each set of slots that share a menu and a `group`.
+  const auto sorted = [&](auto group, auto key) {
+    std::vector<size_t> places(found.size());
+    std::iota(places.begin(), places.end(), 0);
+    std::vector<size_t> takers = places;
+    std::ranges::sort(places, {},
+                      [&](size_t j) { return std::tuple(problem.slots[j].menu, group(found[j]), j); });
+    std::ranges::sort(takers, {}, [&](size_t j) {
+      return std::tuple(problem.slots[j].menu, group(found[j]), key(found[j]), found[j].bytes, found[j].id);
+    });
+    std::vector<Choice> order(found.size());
+    for (size_t i = 0; i < places.size(); ++i) order[places[i]] = found[takers[i]];
+    return order;
+  };
+  const auto same = [](const Choice&) { return 0; };
+  std::vector<Choice> order = sorted(same, [&](const Choice& c) {
+    return std::ranges::find(found, c.layout, &Choice::layout) - found.begin();
+  });
+  if (handOvers(order) > handOvers(found)) order = sorted([](const Choice& c) { return c.layout; }, same);
+  std::ranges::transform(order, ids.begin(), &Choice::id);
+}
+
 }  // namespace
 
 void dropDominated(Menu& menu) {
@@ -265,6 +301,7 @@ std::optional<StageSolution> solveStage(const StageProblem& problem, double limi
       best = std::move(found);
     }
   }
+  if (best) groupEqualChoices(problem, best->ids);
   return best;
 }
 
