@@ -27,3 +27,23 @@ add_executable(shardwright-replay replay/main.cpp)
 target_link_libraries(shardwright-replay PRIVATE shardwright_allocator_simulation)
 set_target_properties(shardwright-replay PROPERTIES INSTALL_RPATH "")
 install(TARGETS shardwright-replay DESTINATION shardwright)
+
+if(NOT SHARDWRIGHT_CUDA)
+  return()
+endif()
+
+# It must share torch's CUDA runtime, which it finds by the library's name.
+string(REGEX MATCH "^[0-9]+" torch_cuda_major ${TORCH_CUDA_VERSION})
+if(NOT CUDAToolkit_VERSION_MAJOR EQUAL torch_cuda_major OR CUDAToolkit_VERSION VERSION_LESS 12.5)
+  message(WARNING "The CUDA allocator is left out: it needs a CUDA toolkit of torch's major version "
+                  "(${torch_cuda_major}), 12.5 or newer, but found ${CUDAToolkit_VERSION}. Set CUDAToolkit_ROOT to one.")
+  return()
+endif()
+
+add_library(shardwright_allocator SHARED cuda/cuda_device.cpp cuda/install.cpp cuda/ipc.cpp cuda/reports.cpp
+                                         cuda/torch_allocator.cpp cuda/torch_pools.cpp cuda/torch_reports.cpp)
+target_link_libraries(shardwright_allocator PRIVATE shardwright_allocator_policy torch::c10_cuda CUDA::cudart)
+# Tensors hold its deleter until the process ends.
+target_link_options(shardwright_allocator PRIVATE LINKER:-z,nodelete LINKER:--no-undefined)
+install(TARGETS shardwright_allocator DESTINATION shardwright)
+install(FILES shardwright_allocator.h DESTINATION shardwright/include)

@@ -36,7 +36,8 @@ std::optional<Window> Aliases::find(const std::vector<Run>& runs, size_t size) c
     if (alias.range.size < size) continue;
     builder.add(0, {});  // a window stays within one alias, even where the next one adjoins it
     for (const auto& [address, source] : alias.pieces) {
-      auto run = std::ranges::upper_bound(runs, source.begin, {}, [](const Run& r) { return r.extent.end(); });
+      auto run =
+          std::ranges::upper_bound(runs, source.begin, {}, [](const Run& r) { return r.extent.end(); });
       for (; run != runs.end() && run->extent.begin < source.end(); ++run) {
         const Address begin = std::max(run->extent.begin, source.begin);
         const Address end = std::min(run->extent.end(), source.end());

@@ -72,7 +72,8 @@ Block* Cache::takeAt(const Request& request, Address address, bool anyLane) {
         },
         runs_);
     for (const Run& run : runs_) {
-      if (run.extent.begin <= address && extent.end() <= run.extent.end()) return heap->cut(run.first, extent);
+      if (run.extent.begin <= address && extent.end() <= run.extent.end())
+        return heap->cut(run.first, extent);
     }
   }
   return nullptr;
@@ -83,7 +84,8 @@ Cache::Rights Cache::rightsOf(const Request& request) {
   // the order in which its graphs will be launched is unknown.
   const bool mayWait = (options_.streamWaits || request.urgent) && !lanes_.capturing(*request.lane);
   const bool mayShare = request.pool->isDefault();
-  return {*request.lane, mayWait, mayWait && mayShare && !lanes_.watching() && !lanes_.anyCapturing(), mayShare};
+  return {*request.lane, mayWait, mayWait && mayShare && !lanes_.watching() && !lanes_.anyCapturing(),
+          mayShare};
 }
 
 bool Cache::needsFence(const Block& block, const Lane& lane) const {
@@ -103,7 +105,9 @@ bool Cache::accessible(const Block& block, const Rights& rights) const {
 
 void Cache::findRuns(Heap& heap, const Rights& rights, bool withHoles) {
   heap.findRuns(
-      [&](const Block& block) { return block.state == BlockState::Hole ? withHoles : accessible(block, rights); },
+      [&](const Block& block) {
+        return block.state == BlockState::Hole ? withHoles : accessible(block, rights);
+      },
       runs_);
   std::ranges::sort(runs_, {}, [](const Run& run) { return run.extent.begin; });
 }
@@ -184,8 +188,8 @@ size_t Cache::free(Address address, const Context& context) {
   const size_t size = block->size;
   liveBytes_ -= size;
   ledger_.freed(block->heap->small(), size);
-  ledger_.tell(Action::FreeRequested, {address, block->requested}, block->lane->stream, block->heap->pool().id,
-               context ? context : block->context);
+  ledger_.tell(Action::FreeRequested, {address, block->requested}, block->lane->stream,
+               block->heap->pool().id, context ? context : block->context);
   // Only now: ProcessGroupNCCL records a stream before it queues the kernel that uses the block.
   if (!block->uses.empty()) markUses(*block);
   if (block->range) {

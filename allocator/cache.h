@@ -71,7 +71,6 @@ class Cache {
   struct Site {
     Run run;
     size_t missing;  // bytes of holes among the run's first `size`
-    
   };
 
   Block* takeNeighbours(const Request& request);

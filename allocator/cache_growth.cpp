@@ -138,13 +138,15 @@ std::vector<Extent> Cache::stitchable() const {
   }
   std::ranges::stable_sort(sources.begin() + 1, sources.end(), std::greater(), &Extent::size);
   // No page may appear twice, or a later window could show the same bytes twice.
-  std::erase_if(tails, [&](const Extent& tail) { return pages_.around(tail).end() == sources.front().end(); });
+  std::erase_if(tails,
+                [&](const Extent& tail) { return pages_.around(tail).end() == sources.front().end(); });
   if (!tails.empty()) sources.push_back(std::ranges::max(tails, {}, &Extent::size));
   if (sources.front().size == 0) sources.erase(sources.begin());
   return sources;
 }
 
-Block* Cache::stitch(Heap& heap, const Request& request, const Rights& rights, const Site& site, size_t room) {
+Block* Cache::stitch(Heap& heap, const Request& request, const Rights& rights, const Site& site,
+                     size_t room) {
   const size_t ration = reserved_ / kBytesPerAliasCall;
   if (aliases_.calls() + request.size / pageSize(room) >= ration) return nullptr;
   const double spent = static_cast<double>(aliases_.calls()) / static_cast<double>(ration);

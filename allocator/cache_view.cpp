@@ -40,7 +40,8 @@ Backing Cache::backing(const Block& block) const {
 // A stitched block appears at its alias and its parts do not, so each byte of memory appears once.
 void Cache::view(Pool& pool, std::vector<SegmentView>& segments) const {
   const auto open = [&](const Block& block, bool growing, int32_t serial) {
-    segments.push_back({{block.address, 0}, block.lane->stream, pool.id, block.heap->small(), growing, serial, {}});
+    segments.push_back(
+        {{block.address, 0}, block.lane->stream, pool.id, block.heap->small(), growing, serial, {}});
   };
   const auto append = [&](const Block& block) {
     segments.back().extent.size += block.size;

@@ -71,7 +71,8 @@ Address DeviceAllocator::obtain(const Request& request, const std::optional<Capt
   }
   if (request.size > allowance()) return 0;
   const size_t budget = std::min(limit_, capacity_);
-  const size_t share = request.urgent ? 0 : static_cast<size_t>(options_.throttle * static_cast<double>(budget));
+  const size_t share =
+      request.urgent ? 0 : static_cast<size_t>(options_.throttle * static_cast<double>(budget));
   return ordered_.allocate(request.size, request.requested, *request.lane, capture,
                            share - std::min(share, cache_.reserved()), context);
 }
@@ -102,8 +103,8 @@ void DeviceAllocator::failOutOfMemory(size_t bytes) {
   const MemoryInfo memory = device_.memory();
   std::string message = "Tried to allocate " + formatBytes(bytes) + ". The allocator holds " +
                         formatBytes(stats.live()) + " live, " + formatBytes(stats.cached()) + " cached and " +
-                        formatBytes(stats.pending()) + " pending. The device has " + formatBytes(memory.free) +
-                        " free of " + formatBytes(memory.total) + ". ";
+                        formatBytes(stats.pending()) + " pending. The device has " +
+                        formatBytes(memory.free) + " free of " + formatBytes(memory.total) + ". ";
   if (limit_ < memory.total) {
     message += "The memory fraction allows " + formatBytes(limit_) +
                ": try raising it with torch.cuda.set_per_process_memory_fraction. ";
@@ -168,7 +169,9 @@ bool DeviceAllocator::releaseIdle(PoolId only, const Pool* needy) {
   const auto abandoned = [&](const Pool& pool) { return pool.users == 0 && (everything || pool.id == only); };
   const auto chosen = [&](const Pool& pool) { return abandoned(pool) || (&pool == needy && !pool.pinned); };
   const bool trims = everything && ordered_.used();
-  const auto hasWork = [&](auto& entry) { return chosen(entry.second) && cache_.hasIdleMemory(entry.second); };
+  const auto hasWork = [&](auto& entry) {
+    return chosen(entry.second) && cache_.hasIdleMemory(entry.second);
+  };
   if (trims || std::ranges::any_of(pools_, hasWork)) {
     ordered_.settle();
     lanes_.synchronize();
@@ -181,7 +184,8 @@ bool DeviceAllocator::releaseIdle(PoolId only, const Pool* needy) {
   }
   std::erase_if(pools_, [&](const auto& entry) {
     const Pool& pool = entry.second;
-    const bool routed = std::ranges::any_of(routes_, [&](const Route& r) { return r.capture.pool == pool.id; });
+    const bool routed =
+        std::ranges::any_of(routes_, [&](const Route& r) { return r.capture.pool == pool.id; });
     return !pool.isDefault() && abandoned(pool) && !routed && pool.small.ranges().empty() &&
            pool.large.ranges().empty();
   });
@@ -232,7 +236,8 @@ void DeviceAllocator::resetTotals() {
   const Lock lock(mutex_);
   ordered_.measure();
   Stats& stats = ledger_.stats;
-  for (Counters* counters : {&stats.all, &stats.small, &stats.large}) counters->forEach(&Counter::resetTotals);
+  for (Counters* counters : {&stats.all, &stats.small, &stats.large})
+    counters->forEach(&Counter::resetTotals);
   stats.tallies = {};
 }
 
@@ -270,7 +275,8 @@ std::optional<SegmentView> DeviceAllocator::describe(Address address) {
     return SegmentView{extent, block.lane->stream, pool, extent.size <= kLargestSmall, false, 0, {only}};
   };
   if (const Block* block = cache_.find(address)) return view(block->extent(), block->heap->pool().id, *block);
-  if (const auto* allocation = ordered_.find(address)) return view(allocation->extent, allocation->pool(), *allocation);
+  if (const auto* allocation = ordered_.find(address))
+    return view(allocation->extent, allocation->pool(), *allocation);
   return std::nullopt;
 }
 

@@ -110,9 +110,9 @@ struct Pool {
   bool lendsOnOom = false;
   bool splits = true;
   bool usedEagerly = false;  // it has served an allocation outside any capture
-  bool pinned = false;  // a graph or a checkpoint holds its addresses, free or not
+  bool pinned = false;       // a graph or a checkpoint holds its addresses, free or not
   bool hasUnmarkedUses = false;
-  uint64_t settledAt = 0;  // Lanes::progress() when its pending blocks were last looked at
+  uint64_t settledAt = 0;                 // Lanes::progress() when its pending blocks were last looked at
   std::shared_ptr<SegmentSource> source;  // the user's own allocator, if any
   Heap small{*this, true};
   Heap large{*this, false};

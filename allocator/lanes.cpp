@@ -55,7 +55,8 @@ void Lanes::poll() {
 bool Lanes::follows(const Lane& waiter, const Use& use) const {
   if (use.mark == 0) return false;
   const uint32_t index = use.lane->index;
-  return use.over() || use.lane == &waiter || (index < waiter.waited.size() && waiter.waited[index] >= use.mark);
+  return use.over() || use.lane == &waiter ||
+         (index < waiter.waited.size() && waiter.waited[index] >= use.mark);
 }
 
 void Lanes::wait(Lane& waiter, const Use& use) {

@@ -25,7 +25,6 @@ class Pages {
   void unreserveLater(Extent range);
   // Makes the queued calls in order. If one throws, it and the rest stay queued for the next sweep.
   void sweep();
-  
 
   Extent inside(Extent mapped) const;  // the whole pages within; may be empty
   Extent around(Extent mapped) const;  // the pages that it touches

@@ -37,7 +37,8 @@ Pool& DeviceAllocator::privatePool(PoolId id) {
 }
 
 void DeviceAllocator::retainPool(PoolId id, std::shared_ptr<SegmentSource> source) {
-  if (id == kDefaultPool) throw std::invalid_argument("pool (0, 0) is the default pool; pass a private pool's id");
+  if (id == kDefaultPool)
+    throw std::invalid_argument("pool (0, 0) is the default pool; pass a private pool's id");
   const Lock lock(mutex_);
   const auto [entry, created] = pools_.try_emplace(id, id);
   if (created) entry->second.source = std::move(source);
@@ -60,7 +61,8 @@ int DeviceAllocator::poolUsers(PoolId id) {
 
 void DeviceAllocator::setLendsOnOom(PoolId id, bool lends) {
   const Lock lock(mutex_);
-  if (lends || poolUsers(id) != 0) privatePool(id).lendsOnOom = lends;  // ~MemPool clears it after its release
+  if (lends || poolUsers(id) != 0)
+    privatePool(id).lendsOnOom = lends;  // ~MemPool clears it after its release
 }
 
 void DeviceAllocator::setNoSplit(PoolId id) {
@@ -110,7 +112,8 @@ std::vector<SavedBlock> DeviceAllocator::checkpoint(PoolId id) {
   pool.pinned = true;
   std::vector<SavedBlock> saved;
   for (const Block* block : liveBlocks(pool)) {
-    saved.push_back({block->extent(), block->requested, {block->lane->stream, block->lane->lasting}, block->context});
+    saved.push_back(
+        {block->extent(), block->requested, {block->lane->stream, block->lane->lasting}, block->context});
   }
   return saved;
 }
@@ -119,10 +122,12 @@ std::vector<Address> DeviceAllocator::restore(PoolId id, const std::vector<Saved
   const Lock lock(mutex_);
   Pool& pool = privatePool(id);
   if (lanes_.anyCapturing()) {
-    throw std::invalid_argument("a checkpoint cannot be restored during a graph capture; end the capture first");
+    throw std::invalid_argument(
+        "a checkpoint cannot be restored during a graph capture; end the capture first");
   }
   const std::vector<SegmentView> segments = snapshot(id);
-  if (!std::ranges::all_of(blocks, [&](const SavedBlock& block) { return isBacked(segments, block.extent); })) {
+  if (!std::ranges::all_of(blocks,
+                           [&](const SavedBlock& block) { return isBacked(segments, block.extent); })) {
     throw std::invalid_argument("the checkpoint names memory that " + nameOf(id) + " no longer has");
   }
 

@@ -140,7 +140,8 @@ void SimulatedDevice::unreserve(Extent range) {
   enter("unreserve", true);
   const auto found = ranges_.find(range.begin);
   rule(found != ranges_.end() && found->second == range.size, "unreserve of an unknown range");
-  rule(mappings_.lower_bound(range.begin) == mappings_.lower_bound(range.end()), "unreserve of mapped addresses");
+  rule(mappings_.lower_bound(range.begin) == mappings_.lower_bound(range.end()),
+       "unreserve of mapped addresses");
   usage_.addressSpace -= range.size;
   ranges_.erase(found);
 }
@@ -169,7 +170,8 @@ void SimulatedDevice::map(Extent at, PageHandle page) {
   rule(range != ranges_.begin() && at.end() <= std::prev(range)->first + std::prev(range)->second,
        "map outside a reserved range");
   const auto above = mappings_.lower_bound(at.end());
-  rule(above == mappings_.begin() || std::prev(above)->first + std::prev(above)->second.memory->size <= at.begin,
+  rule(above == mappings_.begin() ||
+           std::prev(above)->first + std::prev(above)->second.memory->size <= at.begin,
        "map over a mapping");
   mappings_[at.begin] = {handle->second, std::nullopt};
 }
@@ -227,7 +229,8 @@ void SimulatedDevice::wait(Stream stream, Event event) {
   enter("wait");
   const Timeline& recorded = events_.at(event - 1);
   Timeline& waiter = state(stream);
-  rule(recorded.captured ? captureOrigin_.has_value() : !waiter.captured, "a wait across a capture's boundary");
+  rule(recorded.captured ? captureOrigin_.has_value() : !waiter.captured,
+       "a wait across a capture's boundary");
   usage_.streamWaits++;
   waiter.captured = recorded.captured;
   waiter.work.add(recorded.work);
@@ -252,7 +255,8 @@ Address SimulatedDevice::allocateAsync(size_t bytes, Stream stream) {
   Work before = queued(stream);
   before.add(finished_);
   for (auto& [address, block] : pool_) {
-    if (block.size == bytes && block.inGraph == inGraph && block.freedAfter && before.covers(*block.freedAfter)) {
+    if (block.size == bytes && block.inGraph == inGraph && block.freedAfter &&
+        before.covers(*block.freedAfter)) {
       block = {bytes, inGraph, false, std::nullopt};
       return address;
     }

@@ -35,7 +35,8 @@ class SimulatedDevice final : public Device {
     size_t streamWaits = 0;
   };
 
-  explicit SimulatedDevice(size_t capacity, size_t granule = 2 * kMiB, Address firstAddress = Address{1} << 44);
+  explicit SimulatedDevice(size_t capacity, size_t granule = 2 * kMiB,
+                           Address firstAddress = Address{1} << 44);
 
   // The program's side.
   void launch(Stream stream);
@@ -53,7 +54,7 @@ class SimulatedDevice final : public Device {
   // The physical extents behind `extent`; none unless all of it is mapped and open to every peer.
   std::vector<Extent> resolve(Extent extent) const;
 
-  std::function<void(std::string_view call)> beforeCall;       // may throw, to make the call fail
+  std::function<void(std::string_view call)> beforeCall;        // may throw, to make the call fail
   std::function<void(Extent, const Work& before)> beforeUnmap;  // also told of stream-ordered frees
 
   // The allocator's side.

@@ -2,8 +2,9 @@
 
 namespace shardwright::allocator {
 
-Address StreamOrdered::allocate(size_t size, size_t requested, Lane& lane, const std::optional<Capture>& capture,
-                                size_t throttle, const Context& context) {
+Address StreamOrdered::allocate(size_t size, size_t requested, Lane& lane,
+                                const std::optional<Capture>& capture, size_t throttle,
+                                const Context& context) {
   if (!capture && pending_ != 0) {
     settle();
     // The pool reuses a block whose free the stream has waited for. Wait for the oldest, and just enough.
@@ -21,7 +22,8 @@ Address StreamOrdered::allocate(size_t size, size_t requested, Lane& lane, const
   if (address == 0) return 0;
 
   const Allocation& allocation =
-      allocations_.emplace(address, Allocation{{address, size}, requested, &lane, capture, {}, context})->second;
+      allocations_.emplace(address, Allocation{{address, size}, requested, &lane, capture, {}, context})
+          ->second;
   live_ += size;
   ledger_.stats.tallies.deviceAllocations++;
   ledger_.allocated(allocation.small(), size, requested);
@@ -48,7 +50,8 @@ size_t StreamOrdered::free(Address address, const Context& context) {
                allocation.pool(), allocation.context);
   if (const auto twin = allocations_.find(address); twin != allocations_.end()) {
     // The last holder frees the address, on behalf of the later allocation.
-    const bool later = !allocation.capture || (twin->second.capture && twin->second.capture->id < allocation.capture->id);
+    const bool later =
+        !allocation.capture || (twin->second.capture && twin->second.capture->id < allocation.capture->id);
     if (later) std::swap(twin->second.capture, allocation.capture);
     complete(allocation);
   } else {
@@ -176,8 +179,13 @@ void StreamOrdered::view(std::optional<PoolId> pool, std::vector<SegmentView>& s
   const auto show = [&](const Allocation& allocation, BlockState state) {
     if (pool && *pool != allocation.pool()) return;
     const BlockView block{allocation.extent.size, allocation.requested, state, allocation.context};
-    segments.push_back(
-        {allocation.extent, allocation.lane->stream, allocation.pool(), allocation.small(), false, 0, {block}});
+    segments.push_back({allocation.extent,
+                        allocation.lane->stream,
+                        allocation.pool(),
+                        allocation.small(),
+                        false,
+                        0,
+                        {block}});
   };
   for (const auto& [address, allocation] : allocations_) show(allocation, BlockState::Live);
   for (const Allocation& allocation : postponed_) show(allocation, BlockState::Pending);

@@ -32,7 +32,8 @@ class StreamOrdered {
     bool small() const { return extent.size <= kLargestSmall; }
   };
 
-  StreamOrdered(Device& device, Lanes& lanes, Ledger& ledger) : device_(device), lanes_(lanes), ledger_(ledger) {}
+  StreamOrdered(Device& device, Lanes& lanes, Ledger& ledger)
+      : device_(device), lanes_(lanes), ledger_(ledger) {}
 
   // 0 when memory is exhausted. `throttle` is the most live and pending bytes at which `lane` runs ahead.
   Address allocate(size_t size, size_t requested, Lane& lane, const std::optional<Capture>& capture,

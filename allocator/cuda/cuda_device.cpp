@@ -20,10 +20,10 @@ void* lookUp(const char* name) {
   return function;
 }
 
-#define SW_DRIVER(name)                                                       \
-  ([] {                                                                       \
+#define SW_DRIVER(name)                                                           \
+  ([] {                                                                           \
     static const auto found = reinterpret_cast<decltype(&(name))>(lookUp(#name)); \
-    return found;                                                             \
+    return found;                                                                 \
   }())
 
 void checkDriver(CUresult status, const char* call) {
@@ -78,7 +78,8 @@ MemoryInfo CudaDevice::memory() {
 Address CudaDevice::allocateSegment(size_t bytes) {
   const DriverScope scope(index_);
   void* segment = nullptr;
-  return endedIn(cudaErrorMemoryAllocation, cudaMalloc(&segment, bytes), "cudaMalloc") ? 0 : toAddress(segment);
+  return endedIn(cudaErrorMemoryAllocation, cudaMalloc(&segment, bytes), "cudaMalloc") ? 0
+                                                                                       : toAddress(segment);
 }
 
 void CudaDevice::freeSegment(Address segment) {
@@ -103,7 +104,8 @@ CUmemAllocationProp CudaDevice::pageProperties() {
     if (attribute(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)) {
       properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
     }
-    properties.allocFlags.gpuDirectRDMACapable = attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
+    properties.allocFlags.gpuDirectRDMACapable =
+        attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
     pageProperties_ = properties;
   }
   return *pageProperties_;
@@ -172,7 +174,8 @@ void CudaDevice::addPeer(int peer) {
   if (peer == index_ || std::ranges::count(peers_, peer) != 0) return;
   {
     const DriverScope scope(peer);  // this opens plain segments; pages and pools are opened one by one
-    endedIn(cudaErrorPeerAccessAlreadyEnabled, cudaDeviceEnablePeerAccess(index_, 0), "cudaDeviceEnablePeerAccess");
+    endedIn(cudaErrorPeerAccessAlreadyEnabled, cudaDeviceEnablePeerAccess(index_, 0),
+            "cudaDeviceEnablePeerAccess");
   }
   if (pool_) openPool(pool_, peer);
   peers_.push_back(peer);
@@ -216,7 +219,8 @@ bool CudaDevice::capturing(Stream stream) {
   const DriverScope scope(index_);
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   // The default stream answers with this error while a blocking stream is captured.
-  return endedIn(cudaErrorStreamCaptureImplicit, cudaStreamIsCapturing(toCuda(stream), &status), "cudaStreamIsCapturing") ||
+  return endedIn(cudaErrorStreamCaptureImplicit, cudaStreamIsCapturing(toCuda(stream), &status),
+                 "cudaStreamIsCapturing") ||
          status != cudaStreamCaptureStatusNone;
 }
 
@@ -306,14 +310,16 @@ int CudaDevice::exportPage(PageHandle page) {
 PageHandle CudaDevice::importPage(int descriptor) {
   const DriverScope scope(index_);
   CUmemGenericAllocationHandle page = 0;
-  SW_CU(cuMemImportFromShareableHandle, &page, toPointer(descriptor), CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+  SW_CU(cuMemImportFromShareableHandle, &page, toPointer(descriptor),
+        CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
   return page;
 }
 
 int CudaDevice::exportPool() {
   const DriverScope scope(index_);
   if (exportedPool_ < 0) {
-    SW_CUDA(cudaMemPoolExportToShareableHandle, &exportedPool_, pool(), cudaMemHandleTypePosixFileDescriptor, 0);
+    SW_CUDA(cudaMemPoolExportToShareableHandle, &exportedPool_, pool(), cudaMemHandleTypePosixFileDescriptor,
+            0);
   }
   return exportedPool_;
 }
@@ -321,7 +327,8 @@ int CudaDevice::exportPool() {
 cudaMemPool_t CudaDevice::importPool(int descriptor) {
   const DriverScope scope(index_);
   cudaMemPool_t pool = nullptr;
-  SW_CUDA(cudaMemPoolImportFromShareableHandle, &pool, toPointer(descriptor), cudaMemHandleTypePosixFileDescriptor, 0);
+  SW_CUDA(cudaMemPoolImportFromShareableHandle, &pool, toPointer(descriptor),
+          cudaMemHandleTypePosixFileDescriptor, 0);
   openPool(pool, index_);
   return pool;
 }

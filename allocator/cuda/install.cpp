@@ -25,7 +25,8 @@ int shardwright_try_install_allocator(const char* text) {
   try {
     options = shardwright::allocator::parseOptions(text);
   } catch (const std::invalid_argument& error) {
-    return fail(SHARDWRIGHT_BAD_OPTIONS, (fromEnvironment ? "SHARDWRIGHT_ALLOCATOR: " : "") + std::string(error.what()));
+    return fail(SHARDWRIGHT_BAD_OPTIONS,
+                (fromEnvironment ? "SHARDWRIGHT_ALLOCATOR: " : "") + std::string(error.what()));
   }
 
   static std::mutex mutex;
@@ -34,9 +35,10 @@ int shardwright_try_install_allocator(const char* text) {
   if (ours && ours->options() == options) return SHARDWRIGHT_INSTALLED;
   auto* current = c10::cuda::CUDACachingAllocator::get();
   if (current->initialized()) {
-    return fail(SHARDWRIGHT_TOO_LATE,
-                "CUDA has already started with the allocator '" + current->name() + (ours ? "' and other options" : "'") +
-                    ". Install before the first use of CUDA, or set SHARDWRIGHT_ALLOCATOR and import shardwright first.");
+    return fail(SHARDWRIGHT_TOO_LATE, "CUDA has already started with the allocator '" + current->name() +
+                                          (ours ? "' and other options" : "'") +
+                                          ". Install before the first use of CUDA, or set "
+                                          "SHARDWRIGHT_ALLOCATOR and import shardwright first.");
   }
   (new TorchAllocator(options, ours ? ours->native() : *current))->install();
   return SHARDWRIGHT_INSTALLED;

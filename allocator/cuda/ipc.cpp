@@ -42,7 +42,8 @@ void append(std::string& text, const T& value) {
 
 template <typename T>
 T read(std::string_view& text) {
-  if (text.size() < sizeof(T)) throw std::invalid_argument("the IPC handle is cut short; share the tensor again");
+  if (text.size() < sizeof(T))
+    throw std::invalid_argument("the IPC handle is cut short; share the tensor again");
   T value;
   std::memcpy(&value, text.data(), sizeof value);
   text.remove_prefix(sizeof value);
@@ -57,10 +58,11 @@ auto withDescriptor(int pid, int64_t descriptor, const Use& use) {
   const int error = errno;
   if (process >= 0) ::close(process);
   if (copy < 0) {
-    throw DeviceError("cannot take shared memory from process " + std::to_string(pid) + ": " +
-                      std::generic_category().message(error) +
-                      ". It must still hold the tensor, and this process needs Linux 5.6 and permission to trace "
-                      "it (in Docker, --cap-add SYS_PTRACE); or run it with virtual_memory=false");
+    throw DeviceError(
+        "cannot take shared memory from process " + std::to_string(pid) + ": " +
+        std::generic_category().message(error) +
+        ". It must still hold the tensor, and this process needs Linux 5.6 and permission to trace "
+        "it (in Docker, --cap-add SYS_PTRACE); or run it with virtual_memory=false");
   }
   const auto closer = c10::make_scope_exit([copy] { ::close(copy); });
   return use(copy);
@@ -71,11 +73,13 @@ Extent mapPages(CudaDevice& device, int pid, const std::vector<Item>& items) {
   Extent range;
   for (const Item& item : items) range.size += item.size;
   range.begin = device.reserve(range.size);
-  if (range.begin == 0) throw DeviceError("no addresses are left for shared memory; delete some shared tensors");
+  if (range.begin == 0)
+    throw DeviceError("no addresses are left for shared memory; delete some shared tensors");
   size_t mapped = 0;
   try {
     for (const Item& item : items) {
-      const PageHandle page = withDescriptor(pid, item.descriptor, [&](int fd) { return device.importPage(fd); });
+      const PageHandle page =
+          withDescriptor(pid, item.descriptor, [&](int fd) { return device.importPage(fd); });
       try {
         device.map({range.begin + mapped, item.size}, page);
       } catch (const DeviceError&) {
@@ -100,11 +104,13 @@ std::string exportHandle(Gpu& gpu, const Backing& backing, const Options& option
   static const uint64_t process = uint64_t{std::random_device()()} << 32 | std::random_device()();
   const bool fromPool = backing.kind == Backing::Kind::Pool;
   if (backing.kind == Backing::Kind::Graph) {
-    throw std::invalid_argument("memory that a CUDA graph allocates cannot be shared; share a clone of the tensor");
+    throw std::invalid_argument(
+        "memory that a CUDA graph allocates cannot be shared; share a clone of the tensor");
   }
   if (fromPool && !options.ipc) {
-    throw std::invalid_argument("async mode shares memory only with the option ipc=true; set it, or allocate the "
-                                "tensor inside torch.cuda.use_mem_pool");
+    throw std::invalid_argument(
+        "async mode shares memory only with the option ipc=true; set it, or allocate the "
+        "tensor inside torch.cuda.use_mem_pool");
   }
   const DriverScope scope(gpu.device.index());
   std::string handle;
@@ -114,12 +120,17 @@ std::string exportHandle(Gpu& gpu, const Backing& backing, const Options& option
     append(handle, segment);
     return handle;
   }
-  append(handle, Header{.fromPool = fromPool, .pid = getpid(), .process = process, .items = fromPool ? 1 : backing.pages.size()});
+  append(handle, Header{.fromPool = fromPool,
+                        .pid = getpid(),
+                        .process = process,
+                        .items = fromPool ? 1 : backing.pages.size()});
   gpu.allocator.locked([&] {
     try {
-      for (const Page& page : backing.pages) append(handle, Item{gpu.device.exportPage(page.handle), page.size, page.serial});
+      for (const Page& page : backing.pages)
+        append(handle, Item{gpu.device.exportPage(page.handle), page.size, page.serial});
     } catch (const DeviceError& error) {
-      throw DeviceError(std::string(error.what()) + ". Each shared page takes a file descriptor: try raising `ulimit -n`");
+      throw DeviceError(std::string(error.what()) +
+                        ". Each shared page takes a file descriptor: try raising `ulimit -n`");
     }
     if (!fromPool) return;
     append(handle, Item{gpu.device.exportPool(), backing.extent.size, 0});
@@ -139,7 +150,8 @@ std::shared_ptr<void> Importer::open(Gpu& gpu, const std::string& handle) {
   std::string_view rest = handle;
   const auto header = read<Header>(rest);
   if (header.version != kVersion || header.items == 0) {
-    throw std::invalid_argument("the IPC handle is from another release of shardwright; use the same in both processes");
+    throw std::invalid_argument(
+        "the IPC handle is from another release of shardwright; use the same in both processes");
   }
   std::vector<Item> items;
   while (items.size() < header.items) items.push_back(read<Item>(rest));
@@ -153,13 +165,16 @@ std::shared_ptr<void> Importer::open(Gpu& gpu, const std::string& handle) {
     if (!header.fromPool) return mapPages(gpu.device, header.pid, items);
     auto description = read<cudaMemPoolPtrExportData>(rest);
     cudaMemPool_t& pool = pools_[{header.process, items[0].descriptor}];
-    if (!pool) pool = withDescriptor(header.pid, items[0].descriptor, [&](int fd) { return gpu.device.importPool(fd); });
+    if (!pool)
+      pool =
+          withDescriptor(header.pid, items[0].descriptor, [&](int fd) { return gpu.device.importPool(fd); });
     const DriverScope scope(gpu.device.index());
     void* block = nullptr;
     checkCuda(cudaMemPoolImportPointer(&block, pool, &description), "cudaMemPoolImportPointer");
     return Extent{toAddress(block), 0};
   });
-  std::shared_ptr<void> pointer(toPointer(import.pages.begin), [this, handle, import](void*) { close(handle, import); });
+  std::shared_ptr<void> pointer(toPointer(import.pages.begin),
+                                [this, handle, import](void*) { close(handle, import); });
   import.pointer = pointer;
   imports_[handle] = import;
   return pointer;

@@ -5,10 +5,11 @@
 namespace shardwright::allocator {
 namespace {
 
-c10::CachingAllocator::StatArray statOf(const Stats& stats, Counter Counters::*field) {
+c10::CachingAllocator::StatArray statOf(const Stats& stats, Counter Counters::* field) {
   const auto convert = [field](const Counters& counters) {
     const Counter& counter = counters.*field;
-    return c10::CachingAllocator::Stat{counter.current, counter.peak, counter.totalAdded(), counter.totalRemoved()};
+    return c10::CachingAllocator::Stat{counter.current, counter.peak, counter.totalAdded(),
+                                       counter.totalRemoved()};
   };
   return {convert(stats.all), convert(stats.small), convert(stats.large)};
 }
@@ -23,7 +24,8 @@ void keepLatest(std::deque<Entry>& entries, size_t capacity) {
 }
 
 template <typename Entry>
-std::vector<Entry> inMicroseconds(const std::deque<Entry>& entries, c10::ApproximateClockToUnixTimeConverter& clock) {
+std::vector<Entry> inMicroseconds(const std::deque<Entry>& entries,
+                                  c10::ApproximateClockToUnixTimeConverter& clock) {
   if (entries.empty()) return {};  // calibrating the clock takes a while
   std::vector<Entry> result(entries.begin(), entries.end());
   const auto toNanoseconds = clock.makeConverter();
@@ -105,8 +107,8 @@ torch_api::AllocatorConfigInfo describeConfig(bool growingRanges) {
   return config;
 }
 
-void History::configure(bool enabled, torch_api::CreateContextFn recorder, size_t capacity, RecordContext when,
-                        bool clear, const std::vector<std::string>& skippedActions) {
+void History::configure(bool enabled, torch_api::CreateContextFn recorder, size_t capacity,
+                        RecordContext when, bool clear, const std::vector<std::string>& skippedActions) {
   std::vector<TraceEntry::Action> skipped;
   skipped.reserve(skippedActions.size());
   for (const std::string& name : skippedActions) {
@@ -138,7 +140,8 @@ bool History::wantsEvents() {
 
 void History::record(c10::DeviceIndex device, TraceEntry::Action action, Extent extent, Stream stream,
                      PoolId pool, const Context& context, const std::string& metadata) {
-  const TraceEntry entry(action, device, extent.begin, extent.size, toCuda(stream), pool, c10::getApproximateTime(),
+  const TraceEntry entry(action, device, extent.begin, extent.size, toCuda(stream), pool,
+                         c10::getApproximateTime(),
                          when_ >= RecordContext::ALLOC ? stackOf(context) : nullptr,
                          compileContexts().empty() ? "N/A" : compileContexts().back(), metadata);
   std::unique_lock lock(mutex_);
@@ -158,7 +161,8 @@ void History::record(c10::DeviceIndex device, TraceEntry::Action action, Extent 
   }
 }
 
-void History::annotate(c10::DeviceIndex device, const std::vector<std::pair<std::string, std::string>>& metadata) {
+void History::annotate(c10::DeviceIndex device,
+                       const std::vector<std::pair<std::string, std::string>>& metadata) {
   const std::lock_guard lock(mutex_);
   auto& annotation = annotations_.emplace_back(device, c10::getApproximateTime());
   for (const auto& [name, value] : metadata) annotation.recordUserMetadata(name, value);

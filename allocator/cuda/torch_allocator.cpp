@@ -19,7 +19,8 @@ void runFreeCallbacks() {
 }
 
 size_t limitFor(double fraction, size_t total) {
-  return fraction >= 1 ? std::numeric_limits<size_t>::max() : static_cast<size_t>(fraction * static_cast<double>(total));
+  return fraction >= 1 ? std::numeric_limits<size_t>::max()
+                       : static_cast<size_t>(fraction * static_cast<double>(total));
 }
 
 }  // namespace
@@ -27,7 +28,8 @@ size_t limitFor(double fraction, size_t total) {
 TorchAllocator::TorchAllocator(const Options& options, torch_api::CUDAAllocator& native)
     : options_(options),
       native_(native),
-      caches_(native.isEnabled() && !c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING").value_or(false)) {}
+      caches_(native.isEnabled() &&
+              !c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING").value_or(false)) {}
 
 void TorchAllocator::install() {
   theAllocator = this;
@@ -45,8 +47,9 @@ void TorchAllocator::init(int deviceCount) {
 }
 
 Gpu* TorchAllocator::usedGpu(DeviceIndex device) const {
-  TORCH_CHECK(device >= 0 && device < deviceCount_, "[shardwright.allocator] there is no device ", int{device},
-              " among the ", deviceCount_.load(), " that CUDA has started; call torch.cuda.init() first");
+  TORCH_CHECK(device >= 0 && device < deviceCount_, "[shardwright.allocator] there is no device ",
+              int{device}, " among the ", deviceCount_.load(),
+              " that CUDA has started; call torch.cuda.init() first");
   return gpus_[device].load(std::memory_order_acquire);
 }
 
@@ -78,7 +81,8 @@ StreamRef TorchAllocator::refOf(c10::cuda::CUDAStream stream) {
 
 c10::DataPtr TorchAllocator::allocate(size_t bytes) {
   const DeviceIndex device = c10::cuda::current_device();
-  void* pointer = bytes == 0 ? nullptr : allocateOn(device, bytes, refOf(c10::cuda::getCurrentCUDAStream(device)));
+  void* pointer =
+      bytes == 0 ? nullptr : allocateOn(device, bytes, refOf(c10::cuda::getCurrentCUDAStream(device)));
   return {pointer, pointer, deleteBlock, {c10::kCUDA, device}};
 }
 
@@ -92,7 +96,8 @@ void* TorchAllocator::allocateOn(DeviceIndex device, size_t bytes, StreamRef str
   return guarded([&] {
     try {
       if (!caches_.load(std::memory_order_relaxed)) return allocateUncached(device, bytes);
-      return announce(device, gpu(device).allocator.allocate(bytes, stream, history_.gather(RecordContext::STATE)));
+      return announce(device,
+                      gpu(device).allocator.allocate(bytes, stream, history_.gather(RecordContext::STATE)));
     } catch (const OutOfMemory& error) {
       raiseOutOfMemory(device, bytes, stream.handle, error);
     }
@@ -101,8 +106,8 @@ void* TorchAllocator::allocateOn(DeviceIndex device, size_t bytes, StreamRef str
 
 void* TorchAllocator::announce(DeviceIndex device, const Receipt& receipt) {
   void* pointer = toPointer(receipt.address);
-  c10::reportMemoryUsageToProfiler(pointer, static_cast<int64_t>(receipt.size), receipt.live, receipt.reserved,
-                                   {c10::kCUDA, device});
+  c10::reportMemoryUsageToProfiler(pointer, static_cast<int64_t>(receipt.size), receipt.live,
+                                   receipt.reserved, {c10::kCUDA, device});
   if (const auto* sanitizer = c10::impl::GPUTrace::get_trace()) {
     (*sanitizer)->trace_gpu_memory_allocation(c10::kCUDA, receipt.address);
   }
@@ -114,27 +119,31 @@ void* TorchAllocator::allocateUncached(DeviceIndex device, size_t bytes) {
   CudaDevice driver(device, options_);
   const Address address = driver.allocateSegment(bytes);
   if (address == 0) {
-    throw OutOfMemory("Tried to allocate " + formatBytes(bytes) + " with caching disabled. Try a smaller batch.",
-                      driver.memory());
+    throw OutOfMemory(
+        "Tried to allocate " + formatBytes(bytes) + " with caching disabled. Try a smaller batch.",
+        driver.memory());
   }
   const std::lock_guard lock(mutex_);
   uncached_[address] = device;
   return toPointer(address);
 }
 
-void TorchAllocator::raiseOutOfMemory(DeviceIndex device, size_t bytes, Stream stream, const OutOfMemory& error) {
+void TorchAllocator::raiseOutOfMemory(DeviceIndex device, size_t bytes, Stream stream,
+                                      const OutOfMemory& error) {
   const Stats stats = gpu(device).allocator.stats();
   history_.record(device, TraceEntry::OOM, {error.memory.free, bytes}, stream, kDefaultPool,
                   history_.gather(RecordContext::STATE));
-  c10::reportOutOfMemoryToProfiler(static_cast<int64_t>(bytes), stats.live(), stats.reserved(), {c10::kCUDA, device});
-  const size_t allowed = std::min(error.memory.total, limitFor(getMemoryFraction(device), error.memory.total));
+  c10::reportOutOfMemoryToProfiler(static_cast<int64_t>(bytes), stats.live(), stats.reserved(),
+                                   {c10::kCUDA, device});
+  const size_t allowed =
+      std::min(error.memory.total, limitFor(getMemoryFraction(device), error.memory.total));
   std::unique_lock lock(mutex_);
   const std::vector<torch_api::OutOfMemoryObserver> observers = observers_;
   lock.unlock();  // an observer usually takes a snapshot
   for (const auto& observer : observers) observer(device, bytes, allowed, error.memory.free);
   // Libraries that retry with a smaller batch look for the first sentence.
-  TORCH_CHECK_WITH(OutOfMemoryError, false, "CUDA out of memory. [shardwright.allocator] GPU ", int{device}, ": ",
-                   error.what());
+  TORCH_CHECK_WITH(OutOfMemoryError, false, "CUDA out of memory. [shardwright.allocator] GPU ", int{device},
+                   ": ", error.what());
 }
 
 void TorchAllocator::raw_delete(void* pointer) {
@@ -171,7 +180,8 @@ void TorchAllocator::recordStream(const c10::DataPtr& pointer, c10::cuda::CUDASt
 }
 
 void TorchAllocator::copy_data(void* to, const void* from, size_t bytes) const {
-  C10_CUDA_CHECK(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, c10::cuda::getCurrentCUDAStream()));
+  C10_CUDA_CHECK(
+      cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, c10::cuda::getCurrentCUDAStream()));
 }
 
 #if SW_TORCH_SINCE(13)
@@ -180,7 +190,9 @@ c10::DataPtr TorchAllocator::allocateWithAddress(size_t bytes, void* address) {
   const DeviceIndex device = c10::cuda::current_device();
   const StreamRef stream = refOf(c10::cuda::getCurrentCUDAStream(device));
   const Context context = history_.gather(RecordContext::STATE);
-  announce(device, guarded([&] { return gpu(device).allocator.allocateAt(toAddress(address), bytes, stream, context); }));
+  announce(device, guarded([&] {
+             return gpu(device).allocator.allocateAt(toAddress(address), bytes, stream, context);
+           }));
   return {address, address, deleteBlock, {c10::kCUDA, device}};
 }
 #endif
@@ -193,15 +205,18 @@ double TorchAllocator::getMemoryFraction(DeviceIndex device) {
   usedGpu(device);
   const std::lock_guard lock(mutex_);
   const auto set = fractions_.find(device);
-  return set != fractions_.end() ? set->second : torch_api::CUDAAllocatorConfig::per_process_memory_fraction();
+  return set != fractions_.end() ? set->second
+                                 : torch_api::CUDAAllocatorConfig::per_process_memory_fraction();
 }
 
 void TorchAllocator::setMemoryFraction(double fraction, DeviceIndex device) {
-  TORCH_CHECK(fraction >= 0 && fraction <= 1, "[shardwright.allocator] the memory fraction must be from 0 to 1, not ", fraction);
+  TORCH_CHECK(fraction >= 0 && fraction <= 1,
+              "[shardwright.allocator] the memory fraction must be from 0 to 1, not ", fraction);
   guarded([&] {
     Gpu& target = gpu(device);
     const std::lock_guard lock(mutex_);
-    target.allocator.locked([&] { target.allocator.setLimit(limitFor(fraction, target.device.memory().total)); });
+    target.allocator.locked(
+        [&] { target.allocator.setLimit(limitFor(fraction, target.device.memory().total)); });
     fractions_[device] = fraction;
   });
 }
@@ -227,16 +242,18 @@ void TorchAllocator::enablePeerAccess(DeviceIndex device, DeviceIndex owner) {
   });
 }
 
-cudaError_t TorchAllocator::memcpyAsync(void* to, int toDevice, const void* from, int fromDevice, size_t bytes,
-                                        cudaStream_t stream, bool peersEnabled) {
+cudaError_t TorchAllocator::memcpyAsync(void* to, int toDevice, const void* from, int fromDevice,
+                                        size_t bytes, cudaStream_t stream, bool peersEnabled) {
   // Without peer access, mapped pages and pools can be copied between devices only by the second call.
-  if (peersEnabled || toDevice == fromDevice) return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream);
+  if (peersEnabled || toDevice == fromDevice)
+    return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream);
   return cudaMemcpyPeerAsync(to, toDevice, from, fromDevice, bytes, stream);
 }
 
 std::pair<Gpu*, Backing> TorchAllocator::backingOf(void* pointer) {
   for (Gpu* gpu : usedGpus()) {
-    if (std::optional<Backing> backing = gpu->allocator.backing(toAddress(pointer))) return {gpu, std::move(*backing)};
+    if (std::optional<Backing> backing = gpu->allocator.backing(toAddress(pointer)))
+      return {gpu, std::move(*backing)};
   }
   TORCH_CHECK(false, "[shardwright.allocator] invalid device pointer: no live allocation begins at ", pointer,
               "; to share a tensor that came from elsewhere, share a clone");

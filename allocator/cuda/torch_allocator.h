@@ -56,16 +56,21 @@ class TorchAllocator final : public torch_api::CUDAAllocator {
   std::shared_ptr<void> getIpcDevPtr(std::string handle) override;
 
   // Private pools: torch_pools.cpp.
-  void createOrIncrefPool(DeviceIndex device, c10::MempoolId_t pool, std::shared_ptr<CUDAAllocator> source) override;
-  void beginAllocateToPool(DeviceIndex device, c10::MempoolId_t pool, std::function<bool(cudaStream_t)> filter) override;
+  void createOrIncrefPool(DeviceIndex device, c10::MempoolId_t pool,
+                          std::shared_ptr<CUDAAllocator> source) override;
+  void beginAllocateToPool(DeviceIndex device, c10::MempoolId_t pool,
+                           std::function<bool(cudaStream_t)> filter) override;
   void endAllocateToPool(DeviceIndex device, c10::MempoolId_t pool) override;
   void releasePool(DeviceIndex device, c10::MempoolId_t pool) override;
   int getPoolUseCount(DeviceIndex device, c10::MempoolId_t pool) override;
   void setUseOnOOM(DeviceIndex device, c10::MempoolId_t pool, bool lends) override;
   void setNoSplit(DeviceIndex device, c10::MempoolId_t pool) override;
-  bool checkPoolLiveAllocations(DeviceIndex device, c10::MempoolId_t pool, const std::unordered_set<void*>& expected) override;
-  std::shared_ptr<torch_api::AllocatorState> getCheckpointState(DeviceIndex device, c10::MempoolId_t pool) override;
-  torch_api::CheckpointDelta setCheckpointPoolState(DeviceIndex device, std::shared_ptr<torch_api::AllocatorState> state) override;
+  bool checkPoolLiveAllocations(DeviceIndex device, c10::MempoolId_t pool,
+                                const std::unordered_set<void*>& expected) override;
+  std::shared_ptr<torch_api::AllocatorState> getCheckpointState(DeviceIndex device,
+                                                                c10::MempoolId_t pool) override;
+  torch_api::CheckpointDelta setCheckpointPoolState(
+      DeviceIndex device, std::shared_ptr<torch_api::AllocatorState> state) override;
 
   // Statistics and history: torch_reports.cpp.
   torch_api::DeviceStats getDeviceStats(DeviceIndex device) override;
@@ -120,7 +125,8 @@ class TorchAllocator final : public torch_api::CUDAAllocator {
   void* allocateOn(DeviceIndex device, size_t bytes, StreamRef stream);
   void* allocateUncached(DeviceIndex device, size_t bytes);
   void* announce(DeviceIndex device, const Receipt& receipt);
-  [[noreturn]] void raiseOutOfMemory(DeviceIndex device, size_t bytes, Stream stream, const OutOfMemory& error);
+  [[noreturn]] void raiseOutOfMemory(DeviceIndex device, size_t bytes, Stream stream,
+                                     const OutOfMemory& error);
   void connectHistory(Gpu& gpu);
 
   const Options options_;

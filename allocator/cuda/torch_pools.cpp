@@ -13,7 +13,8 @@ thread_local uint64_t latestCaptureOfThread = 0;
 // The allocator that a user passed to MemPool.
 class UserSource final : public SegmentSource {
  public:
-  UserSource(std::shared_ptr<torch_api::CUDAAllocator> user, int device) : user_(std::move(user)), device_(device) {}
+  UserSource(std::shared_ptr<torch_api::CUDAAllocator> user, int device)
+      : user_(std::move(user)), device_(device) {}
 
   Address allocateSegment(size_t bytes) override {
     const DriverScope scope(device_);
@@ -38,16 +39,21 @@ struct Checkpoint final : torch_api::AllocatorState {
 
 }  // namespace
 
-void TorchAllocator::createOrIncrefPool(DeviceIndex device, c10::MempoolId_t pool, std::shared_ptr<CUDAAllocator> source) {
+void TorchAllocator::createOrIncrefPool(DeviceIndex device, c10::MempoolId_t pool,
+                                        std::shared_ptr<CUDAAllocator> source) {
   const bool isUsers = source && source.get() != this;
-  guarded([&] { gpu(device).allocator.retainPool(pool, isUsers ? std::make_shared<UserSource>(source, device) : nullptr); });
+  guarded([&] {
+    gpu(device).allocator.retainPool(pool, isUsers ? std::make_shared<UserSource>(source, device) : nullptr);
+  });
 }
 
-void TorchAllocator::beginAllocateToPool(DeviceIndex device, c10::MempoolId_t pool, std::function<bool(cudaStream_t)> filter) {
+void TorchAllocator::beginAllocateToPool(DeviceIndex device, c10::MempoolId_t pool,
+                                         std::function<bool(cudaStream_t)> filter) {
   const auto accepts = [filter = std::move(filter)](Stream stream) { return filter(toCuda(stream)); };
   guarded([&] {
     // CUDAGraph calls this just before it begins to capture the current stream.
-    const uint64_t capture = gpu(device).allocator.beginRouting(pool, accepts, refOf(c10::cuda::getCurrentCUDAStream(device)));
+    const uint64_t capture =
+        gpu(device).allocator.beginRouting(pool, accepts, refOf(c10::cuda::getCurrentCUDAStream(device)));
     latestCaptureOfThread = capture << kDeviceBits | static_cast<uint8_t>(device);
   });
 }
@@ -80,7 +86,8 @@ void TorchAllocator::setNoSplit(DeviceIndex device, c10::MempoolId_t pool) {
   guarded([&] { gpu(device).allocator.setNoSplit(pool); });
 }
 
-bool TorchAllocator::checkPoolLiveAllocations(DeviceIndex device, c10::MempoolId_t pool, const std::unordered_set<void*>& expected) {
+bool TorchAllocator::checkPoolLiveAllocations(DeviceIndex device, c10::MempoolId_t pool,
+                                              const std::unordered_set<void*>& expected) {
   std::unordered_set<void*> live;
   for (const SegmentView& segment : guarded([&] { return gpu(device).allocator.snapshot(pool); })) {
     Address address = segment.extent.begin;
@@ -92,18 +99,21 @@ bool TorchAllocator::checkPoolLiveAllocations(DeviceIndex device, c10::MempoolId
   return live == expected;
 }
 
-std::shared_ptr<torch_api::AllocatorState> TorchAllocator::getCheckpointState(DeviceIndex device, c10::MempoolId_t pool) {
+std::shared_ptr<torch_api::AllocatorState> TorchAllocator::getCheckpointState(DeviceIndex device,
+                                                                              c10::MempoolId_t pool) {
   auto checkpoint = std::make_shared<Checkpoint>();
   checkpoint->pool = pool;
   checkpoint->blocks = guarded([&] { return gpu(device).allocator.checkpoint(pool); });
   return checkpoint;
 }
 
-torch_api::CheckpointDelta TorchAllocator::setCheckpointPoolState(DeviceIndex device, std::shared_ptr<torch_api::AllocatorState> state) {
+torch_api::CheckpointDelta TorchAllocator::setCheckpointPoolState(
+    DeviceIndex device, std::shared_ptr<torch_api::AllocatorState> state) {
   const auto* checkpoint = dynamic_cast<const Checkpoint*>(state.get());
   TORCH_CHECK(checkpoint, "[shardwright.allocator] the checkpoint was not made by this allocator");
   torch_api::CheckpointDelta delta;
-  for (const Address address : guarded([&] { return gpu(device).allocator.restore(checkpoint->pool, checkpoint->blocks); })) {
+  for (const Address address :
+       guarded([&] { return gpu(device).allocator.restore(checkpoint->pool, checkpoint->blocks); })) {
     delta.ptrs_freed.push_back(toPointer(address));
   }
   for (const SavedBlock& block : checkpoint->blocks) {

@@ -65,7 +65,8 @@ void TorchAllocator::connectHistory(Gpu& gpu) {
 }
 
 void TorchAllocator::recordHistory(bool enabled, torch_api::CreateContextFn recorder, size_t capacity,
-                                   RecordContext when, bool clear, const std::vector<std::string>& skippedActions) {
+                                   RecordContext when, bool clear,
+                                   const std::vector<std::string>& skippedActions) {
   const std::lock_guard lock(mutex_);
   history_.configure(enabled, recorder, capacity, when, clear, skippedActions);
   for (Gpu* gpu : usedGpus()) connectHistory(*gpu);
@@ -81,7 +82,9 @@ void TorchAllocator::recordAnnotation(const std::vector<std::pair<std::string, s
   if (history_.enabled()) history_.annotate(c10::cuda::current_device(), metadata);
 }
 
-void TorchAllocator::pushCompileContext(std::string& context) { History::compileContexts().push_back(context); }
+void TorchAllocator::pushCompileContext(std::string& context) {
+  History::compileContexts().push_back(context);
+}
 
 void TorchAllocator::popCompileContext() {
   if (!History::compileContexts().empty()) History::compileContexts().pop_back();
@@ -103,8 +106,9 @@ void TorchAllocator::annotateMemory(const void* pointer, const std::string& meta
   Gpu& gpu = *backingOf(const_cast<void*>(pointer)).first;
   const Context context = history_.gather(RecordContext::ALLOC);
   if (const std::optional<SegmentView> block = gpu.allocator.describe(toAddress(pointer))) {
-    history_.record(indexOf(gpu), TraceEntry::ANNOTATE, {block->extent.begin, block->blocks.front().requested},
-                    block->stream, block->pool, context, metadata);
+    history_.record(indexOf(gpu), TraceEntry::ANNOTATE,
+                    {block->extent.begin, block->blocks.front().requested}, block->stream, block->pool,
+                    context, metadata);
   }
 }
 #endif

@@ -11,7 +11,8 @@
 namespace shardwright::allocator {
 namespace {
 
-constexpr const char* kUsage = R"(usage: shardwright replay FILE [--device N] [--capacity SIZE] [--options TEXT] [--json]
+constexpr const char* kUsage =
+    R"(usage: shardwright replay FILE [--device N] [--capacity SIZE] [--options TEXT] [--json]
 
 Says how much memory shardwright's allocator would have needed for a recorded program. It needs no GPU.
 
@@ -63,7 +64,8 @@ Arguments parseArguments(const std::vector<std::string>& words) {
       arguments.device = value();
     } else if (name == "--capacity") {
       arguments.capacity = parseBytes(value());
-      if (*arguments.capacity > 4 * kMostLiveBytes) throw std::invalid_argument("--capacity is at most 16TiB");
+      if (*arguments.capacity > 4 * kMostLiveBytes)
+        throw std::invalid_argument("--capacity is at most 16TiB");
     } else if (name == "--options") {
       arguments.options = parseOptions("caching," + value());
     } else {
@@ -78,7 +80,8 @@ std::vector<Workload> load(const Arguments& arguments) {
   std::ifstream file;
   if (*arguments.file != "-") {
     std::error_code ignored;
-    if (std::filesystem::is_directory(*arguments.file, ignored)) throw BadInput("this is a folder; name a file in it");
+    if (std::filesystem::is_directory(*arguments.file, ignored))
+      throw BadInput("this is a folder; name a file in it");
     file.open(*arguments.file, std::ios::binary);
     if (!file) throw BadInput("cannot open it: " + std::generic_category().message(errno));
   }
@@ -106,14 +109,17 @@ void printText(const Report& report, const Arguments& arguments) {
   if (report.leastCapacity) row("shardwright fits in", *report.leastCapacity);
   const SimulatedDevice::Usage& usage = report.outcome.usage;
   if (report.outcome.outOfMemory) {
-    std::printf("  It does not fit in %s. %s\n", formatBytes(arguments.capacity.value_or(ampleCapacity(workload))).c_str(),
+    std::printf("  It does not fit in %s. %s\n",
+                formatBytes(arguments.capacity.value_or(ampleCapacity(workload))).c_str(),
                 report.outcome.outOfMemory->c_str());
   } else {
-    std::printf("  %zu driver calls, %zu waits between streams, %zu host syncs\n", usage.driverCalls, usage.streamWaits, usage.hostSyncs);
+    std::printf("  %zu driver calls, %zu waits between streams, %zu host syncs\n", usage.driverCalls,
+                usage.streamWaits, usage.hostSyncs);
   }
   if (!workload.hasHistory) {
-    std::puts("  The snapshot has no history, so this covers only the blocks that were live at the dump.\n"
-              "  Call torch.cuda.memory._record_memory_history() before the steps.");
+    std::puts(
+        "  The snapshot has no history, so this covers only the blocks that were live at the dump.\n"
+        "  Call torch.cuda.memory._record_memory_history() before the steps.");
   }
 }
 
@@ -125,8 +131,10 @@ void printJson(const std::vector<Report>& reports) {
     };
     const Workload& workload = *report.workload;
     const SimulatedDevice::Usage& usage = report.outcome.usage;
-    std::cout << (&report == reports.data() ? "" : ", ") << std::boolalpha << "{\"device\": " << workload.device.value_or(0)
-              << ", \"has_history\": " << workload.hasHistory << ", \"fits\": " << !report.outcome.outOfMemory;
+    std::cout << (&report == reports.data() ? "" : ", ") << std::boolalpha
+              << "{\"device\": " << workload.device.value_or(0)
+              << ", \"has_history\": " << workload.hasHistory
+              << ", \"fits\": " << !report.outcome.outOfMemory;
     field("allocations", workload.allocations);
     field("peak_live_bytes", workload.peakLiveBytes);
     field("recorded_peak_reserved_bytes", workload.recordedPeakReserved);
@@ -156,8 +164,10 @@ int run(const std::vector<std::string>& words) {
     const std::vector<Workload> workloads = load(arguments);
     std::vector<Report> reports;
     for (const Workload& workload : workloads) {
-      reports.push_back({&workload, replay(workload, arguments.options, arguments.capacity.value_or(ampleCapacity(workload))),
-                         leastCapacity(workload, arguments.options)});
+      reports.push_back(
+          {&workload,
+           replay(workload, arguments.options, arguments.capacity.value_or(ampleCapacity(workload))),
+           leastCapacity(workload, arguments.options)});
       if (!arguments.json) printText(reports.back(), arguments);
     }
     if (arguments.json) printJson(reports);

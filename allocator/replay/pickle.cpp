@@ -12,14 +12,58 @@ using Type = PickleValue::Type;
 
 // The names are those of Python's pickletools.
 enum Opcode : uint8_t {
-  kMark = '(', kEmptyTuple = ')', kStop = '.', kPop = '0', kPopMark = '1', kBinBytes = 'B', kShortBinBytes = 'C',
-  kBinFloat = 'G', kBinInt = 'J', kBinInt1 = 'K', kBinInt2 = 'M', kNone = 'N', kPersId = 'P', kBinPersId = 'Q',
-  kReduce = 'R', kBinUnicode = 'X', kEmptyList = ']', kAppend = 'a', kBuild = 'b', kGlobal = 'c', kAppends = 'e',
-  kBinGet = 'h', kInst = 'i', kLongBinGet = 'j', kObj = 'o', kBinPut = 'q', kLongBinPut = 'r', kSetItem = 's',
-  kTuple = 't', kSetItems = 'u', kEmptyDict = '}', kProto = 0x80, kNewObj = 0x81, kExt1 = 0x82, kExt2 = 0x83,
-  kExt4 = 0x84, kTuple1 = 0x85, kTuple2 = 0x86, kTuple3 = 0x87, kNewTrue = 0x88, kNewFalse = 0x89, kLong1 = 0x8a,
-  kShortBinUnicode = 0x8c, kBinUnicode8 = 0x8d, kBinBytes8 = 0x8e, kEmptySet = 0x8f, kAddItems = 0x90,
-  kFrozenSet = 0x91, kNewObjEx = 0x92, kStackGlobal = 0x93, kMemoize = 0x94, kFrame = 0x95,
+  kMark = '(',
+  kEmptyTuple = ')',
+  kStop = '.',
+  kPop = '0',
+  kPopMark = '1',
+  kBinBytes = 'B',
+  kShortBinBytes = 'C',
+  kBinFloat = 'G',
+  kBinInt = 'J',
+  kBinInt1 = 'K',
+  kBinInt2 = 'M',
+  kNone = 'N',
+  kPersId = 'P',
+  kBinPersId = 'Q',
+  kReduce = 'R',
+  kBinUnicode = 'X',
+  kEmptyList = ']',
+  kAppend = 'a',
+  kBuild = 'b',
+  kGlobal = 'c',
+  kAppends = 'e',
+  kBinGet = 'h',
+  kInst = 'i',
+  kLongBinGet = 'j',
+  kObj = 'o',
+  kBinPut = 'q',
+  kLongBinPut = 'r',
+  kSetItem = 's',
+  kTuple = 't',
+  kSetItems = 'u',
+  kEmptyDict = '}',
+  kProto = 0x80,
+  kNewObj = 0x81,
+  kExt1 = 0x82,
+  kExt2 = 0x83,
+  kExt4 = 0x84,
+  kTuple1 = 0x85,
+  kTuple2 = 0x86,
+  kTuple3 = 0x87,
+  kNewTrue = 0x88,
+  kNewFalse = 0x89,
+  kLong1 = 0x8a,
+  kShortBinUnicode = 0x8c,
+  kBinUnicode8 = 0x8d,
+  kBinBytes8 = 0x8e,
+  kEmptySet = 0x8f,
+  kAddItems = 0x90,
+  kFrozenSet = 0x91,
+  kNewObjEx = 0x92,
+  kStackGlobal = 0x93,
+  kMemoize = 0x94,
+  kFrame = 0x95,
 };
 
 constexpr uint64_t kNewestProtocol = 5;
@@ -41,61 +85,106 @@ class Pickle::Parser {
  private:
   bool pushScalar(uint8_t opcode) {
     switch (opcode) {
-      case kNone: return push({});
-      case kBinFloat: number(8); return push({});
-      case kNewTrue: return push({Type::Integer, 1});
-      case kNewFalse: return push({Type::Integer, 0});
-      case kBinInt1: return push({Type::Integer, number(1)});
-      case kBinInt2: return push({Type::Integer, number(2)});
-      case kBinInt: return push(signedInteger(4));
-      case kLong1: return push(signedInteger(number(1)));
-      case kShortBinUnicode: case kShortBinBytes: return pushText(number(1));
-      case kBinUnicode: case kBinBytes: return pushText(number(4));
-      case kBinUnicode8: case kBinBytes8: return pushText(number(8));
-      default: return false;
+      case kNone:
+        return push({});
+      case kBinFloat:
+        number(8);
+        return push({});
+      case kNewTrue:
+        return push({Type::Integer, 1});
+      case kNewFalse:
+        return push({Type::Integer, 0});
+      case kBinInt1:
+        return push({Type::Integer, number(1)});
+      case kBinInt2:
+        return push({Type::Integer, number(2)});
+      case kBinInt:
+        return push(signedInteger(4));
+      case kLong1:
+        return push(signedInteger(number(1)));
+      case kShortBinUnicode:
+      case kShortBinBytes:
+        return pushText(number(1));
+      case kBinUnicode:
+      case kBinBytes:
+        return pushText(number(4));
+      case kBinUnicode8:
+      case kBinBytes8:
+        return pushText(number(8));
+      default:
+        return false;
     }
   }
 
   bool buildContainer(uint8_t opcode) {
     switch (opcode) {
-      case kEmptyDict: return pushContainer(Type::Dict, 0);
-      case kEmptyList: case kEmptyTuple: case kEmptySet: return pushContainer(Type::Sequence, 0);
-      case kTuple1: case kTuple2: case kTuple3: return pushContainer(Type::Sequence, opcode - kTuple1 + 1);
-      case kTuple: case kFrozenSet: return pushContainer(Type::Sequence, popMark());
-      case kAppend: return extend(Type::Sequence, 1);
-      case kAppends: case kAddItems: return extend(Type::Sequence, popMark());
-      case kSetItem: return extend(Type::Dict, 2);
-      case kSetItems: return extend(Type::Dict, popMark());
-      default: return false;
+      case kEmptyDict:
+        return pushContainer(Type::Dict, 0);
+      case kEmptyList:
+      case kEmptyTuple:
+      case kEmptySet:
+        return pushContainer(Type::Sequence, 0);
+      case kTuple1:
+      case kTuple2:
+      case kTuple3:
+        return pushContainer(Type::Sequence, opcode - kTuple1 + 1);
+      case kTuple:
+      case kFrozenSet:
+        return pushContainer(Type::Sequence, popMark());
+      case kAppend:
+        return extend(Type::Sequence, 1);
+      case kAppends:
+      case kAddItems:
+        return extend(Type::Sequence, popMark());
+      case kSetItem:
+        return extend(Type::Dict, 2);
+      case kSetItems:
+        return extend(Type::Dict, popMark());
+      default:
+        return false;
     }
   }
 
   bool manage(uint8_t opcode) {
     switch (opcode) {
       case kProto:
-        if (number(1) > kNewestProtocol) throw BadInput("the pickle's protocol is newer than 5; save it with protocol 5");
+        if (number(1) > kNewestProtocol)
+          throw BadInput("the pickle's protocol is newer than 5; save it with protocol 5");
         return true;
-      case kFrame: number(8); return true;
+      case kFrame:
+        number(8);
+        return true;
       case kMark:
         if (marks_.size() == kMostNesting) {
-          throw BadInput("the data is nested more than " + std::to_string(kMostNesting) + " deep, so it is no snapshot");
+          throw BadInput("the data is nested more than " + std::to_string(kMostNesting) +
+                         " deep, so it is no snapshot");
         }
         marks_.push_back(stack_.size());
         return true;
-      case kPop: stack_.erase(last(1), stack_.end()); return true;
-      case kPopMark: stack_.erase(last(popMark()), stack_.end()); return true;
-      case kMemoize: return remember(memo_.size());
-      case kBinPut: return remember(number(1));
-      case kLongBinPut: return remember(number(4));
-      case kBinGet: return recall(number(1));
-      case kLongBinGet: return recall(number(4));
-      default: return false;
+      case kPop:
+        stack_.erase(last(1), stack_.end());
+        return true;
+      case kPopMark:
+        stack_.erase(last(popMark()), stack_.end());
+        return true;
+      case kMemoize:
+        return remember(memo_.size());
+      case kBinPut:
+        return remember(number(1));
+      case kLongBinPut:
+        return remember(number(4));
+      case kBinGet:
+        return recall(number(1));
+      case kLongBinGet:
+        return recall(number(4));
+      default:
+        return false;
     }
   }
 
   [[noreturn]] void refuse(uint8_t opcode) const {
-    constexpr std::array kCalls{kGlobal, kStackGlobal, kReduce, kBuild, kInst, kObj, kNewObj, kNewObjEx,
-                                kExt1, kExt2, kExt4, kPersId, kBinPersId};
+    constexpr std::array kCalls{kGlobal,   kStackGlobal, kReduce, kBuild, kInst,   kObj,      kNewObj,
+                                kNewObjEx, kExt1,        kExt2,   kExt4,  kPersId, kBinPersId};
     if (std::ranges::count(kCalls, opcode) == 0) damaged("an unknown instruction");
     throw BadInput("the pickle asks to run Python code at byte " + std::to_string(offset_ - 1) +
                    ", which a snapshot never does; nothing was run. Pass the file that "
@@ -162,7 +251,8 @@ class Pickle::Parser {
 
   bool extend(Type type, size_t count) {
     const auto target = last(count + 1);
-    if (target->type != type || (type == Type::Dict && count % 2 != 0)) damaged("items for the wrong container");
+    if (target->type != type || (type == Type::Dict && count % 2 != 0))
+      damaged("items for the wrong container");
     for (auto key = target + 1; type == Type::Dict && key != stack_.end(); key += 2) {
       if (key[1].type == Type::Sequence && pickle_.text(*key) == dropped_) {
         pickle_.containers_[key[1].bits] = std::vector<PickleValue>();

@@ -27,8 +27,8 @@ class Pickle {
   Pickle(std::istream& in, std::string_view dropped);
 
   PickleValue root() const { return root_; }
-  std::string_view text(PickleValue value) const;                    // empty for other types
-  const std::vector<PickleValue>& items(PickleValue value) const;    // likewise
+  std::string_view text(PickleValue value) const;                  // empty for other types
+  const std::vector<PickleValue>& items(PickleValue value) const;  // likewise
   const PickleValue* find(PickleValue dict, std::string_view key) const;
 
  private:

@@ -42,7 +42,8 @@ class SnapshotReader {
   std::map<size_t, Recording> read() {
     const PickleValue root = pickle_.root();
     const bool bare = root.type == Type::Sequence;  // what torch.cuda.memory_snapshot() returns
-    for (const PickleValue segment : bare ? pickle_.items(root) : list(root, "segments")) readSegment(segment);
+    for (const PickleValue segment : bare ? pickle_.items(root) : list(root, "segments"))
+      readSegment(segment);
     if (pickle_.find(root, "device_traces")) {
       size_t device = 0;
       for (const PickleValue trace : list(root, "device_traces")) {
@@ -63,7 +64,9 @@ class SnapshotReader {
     if (!value || value->type != type) malformed(key, name);
     return *value;
   }
-  uint64_t integer(PickleValue dict, std::string_view key) const { return field(dict, key, Type::Integer, "an integer").bits; }
+  uint64_t integer(PickleValue dict, std::string_view key) const {
+    return field(dict, key, Type::Integer, "an integer").bits;
+  }
   uint64_t integer(PickleValue dict, std::string_view key, uint64_t otherwise) const {
     return pickle_.find(dict, key) ? integer(dict, key) : otherwise;
   }
@@ -72,13 +75,18 @@ class SnapshotReader {
     if (bytes > kMostLiveBytes) malformed(key, "a size of at most 4 TiB");
     return bytes;
   }
-  std::string_view text(PickleValue dict, std::string_view key) const { return pickle_.text(field(dict, key, Type::Text, "text")); }
-  const std::vector<PickleValue>& list(PickleValue dict, std::string_view key) { return counted(field(dict, key, Type::Sequence, "a list")); }
+  std::string_view text(PickleValue dict, std::string_view key) const {
+    return pickle_.text(field(dict, key, Type::Text, "text"));
+  }
+  const std::vector<PickleValue>& list(PickleValue dict, std::string_view key) {
+    return counted(field(dict, key, Type::Sequence, "a list"));
+  }
   const std::vector<PickleValue>& counted(PickleValue sequence) {
     const std::vector<PickleValue>& items = pickle_.items(sequence);
     records_ += items.size();
     if (records_ > kMostRecords) {
-      throw BadInput("more than " + std::to_string(kMostRecords) + " events and blocks; record with a lower max_entries");
+      throw BadInput("more than " + std::to_string(kMostRecords) +
+                     " events and blocks; record with a lower max_entries");
     }
     return items;
   }
@@ -109,14 +117,17 @@ class SnapshotReader {
   }
 
   void readEvent(Recording& recording, PickleValue event) {
-    static const std::map<std::string_view, What> kActions{
-        {"alloc", What::Allocate},        {"free_requested", What::FreeRequested}, {"free_completed", What::FreeCompleted},
-        {"segment_alloc", What::Reserve}, {"segment_map", What::Reserve},          {"segment_free", What::Release},
-        {"segment_unmap", What::Release}};
+    static const std::map<std::string_view, What> kActions{{"alloc", What::Allocate},
+                                                           {"free_requested", What::FreeRequested},
+                                                           {"free_completed", What::FreeCompleted},
+                                                           {"segment_alloc", What::Reserve},
+                                                           {"segment_map", What::Reserve},
+                                                           {"segment_free", What::Release},
+                                                           {"segment_unmap", What::Release}};
     const auto action = kActions.find(text(event, "action"));
     if (action == kActions.end()) return;
-    recording.events.push_back({action->second, integer(event, "addr"), size(event, "size"), integer(event, "stream", 0),
-                                poolOf(event, "pool_id")});
+    recording.events.push_back({action->second, integer(event, "addr"), size(event, "size"),
+                                integer(event, "stream", 0), poolOf(event, "pool_id")});
   }
 
   Pickle pickle_;
@@ -143,7 +154,8 @@ std::map<Address, Record> unwind(Recording& recording, size_t& peakReserved) {
     if (event.what == What::Reserve) reserved -= std::min(reserved, event.bytes);
     if (event.what == What::Release) peakReserved = std::max(peakReserved, reserved += event.bytes);
     if (event.what != What::FreeRequested) continue;
-    const bool atOnce = i + 1 < events.size() && events[i + 1].what == What::FreeCompleted && events[i + 1].address == event.address;
+    const bool atOnce = i + 1 < events.size() && events[i + 1].what == What::FreeCompleted &&
+                        events[i + 1].address == event.address;
     event.delayed = hasCompletions && !atOnce;
     live.insert_or_assign(event.address, event);
   }
@@ -185,7 +197,8 @@ class Converter {
 
   void allocate(const Record& record) {
     if (const auto stale = slots_.extract(record.address)) builder_.free(stale.mapped());
-    slots_[record.address] = builder_.allocate(record.bytes, numberOf(streams_, {record.stream, false}), numberOf(pools_, poolOf(record)));
+    slots_[record.address] = builder_.allocate(record.bytes, numberOf(streams_, {record.stream, false}),
+                                               numberOf(pools_, poolOf(record)));
   }
 
   // The snapshot does not say which stream delayed a free, so each stream gets an imaginary partner.
@@ -218,8 +231,9 @@ std::vector<Workload> readSnapshot(std::istream& in) {
     if (workload.peakLiveBytes != 0) workloads.push_back(std::move(workload));
   }
   if (workloads.empty()) {
-    throw BadInput("the snapshot holds no allocation; call torch.cuda.memory._record_memory_history() before the "
-                   "steps, and dump the snapshot after them");
+    throw BadInput(
+        "the snapshot holds no allocation; call torch.cuda.memory._record_memory_history() before the "
+        "steps, and dump the snapshot after them");
   }
   return workloads;
 }

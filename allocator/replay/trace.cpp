@@ -38,7 +38,8 @@ class LineReader {
     for (; c != kEnd && c != '\n' && c != '\r'; c = character()) {
       comment = comment || c == '#';
       if (!comment) line += static_cast<char>(std::tolower(c));
-      if (line.size() > kLongestLine) throw BadInput("longer than " + std::to_string(kLongestLine) + " characters");
+      if (line.size() > kLongestLine)
+        throw BadInput("longer than " + std::to_string(kLongestLine) + " characters");
     }
     afterReturn_ = c == '\r';
     return true;
@@ -69,7 +70,8 @@ class TraceParser {
     if (operation == "alloc") {
       const uint64_t id = number("an id");
       const uint64_t bytes = number("a size in bytes");
-      if (blocks_.contains(id)) throw BadInput("block " + std::to_string(id) + " is already live; free it first");
+      if (blocks_.contains(id))
+        throw BadInput("block " + std::to_string(id) + " is already live; free it first");
       blocks_[id] = builder_.allocate(bytes, stream());
     } else if (operation == "free") {
       const auto block = known(blocks_, "block");
@@ -89,10 +91,12 @@ class TraceParser {
     } else if (operation == "sync") {
       builder_.add(Kind::Synchronize);
     } else if (operation == "version") {
-      if (number("a version") != kVersion) throw BadInput("this release reads only version 1; upgrade shardwright");
+      if (number("a version") != kVersion)
+        throw BadInput("this release reads only version 1; upgrade shardwright");
     } else if (!operation.empty() && operation != "step") {
-      throw BadInput("unknown operation " + quote(operation) +
-                     "; pass a snapshot, or a trace of alloc, free, record_stream, mark, wait, done, sync and step");
+      throw BadInput(
+          "unknown operation " + quote(operation) +
+          "; pass a snapshot, or a trace of alloc, free, record_stream, mark, wait, done, sync and step");
     }
     if (const std::string_view extra = word(); !extra.empty()) {
       throw BadInput("unexpected " + quote(extra) + "; write one operation a line");
@@ -144,7 +148,8 @@ Workload readTrace(std::istream& in) {
     throw BadInput("line " + std::to_string(number) + ": " + error.what());
   }
   Workload workload = parser.take();
-  if (workload.peakLiveBytes == 0) throw BadInput("the trace allocates nothing; add lines `alloc ID BYTES STREAM`");
+  if (workload.peakLiveBytes == 0)
+    throw BadInput("the trace allocates nothing; add lines `alloc ID BYTES STREAM`");
   return workload;
 }
 

@@ -8,7 +8,8 @@ using Kind = Operation::Kind;
 
 uint32_t WorkloadBuilder::allocate(size_t bytes, uint32_t stream, uint32_t pool) {
   if (bytes > kMostLiveBytes - live_) {
-    throw BadInput("more than " + formatBytes(kMostLiveBytes) + " are live at once, which is the limit of a replay");
+    throw BadInput("more than " + formatBytes(kMostLiveBytes) +
+                   " are live at once, which is the limit of a replay");
   }
   if (spareSlots_.empty()) {
     spareSlots_.push_back(static_cast<uint32_t>(workload_.slots++));
