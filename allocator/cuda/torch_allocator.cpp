@@ -34,7 +34,8 @@ TorchAllocator::TorchAllocator(const Options& options, torch_api::CUDAAllocator&
 void TorchAllocator::install() {
   theAllocator = this;
   torch_api::allocator = this;
-  c10::SetAllocator(c10::kCUDA, this);
+  // A priority below that of PyTorch's own allocator, which differs between releases, would be ignored.
+  c10::SetAllocator(c10::kCUDA, this, std::numeric_limits<uint8_t>::max());
 }
 
 TorchAllocator* TorchAllocator::installed() {
