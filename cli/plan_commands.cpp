@@ -2,6 +2,7 @@
 #include "cli/inputs.h"
 #include "cli/report.h"
 #include "planner/accurate/run.h"
+#include "planner/hardware/hardware_file.h"
 #include "planner/plan_file.h"
 #include "planner/support/error.h"
 #include "planner/support/files.h"
@@ -41,8 +42,13 @@ CommandSpec estimateSpec() {
   return {"estimate", "FILE",
           "Predicts the step time and memory of one configuration. FILE describes a run, where a null field "
           "takes\n"
-          "the best value that fits; or, with --plan, it is anything that `shardwright search` reads.",
-          inputOptions({{"plan", "FILE", "a plan file, ours or Galvatron's"}})};
+          "the best value that fits; or, with --plan, it is anything that `shardwright search` reads;\n"
+          "or, with --collective, it is a hardware profile.",
+          inputOptions({{"plan", "FILE", "a plan file, ours or Galvatron's"},
+                        {"collective", "WORD",
+                         "all_reduce, all_gather, reduce_scatter, all_to_all or send, over --gpus ranks"},
+                        {"size", "SIZE", "of the collective's whole buffer on one rank"},
+                        {"stride", "N", "between the collective's ranks (default: 1)"}})};
 }
 
 enum class Style { kReport, kJson, kDetailedJson };
@@ -64,6 +70,20 @@ void showEstimate(const RankedPlan& ranked, int64_t budget, const std::string& s
   Json json = Json::object({{"iteration_s", ranked.estimate.time.total()}});
   if (style == Style::kDetailedJson) addDetails(json.set("plan", planToJson(ranked.plan)), ranked, budget);
   print(style == Style::kReport ? summary + reportPlan(ranked, budget) : json.dump());
+}
+
+void showCollective(Collective kind, const Hardware& hardware, Options& options, Style style) {
+  const std::optional<int64_t> bytes = options.bytes("size");
+  if (!bytes) fail("say how large the collective is, with --size.");
+  Group group{options.count("gpus", kMostRanks).value_or(std::max(1, hardware.ranks))};
+  group.stride = options.count("stride", kMostRanks / group.size).value_or(1);
+  options.requireAllUsed("on a collective");
+  const auto size = static_cast<double>(*bytes);
+  const double seconds = hardware.forRanks(group.size * group.stride).seconds(kind, group, size);
+  print(style == Style::kReport
+            ? cat(kCollectiveNames[static_cast<int>(kind)], " of ", formatBytes(size), " over ", group.size,
+                  " ranks, stride ", group.stride, ": ", formatSeconds(seconds), "\n")
+            : Json::object({{"seconds", seconds}}).dump());
 }
 
 }  // namespace
@@ -107,6 +127,10 @@ int estimateCommand(Arguments arguments) {
   Options options(estimateSpec(), std::move(arguments));
   const Json source = readOperand(options.operand());
   const Style style = styleOf(options);
+  if (const auto kind = options.word("collective", kCollectiveNames)) {
+    showCollective(static_cast<Collective>(*kind), hardwareFromJson(source), options, style);
+    return 0;
+  }
   if (const auto path = options.text("plan")) {
     const Json file = Json::read(*path);
     const Json* ranks = file.findAny({"ranks", "world_size"});

@@ -37,7 +37,11 @@ class Json::Builder {
   bool boolean(bool value) { return add(value); }
   bool number_integer(int64_t value) { return add(value); }
   bool number_unsigned(uint64_t value) { return add(value); }
-  bool number_float(double value, const std::string&) { return add(value); }
+  bool number_float(double value, const std::string&) {
+    Json number(value);
+    number.hadPoint_ = true;
+    return add(std::move(number));
+  }
   bool string(const std::string& value) { return add(value); }
   bool binary(const nlohmann::json::binary_t&) { return false; }
   bool start_object(size_t) { return add(Json::object()); }
@@ -141,7 +145,7 @@ std::string Json::dump() const {
 // A list or object of plain values takes one line, so that files read as tables.
 void Json::write(std::string& out, int indent) const {
   if (!isList() && !isObject()) {
-    const bool whole = number_ == std::floor(number_) && std::abs(number_) < 0x1p53;
+    const bool whole = !hadPoint_ && number_ == std::floor(number_) && std::abs(number_) < 0x1p53;
     if (kind_ == Kind::kNumber) out += whole ? cat(static_cast<int64_t>(number_)) : literal(number_);
     if (kind_ == Kind::kFlag) out += literal(number_ != 0);
     if (isText()) out += literal(text_);

@@ -77,6 +77,7 @@ class Json {
   void write(std::string& out, int indent) const;
 
   Kind kind_ = Kind::kNull;
+  bool hadPoint_ = false;  // 1.0 is written back as it was read, since Python tells it from 1
   double number_ = 0;
   std::string text_;
   std::vector<Json> children_;

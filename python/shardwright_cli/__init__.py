@@ -1,1 +1,1 @@
-"""The parts of the shardwright command that need Python."""
+"""The measurements behind `shardwright profile`. The command itself checks, fits and stores them."""

@@ -1,0 +1,103 @@
+"""Times collectives over message sizes and layouts of groups."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+
+from .exchange import Document
+from .job import Call, Job
+
+KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send")
+LEAST_BYTES = 4096
+
+
+def layouts(ranks: int, ranks_per_node: int) -> list[tuple[int, int]]:
+    """Sizes and strides: each divisor as adjacent ranks, spread over a node, and spread over the job."""
+    found = set()
+    for span in (ranks_per_node, ranks):
+        for size in range(2, span + 1):
+            if span % size == 0:
+                found |= {(size, 1), (size, span // size)}
+    return sorted(found)
+
+
+def members(ranks: int, size: int, stride: int) -> list[list[int]]:
+    span = size * stride
+    firsts = [start + offset for start in range(0, ranks, span) for offset in range(stride)]
+    return [list(range(first, first + span, stride)) for first in firsts]
+
+
+def message_sizes(largest: int) -> list[int]:
+    return [largest >> halvings for halvings in range(int(math.log2(largest / LEAST_BYTES)), -1, -1)]
+
+
+class Group:
+    """This rank's group of one layout, with buffers for messages of up to `largest` bytes."""
+
+    def __init__(self, job: Job, group: dist.ProcessGroup, largest: int) -> None:
+        self._group = group
+        self._peers = dist.get_process_group_ranks(group)
+        self._place = self._peers.index(job.rank)
+        self._on_gpu = job.device.type == "cuda"
+        dtype = torch.float16 if self._on_gpu else torch.float32
+        length = max(largest // dtype.itemsize, len(self._peers))
+        self._source, self._target = torch.zeros(2, length, dtype=dtype, device=job.device)
+
+    def fitting(self, size: int) -> int:
+        """The nearest size in bytes, downwards, that the ranks can share equally."""
+        unit = self._source.itemsize * len(self._peers)
+        return max(unit, size - size % unit)
+
+    def call(self, kind: str, size: int) -> Call:
+        """`size` counts the whole buffer: the result of an all-gather, the input of the others."""
+        group, count = self._group, len(self._peers)
+        length = self.fitting(size) // self._source.itemsize
+        source, target, piece = self._source[:length], self._target[:length], self._source[: length // count]
+
+        def reduce_scatter() -> None:
+            if self._on_gpu:
+                dist.reduce_scatter_tensor(target[: length // count], source, group=group)
+                return
+            # As the library does it: gloo's own reduce-scatter costs a whole all-reduce.
+            dist.all_to_all_single(target, source, group=group)
+            torch.sum(target.view(count, -1), 0, out=piece)
+
+        def send() -> None:
+            ring = [
+                dist.P2POp(dist.isend, source, self._peers[(self._place + 1) % count], group),
+                dist.P2POp(dist.irecv, target, self._peers[self._place - 1], group),
+            ]
+            for work in dist.batch_isend_irecv(ring):
+                work.wait()
+
+        calls: dict[str, Call] = {
+            "all_reduce": lambda: dist.all_reduce(source, group=group),
+            "all_gather": lambda: dist.all_gather_into_tensor(target, piece, group=group),
+            "reduce_scatter": reduce_scatter,
+            "all_to_all": lambda: dist.all_to_all_single(target, source, group=group),
+            "send": send,
+        }
+        return calls[kind]
+
+
+@contextmanager
+def grouped(job: Job, size: int, stride: int, largest: int) -> Iterator[Group]:
+    group, _ = dist.new_subgroups_by_enumeration(members(job.ranks, size, stride), timeout=job.timeout)
+    yield Group(job, group, largest)
+    dist.destroy_process_group(group)
+
+
+def time_layout(job: Job, size: int, stride: int, messages: Sequence[int]) -> list[Document]:
+    """One curve for each kind of collective. All groups of the layout work at once."""
+    with grouped(job, size, stride, max(messages)) as group:
+        sizes = sorted({group.fitting(message) for message in messages})
+        readings = iter(job.time([group.call(kind, message) for kind in KINDS for message in sizes]))
+    curves = []
+    for kind in KINDS:
+        row = [next(readings) for _ in sizes]
+        measured = {"seconds": [r.seconds for r in row], "spread": [r.spread for r in row]}
+        curves.append({"kind": kind, "size": size, "stride": stride, "bytes": sizes, **measured})
+    return curves

@@ -1,0 +1,81 @@
+"""The readings for `shardwright profile model`."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from . import sources
+from .blocks import find_blocks
+from .exchange import Document, Refusal, serve
+from .runner import Runner
+from .stopwatch import add_times
+from .trace import describe, trace
+
+
+@contextmanager
+def _shapes_only() -> Iterator[None]:
+    """Tensors hold no data. Attention loses its dropout, which a GPU fuses and the CPU's kernel does not."""
+    attention = torch.nn.functional.scaled_dot_product_attention
+
+    def fused(
+        query: Any,
+        key: Any,
+        value: Any,
+        attn_mask: Any = None,
+        dropout_p: float = 0,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        return attention(query, key, value, attn_mask, 0.0, *args, **kwargs)
+
+    logging.getLogger(FakeTensorMode.__module__).setLevel(logging.CRITICAL)
+    with (
+        FakeTensorMode(allow_non_fake_inputs=True),
+        patch("torch.nn.functional.scaled_dot_product_attention", fused),
+    ):
+        yield
+
+
+def profile(request: Document) -> Document:
+    source, precision = request["source"], request["precision"]
+    device = request["device"] or ("cuda" if torch.cuda.is_available() else "none")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise Refusal(
+            "torch sees no GPU. Use --device cpu to measure here, or --device none to derive from shapes."
+        )
+    if "config" in request:
+        subject = sources.from_config(source, request["config"], request["model_type"], request["sequence"])
+    else:
+        subject = sources.from_function(source)
+    blocks, hollow = find_blocks(subject.module), device == "none"
+    try:
+        with _shapes_only() if hollow else nullcontext():
+            runner = Runner(subject, blocks, precision, torch.device("cpu" if hollow else device), hollow)
+            model = describe(trace(runner, blocks), subject.module)
+        if not hollow:
+            add_times(model, runner, blocks, request["samples"])
+    except Refusal:
+        raise
+    except torch.OutOfMemoryError as error:
+        raise Refusal(
+            f"{source}: one layer does not fit on the device. Use smaller inputs, or --device none."
+        ) from error
+    except Exception as error:
+        remedy = "If it needs the values of its tensors, use --device cpu or cuda. " if hollow else ""
+        raise Refusal(
+            f"{source}: the forward pass failed in {precision}: {type(error).__name__}: {error}\n"
+            f"{remedy}If it mixes types, use --precision fp32 or amp_bf16."
+        ) from error
+    queries = [attention["queries"] for layer in model["types"] for attention in layer["attentions"]]
+    sequence = subject.sequence or max(1, round(max(queries, default=1)))
+    header = {"format": "shardwright-model", "version": 1, "name": subject.name, "precision": precision}
+    return header | {"sequence": sequence} | model
+
+
+if __name__ == "__main__":
+    serve(profile)

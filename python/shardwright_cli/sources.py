@@ -1,0 +1,127 @@
+"""Builds the module to profile, and one batch for it, from a config or from the user's function."""
+
+import importlib
+import inspect
+import os
+import runpy
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from .exchange import Document, Refusal
+
+LONGEST_DEFAULT_SEQUENCE = 4096
+TASKS = ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "IMAGE_CLASSIFICATION")
+
+
+@dataclass
+class Subject:
+    name: str
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    sequence: int | None = None
+
+
+def from_function(source: str) -> Subject:
+    place, _, name = source.rpartition(":")
+    try:
+        if place.lower().endswith(".py"):
+            sys.path.insert(0, os.path.dirname(os.path.abspath(place)))
+            scope = runpy.run_path(place)
+        else:
+            scope = vars(importlib.import_module(place))
+        built = scope[name]() if callable(scope.get(name)) else None
+    except Exception as error:
+        raise Refusal(f"{source} raised {error!r}. Check that it runs by itself.") from error
+    if not (isinstance(built, tuple | list) and len(built) == 2 and isinstance(built[0], nn.Module)):
+        raise Refusal(
+            f"{place} needs a function {name!r} that returns (module, inputs), where the inputs are a tensor, "
+            "a tuple of arguments or a dict of keywords."
+        )
+    module, inputs = built
+    if isinstance(inputs, Mapping):
+        return Subject(type(module).__name__, module, (), dict(inputs))
+    return Subject(
+        type(module).__name__, module, tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}
+    )
+
+
+def _plain(value: Any) -> Any:
+    """The config as `transformers` writes it: keys in lower case, numbers and flags without quotes."""
+    if isinstance(value, dict):
+        return {key.lower(): v if "label" in key.lower() else _plain(v) for key, v in value.items()}
+    if not isinstance(value, str):
+        return value
+    if value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    for number in (int, float):
+        try:
+            return number(value)
+        except ValueError:
+            continue
+    return value
+
+
+def _build(transformers: Any, fields: Document, model_type: str) -> Any:
+    fields = _plain(fields)
+    fields.pop("model_type")
+    config = transformers.AutoConfig.for_model(model_type, **fields)
+    config.use_cache = False
+    named = [getattr(transformers, str(name), None) for name in config.architectures or ()]
+    by_task = [getattr(transformers, f"MODEL_FOR_{task}_MAPPING").get(type(config), None) for task in TASKS]
+    for kind in (*named, *by_task):
+        if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
+            return kind(config)
+    return transformers.AutoModel.from_config(config, trust_remote_code=False)
+
+
+def _inputs(model: Any, sequence: int | None, source: str) -> tuple[dict[str, torch.Tensor], int | None]:
+    config, task = model.config.get_text_config(), type(model).__name__
+    takes_labels = "labels" in inspect.signature(model.forward).parameters
+    if model.main_input_name == "pixel_values" and sequence is None:
+        side = getattr(config, "image_size", 224)
+        shape = side if isinstance(side, list | tuple) else (side, side)
+        return {"pixel_values": torch.randn(1, getattr(config, "num_channels", 3), *shape)}, None
+    if model.main_input_name != "input_ids":
+        remedy = "Pass FILE.py:FUNCTION, where the function returns the model and its inputs."
+        raise Refusal(
+            f"{source}: the model takes {model.main_input_name}, not tokens. "
+            + ("Leave out --sequence." if model.main_input_name == "pixel_values" else remedy)
+        )
+    limit = getattr(config, "max_position_embeddings", None) or 0
+    sequence = sequence or (min(limit, LONGEST_DEFAULT_SEQUENCE) if limit > 0 else 2048)
+    inputs = {"input_ids": torch.randint(config.vocab_size, (1, sequence))}
+    if takes_labels and any(word in task for word in ("LM", "Generation")):
+        inputs["labels"] = inputs["input_ids"]
+    elif getattr(model.config, "is_encoder_decoder", False):
+        inputs["decoder_input_ids"] = inputs["input_ids"]
+    return inputs, sequence
+
+
+def from_config(source: str, fields: Document, model_type: str, sequence: int | None) -> Subject:
+    """The weights are on the meta device. Nothing is downloaded, and no code that the config names is run."""
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    try:
+        transformers = importlib.import_module("transformers")
+    except ImportError as error:
+        raise Refusal("profiling a config needs transformers. Run `pip install transformers`.") from error
+    transformers.logging.set_verbosity_error()
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise Refusal(
+            f"{source}: key 'model_type' is {model_type!r}, which transformers {transformers.__version__} does "
+            "not know. Upgrade it, or pass FILE.py:FUNCTION."
+        )
+    try:
+        with torch.device("meta"):
+            model = _build(transformers, fields, model_type)
+    except Exception as error:
+        raise Refusal(
+            f"{source}: transformers cannot build this model: {error}\nCorrect the config."
+        ) from error
+    inputs, sequence = _inputs(model, sequence, source)
+    return Subject(model_type, model, (), inputs, sequence)
