@@ -40,9 +40,19 @@ if(NOT CUDAToolkit_VERSION_MAJOR EQUAL torch_cuda_major OR CUDAToolkit_VERSION V
   return()
 endif()
 
-add_library(shardwright_allocator SHARED cuda/cuda_device.cpp cuda/install.cpp cuda/ipc.cpp cuda/reports.cpp
-                                         cuda/torch_allocator.cpp cuda/torch_pools.cpp cuda/torch_reports.cpp)
-target_link_libraries(shardwright_allocator PRIVATE shardwright_allocator_policy torch::c10_cuda CUDA::cudart)
+find_package(Threads REQUIRED)
+add_library(
+  shardwright_allocator SHARED
+  cuda/cuda_device.cpp
+  cuda/descriptors.cpp
+  cuda/install.cpp
+  cuda/ipc.cpp
+  cuda/reports.cpp
+  cuda/torch_allocator.cpp
+  cuda/torch_pools.cpp
+  cuda/torch_reports.cpp)
+target_link_libraries(shardwright_allocator PRIVATE shardwright_allocator_policy torch::c10_cuda CUDA::cudart
+                                                    Threads::Threads)
 # Tensors hold its deleter until the process ends.
 target_link_options(shardwright_allocator PRIVATE LINKER:-z,nodelete LINKER:--no-undefined)
 install(TARGETS shardwright_allocator DESTINATION shardwright)

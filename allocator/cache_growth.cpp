@@ -240,9 +240,15 @@ void Cache::account(Heap& heap, Action action, Extent extent, const Lane& lane) 
   const bool adds = action == Action::Map || action == Action::SegmentAllocate;
   reserved_ = adds ? reserved_ + extent.size : reserved_ - extent.size;
   (adds ? ledger_.stats.tallies.deviceAllocations : ledger_.stats.tallies.deviceFrees)++;
-  ledger_.update(heap.small(), [&](Counters& counters) {
-    adds ? counters.reservedBytes.add(extent.size) : counters.reservedBytes.remove(extent.size);
-  });
+  const auto change = [&](Counter& counter) {
+    adds ? counter.add(extent.size) : counter.remove(extent.size);
+  };
+  ledger_.update(heap.small(), [&](Counters& counters) { change(counters.reservedBytes); });
+  if (!heap.pool().isDefault()) {
+    PoolReserved& pool = ledger_.stats.privatePools[heap.pool().id];
+    change(pool.all);
+    change(heap.small() ? pool.small : pool.large);
+  }
   if (action != Action::SegmentFree) ledger_.tell(action, extent, lane.stream, heap.pool().id);
 }
 

@@ -228,17 +228,15 @@ Stats DeviceAllocator::stats() {
 void DeviceAllocator::resetPeaks() {
   const Lock lock(mutex_);
   ordered_.measure();
-  Stats& stats = ledger_.stats;
-  for (Counters* counters : {&stats.all, &stats.small, &stats.large}) counters->forEach(&Counter::resetPeak);
+  ledger_.stats.forEach(&Counter::resetPeak);
+  std::erase_if(ledger_.stats.privatePools, [&](const auto& entry) { return !pools_.contains(entry.first); });
 }
 
 void DeviceAllocator::resetTotals() {
   const Lock lock(mutex_);
   ordered_.measure();
-  Stats& stats = ledger_.stats;
-  for (Counters* counters : {&stats.all, &stats.small, &stats.large})
-    counters->forEach(&Counter::resetTotals);
-  stats.tallies = {};
+  ledger_.stats.forEach(&Counter::resetTotals);
+  ledger_.stats.tallies = {};
 }
 
 size_t DeviceAllocator::largestFree() {

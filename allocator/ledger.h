@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <utility>
@@ -69,11 +70,25 @@ struct Tallies {
   int64_t deviceFrees = 0;
 };
 
+struct PoolReserved {
+  Counter all;
+  Counter small;
+  Counter large;
+};
+
 struct Stats {
   Counters all;
   Counters small;
   Counters large;
   Tallies tallies;
+  std::map<PoolId, PoolReserved> privatePools;  // an entry outlives its pool, until its peak is reset
+
+  void forEach(void (Counter::*action)()) {
+    for (Counters* counters : {&all, &small, &large}) counters->forEach(action);
+    for (auto& [id, pool] : privatePools) {
+      for (Counter* counter : {&pool.all, &pool.small, &pool.large}) (counter->*action)();
+    }
+  }
 
   size_t live() const { return all.liveBytes.current; }
   size_t pending() const { return all.activeBytes.current - all.liveBytes.current; }
@@ -119,7 +134,6 @@ struct SegmentView {
 struct Page {
   size_t size;
   PageHandle handle;
-  uint64_t serial;  // unlike a handle, never used twice
 };
 
 // The driver's objects behind an allocation, as needed to share it with another process.

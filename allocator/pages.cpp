@@ -19,7 +19,7 @@ bool Pages::back(Extent extent, size_t pageSize) {
         undo();
         return false;
       }
-      made.push_back({size, *handle, ++serial_});
+      made.push_back({size, *handle});
     }
     for (const Page& page : made) {
       device_.map({extent.begin + mapped, page.size}, page.handle);

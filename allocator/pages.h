@@ -48,7 +48,6 @@ class Pages {
   std::map<Address, Page> pages_;  // by the address of their first mapping
   std::deque<std::function<void()>> chores_;
   size_t bytes_ = 0;
-  uint64_t serial_ = 0;
 };
 
 }  // namespace shardwright::allocator

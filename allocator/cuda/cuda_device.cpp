@@ -1,9 +1,9 @@
 #include "allocator/cuda/cuda_device.h"
 
 #include <c10/cuda/CUDAFunctions.h>
-#include <unistd.h>
 
 #include <algorithm>
+#include <memory>
 #include <string>
 
 namespace shardwright::allocator {
@@ -146,7 +146,7 @@ std::optional<PageHandle> CudaDevice::createPage(size_t bytes) {
 
 void CudaDevice::releasePage(PageHandle page) {
   const DriverScope scope(index_);
-  if (const auto exported = exportedPages_.extract(page)) close(exported.mapped());
+  if (const auto exported = exportedPages_.extract(page)) withdrawDescriptor(exported.mapped());
   SW_CU(cuMemRelease, page);
 }
 
@@ -195,7 +195,20 @@ Event CudaDevice::createEvent() {
   return toAddress(event);
 }
 
+Stream CudaDevice::relayFor(int device, cudaStream_t stream) {
+  for (const auto& [relay, relayed] : relays_) {
+    if (relayed.device == device && relayed.stream == stream) return relay;
+  }
+  const Event event = CudaDevice(device, options_).createEvent();
+  return relays_.emplace(createStream(), Relayed{device, stream, event}).first->first;
+}
+
 void CudaDevice::record(Event event, Stream stream) {
+  if (const auto relay = relays_.find(stream); relay != relays_.end()) {
+    const Relayed& relayed = relay->second;
+    CudaDevice(relayed.device, options_).record(relayed.event, toAddress(relayed.stream));
+    wait(stream, relayed.event);
+  }
   const DriverScope scope(index_);
   SW_CUDA(cudaEventRecord, toEvent(event), toCuda(stream));
 }
@@ -216,6 +229,9 @@ void CudaDevice::synchronize() {
 }
 
 bool CudaDevice::capturing(Stream stream) {
+  if (const auto relay = relays_.find(stream); relay != relays_.end()) {
+    return CudaDevice(relay->second.device, options_).capturing(toAddress(relay->second.stream));
+  }
   const DriverScope scope(index_);
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   // The default stream answers with this error while a blocking stream is captured.
@@ -256,7 +272,10 @@ void CudaDevice::openPool(cudaMemPool_t pool, int device) {
 Address CudaDevice::allocateAsync(size_t bytes, Stream stream) {
   const DriverScope scope(index_);
   void* block = nullptr;
-  const cudaError_t status = cudaMallocFromPoolAsync(&block, bytes, pool(), toCuda(stream));
+  // A graph's node takes on the properties of its pool, and may not be shareable.
+  const cudaError_t status = options_.ipc && capturing(stream)
+                                 ? cudaMallocAsync(&block, bytes, toCuda(stream))
+                                 : cudaMallocFromPoolAsync(&block, bytes, pool(), toCuda(stream));
   return endedIn(cudaErrorMemoryAllocation, status, "cudaMallocFromPoolAsync") ? 0 : toAddress(block);
 }
 
@@ -299,35 +318,42 @@ void CudaDevice::trimGraphs() {
   SW_CUDA(cudaDeviceGraphMemTrim, index_);
 }
 
-int CudaDevice::exportPage(PageHandle page) {
+Ticket CudaDevice::exportPage(PageHandle page) {
   if (const auto found = exportedPages_.find(page); found != exportedPages_.end()) return found->second;
-  const DriverScope scope(index_);
-  int descriptor = -1;
-  SW_CU(cuMemExportToShareableHandle, &descriptor, page, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
-  return exportedPages_[page] = descriptor;
+  const auto open = [index = index_, page] {
+    const DriverScope scope(index);
+    int number = -1;
+    SW_CU(cuMemExportToShareableHandle, &number, page, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+    return Descriptor(number);
+  };
+  open();  // so that a failure is reported in the process that can do something about it
+  return exportedPages_.emplace(page, offerDescriptor(open)).first->second;
 }
 
-PageHandle CudaDevice::importPage(int descriptor) {
+PageHandle CudaDevice::importPage(Ticket ticket) {
+  const Descriptor descriptor = fetchDescriptor(ticket);
   const DriverScope scope(index_);
   CUmemGenericAllocationHandle page = 0;
-  SW_CU(cuMemImportFromShareableHandle, &page, toPointer(descriptor),
+  SW_CU(cuMemImportFromShareableHandle, &page, toPointer(descriptor.get()),
         CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
   return page;
 }
 
-int CudaDevice::exportPool() {
+Ticket CudaDevice::exportPool() {
+  if (exportedPool_) return *exportedPool_;
   const DriverScope scope(index_);
-  if (exportedPool_ < 0) {
-    SW_CUDA(cudaMemPoolExportToShareableHandle, &exportedPool_, pool(), cudaMemHandleTypePosixFileDescriptor,
-            0);
-  }
-  return exportedPool_;
+  int number = -1;
+  SW_CUDA(cudaMemPoolExportToShareableHandle, &number, pool(), cudaMemHandleTypePosixFileDescriptor, 0);
+  exportedPool_ =
+      offerDescriptor([kept = std::make_shared<Descriptor>(number)] { return Descriptor(dup(kept->get())); });
+  return *exportedPool_;
 }
 
-cudaMemPool_t CudaDevice::importPool(int descriptor) {
+cudaMemPool_t CudaDevice::importPool(Ticket ticket) {
+  const Descriptor descriptor = fetchDescriptor(ticket);
   const DriverScope scope(index_);
   cudaMemPool_t pool = nullptr;
-  SW_CUDA(cudaMemPoolImportFromShareableHandle, &pool, toPointer(descriptor),
+  SW_CUDA(cudaMemPoolImportFromShareableHandle, &pool, toPointer(descriptor.get()),
           cudaMemHandleTypePosixFileDescriptor, 0);
   openPool(pool, index_);
   return pool;

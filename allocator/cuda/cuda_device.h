@@ -7,6 +7,7 @@
 #include <map>
 #include <vector>
 
+#include "allocator/cuda/descriptors.h"
 #include "allocator/device.h"
 #include "allocator/options.h"
 
@@ -71,13 +72,24 @@ class CudaDevice final : public Device {
   size_t graphBytes() override;
   void trimGraphs() override;
 
-  // Sharing. An exported file descriptor stays open until its page is released, and a pool's for good.
-  int exportPage(PageHandle page);
-  PageHandle importPage(int descriptor);
-  int exportPool();
-  cudaMemPool_t importPool(int descriptor);
+  // An event can be recorded only on a stream of its own device, and every device's default stream has the
+  // same handle. So another device's stream is named by a local one, which catches up with it at each
+  // record().
+  Stream relayFor(int device, cudaStream_t stream);
+
+  // Sharing. A page's ticket is good until the page is released, and a pool's for good.
+  Ticket exportPage(PageHandle page);
+  PageHandle importPage(Ticket ticket);
+  Ticket exportPool();
+  cudaMemPool_t importPool(Ticket ticket);
 
  private:
+  struct Relayed {
+    int device;
+    cudaStream_t stream;
+    Event event;  // of that device
+  };
+
   int attribute(CUdevice_attribute which) const;
   CUmemAllocationProp pageProperties();
   cudaMemPool_t pool();
@@ -87,9 +99,10 @@ class CudaDevice final : public Device {
   Options options_;
   std::vector<int> peers_;
   std::optional<CUmemAllocationProp> pageProperties_;
-  std::map<PageHandle, int> exportedPages_;
+  std::map<Stream, Relayed> relays_;
+  std::map<PageHandle, Ticket> exportedPages_;
   cudaMemPool_t pool_ = nullptr;
-  int exportedPool_ = -1;
+  std::optional<Ticket> exportedPool_;
 };
 
 }  // namespace shardwright::allocator

@@ -1,23 +1,14 @@
 #include "allocator/cuda/ipc.h"
 
 #include <c10/util/Exception.h>
-#include <c10/util/ScopeExit.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
-#include <cerrno>
 #include <cstring>
-#include <random>
-#include <system_error>
 
 namespace shardwright::allocator {
 namespace {
 
 constexpr uint8_t kVersion = 1;
 constexpr char kType = 's';  // where PyTorch's handles have 'c' or 'e', so that it refuses these cleanly
-// The same on every architecture, but missing from the headers of older distributions.
-constexpr long kPidfdOpen = 434;
-constexpr long kPidfdGetfd = 438;
 
 // A handle is a Header and its Items, followed for a pool by CUDA's description of the block.
 struct Header {
@@ -25,14 +16,11 @@ struct Header {
   char type = kType;
   uint8_t version = kVersion;
   uint8_t fromPool = 0;
-  int32_t pid = 0;
-  uint64_t process = 0;  // random, since pids are used again
-  uint64_t items = 0;
+  uint32_t items = 0;
 };
 struct Item {
-  int64_t descriptor;
+  Ticket ticket;
   uint64_t size;
-  uint64_t serial;
 };
 
 template <typename T>
@@ -50,26 +38,8 @@ T read(std::string_view& text) {
   return value;
 }
 
-// Copies another process's file descriptor for the duration of `use`.
-template <typename Use>
-auto withDescriptor(int pid, int64_t descriptor, const Use& use) {
-  const auto process = static_cast<int>(syscall(kPidfdOpen, pid, 0));
-  const auto copy = process < 0 ? -1 : static_cast<int>(syscall(kPidfdGetfd, process, descriptor, 0));
-  const int error = errno;
-  if (process >= 0) ::close(process);
-  if (copy < 0) {
-    throw DeviceError(
-        "cannot take shared memory from process " + std::to_string(pid) + ": " +
-        std::generic_category().message(error) +
-        ". It must still hold the tensor, and this process needs Linux 5.6 and permission to trace "
-        "it (in Docker, --cap-add SYS_PTRACE); or run it with virtual_memory=false");
-  }
-  const auto closer = c10::make_scope_exit([copy] { ::close(copy); });
-  return use(copy);
-}
-
 // Reserves just the addresses that the pages need, so that a process can hold any number of imports.
-Extent mapPages(CudaDevice& device, int pid, const std::vector<Item>& items) {
+Extent mapPages(CudaDevice& device, const std::vector<Item>& items) {
   Extent range;
   for (const Item& item : items) range.size += item.size;
   range.begin = device.reserve(range.size);
@@ -78,8 +48,7 @@ Extent mapPages(CudaDevice& device, int pid, const std::vector<Item>& items) {
   size_t mapped = 0;
   try {
     for (const Item& item : items) {
-      const PageHandle page =
-          withDescriptor(pid, item.descriptor, [&](int fd) { return device.importPage(fd); });
+      const PageHandle page = device.importPage(item.ticket);
       try {
         device.map({range.begin + mapped, item.size}, page);
       } catch (const DeviceError&) {
@@ -101,7 +70,6 @@ Extent mapPages(CudaDevice& device, int pid, const std::vector<Item>& items) {
 }  // namespace
 
 std::string exportHandle(Gpu& gpu, const Backing& backing, const Options& options) {
-  static const uint64_t process = uint64_t{std::random_device()()} << 32 | std::random_device()();
   const bool fromPool = backing.kind == Backing::Kind::Pool;
   if (backing.kind == Backing::Kind::Graph) {
     throw std::invalid_argument(
@@ -120,20 +88,13 @@ std::string exportHandle(Gpu& gpu, const Backing& backing, const Options& option
     append(handle, segment);
     return handle;
   }
-  append(handle, Header{.fromPool = fromPool,
-                        .pid = getpid(),
-                        .process = process,
-                        .items = fromPool ? 1 : backing.pages.size()});
+  append(handle,
+         Header{.fromPool = fromPool, .items = fromPool ? 1 : static_cast<uint32_t>(backing.pages.size())});
   gpu.allocator.locked([&] {
-    try {
-      for (const Page& page : backing.pages)
-        append(handle, Item{gpu.device.exportPage(page.handle), page.size, page.serial});
-    } catch (const DeviceError& error) {
-      throw DeviceError(std::string(error.what()) +
-                        ". Each shared page takes a file descriptor: try raising `ulimit -n`");
-    }
+    for (const Page& page : backing.pages)
+      append(handle, Item{gpu.device.exportPage(page.handle), page.size});
     if (!fromPool) return;
-    append(handle, Item{gpu.device.exportPool(), backing.extent.size, 0});
+    append(handle, Item{gpu.device.exportPool(), backing.extent.size});
     cudaMemPoolPtrExportData block{};
     checkCuda(cudaMemPoolExportPointer(&block, toPointer(backing.extent.begin)), "cudaMemPoolExportPointer");
     append(handle, block);
@@ -142,7 +103,7 @@ std::string exportHandle(Gpu& gpu, const Backing& backing, const Options& option
 }
 
 bool isOwnHandle(const std::string& handle) {
-  static_assert(sizeof(Header) == 24 && sizeof(Item) == 24, "no padding, and never as long as CUDA's handle");
+  static_assert(sizeof(Header) == 8 && sizeof(Item) == 24, "no padding, and never as long as CUDA's handle");
   return handle.size() != sizeof(cudaIpcMemHandle_t) && handle.size() > 1 && handle[1] == kType;
 }
 
@@ -162,12 +123,10 @@ std::shared_ptr<void> Importer::open(Gpu& gpu, const std::string& handle) {
   }
   Import import{&gpu, {}, {}};
   import.pages = gpu.allocator.locked([&] {
-    if (!header.fromPool) return mapPages(gpu.device, header.pid, items);
+    if (!header.fromPool) return mapPages(gpu.device, items);
     auto description = read<cudaMemPoolPtrExportData>(rest);
-    cudaMemPool_t& pool = pools_[{header.process, items[0].descriptor}];
-    if (!pool)
-      pool =
-          withDescriptor(header.pid, items[0].descriptor, [&](int fd) { return gpu.device.importPool(fd); });
+    cudaMemPool_t& pool = pools_[items[0].ticket];
+    if (!pool) pool = gpu.device.importPool(items[0].ticket);
     const DriverScope scope(gpu.device.index());
     void* block = nullptr;
     checkCuda(cudaMemPoolImportPointer(&block, pool, &description), "cudaMemPoolImportPointer");

@@ -42,7 +42,7 @@ class Importer {
 
   std::mutex mutex_;
   std::unordered_map<std::string, Import> imports_;
-  std::map<std::pair<uint64_t, int>, cudaMemPool_t> pools_;  // by exporting process and descriptor
+  std::map<Ticket, cudaMemPool_t> pools_;
 };
 
 }  // namespace shardwright::allocator

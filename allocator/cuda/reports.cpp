@@ -5,13 +5,12 @@
 namespace shardwright::allocator {
 namespace {
 
+c10::CachingAllocator::Stat statOf(const Counter& counter) {
+  return {counter.current, counter.peak, counter.totalAdded(), counter.totalRemoved()};
+}
+
 c10::CachingAllocator::StatArray statOf(const Stats& stats, Counter Counters::* field) {
-  const auto convert = [field](const Counters& counters) {
-    const Counter& counter = counters.*field;
-    return c10::CachingAllocator::Stat{counter.current, counter.peak, counter.totalAdded(),
-                                       counter.totalRemoved()};
-  };
-  return {convert(stats.all), convert(stats.small), convert(stats.large)};
+  return {statOf(stats.all.*field), statOf(stats.small.*field), statOf(stats.large.*field)};
 }
 
 std::shared_ptr<c10::GatheredContext> stackOf(const Context& context) {
@@ -44,6 +43,11 @@ torch_api::DeviceStats toTorch(const Stats& stats) {
   result.active_bytes = statOf(stats, &Counters::activeBytes);
   result.segment = statOf(stats, &Counters::segments);
   result.reserved_bytes = statOf(stats, &Counters::reservedBytes);
+#if SW_TORCH_SINCE(13)
+  for (const auto& [id, pool] : stats.privatePools) {
+    result.reserved_bytes_by_private_pools[id] = {statOf(pool.all), statOf(pool.small), statOf(pool.large)};
+  }
+#endif
   result.num_alloc_retries = stats.tallies.retries;
   result.num_ooms = stats.tallies.outOfMemory;
   result.num_sync_all_streams = stats.tallies.synchronizations;

@@ -2,12 +2,15 @@
 #pragma once
 
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <torch/headeronly/version.h>
 
 #include <atomic>
 #include <deque>
 #include <mutex>
 
 #include "allocator/ledger.h"
+
+#define SW_TORCH_SINCE(minor) (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= (minor))
 
 namespace shardwright::allocator {
 

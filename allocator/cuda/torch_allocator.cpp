@@ -32,6 +32,8 @@ TorchAllocator::TorchAllocator(const Options& options, torch_api::CUDAAllocator&
               !c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING").value_or(false)) {}
 
 void TorchAllocator::install() {
+  // PyTorch reads its settings on first use, and checks any `backend` in them against the current allocator.
+  torch_api::CUDAAllocatorConfig::instance();
   theAllocator = this;
   torch_api::allocator = this;
   // A priority below that of PyTorch's own allocator, which differs between releases, would be ignored.
@@ -177,7 +179,12 @@ void TorchAllocator::recordStream(const c10::DataPtr& pointer, c10::cuda::CUDASt
   if (!pointer.get() || !owner.is_cuda() || owner.index() < 0 || owner.index() >= deviceCount_) return;
   Gpu* gpu = usedGpu(owner.index());
   if (!gpu) return;
-  gpu->allocator.recordStream(toAddress(pointer.get()), refOf(stream));
+  StreamRef user = refOf(stream);
+  if (stream.device_index() != owner.index()) {
+    const auto relay = [&] { return gpu->device.relayFor(stream.device_index(), stream.stream()); };
+    user.handle = guarded([&] { return gpu->allocator.locked(relay); });
+  }
+  gpu->allocator.recordStream(toAddress(pointer.get()), user);
 }
 
 void TorchAllocator::copy_data(void* to, const void* from, size_t bytes) const {

@@ -1,12 +1,8 @@
 // PyTorch's allocator interface over the policy. Its virtual functions differ from release to release.
 #pragma once
 
-#include <torch/headeronly/version.h>
-
 #include "allocator/cuda/ipc.h"
 #include "allocator/cuda/reports.h"
-
-#define SW_TORCH_SINCE(minor) (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= (minor))
 
 namespace shardwright::allocator {
 
