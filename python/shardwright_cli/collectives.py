@@ -48,7 +48,7 @@ class Group:
 
     def fitting(self, size: int) -> int:
         """The nearest size in bytes, downwards, that the ranks can share equally."""
-        unit = self._source.itemsize * len(self._peers)
+        unit = self._source.element_size() * len(self._peers)
         return max(unit, size - size % unit)
 
     def call(self, kind: str, size: int) -> Call:
@@ -86,6 +86,7 @@ class Group:
 @contextmanager
 def grouped(job: Job, size: int, stride: int, largest: int) -> Iterator[Group]:
     group, _ = dist.new_subgroups_by_enumeration(members(job.ranks, size, stride), timeout=job.timeout)
+    assert isinstance(group, dist.ProcessGroup)  # every rank is in one
     yield Group(job, group, largest)
     dist.destroy_process_group(group)
 

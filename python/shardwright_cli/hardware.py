@@ -13,7 +13,8 @@ OVERLAP_BYTES = 64 * 2**20
 
 def _measure(job: Job, largest: int) -> Document:
     ranks_per_node = job.ranks_per_node()
-    readings = device.describe(job, ranks_per_node) | {"ranks": job.ranks, "ranks_per_node": ranks_per_node}
+    readings: Document = device.describe(job, ranks_per_node)
+    readings |= {"ranks": job.ranks, "ranks_per_node": ranks_per_node}
     if 4 * largest > readings["memory_bytes"]:
         raise Refusal(
             f"--max-size is over a quarter of a rank's {readings['memory_bytes'] >> 20} MiB. Lower it."

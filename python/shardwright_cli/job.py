@@ -66,7 +66,7 @@ class Job:
         return [Reading(median, (high - low) / median) for low, median, high in quartiles]
 
     def _rounds(self, calls: Sequence[Call], repeats: Sequence[int], rounds: int) -> torch.Tensor:
-        """The slowest rank's seconds, by call and round. Calls take turns, so a disturbance hits all alike."""
+        """The slowest rank's seconds, by call and round. Calls take turns, so that noise hits all alike."""
         seconds = torch.empty(len(calls), rounds, dtype=torch.float64)
         token = torch.zeros(1, device=self.device)
         for turn in range(rounds):

@@ -19,7 +19,8 @@ from .trace import describe, trace
 
 @contextmanager
 def _shapes_only() -> Iterator[None]:
-    """Tensors hold no data. Attention loses its dropout, which a GPU fuses and the CPU's kernel does not."""
+    """Tensors hold no data. Attention is fused as on a GPU, so the CPU's kernel must not see dropout or
+    narrow values."""
     attention = torch.nn.functional.scaled_dot_product_attention
 
     def fused(
@@ -31,7 +32,10 @@ def _shapes_only() -> Iterator[None]:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        return attention(query, key, value, attn_mask, 0.0, *args, **kwargs)
+        width = value.shape[-1]
+        if width < query.shape[-1]:
+            value = torch.nn.functional.pad(value, (0, query.shape[-1] - width))
+        return attention(query, key, value, attn_mask, 0.0, *args, **kwargs)[..., :width]
 
     logging.getLogger(FakeTensorMode.__module__).setLevel(logging.CRITICAL)
     with (
@@ -48,11 +52,14 @@ def profile(request: Document) -> Document:
         raise Refusal(
             "torch sees no GPU. Use --device cpu to measure here, or --device none to derive from shapes."
         )
+    hollow = device == "none"
     if "config" in request:
-        subject = sources.from_config(source, request["config"], request["model_type"], request["sequence"])
+        subject = sources.from_config(
+            source, request["config"], request["model_type"], request["sequence"], hollow
+        )
     else:
         subject = sources.from_function(source)
-    blocks, hollow = find_blocks(subject.module), device == "none"
+    blocks = find_blocks(subject.module)
     try:
         with _shapes_only() if hollow else nullcontext():
             runner = Runner(subject, blocks, precision, torch.device("cpu" if hollow else device), hollow)

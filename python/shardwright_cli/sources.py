@@ -15,7 +15,7 @@ from torch import nn
 from .exchange import Document, Refusal
 
 LONGEST_DEFAULT_SEQUENCE = 4096
-TASKS = ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "IMAGE_CLASSIFICATION")
+TASKS = ("CAUSAL_LM", "MASKED_LM", "IMAGE_CLASSIFICATION")
 
 
 @dataclass
@@ -40,8 +40,8 @@ def from_function(source: str) -> Subject:
         raise Refusal(f"{source} raised {error!r}. Check that it runs by itself.") from error
     if not (isinstance(built, tuple | list) and len(built) == 2 and isinstance(built[0], nn.Module)):
         raise Refusal(
-            f"{place} needs a function {name!r} that returns (module, inputs), where the inputs are a tensor, "
-            "a tuple of arguments or a dict of keywords."
+            f"{place} needs a function {name!r} that returns (module, inputs), where the inputs are "
+            "a tensor, a tuple of arguments or a dict of keywords."
         )
     module, inputs = built
     if isinstance(inputs, Mapping):
@@ -73,7 +73,8 @@ def _build(transformers: Any, fields: Document, model_type: str) -> Any:
     config = transformers.AutoConfig.for_model(model_type, **fields)
     config.use_cache = False
     named = [getattr(transformers, str(name), None) for name in config.architectures or ()]
-    by_task = [getattr(transformers, f"MODEL_FOR_{task}_MAPPING").get(type(config), None) for task in TASKS]
+    tasks = ("SEQ_TO_SEQ_CAUSAL_LM",) if getattr(config, "is_encoder_decoder", False) else TASKS
+    by_task = [getattr(transformers, f"MODEL_FOR_{task}_MAPPING").get(type(config), None) for task in tasks]
     for kind in (*named, *by_task):
         if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
             return kind(config)
@@ -98,12 +99,23 @@ def _inputs(model: Any, sequence: int | None, source: str) -> tuple[dict[str, to
     inputs = {"input_ids": torch.randint(config.vocab_size, (1, sequence))}
     if takes_labels and any(word in task for word in ("LM", "Generation")):
         inputs["labels"] = inputs["input_ids"]
-    elif getattr(model.config, "is_encoder_decoder", False):
+    if getattr(model.config, "is_encoder_decoder", False):
         inputs["decoder_input_ids"] = inputs["input_ids"]
     return inputs, sequence
 
 
-def from_config(source: str, fields: Document, model_type: str, sequence: int | None) -> Subject:
+def _drop_plain_masks(transformers: Any) -> None:
+    """transformers builds no mask for a batch without padding, but needs the values to see that."""
+    masks = transformers.AttentionMaskInterface
+    build = masks()["sdpa"]
+    masks.register(
+        "sdpa", lambda *args, **kwargs: build(*args, **kwargs) if kwargs.get("local_size") else None
+    )
+
+
+def from_config(
+    source: str, fields: Document, model_type: str, sequence: int | None, hollow: bool
+) -> Subject:
     """The weights are on the meta device. Nothing is downloaded, and no code that the config names is run."""
     os.environ["HF_HUB_OFFLINE"] = "1"
     try:
@@ -113,8 +125,8 @@ def from_config(source: str, fields: Document, model_type: str, sequence: int | 
     transformers.logging.set_verbosity_error()
     if model_type not in transformers.CONFIG_MAPPING:
         raise Refusal(
-            f"{source}: key 'model_type' is {model_type!r}, which transformers {transformers.__version__} does "
-            "not know. Upgrade it, or pass FILE.py:FUNCTION."
+            f"{source}: key 'model_type' is {model_type!r}, which transformers {transformers.__version__} "
+            "does not know. Upgrade it, or pass FILE.py:FUNCTION."
         )
     try:
         with torch.device("meta"):
@@ -123,5 +135,7 @@ def from_config(source: str, fields: Document, model_type: str, sequence: int | 
         raise Refusal(
             f"{source}: transformers cannot build this model: {error}\nCorrect the config."
         ) from error
+    if hollow:
+        _drop_plain_masks(transformers)
     inputs, sequence = _inputs(model, sequence, source)
     return Subject(model_type, model, (), inputs, sequence)

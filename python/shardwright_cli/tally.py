@@ -136,7 +136,8 @@ class Tally:
     ) -> None:
         self._settle_scores()
         self.matmuls[rows / self.batch, inner, columns] += count
-        sums = self._part(source) == "split"
+        # Logits are far wider than their source, and stay split.
+        sums = self._part(source) == "split" and result.numel() <= 4 * source.numel()
         if sums:
             self.forward_sums += 1
         else:

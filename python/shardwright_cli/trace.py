@@ -19,7 +19,7 @@ FREE = ("_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty")
 
 @dataclass
 class Segment:
-    """A call of a block, with all that runs before the next; or what precedes the first or follows the last."""
+    """A call of a block with all that runs before the next one; or the embedding, or the head."""
 
     name: str
     tally: Tally
@@ -27,9 +27,10 @@ class Segment:
 
 
 class _Tracer(TorchDispatchMode):
-    def __init__(self, runner: Runner) -> None:
-        super().__init__()
+    def __init__(self, runner: Runner, blocks: Sequence[nn.Module]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
         self._batch = runner.batch
+        self._held = {block: set(block.parameters()) for block in blocks}
         self._owners = {storage_of(runner.state[name]): p for name, p in runner.module.named_parameters()}
         self._weights = set(self._owners)  # with what is computed from weights alone, such as casts
         self._split: set[int] = set()
@@ -60,7 +61,7 @@ class _Tracer(TorchDispatchMode):
         if len(self.segments) > MOST_LAYERS:
             raise Refusal(f"the model has over {MOST_LAYERS} layers. Group them into larger blocks.")
         self._open(type(block).__name__, inputs)
-        self.segments[-1].weights.update(block.parameters())
+        self.segments[-1].weights.update(self._held[block])
         self._in_block = True
         return inputs
 
@@ -103,7 +104,7 @@ class _Tracer(TorchDispatchMode):
 
 def trace(runner: Runner, blocks: Sequence[nn.Module]) -> list[Segment]:
     """The embedding, then each call of a block, then the head."""
-    tracer, inputs = _Tracer(runner), runner.inputs(runner.batch)
+    tracer, inputs = _Tracer(runner, blocks), runner.inputs(runner.batch)
     saving = torch.autograd.graph.saved_tensors_hooks(tracer.save, lambda nothing: nothing)
     with listening(runner.module, blocks, tracer), saving, tracer:
         runner.forward(inputs)
