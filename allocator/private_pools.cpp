@@ -92,7 +92,11 @@ void DeviceAllocator::endRouting(PoolId id) {
     const size_t unfreed = ordered_.endCapture(capture);
     if (unfreed != 0 && !options_.autoFreeOnLaunch) unfreed_[capture.id] = unfreed;
   }
-  settle();
+  try {
+    settle();
+  } catch (
+      const DeviceError&) {  // NOLINT(bugprone-empty-catch): routing has ended; the next allocation retries
+  }
 }
 
 size_t DeviceAllocator::unfreedIn(uint64_t capture) {
