@@ -39,16 +39,16 @@ CommandSpec searchSpec() {
 }
 
 CommandSpec estimateSpec() {
-  return {"estimate", "FILE",
-          "Predicts the step time and memory of one configuration. FILE describes a run, where a null field "
-          "takes\n"
-          "the best value that fits; or, with --plan, it is anything that `shardwright search` reads;\n"
-          "or, with --collective, it is a hardware profile.",
-          inputOptions({{"plan", "FILE", "a plan file, ours or Galvatron's"},
-                        {"collective", "WORD",
-                         "all_reduce, all_gather, reduce_scatter, all_to_all or send, over --gpus ranks"},
-                        {"size", "SIZE", "of the collective's whole buffer on one rank"},
-                        {"stride", "N", "between the collective's ranks (default: 1)"}})};
+  return {
+      "estimate", "FILE",
+      "Predicts the step time and memory of one configuration. FILE describes a run, where a null\n"
+      "field takes the best value that fits. With --plan, it is anything that `shardwright search` reads.\n"
+      "With --collective, it is a hardware profile.",
+      inputOptions({{"plan", "FILE", "a plan file, ours or Galvatron's"},
+                    {"collective", "WORD",
+                     "all_reduce, all_gather, reduce_scatter, all_to_all or send, over --gpus ranks"},
+                    {"size", "SIZE", "of the collective's whole buffer on one rank"},
+                    {"stride", "N", "between the collective's ranks (default: 1)"}})};
 }
 
 enum class Style { kReport, kJson, kDetailedJson };

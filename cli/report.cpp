@@ -123,9 +123,19 @@ std::string reportRunnersUp(const std::vector<RankedPlan>& plans) {
 void addDetails(Json& json, const RankedPlan& ranked, int64_t budget) {
   Json stages = Json::list();
   for (const Bytes& stage : ranked.estimate.stages) stages.push(partsToJson(stage, kMemoryNames));
+  Json layers = Json::list();
+  Json others = Json::list();
+  for (const Item& item : ranked.estimate.items) {
+    (item.layer == Item::kNoLayer ? others : layers)
+        .push(Json::object({{"stage", item.stage},
+                            {"micro_batch_s", item.microBatchSeconds},
+                            {"once_s", item.onceSeconds},
+                            {"bytes", item.bytes}}));
+  }
   json.set("iteration_s", ranked.estimate.time.total()).set("throughput", ranked.throughput());
   json.set("peak_bytes", ranked.estimate.peakBytes()).set("budget_bytes", budget);
   json.set("seconds", partsToJson(ranked.estimate.time, kTimeNames)).set("stage_bytes", stages);
+  json.set("per_layer", layers).set("beside_layers", others);
 }
 
 void warn(const std::string& text) { std::fprintf(stderr, "shardwright: warning: %s\n", text.c_str()); }

@@ -18,7 +18,7 @@ std::string reportPlan(const planner::RankedPlan& ranked, int64_t budget);
 // All plans but the first.
 std::string reportRunnersUp(const std::vector<planner::RankedPlan>& plans);
 
-// Adds the parts of the step time and of each stage's memory.
+// Adds the parts of the step time and of each stage's memory, and each layer's price.
 void addDetails(planner::Json& json, const planner::RankedPlan& ranked, int64_t budget);
 
 void warn(const std::string& text);

@@ -40,9 +40,20 @@ inline constexpr std::array<std::string_view, 4> kMemoryNames{"model states", "a
                                                               "reserved"};
 using Bytes = Parts<Memory, kMemoryNames.size()>;
 
+// The price of one layer, or of what a stage does apart from its layers.
+struct Item {
+  static constexpr int kNoLayer = -1;
+  int stage = 0;
+  int layer = kNoLayer;
+  double microBatchSeconds = 0;
+  double onceSeconds = 0;  // what a step adds: gradient synchronisation, and the optimizer if it is priced
+  double bytes = 0;        // model states, and the activations of all micro-batches in flight
+};
+
 struct Estimate {
   Seconds time;               // of one optimizer step
   std::vector<Bytes> stages;  // the peak of one rank in each stage
+  std::vector<Item> items;
   std::vector<std::string> warnings;
 
   double peakBytes() const {

@@ -8,9 +8,9 @@
 namespace shardwright::planner {
 
 inline constexpr int kMostLayers = 1024;
-inline constexpr int kMostRanks = 1 << 20;
-inline constexpr int kMostBatch = 1 << 20;
-inline constexpr int kMostWidth = 1 << 24;  // any size of a model: hidden, sequence, vocabulary
+inline constexpr int kMostRanks = 1U << 20U;
+inline constexpr int kMostBatch = 1U << 20U;
+inline constexpr int kMostWidth = 1U << 24U;  // any size of a model: hidden, sequence, vocabulary
 
 enum class Sharding { kNone, kZero2, kZero3 };
 // Selective recomputation drops only the attention scores.

@@ -24,21 +24,23 @@ class Outcome:
         return json.loads(self.text)
 
 
-def measure(*command):
+def measure(*command, may_fail=False):
     start = time.perf_counter()
     with subprocess.Popen([str(word) for word in command], stdout=subprocess.PIPE, text=True) as child:
         text = child.stdout.read()
         _, status, usage = os.wait4(child.pid, 0)
+    if status and may_fail:
+        return None
     if status:
         sys.exit(f"failed: {' '.join(map(str, command))}")
     return Outcome(text, time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
 
 
-def shardwright(verb, document, *options):
+def shardwright(verb, document, *options, may_fail=False):
     with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
         json.dump(document, file)
         file.flush()
-        return measure(COMMAND, verb, file.name, *options)
+        return measure(COMMAND, verb, file.name, *options, may_fail=may_fail)
 
 
 def without(entry, *keys):

@@ -31,19 +31,21 @@ Estimate estimatePlan(const Model& model, const Hardware& cluster, const Plan& p
   const PipelineCost pipeline(model, hardware, plan.ranks, frame);
   Estimate estimate{.stages = std::vector<Bytes>(frame.stages)};
   std::vector<LayerCost> totals(frame.stages);
-  const auto add = [&](int stage, const LayerCost& cost, double inFlight, int count) {
-    totals[stage].perMicroBatch.add(cost.perMicroBatch, count);
-    totals[stage].perStep.add(cost.perStep, count);
+  const auto add = [&](int stage, int layer, const LayerCost& cost, double inFlight) {
+    totals[stage].perMicroBatch.add(cost.perMicroBatch);
+    totals[stage].perStep.add(cost.perStep);
     Bytes& bytes = estimate.stages[stage];
-    bytes[Memory::kStates] += 1.0 * count * wholeBytes(cost.states);
-    bytes[Memory::kActivations] += 1.0 * count * wholeBytes(cost.activations * inFlight);
+    bytes[Memory::kStates] += 1.0 * wholeBytes(cost.states);
+    bytes[Memory::kActivations] += 1.0 * wholeBytes(cost.activations * inFlight);
     bytes[Memory::kScratch] = std::max<double>(bytes[Memory::kScratch], wholeBytes(cost.scratch));
+    estimate.items.push_back(
+        {stage, layer, cost.perMicroBatch.total(), cost.perStep.total(), 1.0 * cost.bytes(inFlight)});
   };
   const auto reshard = [&](int stage, const Strategy& from, const Strategy& to) {
     totals[stage].perMicroBatch[Time::kReshard] += pipeline.reshard(layoutOf(from), layoutOf(to));
   };
   for (int stage = 0; stage < frame.stages; ++stage) {
-    add(stage, pipeline.overhead(stage, plan.embedding), 1, 1);
+    add(stage, Item::kNoLayer, pipeline.overhead(stage, plan.embedding), 1);
     estimate.stages[stage][Memory::kReserved] = static_cast<double>(hardware.reservedBytes);
   }
   reshard(0, plan.embedding, plan.layers.front());
@@ -53,12 +55,11 @@ Estimate estimatePlan(const Model& model, const Hardware& cluster, const Plan& p
     const int stage = run.chunk % frame.stages;
     if (run.chunk == previousChunk) reshard(stage, plan.layers[run.first - 1], run.strategy);
     previousChunk = run.chunk;
-    std::vector<int> counts(model.types.size());
-    for (int i = 0; i < run.count; ++i) ++counts[model.layers[run.first + i]];
-    for (size_t type = 0; type < counts.size(); ++type) {
-      if (counts[type] == 0) continue;
-      add(stage, layerCost(model.types[type], run.strategy, pipeline.workload()), pipeline.inFlight(stage),
-          counts[type]);
+    LayerCost cost;
+    for (int layer = run.first; layer < run.first + run.count; ++layer) {
+      if (layer == run.first || model.layers[layer] != model.layers[layer - 1])
+        cost = layerCost(model.types[model.layers[layer]], run.strategy, pipeline.workload());
+      add(stage, layer, cost, pipeline.inFlight(stage));
     }
   }
 

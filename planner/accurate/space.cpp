@@ -8,6 +8,7 @@ namespace shardwright::planner {
 namespace {
 
 constexpr size_t kMostFrames = 4'000'000;
+constexpr int kUsualTokens = 1U << 22U;
 
 template <typename T>
 bool has(const std::vector<T>& allowed, T value) {
@@ -69,7 +70,7 @@ void Space::limitToGalvatronFormat() {
 }
 
 int defaultMostBatch(int ranks, int sequence) {
-  return std::max(ranks, std::min(4096, (1 << 22) / sequence));
+  return std::max(ranks, std::min(4096, kUsualTokens / sequence));
 }
 
 std::vector<Strategy> degreeChoices(const Space& space, int width, int sequence) {

@@ -36,8 +36,8 @@ int64_t budgetMb(int64_t memoryBytes);
 
 struct StageTime {
   double work = 0;  // one micro-batch
-  double sync =
-      0;  // the stage's time with synchronisation, less `work`; negative where the embedding outweighs it
+  // The stage's time with synchronisation, less `work`; negative where the embedding outweighs it.
+  double sync = 0;
 };
 
 // The step time is the largest of these three lines in the stages' work, plus the synchronisation that

@@ -224,12 +224,16 @@ Estimate GalvatronModel::estimate(const Plan& plan) const {
 
   Estimate estimate;
   std::vector<StageTime> times(frame.stages);
-  auto layer = plan.layers.begin();
+  int layer = 0;
   for (int stage = 0; stage < frame.stages; ++stage) {
     Bytes& bytes = estimate.stages.emplace_back();
     bytes[Memory::kReserved] = kContextMb * kMiB;
     bytes[Memory::kScratch] = 1.0 * buffer * kMiB;
-    const auto add = [&](const Price& price, double besideMb) {
+    const auto add = [&](const Price& price, int owner) {
+      const bool isLayer = owner != Item::kNoLayer;
+      const double besideMb = isLayer ? 0 : kContextMb;
+      estimate.items.push_back({stage, owner, price.ms.total() / 1000, isLayer ? price.syncMs / 1000 : 0,
+                                price.mb(inFlight(frame, stage)) * kMiB});
       times[stage] = {times[stage].work + price.ms.total(), times[stage].sync + price.syncMs};
       if (stage == 0) estimate.time.add(price.ms, frame.microBatches / 1000.0);
       const double states = std::round(price.statesMb);
@@ -240,8 +244,9 @@ Estimate GalvatronModel::estimate(const Plan& plan) const {
     const std::optional<Price> embedding = embeddingPrice(problem_, frame, plan.embedding, stage);
     if (!embedding)
       fail("Galvatron rejects ", describe(plan.embedding), " for the embedding. Choose another strategy.");
-    add(*embedding, kContextMb);
-    for (int i = 0; i < plan.division[stage]; ++i) add(layerPrice(problem_, frame, *layer++), 0);
+    add(*embedding, Item::kNoLayer);
+    for (int i = 0; i < plan.division[stage]; ++i, ++layer)
+      add(layerPrice(problem_, frame, plan.layers[layer]), layer);
   }
   const double seconds = stepMs(frame, times) / 1000;
   for (StageTime& time : times) time.sync = 0;
@@ -251,8 +256,7 @@ Estimate GalvatronModel::estimate(const Plan& plan) const {
   if (any([&](const Strategy& s) { return frame.samples() % s.data != 0; })) {
     estimate.warnings.emplace_back(
         "a data-parallel degree does not divide the micro-batch. Galvatron's model credits samples that are "
-        "never "
-        "computed, so the throughput is too high.");
+        "never computed, so the throughput is too high.");
   }
   return estimate;
 }

@@ -3,6 +3,7 @@
 // Minimises Galvatron's step time once the frame, the embedding and the buffer are fixed. Its score ignores
 // the order of layers, so a stage is a count for each strategy.
 
+#include <map>
 #include <optional>
 #include <span>
 #include <vector>

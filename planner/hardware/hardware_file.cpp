@@ -12,7 +12,7 @@ namespace {
 
 constexpr std::string_view kFormat = "shardwright-hardware";
 constexpr int kVersion = 1;
-constexpr int64_t kMostBytes = int64_t{1} << 50;
+constexpr int64_t kMostBytes = 1ULL << 50U;
 constexpr size_t kMostCurves = 4096;
 
 Json linkToJson(const Link& link) {

@@ -64,8 +64,7 @@ SearchResult search(CostModel& model, int count) {
   if (const std::optional<int64_t> least = model.leastMemory()) failNothingFits(*least);
   fail(
       "no plan is possible at any memory: the batch, the micro-batches and the allowed degrees cannot use "
-      "all "
-      "the GPUs. Allow a larger batch, or more kinds of parallelism.");
+      "all the GPUs. Allow a larger batch, or more kinds of parallelism.");
 }
 
 }  // namespace shardwright::planner

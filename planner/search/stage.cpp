@@ -188,6 +188,7 @@ std::vector<int64_t> scratchCaps(std::span<const Menu> menus, std::span<const in
 // Of the many orders that cost the same, picks one that keeps equal choices together.
 void groupEqualChoices(const StageProblem& problem, std::vector<int>& ids) {
   std::vector<Choice> found;
+  found.reserve(ids.size());
   for (size_t j = 0; j < ids.size(); ++j) {
     found.push_back(*std::ranges::find(problem.menus[problem.slots[j].menu], ids[j], &Choice::id));
   }

@@ -255,7 +255,7 @@ int Json::word(std::span<const std::string_view> words) const { return chooseWor
 
 void Json::requireFormat(std::string_view format, int newest) const {
   if (spelling(at("format").text()) != spelling(format)) at("format").reject(inQuotes(format));
-  const int version = at("version").count(1 << 30);
+  const int version = at("version").count(1U << 30U);
   if (version > newest) {
     fail(at("version").where(), " is ", version, ", but this release reads up to ", newest,
          ". Upgrade shardwright.");

@@ -9,8 +9,8 @@
 
 namespace shardwright::planner {
 
-inline constexpr int64_t kMiB = int64_t{1} << 20;
-inline constexpr int64_t kGiB = int64_t{1} << 30;
+inline constexpr int64_t kMiB = 1ULL << 20U;
+inline constexpr int64_t kGiB = 1ULL << 30U;
 
 std::string lower(std::string_view text);
 std::string_view trim(std::string_view text);

@@ -48,7 +48,7 @@ class Group:
 
     def fitting(self, size: int) -> int:
         """The nearest size in bytes, downwards, that the ranks can share equally."""
-        unit = self._source.element_size() * len(self._peers)
+        unit: int = self._source.element_size() * len(self._peers)
         return max(unit, size - size % unit)
 
     def call(self, kind: str, size: int) -> Call:
