@@ -40,8 +40,8 @@ void putFrom(size_t dim, const Tensor& tensor, const Box& positions, const Tenso
 
 at::DimVector denseStrides(at::IntArrayRef sizes, at::IntArrayRef like) {
   const auto dims = std::ssize(sizes);
-  at::DimVector order(dims), strides(dims);
-  std::iota(order.begin(), order.end(), 0);
+  at::DimVector order, strides(dims);
+  for (int64_t d = 0; d < dims; ++d) order.push_back(d);
   if (like.size() == sizes.size()) {
     // A broadcast dim has no place in memory, so it keeps its place in the order.
     at::DimVector placed;

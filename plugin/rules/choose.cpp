@@ -63,6 +63,8 @@ class AxisChooser {
     if (!placement.isSplit() || placement.dim >= std::ssize(dims)) return;
     const Dim& dim = dims[placement.dim];
     if (dim.factor < 0 || !rule_.canSplit(dim.factor)) return;
+    // A hint may have been left for another operator of the same backward formula.
+    if (!dim.loose && placement.split.size() != rule_.allFactors()[dim.factor].size * dim.inner) return;
     const Split split = placement.split.coarsened(dim.inner).value_or(
         Split::chunk(placement.split.size() / dim.inner, ranks_));
     Placement option = Placement::along(dim.factor, split, placement.stored);
@@ -185,20 +187,6 @@ Choice choose(const Rule& rule, const std::vector<OperandFacts>& facts) {
         targets[k] == now->placements() ? now : Layout::make(mesh, now->shape(), std::move(targets[k])));
   }
   return choice;
-}
-
-LayoutPtr resultLayout(const Rule& rule, const Choice& choice, const Result& result, Shape shape) {
-  Placements placements;
-  for (const Placement& option : choice.factors) {
-    const int d = option.isSplit() ? dimOf(result.dims, option.dim) : -1;
-    if (d >= 0) {
-      placements.push_back(Placement::along(d, option.split.scaled(result.dims[d].inner), option.stored));
-    } else {
-      const bool pending = option.isPending() || (option.isSplit() && rule.allFactors()[option.dim].sums());
-      placements.push_back(pending && !result.independent ? Placement::pending() : Placement{});
-    }
-  }
-  return Layout::make(choice.operands[0]->mesh(), std::move(shape), std::move(placements));
 }
 
 }  // namespace shardwright

@@ -31,7 +31,4 @@ struct Choice {
 
 Choice choose(const Rule& rule, const std::vector<OperandFacts>& facts);
 
-/// The layout of a result with the given global shape.
-LayoutPtr resultLayout(const Rule& rule, const Choice& choice, const Result& result, Shape shape);
-
 }  // namespace shardwright

@@ -86,6 +86,8 @@ Entry& kernel(const Names& names, Kernel run) {
   return entry;
 }
 
+Entry& composite(const Names& names) { return kernel(names, runComposite); }
+
 Entry& family(std::function<bool(const c10::OperatorHandle&)> test) {
   const std::lock_guard lock(registry().mutex);
   Entry& entry = addEntry({});

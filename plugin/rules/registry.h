@@ -54,6 +54,8 @@ uint64_t registryVersion();
 
 /// Runs an operator's own explicit composite kernel, so that its steps meet their rules.
 Stack runComposite(const Call& call);
+/// Gives these operators that as their kernel.
+Entry& composite(const Names& names);
 
 /// Runs the block that follows when the library loads.
 #define SHARDWRIGHT_RULES(name)                        \

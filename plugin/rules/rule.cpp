@@ -27,6 +27,25 @@ Tensor Local::indices(Dim dim, at::Device device) const {
   return indexTensor(indices(dim, mesh.here()), device);
 }
 
+LayoutPtr resultLayout(const Rule& rule, const Mesh& mesh, const Placements& factors, const Result& result,
+                       Shape shape) {
+  Placements placements;
+  for (const Placement& option : factors) {
+    const int d = option.isSplit() ? dimOf(result.dims, option.dim) : -1;
+    if (d >= 0) {
+      placements.push_back(Placement::along(d, option.split.scaled(result.dims[d].inner), option.stored));
+    } else {
+      const bool pending = option.isPending() || (option.isSplit() && rule.allFactors()[option.dim].sums());
+      placements.push_back(pending && !result.independent ? Placement::pending() : Placement{});
+    }
+  }
+  return Layout::make(mesh, std::move(shape), std::move(placements));
+}
+
+LayoutPtr Local::layout(size_t k, Shape shape) const {
+  return resultLayout(rule, mesh, factors, rule.result(k), std::move(shape));
+}
+
 Rule::Rule(const Call& call, LayoutPtr hint) : call_(&call), hint_(std::move(hint)) {
   for (int arg = 0; arg < std::ssize(call.args); ++arg)
     forEachTensor(call.args[arg], [&](const Tensor& tensor, int element) {

@@ -70,14 +70,18 @@ struct Result {
 
 class Rule;
 
-/// What a rank knows when it runs a rule's `onPieces` hook. The call's tensors are its pieces.
+/// What a rank knows when it runs a rule's hook.
 struct Local : Call {
   const Rule& rule;
   const Mesh& mesh;
   /// Per mesh axis; `dim` is the factor that the axis splits.
   const Placements& factors;
-  const Shape& resultShape;
-  at::ScalarType resultType;
+  /// For `onPieces` only: the first result's piece.
+  Shape resultShape;
+  at::ScalarType resultType = at::ScalarType::Undefined;
+
+  /// The layout of result `k`, given its global shape. A loose dim's split is the hook's to replace.
+  LayoutPtr layout(size_t k, Shape shape) const;
 
   std::vector<const Axis*> axes(const Dims& dims) const;
   IndexSet indices(Dim dim, const Coordinates& at) const;
@@ -121,10 +125,10 @@ class Rule {
   Rule& einsum(const std::string& notation);
   Dims parse(const std::string& names);
 
-  /// One of these runs instead of the operator when a Masked or Exchange factor is split. `onPieces` returns
-  /// this rank's pieces of the results. `across` takes and returns sharded tensors.
+  /// One of these runs instead of the operator when a Masked or Exchange factor is split. `onPieces` takes
+  /// and returns this rank's pieces. `across` takes and returns sharded tensors.
   std::function<Stack(const Local&)> onPieces;
-  std::function<Stack(const Call&)> across;
+  std::function<Stack(const Local&)> across;
   /// The operator or hook runs even on a rank whose share of some factor is empty.
   bool runsOnEmpty = false;
   /// The other arguments do not suit smaller Exchange factors, as topk's k does not.
@@ -157,6 +161,10 @@ class Rule {
   std::vector<std::pair<int, Dims>> sizeArguments_;
   bool covers_ = true;
 };
+
+/// The layout of a result with the given global shape, when the mesh's axes split these factors.
+LayoutPtr resultLayout(const Rule& rule, const Mesh& mesh, const Placements& factors, const Result& result,
+                       Shape shape);
 
 /// Throws, naming the fault, unless `notation` is well formed and fits the schema.
 void checkNotation(const std::string& notation, const std::string& reduced,

@@ -99,7 +99,7 @@ Invocation::Invocation(const Traits& of, Stack& onStack)
   whole &= !hint;
 }
 
-void Invocation::substitute(c10::MutableArrayRef<Tensor> tensors) {
+void Invocation::substitute(c10::SmallVectorImpl<Tensor>& tensors) {
   for (size_t k = 0; k < slots.size();)
     mapTensors(args()[slots[k].arg], [&](const Tensor&) { return std::move(tensors[k++]); });
 }

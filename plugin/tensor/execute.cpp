@@ -45,7 +45,7 @@ void runAcross(Invocation& invocation, const Plan& plan) {
   const bool inPlace = invocation.traits.returned[0] == 0;
   // A hook computes a new tensor, but may do so by calling the operator on the first operand's piece.
   if (inPlace) call[0] = call.tensor(0).clone();
-  Stack results = plan.rule.across(call);
+  Stack results = plan.rule.across({call, plan.rule, *invocation.mesh, plan.choice.factors});
   if (inPlace) invocation.slots[0].tensor.copy_(results[0].toTensor());
   invocation.finish(std::move(results));
   mapResults(invocation, [&](Tensor result, size_t number) {

@@ -92,10 +92,10 @@ void rememberLayout(const Tensor& tensor) {
     install(tensor, *meta);
 }
 
-LayoutPtr gradientHint() {
+LayoutPtr gradientHint(uint32_t input) {
   const auto node = torch::autograd::get_current_node();
-  if (!node || node->num_outputs() == 0 || !node->next_edge(0).is_valid()) return nullptr;
-  const torch::autograd::Edge& edge = node->next_edge(0);
+  if (!node || node->num_outputs() <= input || !node->next_edge(input).is_valid()) return nullptr;
+  const torch::autograd::Edge& edge = node->next_edge(input);
   const Conform* hook = findConform(edge.function->tensor_pre_hooks(), edge.input_nr);
   return hook != nullptr && hook->layout && hook->layout->hasSplit() ? hook->layout : nullptr;
 }

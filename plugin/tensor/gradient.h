@@ -13,7 +13,7 @@ void watchGradient(const Tensor& tensor);
 /// match.
 void rememberLayout(const Tensor& tensor);
 
-/// Inside a backward formula, the layout that was left for the forward operator's first input; else null.
-LayoutPtr gradientHint();
+/// Inside a backward formula, the layout that was left for the forward operator's input; else null.
+LayoutPtr gradientHint(uint32_t input = 0);
 
 }  // namespace shardwright

@@ -32,8 +32,8 @@ struct Invocation {
 
   IValue* args() const { return stack.data() + first; }
   Call call() const { return {traits.op, Stack(stack.begin() + static_cast<int64_t>(first), stack.end())}; }
-  /// Puts one tensor per slot into the arguments.
-  void substitute(c10::MutableArrayRef<Tensor> tensors);
+  /// Moves one tensor per slot into the arguments.
+  void substitute(c10::SmallVectorImpl<Tensor>& tensors);
   void finish(Stack results);
   /// Whether result `k` is an argument that the operator hands back. If so, puts the caller's tensor there.
   bool handBack(size_t k);

@@ -84,7 +84,8 @@ Tensor obtain(const Tensor& tensor, const LayoutPtr& layout) {
         layout->numel() == value.root().lastLayout()->numel()) {
       record.gathered |= axes;
       // The consumers' gradients are pending sums: they add up at the base and are scattered once.
-      rememberLayout(tensor.is_view() && isSharded(tensor._base()) ? Tensor(tensor._base()) : tensor);
+      const Tensor base = tensor.is_view() ? Tensor(at::TensorBase(tensor._base())) : tensor;
+      rememberLayout(isSharded(base) ? base : tensor);
       return transfer(gatherRoot(value, axes), layout);
     }
   }

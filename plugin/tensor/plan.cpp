@@ -57,12 +57,14 @@ std::optional<Plan::Output> outputFor(const Plan& plan, const Result& result, co
   if (!probed.defined()) return Plan::Output{};
   Shape shape = probed.sizes().vec(), globalSizes;
   for (const Factor& factor : plan.rule.allFactors()) globalSizes.push_back(factor.size);
+  const Mesh& mesh = plan.choice.operands[0]->mesh();
   LayoutPtr layout;
   if (result.dims.size() <= shape.size() && sizesUnder(result.dims, shape, probeSizes) == shape) {
-    layout = resultLayout(plan.rule, plan.choice, result, sizesUnder(result.dims, shape, globalSizes));
+    layout = resultLayout(plan.rule, mesh, plan.choice.factors, result,
+                          sizesUnder(result.dims, shape, globalSizes));
   } else if (probed.numel() == 0) {
     // A placeholder for a result that was not asked for.
-    layout = Layout::whole(plan.choice.operands[0]->mesh(), shape);
+    layout = Layout::whole(mesh, shape);
   } else {
     return std::nullopt;
   }

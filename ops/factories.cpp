@@ -1,0 +1,86 @@
+// Operators that read a tensor's shape and type, but not its values.
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+#include "ops/support.h"
+
+namespace shardwright {
+namespace {
+
+// A new tensor of the same shape is laid out alike; one of another shape is whole.
+std::optional<Stack> makeNew(const Call& call) {
+  const Tensor self = call.tensor(0);
+  const Shape shape = call.ints("size"), strides = call.ints("stride");
+  const Call plain = call.with(0, pieceOf(self));
+  const at::DimVector dense = denseStrides(shape, strides);
+  const bool fits = at::IntArrayRef(shape) == self.sizes() && self.numel() > 1 &&
+                    (strides.empty() || hasStrides(at::empty_strided(shape, strides, at::kMeta), dense));
+  if (!fits) {
+    const Tensor whole = plain.result();
+    return Stack{whole.is_meta() || whole.layout() != at::kStrided ? whole : wrapWhole(whole, meshOf(call))};
+  }
+  const LayoutPtr layout = layoutOf(self)->settled();
+  Call local = plain.with("size", layout->localShape());
+  if (!strides.empty()) local["stride"] = at::IntArrayRef(denseStrides(layout->localShape(), strides)).vec();
+  const Tensor piece = local.result();
+  if (piece.is_meta() || piece.layout() != at::kStrided) return plain.run();
+  return Stack{wrap(c10::make_intrusive<Value>(Piece{piece, layout},
+                                               strides.empty() ? at::IntArrayRef(dense) : strides, 0))};
+}
+
+std::optional<Stack> onStandIns(const Call& call) {
+  Call plain = call;
+  for (IValue& value : plain.args)
+    mapTensors(value, [](const Tensor& tensor) {
+      return isSharded(tensor) ? at::empty({}, tensor.options()).expand(tensor.sizes()) : tensor;
+    });
+  return plain.run();
+}
+
+std::optional<Stack> onPiece(const Call& call) { return call.with(0, pieceOf(call.tensor(0))).run(); }
+
+std::optional<Stack> resize(const Call& call) {
+  const Tensor self = call.tensor(0);
+  const Shape shape = call.given("size") ? call.ints("size") : call.tensor(1).sizes().vec();
+  if (self.sizes() != at::IntArrayRef(shape) || call.given("memory_format")) return std::nullopt;
+  return Stack{self};
+}
+
+std::optional<Stack> setTo(const Call& call) {
+  const Tensor self = call.tensor("self"), source = call.tensor("source");
+  TORCH_CHECK(isSharded(self), "[shardwright] a plain tensor cannot share the memory of ", describe(source),
+              ". Assign to its .data instead, or pass sw.full(x).");
+  TORCH_CHECK(self.dtype() == source.dtype(), "Could not set tensor of type ", source.dtype(),
+              " to a tensor of type ", self.dtype());
+  rebind(self, isSharded(source) ? source : wrapWhole(source, meshOf(call)));
+  return Stack{self};
+}
+
+std::optional<Stack> assertMetadata(const Call& call) {
+  const Tensor self = call.tensor(0);
+  TORCH_CHECK(!call.given("stride") || self.strides() == at::IntArrayRef(call.ints("stride")),
+              "Tensor strides mismatch! Expected: ", call.ints("stride"), ", Got: ", self.strides());
+  return onStandIns(call.with("stride", IValue()));
+}
+
+SHARDWRIGHT_RULES(factories) {
+  rule({"empty_like", "zeros_like", "ones_like", "full_like"}, "... -> ...").then([](Rule& r) {
+    r.linear(0, Linearity::Unread).runsOnEmpty = true;
+  });
+  kernel({"new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided"}, makeNew);
+
+  kernel({"is_same_size", "dense_dim", "sparse_dim"}, onStandIns);
+  kernel({"_assert_tensor_metadata"}, assertMetadata);
+  kernel({"is_pinned", "record_stream"}, onPiece);
+  kernel({"_has_same_storage_numel", "is_set_to"}, [](const Call& call) {
+    const Tensor a = call.tensor(0), b = call.tensor(1);
+    if (baseName(call.op) != "is_set_to")
+      return Stack{a.storage().nbytes() / a.itemsize() == b.storage().nbytes() / b.itemsize()};
+    return Stack{a.is_alias_of(b) && a.storage_offset() == b.storage_offset() && a.sizes() == b.sizes() &&
+                 a.strides() == b.strides()};
+  }).evenIfWhole();
+  kernel({"resize_", "resize_as_"}, resize);
+  kernel({"set_.source_Tensor"}, setTo).evenIfWhole();
+}
+
+}  // namespace
+}  // namespace shardwright

@@ -1,0 +1,141 @@
+// Operators on lists of tensors: the foreach family and the fused optimizers.
+#include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/stack.h>
+#include "ops/support.h"
+
+namespace shardwright {
+namespace {
+
+constexpr std::string_view kForeach = "_foreach_";
+
+bool isElementwise(const c10::OperatorHandle& op) {
+  std::string name = "aten::" + baseName(op).substr(kForeach.size());
+  if (name.ends_with('_')) name.pop_back();
+  return std::ranges::any_of(std::array{"", "Tensor", "Scalar", "Tensor_Scalar"}, [&](const char* overload) {
+    const auto single = c10::Dispatcher::singleton().findSchema({name, overload});
+    return single && single->hasTag(at::Tag::pointwise);
+  });
+}
+
+// Entry k of every list must have the first list's shape, or be a counter.
+bool linesUp(const Call& call) {
+  const IValue& leading = call[0].isList() ? call[0] : call[1];
+  const std::vector<Tensor> first = leading.toTensorVector();
+  bool fits = true;
+  for (const IValue& value : call.args)
+    forEachTensor(value, [&](const Tensor& tensor, int k) {
+      if (k < 0) return;
+      fits &= k < std::ssize(first) && (tensor.sizes() == first[k].sizes() || tensor.dim() == 0);
+    });
+  return fits;
+}
+
+// One call on all the pieces, so that a GPU still runs one fused kernel. Entry k of each list is laid out
+// like entry k of the first.
+Stack onAllPieces(const Call& call) {
+  const Mesh& mesh = meshOf(call);
+  const std::vector<Tensor> first = (call[0].isList() ? call[0] : call[1]).toTensorVector();
+  std::vector<LayoutPtr> layouts;
+  layouts.reserve(first.size());
+  for (const Tensor& tensor : first) {
+    const LayoutPtr own = pieceOn(tensor, mesh).layout;
+    layouts.push_back(own->hasPending() ? own->settled() : own);
+  }
+
+  Call local = call;
+  std::vector<std::pair<Tensor, Piece>> writes;
+  for (size_t arg = 0; arg < call.args.size(); ++arg) {
+    const bool written = call.op.schema().is_mutable({c10::SchemaArgType::input, arg});
+    std::vector<Tensor> pieces;
+    forEachTensor(call.args[arg], [&](const Tensor& tensor, int k) {
+      const bool entry = k >= 0 && tensor.dim() == first[k].dim();
+      const LayoutPtr layout = entry ? layouts[k] : Layout::whole(mesh, tensor.sizes().vec());
+      Tensor piece = obtain(tensor, layout);
+      if (pieceOn(tensor, mesh).layout != layout) piece = copyInOrder(piece, tensor.strides());
+      if (written) writes.emplace_back(tensor, Piece{piece, layout});
+      pieces.push_back(std::move(piece));
+    });
+    size_t next = 0;
+    mapTensors(local.args[arg], [&](const Tensor&) { return pieces[next++]; });
+  }
+
+  Stack results = local.run();
+  for (const auto& [tensor, piece] : writes) {
+    if (!pieceOn(tensor, mesh).data.is_same(piece.data)) {
+      store(tensor, piece);
+    } else if (isSharded(tensor)) {
+      valueOf(tensor).written();
+    }
+  }
+  for (IValue& result : results) {
+    size_t next = 0;
+    mapTensors(result, [&](const Tensor& piece) {
+      const size_t k = next++;
+      return wrap(piece, layouts[k], first[k].strides());
+    });
+  }
+  return results;
+}
+
+std::optional<Stack> foreach (const Call& call) {
+  return isElementwise(call.op) && linesUp(call) ? onAllPieces(call) : runComposite(call);
+}
+
+std::optional<Stack> fusedStep(const Call& call) {
+  if (!linesUp(call)) return std::nullopt;
+  return onAllPieces(call);
+}
+
+// All the tensors' norms cross each axis in one message.
+std::optional<Stack> norms(const Call& call) {
+  const std::vector<Tensor> tensors = call[0].toTensorVector();
+  const double order = call.real("ord", 2);
+  const auto alike = [&](const Tensor& tensor) {
+    return tensor.dtype() == tensors[0].dtype() && tensor.device() == tensors[0].device() &&
+           tensor.numel() > 0;
+  };
+  if (order <= 0 || !std::ranges::all_of(tensors, alike)) return runComposite(call);
+  const Mesh& mesh = meshOf(call);
+  std::vector<LayoutPtr> layouts;
+  std::vector<Tensor> pieces;
+  for (const Tensor& tensor : tensors) {
+    layouts.push_back(pieceOn(tensor, mesh).layout->settled());
+    const Tensor piece = obtain(tensor, layouts.back());
+    pieces.push_back(piece.numel() > 0 ? piece : piece.new_zeros({1}));
+  }
+  const Tensor all = at::stack(call.with(0, pieces).run()[0].toTensorVector());
+  for (int a = 0; a < mesh.rank(); ++a) {
+    IndexSet split;
+    for (int64_t k = 0; k < std::ssize(layouts); ++k)
+      if ((*layouts[k])[a].isSplit()) split.append({k, k + 1});
+    if (split.empty()) continue;
+    const Tensor index = indexTensor(split, all.device());
+    all.index_copy_(0, index,
+                    at::linalg_vector_norm(stackAcross(all.index_select(0, index), mesh.axes[a]), order, 0));
+  }
+  std::vector<Tensor> results;
+  for (const Tensor& norm : all.unbind()) results.push_back(wrapWhole(norm.clone(), mesh));
+  return Stack{results};
+}
+
+// An overflow in one rank's piece must skip the step on all.
+std::optional<Stack> unscale(const Call& call) {
+  const Tensor found = gathered(call.tensor("found_inf")).clone();
+  onAllPieces(call.with("found_inf", found));
+  Tensor anywhere = found;
+  for (const Axis& axis : meshOf(call).axes) anywhere = sumAcross(anywhere, axis);
+  call.tensor("found_inf").copy_(anywhere.clamp_max(1));
+  return Stack{};
+}
+
+SHARDWRIGHT_RULES(lists) {
+  family([](const c10::OperatorHandle& op) {
+    return op.operator_name().name.starts_with("aten::_foreach_");
+  }).kernel = foreach;
+  kernel({"_foreach_norm"}, norms);
+  kernel({"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"}, fusedStep);
+  kernel({"_amp_foreach_non_finite_check_and_unscale_"}, unscale);
+}
+
+}  // namespace
+}  // namespace shardwright

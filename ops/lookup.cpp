@@ -1,0 +1,119 @@
+// Reading by index. Where the indexed dim is split, each rank answers for its own indices and gives zero for
+// the others, which is a pending sum.
+#include <ATen/ops/empty.h>
+#include "ops/statistics.h"
+#include "plugin/tensor/api.h"
+
+namespace shardwright {
+namespace {
+
+Lookup checkedLookUp(const Local& local, Dim dim, const Tensor& indices) {
+  const int64_t size = globalCount(local, {dim});
+  checkIndices(indices.ge(0).logical_and_(indices.lt(size)).all(),
+               "index out of range in self, whose indexed dim has size " + std::to_string(size));
+  return lookUp(indices, local.indices(dim, local.mesh.here()));
+}
+
+// Runs the operator on local positions. `spread` shapes a mask of the indices like the result.
+void answerOwnIndices(Rule& r, Dim dim, const char* index, const LocalView& spread) {
+  r.setKind(dim, Kind::Masked);
+  r.onPieces = [=](const Local& local) {
+    const Lookup lookup = checkedLookUp(local, dim, local.tensor(index));
+    return Stack{
+        local.with(index, lookup.positions).result().masked_fill_(spread(lookup.found.logical_not()), 0)};
+  };
+}
+
+void embedding(Rule& r) {
+  r.einsum("v h, ... -> ... h");
+  answerOwnIndices(r, r.named("v"), "indices", [](const Tensor& mask) { return mask.unsqueeze(-1); });
+}
+
+// Other ranks' indices go to an extra row, which is the padding row and is then dropped.
+void embeddingBackward(Rule& r) {
+  const bool counts = r.call().flag("scale_grad_by_freq");
+  const Dims batch = counts ? Dims(r.dims("indices")) : r.factors(r.dims("indices"), Kind::Sum);
+  const Dim row = r.factor(Kind::Masked), width = r.factor();
+  r.in("grad_output", batch + Dims{width})
+      .in("indices", batch)
+      .sizes("num_weights", {row})
+      .out({row, width})
+      .linear(0);
+  r.onPieces = [row](const Local& local) {
+    const Tensor indices = local.tensor("indices");
+    const int64_t rows = local.integer("num_weights");
+    const Lookup lookup = lookUp(indices, local.indices(row, local.mesh.here()));
+    const Tensor skipped = lookup.found.logical_not().logical_or_(indices.eq(local.integer("padding_idx")));
+    const Call extended = local.with("indices", lookup.positions.masked_fill(skipped, rows))
+                              .with("num_weights", rows + 1)
+                              .with("padding_idx", rows);
+    return Stack{extended.result().narrow(0, 0, rows)};
+  };
+}
+
+// Settling a result that is larger than the table would cost more than moving the table.
+void indexSelect(Rule& r) {
+  const int64_t count = r.dims(0), dim = r.call().dim("dim", count);
+  if (!r.require(count > 0)) return;
+  Dims dims = r.factors(count), result = dims;
+  result[dim] = r.dims("index") == 1 ? factorsOf(r, "index")[0] : Dim{};
+  if (r.call().tensor("index").numel() <= r.shape(0)[dim]) {
+    answerOwnIndices(r, dims[dim], "index", [=](const Tensor& mask) { return alongDim(mask, dim, count); });
+  } else {
+    dims[dim] = {};
+  }
+  r.in(0, dims).out(result).linear(0);
+}
+
+void gather(Rule& r) {
+  const Shape shape = r.shape(0), wanted = r.shape("index");
+  const int64_t dim = r.call().dim("dim", r.dims(0));
+  if (!r.require(shape.size() == wanted.size() && !shape.empty())) return;
+  Dims result = r.factors(r.dims(0));
+  for (int64_t d = 0; d < r.dims(0); ++d)
+    if (d != dim && shape[d] != wanted[d]) result[d] = {};
+  Dims dims = wholeAt(result, {dim});
+  if (wanted[dim] <= shape[dim]) {
+    dims[dim] = r.factor();
+    answerOwnIndices(r, dims[dim], "index", [](const Tensor& mask) { return mask; });
+  }
+  r.in(0, dims).in("index", result).out(result).linear(0);
+}
+
+void embeddingBag(Rule& r) {
+  // The last result has the table's width only when it holds the rows of the maxima.
+  constexpr int64_t kMaxMode = 2;
+  const Dim width = r.factor();
+  r.in("weight", {{}, width}).out({{}, width}).out({}, true).out({}, true);
+  r.call().integer("mode") == kMaxMode ? r.out({{}, width}) : r.out({}, true);
+}
+
+// PyTorch's composite reads the indices' memory.
+std::vector<Tensor> splitAtIndices(const Tensor& self, const Tensor& where, int64_t dim) {
+  const Tensor indices = full(where);
+  const std::vector<Tensor> ghosts = at::empty(self.sizes(), at::kMeta).tensor_split(indices, dim);
+  if (indices.dim() == 0) return self.tensor_split(std::ssize(ghosts), dim);
+  const Tensor dense = indices.contiguous();
+  return self.tensor_split(at::IntArrayRef(dense.const_data_ptr<int64_t>(), dense.numel()), dim);
+}
+
+SHARDWRIGHT_RULES(lookup) {
+  rule({"embedding"}, embedding).remembersLayout();
+  rule({"embedding_dense_backward"}, embeddingBackward).usesHint();
+  rule({"_embedding_bag", "_embedding_bag_forward_only"}, embeddingBag);
+  rule({"index_select"}, indexSelect);
+  rule({"gather"}, gather);
+  rule({"take"}, "_, ... -> ...");
+  rule({"bucketize.Tensor"}, "..., _ -> ...");
+  rule({"isin.Tensor_Tensor", "isin.Tensor_Scalar"}, "... -> ...");
+  rule({"searchsorted.Tensor"},
+       [](Rule& r) { r.einsum(r.dims(0) == 1 ? "_, ..., _ -> ..." : "... _, ... n, ... _ -> ... n"); });
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(aten, TESTING_ONLY_GenericWrapper, m) {
+  m.impl("tensor_split.tensor_indices_or_sections", splitAtIndices);
+}
+
+}  // namespace shardwright

@@ -1,0 +1,258 @@
+// Layer, RMS, group and batch normalisation. Along a split dim, ranks exchange statistics instead of data.
+#include <ATen/ops/empty.h>
+#include <ATen/ops/native_batch_norm.h>
+#include <ATen/ops/native_batch_norm_backward.h>
+#include <ATen/ops/stack.h>
+#include "ops/statistics.h"
+
+namespace shardwright {
+namespace {
+
+// Which dims of a piece the statistics span: those that share one weight, and those that the weight spans
+// too.
+struct Span {
+  Dims dims;
+  Shape shared, weighted;
+
+  Shape positions() const {
+    Shape all = weighted;
+    all.insert(all.end(), shared.begin(), shared.end());
+    return all;
+  }
+  double count(const Local& local, const Tensor& piece) const {
+    int64_t total = globalCount(local, pick(dims, positions()));
+    for (const int64_t d : positions()) total *= dims[d].factor < 0 ? piece.size(d) : 1;
+    return static_cast<double>(total);
+  }
+};
+
+struct Normalised {
+  Tensor output, mean, variance, inverseDeviation;
+};
+
+// The weight and the bias, where defined, broadcast against the piece.
+Normalised normalise(const Local& local, const Span& span, const Tensor& piece, const Tensor& weight,
+                     const Tensor& bias) {
+  const Shape positions = span.positions();
+  const Moments moments = momentsAcross(local, pick(span.dims, positions), piece, positions);
+  const Tensor variance = moments.squares.div(span.count(local, piece));
+  const Tensor inverse = variance.add(local.real("eps")).rsqrt_();
+  const Tensor output = piece.sub(moments.mean);
+  if (weight.defined() && !span.shared.empty()) {
+    output.mul_(inverse.mul(weight));
+  } else {
+    output.mul_(inverse);
+    if (weight.defined()) output.mul_(weight);
+  }
+  if (bias.defined()) output.add_(bias);
+  return {output.to(piece.dtype()), moments.mean, variance, inverse};
+}
+
+// The gradients of the input, the weight and the bias. The last two are yet to be summed over the batch.
+std::array<Tensor, 3> differentiate(const Local& local, const Span& span, const Tensor& gradient,
+                                    const Tensor& piece, const Tensor& weight, const Tensor& mean,
+                                    const Tensor& inverse) {
+  const Tensor incoming = widened(gradient), scale = widened(inverse);
+  const Tensor unit = widened(piece).sub(mean).mul_(scale);
+  const Tensor sums =
+      sumAcross(local, pick(span.dims, span.shared),
+                at::stack({sumOver(incoming.mul(unit), span.shared), sumOver(incoming, span.shared)}));
+  if (!local.wants(0)) return {Tensor(), sums[0], sums[1]};
+  const auto total = [&](const Tensor& sum) {
+    return sumOver(weight.defined() ? sum.mul(weight) : sum, span.weighted);
+  };
+  const Tensor means =
+      sumAcross(local, pick(span.dims, span.weighted), at::stack({total(sums[0]), total(sums[1])}))
+          .mul(scale.div(-span.count(local, piece)));
+  unit.mul_(means[0]).add_(means[1]).addcmul_(incoming, weight.defined() ? scale.mul(weight) : scale);
+  return {unit.to(piece.dtype()), sums[0], sums[1]};
+}
+
+// Statistics are float32 beside half-precision data on a GPU, and wherever the weight is.
+at::ScalarType statisticsType(const Call& call) {
+  const Tensor input = call.tensor("input");
+  for (const char* name : {"weight", "bias", "running_mean"})
+    if (call.given(name) && call.tensor(name).dtype() != input.dtype())
+      return call.tensor(name).scalar_type();
+  return input.is_cpu() || !at::isReducedFloatingType(input.scalar_type()) ? input.scalar_type() : at::kFloat;
+}
+
+Stack gradients(const Local& local, const std::array<Tensor, 3>& raw, const Shape& batch,
+                at::IntArrayRef shape) {
+  Stack results{raw[0].defined() ? raw[0].reshape(local.tensor("input").sizes()) : Tensor()};
+  const Tensor like = local.tensor(local.given("weight") ? "weight" : local.given("bias") ? "bias" : "input");
+  for (size_t k = 1; k < 3; ++k)
+    results.emplace_back(local.wants(k) ? sumOver(raw[k], batch).reshape(shape).to(like.dtype()) : Tensor());
+  return results;
+}
+
+void layerNorm(Rule& r) {
+  const bool backward = r.call().given("grad_out");
+  const int64_t count = r.dims("input"), first = count - std::ssize(r.call().ints("normalized_shape"));
+  if (!r.require(first >= 0 && r.call().tensor("input").numel() > 0)) return;
+  const bool rms = baseName(r.call().op).starts_with("_fused_rms");
+  const Dims batch = r.factors(first, backward ? Kind::Sum : Kind::Free);
+  const Dims inner = rms ? Dims(count - first) : r.factors(count - first, Kind::Exchange),
+             dims = batch + inner;
+  r.in("input", dims)
+      .in("grad_out", dims)
+      .in("weight", inner)
+      .in("bias", inner)
+      .in("mean", batch)
+      .in("rstd", batch);
+  r.sizes("normalized_shape", inner).out(dims).out(backward ? inner : batch);
+  r.onPieces = [=, line = Span{dims, {}, span(first, count)}](const Local& local) -> Stack {
+    const Tensor input = local.tensor("input"), weight = local.tensor("weight");
+    if (backward) {
+      const auto raw = differentiate(local, line, local.tensor("grad_out"), input, weight,
+                                     local.tensor("mean"), local.tensor("rstd"));
+      return gradients(local, raw, span(0, first), input.sizes().slice(first));
+    }
+    const Normalised n = normalise(local, line, input, weight, local.tensor("bias"));
+    return {n.output, n.mean.to(statisticsType(local)), n.inverseDeviation.to(statisticsType(local))};
+  };
+}
+
+Tensor perChannel(const Call& call, Arg arg, int64_t dims) {
+  return call.given(arg) ? alongDim(call.tensor(arg), 1, dims) : Tensor();
+}
+
+Stack batchNormOnPieces(const Local& local, const Span& line) {
+  const Tensor input = local.tensor("input");
+  const Normalised n = normalise(local, line, input, perChannel(local, "weight", input.dim()),
+                                 perChannel(local, "bias", input.dim()));
+  const double count = line.count(local, input), momentum = local.real("momentum");
+  const auto update = [&](Arg arg, const Tensor& value) {
+    if (local.given(arg)) local.tensor(arg).mul_(1 - momentum).add_(value.view(-1), momentum);
+  };
+  update("running_mean", n.mean);
+  update("running_var", n.variance.mul(count / (count - 1)));
+  return {n.output, n.mean.view(-1).to(statisticsType(local)),
+          n.inverseDeviation.view(-1).to(statisticsType(local))};
+}
+
+void batchNorm(Rule& r) {
+  const bool backward = r.call().given("grad_out"),
+             training = r.call().flag("training") || r.call().flag("train");
+  const int64_t count = r.dims("input");
+  if (!r.require(count >= 2 && r.call().tensor("input").numel() > 0)) return;
+  const Dims dims = factorsOf(r, "input", training ? Kind::Exchange : backward ? Kind::Sum : Kind::Free);
+  const Dims channel{dims[1]};
+  r.setKind(dims[1], Kind::Free);
+  for (const char* name : {"weight", "bias", "running_mean", "running_var", "save_mean", "save_invstd"})
+    if (r.call().given(name) && r.call().tensor(name).numel() > 0) r.in(name, channel);
+  if (!training) r.untouched("running_mean").untouched("running_var");
+  r.in("grad_out", dims).out(dims).out(channel, !backward);
+  r.onPieces = [=, line = Span{dims, otherDims({1}, count), {}}](const Local& local) {
+    if (!backward) return batchNormOnPieces(local, line);
+    const auto raw = differentiate(local, line, local.tensor("grad_out"), local.tensor("input"),
+                                   perChannel(local, "weight", count), perChannel(local, "save_mean", count),
+                                   perChannel(local, "save_invstd", count));
+    return gradients(local, raw, {}, {-1});
+  };
+}
+
+// Works on [batch, group, channel of the group, space...].
+Stack groupNormOnPieces(const Local& local, const Dims& dims, bool backward) {
+  const Tensor input = local.tensor("input");
+  const int64_t width = dims[1].inner, groups = input.size(1) / width, count = input.dim() + 1;
+  const auto grouped = [&](const Tensor& tensor) { return tensor.unflatten(1, {groups, width}); };
+  const auto parameter = [&](Arg arg) {
+    return local.given(arg) ? grouped(perChannel(local, arg, count - 1)) : Tensor();
+  };
+  const Span line{Dims{dims[0], dims[1], Dim{}} + pick(dims, span(2, count - 1)), span(3, count), {2}};
+  if (!backward) {
+    const Normalised n = normalise(local, line, grouped(input), parameter("weight"), parameter("bias"));
+    const auto saved = [&](const Tensor& statistic) {
+      return statistic.view({input.size(0), groups})
+          .to(input.is_cpu() ? statisticsType(local) : input.scalar_type());
+    };
+    return {n.output.flatten(1, 2), saved(n.mean), saved(n.inverseDeviation)};
+  }
+  Shape shape(count, 1);
+  shape[0] = input.size(0);
+  shape[1] = groups;
+  const auto raw =
+      differentiate(local, line, grouped(local.tensor("grad_out")), grouped(input), parameter("weight"),
+                    local.tensor("mean").reshape(shape), local.tensor("rstd").reshape(shape));
+  return gradients(local, raw, {0}, {input.size(1)});
+}
+
+// The operator is told the size of its space, so it cannot be probed on a smaller one.
+Stack groupNormAcross(const Local& local, const Dims& dims, bool backward) {
+  const Tensor input = local.tensor("input");
+  Local pieces = local;
+  for (IValue& value : pieces.args) mapTensors(value, pieceOf);
+  Stack results = groupNormOnPieces(pieces, dims, backward);
+  const Shape small = backward ? Shape{input.size(1)} : Shape{input.size(0), local.integer("group")};
+  for (size_t k = 0; k < results.size(); ++k)
+    mapTensors(results[k], [&](const Tensor& piece) {
+      return wrap(piece, local.layout(k, k == 0 ? input.sizes().vec() : small), input.strides());
+    });
+  return results;
+}
+
+void groupNorm(Rule& r) {
+  const bool backward = r.call().given("grad_out");
+  const Shape shape = r.shape("input");
+  const int64_t groups = r.call().integer("group");
+  if (!r.require(shape.size() >= 2 && groups > 0 && product(shape) > 0 &&
+                 product(shape, 2) == r.call().integer("HxW")))
+    return;
+  const Dim batch = r.factor(backward ? Kind::Sum : Kind::Free), group = r.factor(),
+            channel = group.times(shape[1] / groups);
+  const Dims dims = Dims{batch, channel} + r.factors(std::ssize(shape) - 2, Kind::Exchange);
+  r.in("input", dims).in("grad_out", dims).in("weight", {channel}).in("bias", {channel});
+  r.in("mean", {batch, group})
+      .in("rstd", {batch, group})
+      .sizes("N", {batch})
+      .sizes("C", {channel})
+      .sizes("group", {group});
+  r.out(dims).out(backward ? Dims{channel} : Dims{batch, group}).needsTrueSizes = true;
+  r.across = [=](const Local& local) { return groupNormAcross(local, dims, backward); };
+}
+
+std::optional<Tensor> optional(const Call& call, Arg arg) {
+  return call.given(arg) ? std::optional(call.tensor(arg)) : std::nullopt;
+}
+
+// The variants for cuDNN and for graphs add a scratch tensor, which only their own backward would read.
+std::optional<Stack> asNativeBatchNorm(const Call& call) {
+  const std::string name = baseName(call.op);
+  const bool training = call.flag("training") || name == "_batch_norm_with_update";
+  const auto [output, mean, inverse] = at::native_batch_norm(
+      call.tensor("input"), optional(call, "weight"), optional(call, "bias"), optional(call, "running_mean"),
+      optional(call, "running_var"), training, call.real("momentum", call.real("exponential_average_factor")),
+      call.real("eps", call.real("epsilon")));
+  Stack results{output, mean, inverse, at::empty({0}, output.options().dtype(at::kByte))};
+  results.resize(call.op.schema().returns().size());
+  return results;
+}
+
+std::optional<Stack> asNativeBatchNormBackward(const Call& call) {
+  const bool cudnn = call.given("grad_output");
+  const std::array<bool, 3> wanted{cudnn || call.wants(0), cudnn || call.wants(1), cudnn || call.wants(2)};
+  const auto [input, weight, bias] = at::native_batch_norm_backward(
+      call.tensor(cudnn ? "grad_output" : "grad_out"), call.tensor("input"), optional(call, "weight"),
+      optional(call, "running_mean"), optional(call, "running_var"), optional(call, "save_mean"),
+      optional(call, "save_var"), cudnn || call.flag("update"), call.real("eps", call.real("epsilon")),
+      wanted);
+  return Stack{input, weight, bias};
+}
+
+SHARDWRIGHT_RULES(normalization) {
+  rule({"native_layer_norm", "native_layer_norm_backward", "_fused_rms_norm", "_fused_rms_norm_backward"},
+       layerNorm);
+  rule({"native_group_norm", "native_group_norm_backward"}, groupNorm);
+  rule({"native_batch_norm", "native_batch_norm_backward", "_native_batch_norm_legit",
+        "_native_batch_norm_legit_no_training"},
+       batchNorm);
+  kernel({"cudnn_batch_norm", "_batch_norm_with_update", "_batch_norm_no_update"}, asNativeBatchNorm)
+      .evenIfWhole();
+  kernel({"cudnn_batch_norm_backward", "batch_norm_backward"}, asNativeBatchNormBackward).evenIfWhole();
+  rule({"_weight_norm_interface", "_weight_norm_interface_backward", "renorm"},
+       [](Rule& r) { keepOtherDims(r, otherDims({r.call().dim("dim", r.dims(0))}, r.dims(0))); });
+}
+
+}  // namespace
+}  // namespace shardwright

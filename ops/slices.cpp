@@ -1,0 +1,165 @@
+// Views of a part of a tensor, their gradients, and the operators that overwrite such a part.
+#include <ATen/ops/zeros.h>
+#include "ops/support.h"
+#include "plugin/tensor/gradient.h"
+
+namespace shardwright {
+namespace {
+
+struct Part {
+  LayoutPtr layout;
+  LocalView local;
+};
+
+// With a step above 1, each rank must hold one range of the dim.
+Part partOf(const LayoutPtr& from, int64_t dim, int64_t start, int64_t length, int64_t step = 1) {
+  LayoutPtr layout =
+      from->resized(dim, length, [&](const Split& split) { return split.slice(start, length, step); });
+  const int64_t count = layout->localShape()[dim];
+  const int64_t first =
+      count == 0 ? 0 : from->indices(dim).countBelow(start + step * layout->indices(dim).hull().begin);
+  const int64_t end = count == 0 ? 0 : first + step * (count - 1) + 1;
+  return {std::move(layout), [=](const Tensor& piece) { return piece.slice(dim, first, end, step); }};
+}
+
+int64_t startOf(const Call& call, int64_t size) {
+  const int64_t start = call.given("start") ? call.integer("start") : 0;
+  return std::clamp<int64_t>(start < 0 ? start + size : start, 0, size);
+}
+
+LayoutPtr withoutDim(const LayoutPtr& layout, int64_t dim, const Shape& shape) {
+  Shape where = span(0, layout->dims());
+  for (int64_t d = dim; d < layout->dims(); ++d) --where[d];
+  return layout->remapped(shape, where);
+}
+
+void slice(ViewRule& v) {
+  const int64_t dim = v.call.dim("dim", v.source->dims()), length = v.outputs[0].shape[dim];
+  const int64_t step = length > 1 ? v.call.integer("step") : 1;
+  LayoutPtr from = v.source;
+  if (step > 1 && from->splits(dim)) {
+    if (!from->isContiguousAlong(dim)) from = from->chunkedAlong(dim);
+    v.moveTo(from);
+    v.irregular = true;
+  }
+  const Part part = partOf(from, dim, startOf(v.call, from->shape()[dim]), length, step);
+  v.set(0, part.layout, part.local);
+}
+
+void split(ViewRule& v) {
+  const int64_t dim = v.call.dim("dim", v.source->dims());
+  int64_t start = 0;
+  for (size_t k = 0; k < v.outputs.size(); ++k) {
+    const Part part = partOf(v.source, dim, start, v.outputs[k].shape[dim]);
+    start += v.outputs[k].shape[dim];
+    v.set(k, part.layout, part.local);
+  }
+}
+
+// One index of a split dim has one owner, who sends it to the others.
+void select(ViewRule& v) {
+  const int64_t dim = v.call.dim("dim", v.source->dims());
+  if (!v.source->splits(dim)) return v.set(0, withoutDim(v.source, dim, v.outputs[0].shape), v.same());
+  const Part row = partOf(v.source, dim, floorMod(v.call.integer("index"), v.source->shape()[dim]), 1);
+  v.narrow = row.local;
+  v.narrowed = row.layout;
+  const LayoutPtr everywhere = row.layout->wholeAlong(dim);
+  v.moveTo(everywhere);
+  v.set(0, withoutDim(everywhere, dim, v.outputs[0].shape),
+        [dim](const Tensor& copy) { return copy.squeeze(dim); });
+}
+
+void unbind(ViewRule& v) {
+  const int64_t dim = v.call.dim("dim", v.source->dims());
+  const LayoutPtr from = v.source->wholeAlong(dim);
+  v.moveTo(from);
+  for (int64_t k = 0; k < std::ssize(v.outputs); ++k)
+    v.set(k, withoutDim(from, dim, v.outputs[k].shape),
+          [=](const Tensor& piece) { return piece.select(dim, k); });
+}
+
+void diagonal(ViewRule& v) {
+  const int64_t dims = v.source->dims(), first = v.call.dim("dim1", dims), second = v.call.dim("dim2", dims);
+  const LayoutPtr from = v.source->wholeAlong(first)->wholeAlong(second);
+  Shape where = span(0, dims);
+  for (int64_t& d : where) d -= static_cast<int64_t>(d > first) + static_cast<int64_t>(d > second);
+  v.moveTo(from);
+  v.irregular = from->hasSplit();
+  v.set(0, from->remapped(v.outputs[0].shape, where), v.same());
+}
+
+// Zeros of the input's shape, laid out so that the gradient lands in its slice without moving if it can.
+Tensor spreadOut(const Tensor& gradient, const Shape& shape, int64_t dim, int64_t start, int64_t step,
+                 const Mesh& mesh) {
+  const LayoutPtr hint = gradientHint();
+  const bool hinted = hint && hint->shape() == shape && &hint->mesh() == &mesh;
+  Placements placements = pieceOn(gradient, mesh).layout->placements();
+  for (int a = 0; a < mesh.rank(); ++a) {
+    Placement& own = placements[a];
+    if (hinted && (*hint)[a].isSplit() && (own.isWhole() || (own.dim == dim && (*hint)[a].dim == dim))) {
+      own = (*hint)[a];
+    } else if (own.dim == dim) {
+      own.split =
+          gradient.size(dim) == 0
+              ? Split::chunk(shape[dim], mesh.axes[a].size)
+              : own.split.pulledBack(shape[dim], [=](int64_t i) { return floorDiv(i - start, step); });
+    }
+  }
+  const LayoutPtr layout = Layout::make(mesh, shape, std::move(placements));
+  return wrap(at::zeros(layout->localShape(), gradient.options()), layout);
+}
+
+std::optional<Stack> sliceBackward(const Call& call) {
+  const Shape shape = call.ints("input_sizes");
+  const int64_t dim = call.dim("dim", std::ssize(shape));
+  const bool selects = call.given("index");
+  const Tensor gradient = selects ? call.tensor(0).unsqueeze(dim) : call.tensor(0);
+  int64_t start = selects ? call.integer("index") : startOf(call, shape[dim]);
+  if (start < 0) start += shape[dim];
+  const int64_t step = selects ? 1 : call.integer("step"), end = selects ? start + 1 : call.integer("end");
+  Shape expected = shape;
+  expected[dim] = gradient.size(dim);
+  if (gradient.sizes() != at::IntArrayRef(expected) || step <= 0 || (selects && start >= shape[dim]))
+    return std::nullopt;
+  const Tensor result = spreadOut(gradient, shape, dim, start, step, meshOf(call));
+  result.slice(dim, start, end, step).copy_(gradient);
+  return Stack{result};
+}
+
+// slice_scatter and its kin take the arguments of the view after their two tensors.
+Kernel overwrite(const char* viewName, const char* overload) {
+  return [=](const Call& call) -> std::optional<Stack> {
+    const Tensor self = call.tensor(0), source = call.tensor(1);
+    const Tensor result = (isSharded(self) ? self : wrapWhole(self, meshOf(call))).clone();
+    Call viewing{c10::Dispatcher::singleton().findSchemaOrThrow(viewName, overload),
+                 Stack(call.args.begin() + 1, call.args.end())};
+    const Tensor part = viewing.with(0, result).result();
+    TORCH_CHECK(part.sizes() == source.sizes(),
+                "expected src to have a size equal to the slice of self. src size = ", source.sizes(),
+                ", slice size = ", part.sizes());
+    part.copy_(source);
+    return Stack{result};
+  };
+}
+
+SHARDWRIGHT_RULES(slices) {
+  view({"slice"}, slice).remembersLayout();
+  view({"select"}, select).remembersLayout();
+  view({"split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes"}, split);
+  view({"unbind"}, unbind);
+  view({"diagonal"}, diagonal);
+
+  kernel({"slice_backward", "select_backward"}, sliceBackward).usesHint();
+  rule({"diagonal_backward"}, [](Rule& r) {
+    const int64_t count = std::ssize(r.call().ints("input_sizes"));
+    const Shape ends{r.call().dim("dim1", count), r.call().dim("dim2", count)};
+    const Dims dims = wholeAt(r.factors(count), ends);
+    r.in(0, pick(dims, otherDims(ends, count))).sizes("input_sizes", dims).out(dims).linear(0);
+  });
+  kernel({"slice_scatter"}, overwrite("aten::slice", "Tensor"));
+  kernel({"select_scatter"}, overwrite("aten::select", "int"));
+  kernel({"diagonal_scatter"}, overwrite("aten::diagonal", ""));
+}
+
+}  // namespace
+}  // namespace shardwright
