@@ -78,7 +78,9 @@ def _check_launches(graph_type: Any) -> None:
 
     @functools.wraps(replay)
     def checking_replay(graph: Any) -> None:
-        if graph in launched and (unfreed := _library().shardwright_allocator_unfreed(captures.get(graph, 0))):
+        if graph in launched and (
+            unfreed := _library().shardwright_allocator_unfreed(captures.get(graph, 0))
+        ):
             raise RuntimeError(
                 f"[shardwright.allocator] this graph leaves {unfreed} allocation(s) unfreed, and with "
                 "auto_free_on_launch=False it cannot be launched again. Delete its tensors before the capture "

@@ -20,3 +20,26 @@ if(SHARDWRIGHT_THREAD_SANITIZER)
 else()
   message(WARNING "ThreadSanitizer does not run here, so allocator_threads_test is built without it.")
 endif()
+
+# The simulated runtime has the signatures of CUDA 13.
+if(NOT TARGET shardwright_allocator OR CUDAToolkit_VERSION VERSION_LESS 13)
+  return()
+endif()
+
+# Named as the driver is, since PyTorch opens that by name. Its runtime functions come before cudart's.
+add_library(simulated_cuda SHARED simulated_cuda/driver.cpp simulated_cuda/machine.cpp simulated_cuda/runtime.cpp)
+target_link_libraries(simulated_cuda PRIVATE shardwright_allocator_simulation ${CMAKE_DL_LIBS} PUBLIC CUDA::toolkit)
+target_compile_options(simulated_cuda PRIVATE -O1)  # the benchmark times it too
+set(folder ${CMAKE_CURRENT_BINARY_DIR}/simulated_cuda)
+set_target_properties(simulated_cuda PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY ${folder})
+file(MAKE_DIRECTORY ${folder})
+file(CREATE_LINK libcuda.so.1 ${folder}/libnvidia-ml.so.1 SYMBOLIC)
+install(TARGETS simulated_cuda DESTINATION shardwright/simulated_cuda)
+
+shardwright_gtest(
+  allocator_binding_test
+  SOURCES binding_test.cpp ${PROJECT_SOURCE_DIR}/allocator/cuda/descriptors.cpp
+  LIBRARIES simulated_cuda shardwright_allocator shardwright_allocator_simulation torch::c10_cuda CUDA::cudart)
+add_test(NAME allocator_binding_test_async COMMAND allocator_binding_test --gtest_brief=1)
+set_tests_properties(allocator_binding_test PROPERTIES ENVIRONMENT SHARDWRIGHT_ALLOCATOR=caching)
+set_tests_properties(allocator_binding_test_async PROPERTIES ENVIRONMENT SHARDWRIGHT_ALLOCATOR=async,ipc=true TIMEOUT 600)

@@ -65,7 +65,7 @@ void exercise(Rig& rig, const std::function<void(const std::function<void()>&)>&
 TEST(Failures, EachDriverCallFailsInTurn) {
   std::set<std::string> failed;
   for (const char* options : {"caching", "caching,stitch=false", "caching,virtual_memory=false", "async"}) {
-    for (int victim = 0, calls = 1; victim < calls; victim++) {
+    for (int victim = 0, calls = 0; victim <= calls; victim++) {
       SCOPED_TRACE(testing::Message() << options << ", call " << victim);
       Rig rig(options);
       calls = 0;
