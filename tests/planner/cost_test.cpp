@@ -1,0 +1,184 @@
+// The accurate cost model: what each strategy saves and what it costs.
+
+#include <algorithm>
+
+#include "planner/accurate/accurate_model.h"
+#include "planner/accurate/pipeline_cost.h"
+#include "tests/planner/support.h"
+
+namespace shardwright::planner {
+namespace {
+
+constexpr int kLayers = 32;
+
+Plan uniform(Strategy strategy, Frame frame) {
+  Plan plan{strategy.ranks() * frame.stages, frame, std::vector(frame.chunks(), kLayers / frame.chunks()),
+            strategy, std::vector(kLayers, strategy)};
+  plan.embedding.recompute = Recompute::kNone;
+  return plan;
+}
+
+Estimate price(const Plan& plan, const Transformer& shape = gpt(kLayers)) {
+  return estimatePlan(deriveModel(shape), preset("A100", ""), plan);
+}
+
+double bytesOf(Memory part, Strategy strategy, Frame frame = {8, 1}) {
+  return price(uniform(strategy, frame)).stages[0][part];
+}
+
+TEST(Cost, StatesTakeSixteenBytesAndShrinkUnderZero) {
+  const double parameters = deriveModel(gpt(kLayers)).parameters();
+  EXPECT_DOUBLE_EQ(parameters, kLayers * (12.0 * 4096 + 2) * 4096 + (2 * 32000 + 1) * 4096.0);
+  const auto perParameter = [&](Strategy s, Frame f = {8, 1}) {
+    return bytesOf(Memory::kStates, s, f) / parameters;
+  };
+  EXPECT_DOUBLE_EQ(perParameter({.data = 8}), 16);
+  EXPECT_DOUBLE_EQ(perParameter({.data = 8, .sharding = Sharding::kZero2}), 2 + 14.0 / 8);
+  EXPECT_DOUBLE_EQ(perParameter({.data = 8, .sharding = Sharding::kZero2}, {16, 2}), 4 + 12.0 / 8);
+  EXPECT_DOUBLE_EQ(perParameter({.data = 8, .sharding = Sharding::kZero3}), 2);
+  EXPECT_DOUBLE_EQ(perParameter({.tensor = 8}), 2);
+}
+
+// Korthikanti et al. count s b h (34 + 5 a s / h) bytes, of which tensor parallelism leaves 10 s b h whole.
+TEST(Cost, ActivationsFollowThePublishedCount) {
+  Transformer shape = gpt(1);
+  shape.fusedAttention = false;
+  shape.dropout = true;
+  const Hardware hardware = preset("A100", "");
+  const auto kept = [&](Strategy s) {
+    return layerCost(deriveModel(shape).types[0], s, {hardware, Precision::kBf16, 1, false}).activations /
+           (2048 * 4096);
+  };
+  const double scores = 5.0 * 32 * 2048 / 4096;
+  EXPECT_DOUBLE_EQ(kept({}), 34 + scores);
+  EXPECT_DOUBLE_EQ(kept({.tensor = 8}), 10 + (24 + scores) / 8);
+  EXPECT_DOUBLE_EQ(kept({.tensor = 8, .sequenceParallel = true, .recompute = Recompute::kSelective}),
+                   34.0 / 8);
+  EXPECT_DOUBLE_EQ(kept({.context = 4}), (34 + scores) / 4);
+  EXPECT_DOUBLE_EQ(kept({.recompute = Recompute::kFull}), 2);
+}
+
+TEST(Cost, RecomputationAddsOneForwardPass) {
+  const Seconds time = price(uniform({.recompute = Recompute::kFull}, {1, 1})).time;
+  EXPECT_NEAR(time[Time::kRecompute] / time[Time::kCompute], 1.0 / 3, 0.03);
+}
+
+TEST(Cost, RefusesABatchThatDataRanksCannotShare) {
+  EXPECT_REFUSED(price(uniform({.data = 8}, {120, 8})), "micro-batch of 15 samples over 8");
+}
+
+// Plays a GPipe schedule out, slot by slot.
+double simulated(const std::vector<double>& stageSeconds, int microBatches) {
+  std::vector<double> freeAt(stageSeconds.size());
+  for (int batch = 0; batch < microBatches; ++batch) {
+    double ready = 0;
+    for (size_t stage = 0; stage < freeAt.size(); ++stage)
+      ready = freeAt[stage] = std::max(ready, freeAt[stage]) + stageSeconds[stage];
+  }
+  return freeAt.back();
+}
+
+TEST(Cost, TheSlowestStageSetsThePaceWhereverItIs) {
+  for (const std::vector<int>& division :
+       {std::vector{8, 8, 8, 8}, {2, 14, 14, 2}, {20, 4, 4, 4}, {1, 1, 1, 29}}) {
+    Plan plan = uniform({}, {32, 32, 4, 1, Schedule::kGPipe});
+    plan.division = division;
+    const Estimate estimate = price(plan);
+    std::vector<double> seconds(4);
+    for (const Item& item : estimate.items) seconds[item.stage] += item.microBatchSeconds;
+    EXPECT_NEAR(estimate.time.total() / simulated(seconds, 32), 1.01, 0.01);  // and the optimizer
+  }
+}
+
+TEST(Cost, InterleavingShrinksTheBubbleAndSendsMore) {
+  Transformer shape = gpt(kLayers);
+  shape.vocabulary = 8;
+  const Seconds plain = price(uniform({}, {8, 8, 4}), shape).time;
+  const Seconds woven = price(uniform({}, {8, 8, 4, 4, Schedule::kInterleaved}), shape).time;
+  EXPECT_NEAR(plain[Time::kBubble] / plain[Time::kCompute], 3.0 / 8, 0.01);
+  EXPECT_NEAR(woven[Time::kBubble] / woven[Time::kCompute], 3.0 / 8 / 4, 0.01);
+  EXPECT_GT(woven[Time::kTransfer], 4 * plain[Time::kTransfer]);
+}
+
+TEST(Cost, GPipeHoldsEveryMicroBatchAndOneFOneBOnePerLaterStage) {
+  const auto held = [](Schedule schedule) {
+    return price(uniform({}, {16, 16, 4, 1, schedule})).stages[1][Memory::kActivations];
+  };
+  EXPECT_DOUBLE_EQ(held(Schedule::kGPipe) / held(Schedule::kOneFOneB), 16.0 / 3);
+}
+
+TEST(Cost, UlyssesRanksSumGradientsAndCanShard) {
+  EXPECT_GT(price(uniform({.ulysses = 8}, {8, 1})).time[Time::kData], 0);
+  EXPECT_DOUBLE_EQ(bytesOf(Memory::kStates, {.ulysses = 8, .sharding = Sharding::kZero2}),
+                   bytesOf(Memory::kStates, {.data = 8, .sharding = Sharding::kZero2}));
+}
+
+TEST(Cost, GradientsAreSummedOncePerStepButZero3GathersForEachMicroBatch) {
+  const auto growth = [](Sharding sharding) {
+    const auto seconds = [&](Frame frame) {
+      return price(uniform({.data = 8, .sharding = sharding}, frame)).time[Time::kData];
+    };
+    return seconds({32, 4}) / seconds({8, 1});
+  };
+  EXPECT_DOUBLE_EQ(growth(Sharding::kNone), 1);
+  EXPECT_DOUBLE_EQ(growth(Sharding::kZero3), 4);
+}
+
+TEST(Cost, EachChangeOfLayoutIsChargedOnce) {
+  Plan plan = uniform({.data = 8}, {8, 1});
+  EXPECT_EQ(price(plan).time[Time::kReshard], 0);
+  plan.layers[4] = plan.layers[5] = {.data = 2, .tensor = 4};
+  const double oneIsland = price(plan).time[Time::kReshard];
+  EXPECT_GT(oneIsland, 0);
+  std::swap(plan.layers[5], plan.layers[9]);
+  EXPECT_DOUBLE_EQ(price(plan).time[Time::kReshard], 2 * oneIsland);
+}
+
+TEST(Cost, AStageInsideOneNodeUsesItsFastLinks) {
+  const auto once = [](int stages) {
+    return price(uniform({.data = 2, .tensor = 4}, {8, 2, stages})).items.back().onceSeconds;
+  };
+  EXPECT_DOUBLE_EQ(once(2), once(1));
+}
+
+TEST(Cost, TheEmbeddingPaysForItsGradientsAndOptimizer) {
+  const double alone = price(uniform({}, {1, 1})).items[0].onceSeconds;
+  EXPECT_GT(alone, 0);
+  EXPECT_GT(price(uniform({.data = 64}, {64, 1})).items[0].onceSeconds, 1.5 * alone);
+}
+
+TEST(Hardware, CollectivesFollowTheRingAndSlowDownAcrossNodes) {
+  Hardware h = preset("H100", "");
+  h.inside = {0, 100};
+  h.between = {0, 5};
+  EXPECT_DOUBLE_EQ(h.seconds(Collective::kAllReduce, {4, 1}, 1000), 15);
+  EXPECT_DOUBLE_EQ(h.seconds(Collective::kAllGather, {4, 2}, 1000), 7.5);
+  EXPECT_DOUBLE_EQ(h.seconds(Collective::kAllGather, {4, 8}, 1000), 150);
+  EXPECT_DOUBLE_EQ(h.seconds(Collective::kAllGather, {16, 1}, 1600), 1500.0 / 8 / 5);
+  EXPECT_EQ(h.seconds(Collective::kAllReduce, {1, 1}, 1000), 0);
+}
+
+TEST(Hardware, ACurveFollowsItsSamplesAndItsFitBeyondThem) {
+  const Curve curve{.samples = {{10, 3}, {20, 9}, {40, 10}}, .fit = {2, 0.2}};
+  EXPECT_DOUBLE_EQ(curve.seconds(15), 6);
+  EXPECT_DOUBLE_EQ(curve.seconds(90), 20);
+  EXPECT_DOUBLE_EQ(curve.seconds(5), 2.25);
+}
+
+TEST(Fit, RecoversLatencyAndBandwidthThroughNoise) {
+  for (unsigned seed = 0; seed < 50; ++seed) {
+    Dice dice(seed);
+    const Line truth{dice.scale(1e-5, 1e-3), 1 / dice.scale(1e9, 1e11)};
+    std::vector<Point> points;
+    for (int power = 10; power <= 32; ++power)
+      points.push_back({std::exp2(power), truth(std::exp2(power)) * dice.scale(0.95, 1.05)});
+    const Line fit = fitCost(points);
+    EXPECT_NEAR(fit.intercept / truth.intercept, 1, 0.06);
+    EXPECT_NEAR(fit.slope / truth.slope, 1, 0.06);
+  }
+  EXPECT_GT(fitCost(std::vector<Point>{{1, 5}, {2, 4}}).slope, 0);
+  EXPECT_NEAR(fitParabolaAt(std::vector<Point>{{1, 2}, {2, 5}, {4, 17}}, 10), 101, 1e-9);
+}
+
+}  // namespace
+}  // namespace shardwright::planner

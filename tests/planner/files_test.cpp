@@ -1,0 +1,134 @@
+// What the planner reads and writes: sizes, JSON, plans, profiles and configs.
+
+#include "planner/hardware/hardware_file.h"
+#include "planner/model/model_file.h"
+#include "planner/plan_file.h"
+#include "tests/planner/support.h"
+
+namespace shardwright::planner {
+namespace {
+
+Json parsed(std::string_view text) { return Json::parse(text, "in.json"); }
+Json reread(const Json& json) { return parsed(json.dump()); }
+
+TEST(Sizes, ReadAsPeopleWriteThem) {
+  for (const char* text : {"24GB", "24 GiB", "24g", " 24gb\r\n", "24576M", "2.4e1G"})
+    EXPECT_EQ(parseBytes(text, "--memory"), 24 * kGiB) << text;
+  for (const char* text : {"", "24", "GB", "-1g", "0g", "24 gigs", "1,5g", "1e99g", "nan g"})
+    EXPECT_REFUSED(parseBytes(text, "--memory"), "--memory is '");
+}
+
+TEST(Sizes, RoundedUpNeverReadBackAsLess) {
+  Dice dice(1);
+  for (int i = 0; i < 20000; ++i) {
+    const auto bytes = static_cast<int64_t>(dice.scale(1, 1e15)) + dice.between(0, 2);
+    const int64_t back = parseBytes(formatBytesUp(bytes), "");
+    ASSERT_TRUE(back >= bytes && back <= bytes + bytes / 99) << bytes;
+  }
+}
+
+TEST(Json, ErrorsNameTheFileAndTheKey) {
+  const Json json = parsed(R"({"Link": {"rates": [1, -2]}})");
+  EXPECT_REFUSED(json.at("link").at("latency"), "in.json: key 'Link.latency' is missing");
+  EXPECT_REFUSED(json.at("link").at("rates").items()[1].positive(), "key 'Link.rates[1]' is -2");
+  EXPECT_REFUSED(parsed(R"({"a": 1, "b": })"), "in.json: broken JSON after key 'b'");
+  EXPECT_REFUSED(parsed(R"({"a": 1, "a": 2})"), "'a' appears twice");
+  EXPECT_REFUSED(parsed(std::string(100000, '[')), "deeper than 64");
+}
+
+TEST(Json, WritesBackWhatItRead) {
+  const std::string text = R"({"a": [1, 1.0, 1e-05, true, null, "\"\n"]})";
+  EXPECT_EQ(parsed(text).dump(), "{\n  " + text.substr(1, text.size() - 2) + "\n}\n");
+}
+
+Plan randomPlan(Dice& dice, bool forGalvatron) {
+  const int stages = dice.between(1, 3);
+  const int count = stages * dice.between(1, 3);
+  Plan plan{12 * stages,
+            {24 * count, count, stages, 1, dice.flip() ? Schedule::kGPipe : Schedule::kOneFOneB}};
+  const auto strategy = [&] {
+    Strategy s{.tensor = dice.between(1, 3), .context = dice.between(1, 2)};
+    if (s.tensor == 1 || (s.tensor == 3 && !forGalvatron)) s.ulysses = dice.between(1, 2);
+    s.data = 12 / s.ranks();
+    s.sequenceParallel = s.tensor > 1;
+    s.sharding = static_cast<Sharding>(dice.between(forGalvatron ? 1 : 0, 2));
+    return s;
+  };
+  plan.embedding = strategy();
+  for (int stage = 0; stage < stages; ++stage) {
+    plan.division.push_back(dice.between(1, 5));
+    for (int i = 0; i < plan.division.back(); ++i)
+      plan.layers.emplace_back(strategy()).recompute = dice.flip() ? Recompute::kFull : Recompute::kNone;
+  }
+  return plan;
+}
+
+TEST(PlanFile, SurvivesBothFormats) {
+  Dice dice(2);
+  for (int i = 0; i < 200; ++i) {
+    const Plan any = randomPlan(dice, false);
+    EXPECT_EQ(planFromJson(reread(planToJson(any))), any);
+    const Plan theirs = randomPlan(dice, true);
+    const Json file = reread(planToGalvatron(theirs));
+    EXPECT_EQ(planFromJson(file), theirs);
+    EXPECT_EQ(file.at("vocab_sdp").flag(), theirs.embedding.sharding == Sharding::kZero3);
+    EXPECT_EQ(file.at("embed_sdp").flag(), file.at("vocab_sdp").flag());
+  }
+}
+
+TEST(PlanFile, RefusesWhatDoesNotAddUp) {
+  Dice dice(3);
+  Plan plan = randomPlan(dice, true);
+  EXPECT_REFUSED(planFromJson(reread(planToJson(plan).set("version", 2))), "Upgrade shardwright");
+  EXPECT_REFUSED(planFromJson(reread(planToJson(plan).set("ranks", 2 * plan.ranks))), "but a stage has 24");
+  plan.layers[0].recompute = Recompute::kSelective;
+  EXPECT_REFUSED(planToGalvatron(plan), "cannot hold selective");
+}
+
+// Damage to a file gives an Error or another valid file, and never a crash or another kind of exception.
+TEST(Files, SurviveARoundTripAndRandomDamage) {
+  Dice dice(4);
+  Hardware hardware = preset("H100", "");
+  hardware.curves = {{Collective::kAllGather, {4, 2}, {{8, 1}, {16, 1.5}}, {0.25, 0}, {0.5, 0.0625}}};
+  Model model = deriveModel(gpt(2));
+  model.head.measured = {{0.5, 1}, {0, 2}};
+  const std::vector<std::pair<Json, std::function<Json(const Json&)>>> files{
+      {hardwareToJson(hardware), [](const Json& j) { return hardwareToJson(hardwareFromJson(j)); }},
+      {modelToJson(model), [](const Json& j) { return modelToJson(modelFromJson(j)); }},
+      {planToGalvatron(randomPlan(dice, true)),
+       [](const Json& j) { return planToGalvatron(planFromJson(j)); }}};
+  for (const auto& file : files) {
+    const std::string clean = file.first.dump();
+    EXPECT_EQ(file.second(parsed(clean)).dump(), clean);
+    int refused = 0;
+    for (int i = 0; i < 1000; ++i) {
+      std::string text = clean;
+      text[dice.between(0, static_cast<int>(text.size()) - 1)] = "-09e.,\"x "[dice.between(0, 8)];
+      refused += errorOf([&] { file.second(parsed(text)); }).starts_with("in.json") ? 1 : 0;
+    }
+    EXPECT_GT(refused, 600);
+  }
+}
+
+TEST(Config, GivesOneTypeForEachKindOfBlock) {
+  const Model model = deriveModel(readTransformer(parsed(R"({
+      "hidden_size": 64, "num_attention_heads": 8, "num_key_value_heads": 2, "num_hidden_layers": 4,
+      "intermediate_size": 256, "vocab_size": 100, "hidden_act": "silu", "num_experts": 8,
+      "num_experts_per_tok": 2, "moe_intermediate_size": 32, "first_k_dense_replace": 1,
+      "sliding_window": 16, "layer_types": ["full_attention", "sliding_attention", "full_attention",
+      "sliding_attention"]})"),
+                                                  128));
+  EXPECT_EQ(model.layers, (std::vector{0, 1, 2, 1}));
+  const double attention = 2 * 64 * 64 + 2 * 64 * 16 + 2 * 64;
+  EXPECT_EQ(model.types[0].parameters, attention + 3 * 64 * 256);
+  EXPECT_EQ(model.types[1].parameters, attention + 64 * 8 + 8 * 3 * 64 * 32);
+  EXPECT_LT(model.types[1].attentions[0].flops(), model.types[2].attentions[0].flops() / 4);
+}
+
+TEST(Config, SendsOtherShapesToTheProfiler) {
+  EXPECT_REFUSED(readTransformer(parsed(R"({"is_encoder_decoder": true})")), "shardwright profile model");
+  EXPECT_REFUSED(readTransformer(parsed(R"({"vocab_size": 5})")), "key 'hidden_size' is missing");
+}
+
+}  // namespace
+}  // namespace shardwright::planner
