@@ -1,0 +1,111 @@
+"""What happens around each call of a parallelized model: its inputs are joined or checked, and its ranks
+draw the same random numbers."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ._ops import ops
+from ._tensors import Placements, as_text, is_sharded
+
+ANY_NAME = "*"
+ANY_DIMS = [0] * 16
+
+
+class ModelCalls:
+    def __init__(
+        self,
+        model: nn.Module,
+        mesh: str,
+        inputs: Placements | Mapping[str, Placements] | None,
+        pad: float | Mapping[str, float] | None,
+    ) -> None:
+        self.mesh = mesh
+        named = inputs if isinstance(inputs, Mapping) else {} if inputs is None else {ANY_NAME: inputs}
+        self.placements = {name: as_text(placements) for name, placements in named.items()}
+        self.pad = dict(pad) if isinstance(pad, Mapping) else {} if pad is None else {ANY_NAME: pad}
+        if self.pad and not self.placements:
+            raise ValueError(
+                "[shardwright] pad= evens out the pieces that inputs= describes. Pass inputs= too."
+            )
+        for placements in self.placements.values():
+            ops.local_ranges(ANY_DIMS, mesh, placements)
+
+        parameters = inspect.signature(model.forward).parameters.values()
+        self.positional = [
+            p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+        ]
+        known = [p.name for p in parameters]
+        if not any(p.kind == p.VAR_KEYWORD for p in parameters):
+            for name in sorted({*self.placements, *self.pad} - {ANY_NAME, *known}):
+                raise ValueError(
+                    f"[shardwright] forward has no argument {name!r}. Use one of {', '.join(known)}."
+                )
+        self.checked = False
+        self.drew = True
+        self.open_scopes = 0
+
+    def attach(self, model: nn.Module) -> None:
+        for hooks in (model._forward_pre_hooks, model._forward_hooks):
+            for key in [
+                k for k, hook in hooks.items() if isinstance(getattr(hook, "__self__", 0), ModelCalls)
+            ]:
+                del hooks[key]
+        model.register_forward_pre_hook(self.before, with_kwargs=True, prepend=True)
+        model.register_forward_hook(self.after, always_call=True)
+
+    @torch._disable_dynamo
+    def before(
+        self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        names = [
+            self.positional[k] if k < len(self.positional) else f"argument {k}" for k in range(len(args))
+        ]
+        args = tuple(map(self.joined, names, args))
+        kwargs = {name: self.joined(name, value) for name, value in kwargs.items()}
+        if not self.checked:
+            self.check_replicas([*zip(names, args, strict=True), *kwargs.items()])
+            self.checked = True
+        # Comparing generators is a collective, which inference can do without unless it draws numbers.
+        ops.enter_shared_random(self.mesh, model.training or self.drew)
+        self.open_scopes += 1
+        return args, kwargs
+
+    @torch._disable_dynamo
+    def after(self, *_: object) -> None:
+        if self.open_scopes:
+            self.open_scopes -= 1
+            self.drew = ops.leave_shared_random()
+
+    def joined(self, name: str, value: Any) -> Any:
+        placements = self.placements.get(name, self.placements.get(ANY_NAME))
+        if placements is None:
+            return value
+
+        def join(piece: Tensor) -> Any:
+            if is_sharded(piece) or (piece.dim() == 0 and name not in self.placements):
+                return piece
+            return ops.from_local(
+                piece, self.mesh, placements, None, self.pad.get(name, self.pad.get(ANY_NAME)), name
+            )
+
+        # Containers without tensors, such as caches, must reach the model as the same objects.
+        return tree_map_only(Tensor, join, value) if _plain_tensors(value) else value
+
+    def check_replicas(self, arguments: list[tuple[str, Any]]) -> None:
+        tensors = [(name, tensor) for name, value in arguments for tensor in _plain_tensors(value)]
+        k = ops.first_difference([ops.fingerprint(tensor) for _, tensor in tensors], self.mesh)
+        if k >= 0:
+            raise ValueError(
+                f"[shardwright] {tensors[k][0] if k < len(tensors) else 'an input'} differs between ranks, but a "
+                "plain tensor counts as replicated. If each rank has its own batch, pass inputs= to "
+                'sw.parallelize, such as inputs="S0"; otherwise give all ranks the same data.'
+            )
+
+
+def _plain_tensors(value: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor) and not is_sharded(leaf)]

@@ -1,0 +1,133 @@
+"""Sharding a model's parameters in place."""
+
+import difflib
+import fnmatch
+from collections.abc import Mapping
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from ._inputs import ModelCalls
+from ._mesh import mesh_name
+from ._ops import ops
+from ._tensors import Placements, as_text, is_sharded
+from ._traffic import module_names
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def parallelize(
+    model: Model,
+    mesh: DeviceMesh,
+    plan: Mapping[str, Placements] | None = None,
+    inputs: Placements | Mapping[str, Placements] | None = None,
+    pad: float | Mapping[str, float] | None = None,
+    reduce_dtype: torch.dtype | None = None,
+    gather_dtype: torch.dtype | None = None,
+) -> Model:
+    """Shards the parameters as `plan` says, from the first rank's values. Every rank must call this.
+
+    `plan` maps globs over parameter names to placements; the first match wins and the rest is replicated.
+    With `inputs`, plain tensor arguments are each rank's own piece, and `pad` evens out their lengths.
+    """
+    name = mesh_name(mesh)
+    globs = {glob: as_text(placements) for glob, placements in (plan or {}).items()}
+    _check_ranks_agree(model, name, globs)
+    for dtype in (reduce_dtype, gather_dtype):
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise ValueError(
+                f"[shardwright] {dtype!r} is no floating dtype. Pass one such as torch.bfloat16."
+            )
+    whole = ",".join("R" * mesh.ndim)
+    chosen = _match(model, globs)
+    for label, parameter in model.named_parameters():
+        _check_parameter(label, parameter, name, chosen.get(parameter, whole))
+    calls = ModelCalls(model, name, inputs, pad)
+
+    def on_device(tensor: Tensor) -> Tensor:
+        return (
+            tensor.detach()
+            if tensor.device.type == mesh.device_type
+            else tensor.detach().to(mesh.device_type)
+        )
+
+    for parameter in model.parameters():
+        placements, gradient = chosen.get(parameter, whole), parameter.grad
+        parameter.grad = None
+        parameter.data = ops.make_parameter(
+            on_device(parameter), name, placements, reduce_dtype, gather_dtype
+        )
+        if gradient is not None:
+            parameter.grad = ops.shard(on_device(gradient), name, placements)
+    for buffer in model.buffers():
+        if buffer.layout == torch.strided and not is_sharded(buffer):
+            buffer.data = ops.full(ops.make_parameter(on_device(buffer), name, whole))
+    module_names.update({module: label for label, module in model.named_modules()})
+    calls.attach(model)
+    return model
+
+
+def _check_ranks_agree(model: nn.Module, mesh: str, globs: dict[str, str]) -> None:
+    tensors = [*model.named_parameters(), *model.named_buffers()]
+    facts = [f"the plan {globs}", *(f"{label}: {ops.describe(tensor)}" for label, tensor in tensors)]
+    if (k := ops.first_difference(facts, mesh)) >= 0:
+        own = facts[k] if k < len(facts) else "fewer tensors than another"
+        raise ValueError(
+            f"[shardwright] the ranks pass different models or plans; this one has {own}. "
+            "Build the same model and plan on every rank."
+        )
+    for label, tensor in tensors:
+        if tensor.is_meta or nn.parameter.is_lazy(tensor):
+            raise ValueError(f"[shardwright] {label} has no data yet. Load or initialise the model first.")
+
+
+def _match(model: nn.Module, globs: dict[str, str]) -> dict[Tensor, str]:
+    named = dict(model.named_parameters(remove_duplicate=False))
+    by_name: dict[str, str] = {}
+    for glob, placements in globs.items():
+        matches = [glob] if glob in named else [name for name in named if fnmatch.fnmatchcase(name, glob)]
+        if not matches:
+            raise ValueError(
+                f"[shardwright] the plan's {glob!r} matches no parameter. {_suggest(glob, list(named))}"
+            )
+        for name in matches:
+            by_name.setdefault(name, placements)
+
+    chosen: dict[Tensor, tuple[str, str]] = {}
+    for name, placements in by_name.items():
+        other, taken = chosen.setdefault(named[name], (name, placements))
+        if taken.replace(" ", "").upper() != placements.replace(" ", "").upper():
+            raise ValueError(
+                f"[shardwright] {other} and {name} are one tied parameter, but the plan places them as "
+                f"{taken} and {placements}. Give them the same placements."
+            )
+    return {parameter: placements for parameter, (_, placements) in chosen.items()}
+
+
+def _suggest(glob: str, names: list[str]) -> str:
+    """Compares the glob with every run of as many name parts as it has."""
+    wanted = glob.strip("*.")[:200]
+    length = wanted.count(".") + 1
+    runs = {}
+    for name in reversed(names):
+        parts = name.split(".")
+        runs.update({".".join(parts[k : k + length]): name for k in range(max(len(parts) - length, 0) + 1)})
+    nearest = difflib.get_close_matches(wanted, runs, n=1, cutoff=0)
+    return f"The nearest is {runs[nearest[0]]!r}." if nearest else "The model has none; pass an empty plan."
+
+
+def _check_parameter(label: str, parameter: Tensor, mesh: str, placements: str) -> None:
+    try:
+        ops.local_ranges(parameter.shape, mesh, placements)
+    except ValueError as error:
+        raise ValueError(f"[shardwright] {label}: {str(error).removeprefix('[shardwright] ')}") from None
+    if "P" in placements.upper():
+        raise ValueError(f"[shardwright] {label}: a parameter cannot be a pending sum (P). Use R, S or F.")
+    if parameter.layout != torch.strided or type(parameter.detach()) is not Tensor:
+        raise ValueError(f"[shardwright] {label} is no ordinary dense tensor. Convert it to one first.")
+    if is_sharded(parameter) and (own := ops.mesh_of(parameter)) != mesh:
+        raise ValueError(
+            f"[shardwright] {label} is on mesh {own} already. Parallelize a fresh model on {mesh}."
+        )

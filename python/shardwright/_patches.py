@@ -1,0 +1,83 @@
+"""The few entry points of PyTorch that read a tensor's memory without asking the dispatcher."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._ops import ops
+from ._tensors import full, is_sharded
+
+Method = Callable[..., Any]
+
+
+def _on_whole(original: Method, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return original(full(tensor), *args, **kwargs)
+
+
+def _on_empty(original: Method, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return original(torch.empty(0, dtype=tensor.dtype, device=tensor.device), *args, **kwargs)
+
+
+def _pickle(original: Method, tensor: Tensor, protocol: int) -> Any:
+    return original(full(tensor.detach()).requires_grad_(tensor.requires_grad), protocol)
+
+
+def _describe(_: Method, tensor: Tensor, **__: Any) -> str:
+    text = str(ops.describe(tensor))
+    if tensor.numel() == 1 and set(ops.placements(tensor)) <= set("R,") and ops.is_readable(tensor):
+        return f"{text} = {tensor.item()}"
+    return text
+
+
+def _deep_copy(original: Method, tensor: Tensor, memo: dict[int, Any]) -> Any:
+    if not tensor.is_leaf:
+        return original(tensor, memo)
+    # Unlike clone, a cast of a parameter keeps its standing and its dtypes for travel.
+    result = tensor.detach().to(copy=True)
+    if isinstance(tensor, torch.nn.Parameter):
+        result = type(tensor)(result, tensor.requires_grad)
+    elif tensor.grad is not None:
+        result.grad = tensor.grad.clone()
+    memo[id(tensor)] = result.requires_grad_(tensor.requires_grad)
+    return result
+
+
+def _patch(owner: type, name: str, replacement: Method) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if type(self) in (Tensor, torch.nn.Parameter) and is_sharded(self):
+            return replacement(original, self, *args, **kwargs)
+        return original(self, *args, **kwargs)
+
+    setattr(owner, name, method)
+
+
+def _patch_inductor() -> None:
+    """Inductor's kernels take raw pointers, so a graph over sharded tensors runs as it was captured."""
+    wrapper: Any = torch._TorchCompileInductorWrapper
+    original = wrapper.__call__
+
+    @functools.wraps(original)
+    def call(self: Any, graph: Any, inputs: list[Any], **kwargs: Any) -> Any:
+        if any(type(value) in (Tensor, torch.nn.Parameter) and is_sharded(value) for value in inputs):
+            return graph.forward
+        return original(self, graph, inputs, **kwargs)
+
+    wrapper.__call__ = call
+
+
+def install() -> None:
+    for name in ("tolist", "numpy"):
+        _patch(Tensor, name, _on_whole)
+    for name in ("new", "new_tensor"):
+        _patch(Tensor, name, _on_empty)
+    _patch(Tensor, "__reduce_ex__", _pickle)
+    _patch(Tensor, "__repr__", _describe)
+    for owner in (Tensor, torch.nn.Parameter):
+        _patch(owner, "__deepcopy__", _deep_copy)
+    _patch_inductor()

@@ -1,0 +1,87 @@
+"""The log of collectives."""
+
+import collections
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from ._ops import ops
+
+#: Filled in by `parallelize`.
+module_names: "weakref.WeakKeyDictionary[nn.Module, str]" = weakref.WeakKeyDictionary()
+
+
+class Collective(NamedTuple):
+    kind: str
+    axis: str
+    bytes: int  #: what this rank receives
+    op: str
+    module: str
+
+
+class Traffic(Sequence[Collective]):
+    """The collectives of a `with sw.traffic()` block, in order. It prints as a table of totals."""
+
+    def __init__(self) -> None:
+        self._position = ops.start_traffic()
+        self._closed: list[Collective] | None = None
+
+    def _events(self) -> list[Collective]:
+        if self._closed is not None:
+            return self._closed
+        return [Collective(*row) for row in zip(*ops.traffic_since(self._position), strict=True)]
+
+    def _close(self) -> None:
+        self._closed = self._events()
+        ops.stop_traffic()
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._events()[index]
+
+    def __iter__(self) -> Iterator[Collective]:
+        return iter(self._events())
+
+    def __len__(self) -> int:
+        return len(self._events())
+
+    @property
+    def bytes(self) -> int:
+        return sum(event.bytes for event in self)
+
+    def __repr__(self) -> str:
+        groups = collections.defaultdict(list)
+        for event in self:
+            groups[event.kind, event.axis, event.op, event.module].append(event.bytes)
+        rows = [("kind", "axis", "op", "module", "calls", "bytes")]
+        rows += [(*key, str(len(sizes)), f"{sum(sizes):,}") for key, sizes in groups.items()]
+        rows.append(("total", "", "", "", str(len(self)), f"{self.bytes:,}"))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join(
+            "  ".join(f"{cell:{'<<<<>>'[k]}{widths[k]}}" for k, cell in enumerate(row)) for row in rows
+        )
+
+
+@contextlib.contextmanager
+def traffic() -> Iterator[Traffic]:
+    """Logs each collective of this rank, with the operator and the module that caused it."""
+    running = [""]
+
+    def enter(module: nn.Module, _: object) -> None:
+        running.append(module_names.get(module) or type(module).__name__)
+        ops.enter_module(running[-1])
+
+    def leave(*_: object) -> None:
+        if len(running) > 1:
+            running.pop()
+        ops.enter_module(running[-1])
+
+    log = Traffic()
+    try:
+        with register_module_forward_pre_hook(enter), register_module_forward_hook(leave, always_call=True):
+            yield log
+    finally:
+        log._close()
