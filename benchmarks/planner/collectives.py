@@ -14,55 +14,65 @@ import tempfile
 from pathlib import Path
 
 from command import COMMAND, measure
-
-from shardwright_cli.collectives import KINDS, layouts, time_layout
+from shardwright_cli.collectives import layouts, time_layout
 from shardwright_cli.job import joined
 
-# The profile has powers of two from 4 KiB to 32 MiB; the last size lies beyond them.
-SIZES = [6_000, 23_000, 95_000, 370_000, 1_500_000, 6_100_000, 23_000_000, 48_000_000]
+# The profile has 1 and 1.5 times each power of two from 4 KiB to 32 MiB. The last size lies beyond them.
+SIZES = [5_000, 21_000, 80_000, 330_000, 1_300_000, 5_300_000, 21_000_000, 48_000_000]
 
 
 def time_on_this_rank(output):
+    """Twice, to show how well the machine repeats itself."""
     with joined("gloo", samples=15, timeout_seconds=120) as job:
         groups = layouts(job.ranks, job.ranks)
-        curves = [curve for size, stride in groups for curve in time_layout(job, size, stride, SIZES)]
+        runs = [[curve for group in groups for curve in time_layout(job, *group, SIZES)] for _ in range(2)]
     if job.rank == 0:
-        Path(output).write_text(json.dumps(curves))
+        Path(output).write_text(json.dumps(runs))
+
+
+def predicted(profile, curve):
+    group = ("--collective", curve["kind"], "--gpus", curve["size"], "--stride", curve["stride"], "--json")
+    return [
+        measure(COMMAND, "estimate", profile, *group, "--size", f"{size}b").json["seconds"]
+        for size in curve["bytes"]
+    ]
+
+
+def errors(seconds, curve):
+    return [ours / timed - 1 for ours, timed in zip(seconds, curve["seconds"], strict=True)]
+
+
+def summarize(name, signed):
+    sizes = [abs(error) for error in signed]
+    within = sum(size <= 0.25 for size in sizes)
+    print(
+        f"{name}: mean {statistics.mean(sizes):.1%}, worst {max(sizes):.1%}, {within} of {len(sizes)} in 25%"
+    )
+    return within == len(sizes)
 
 
 def main(ranks):
     # With few cores, gloo's threads otherwise preempt each other and its times scatter.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    errors = {kind: [] for kind in KINDS}
+    predictions, repeats = [], []
     with tempfile.TemporaryDirectory() as folder:
         profile, timed = Path(folder, "hardware.json"), Path(folder, "timed.json")
         measure(COMMAND, "profile", "hardware", "--backend", "gloo", "--ranks", ranks, "--output", profile)
-        launch = (
-            f"--nproc-per-node={ranks} --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
-        )
-        torchrun = [sys.executable, "-m", "torch.distributed.run", *launch.split()]
+        loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *loopback]
         subprocess.run([*torchrun, __file__, timed], check=True, timeout=1800)
         print(f"{'bytes':26}" + "".join(f"{size:11,}" for size in SIZES))
-        for curve in json.loads(timed.read_text()):
-            group = ("--collective", curve["kind"], "--gpus", curve["size"], "--stride", curve["stride"])
-            row = [
-                measure(COMMAND, "estimate", profile, *group, "--size", f"{size}b", "--json").json["seconds"]
-                / seconds
-                - 1
-                for size, seconds in zip(curve["bytes"], curve["seconds"], strict=True)
-            ]
-            errors[curve["kind"]] += map(abs, row)
+        for curve, again in zip(*json.loads(timed.read_text()), strict=True):
+            row = errors(predicted(profile, curve), curve)
+            predictions += row
+            repeats += errors(again["seconds"], curve)
             print(
                 f"{curve['kind']:15}{curve['size']:3} by {curve['stride']:<4}"
                 + "".join(f"{e:+11.0%}" for e in row)
             )
-    every = [error for row in errors.values() for error in row]
-    within = sum(error <= 0.25 for error in every)
-    print(
-        f"Mean error {statistics.mean(every):.1%}, worst {max(every):.1%}; {within} of {len(every)} within 25%"
-    )
-    return within == len(every)
+    summarize("A second timing against the first", repeats)
+    return summarize("The prediction against the first", predictions)
 
 
 if __name__ == "__main__":

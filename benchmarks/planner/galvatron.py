@@ -2,9 +2,9 @@
 
     python benchmarks/planner/galvatron.py BASELINES.json
 
-The file's `problems` are search problems, each with Galvatron's `throughput`, `cpu_s` and `calibration_s` under
-`galvatron`, and perhaps an integer program's `optimum`. Galvatron's time is scaled to this machine by the
-calibration loop.
+The file's `problems` are search problems, each with Galvatron's `throughput`, `cpu_s` and `calibration_s`
+under `galvatron`, and perhaps an integer program's `optimum`. The calibration loop scales Galvatron's time to
+the processor in use.
 """
 
 import json

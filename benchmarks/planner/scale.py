@@ -1,4 +1,4 @@
-"""Times searches of 128 layers on 4,096 GPUs, with the batch and micro-batches free. Target: 2 s and 500 MB."""
+"""Times searches of 128 layers on 4,096 GPUs, with batch and micro-batches free. Target: 2 s and 500 MB."""
 
 import sys
 

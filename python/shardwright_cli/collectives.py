@@ -31,7 +31,9 @@ def members(ranks: int, size: int, stride: int) -> list[list[int]]:
 
 
 def message_sizes(largest: int) -> list[int]:
-    return [largest >> halvings for halvings in range(int(math.log2(largest / LEAST_BYTES)), -1, -1)]
+    """Two to each doubling, since times jump where a backend changes its algorithm or its buffers."""
+    doublings = [largest >> halvings for halvings in range(int(math.log2(largest / LEAST_BYTES)) + 1)]
+    return sorted(doublings + [3 * size // 2 for size in doublings[1:]])
 
 
 class Group:

@@ -18,7 +18,7 @@ from .trace import describe, trace
 
 
 @contextmanager
-def _shapes_only() -> Iterator[None]:
+def _shapes_only(subject: sources.Subject) -> Iterator[None]:
     """Tensors hold no data. Attention is fused as on a GPU, so the CPU's kernel must not see dropout or
     narrow values."""
     attention = torch.nn.functional.scaled_dot_product_attention
@@ -39,33 +39,24 @@ def _shapes_only() -> Iterator[None]:
 
     logging.getLogger(FakeTensorMode.__module__).setLevel(logging.CRITICAL)
     with (
+        subject.without_values(),
         FakeTensorMode(allow_non_fake_inputs=True),
         patch("torch.nn.functional.scaled_dot_product_attention", fused),
     ):
         yield
 
 
-def profile(request: Document) -> Document:
-    source, precision = request["source"], request["precision"]
-    device = request["device"] or ("cuda" if torch.cuda.is_available() else "none")
-    if device == "cuda" and not torch.cuda.is_available():
-        raise Refusal(
-            "torch sees no GPU. Use --device cpu to measure here, or --device none to derive from shapes."
-        )
+def profile_subject(
+    subject: sources.Subject, source: str, device: str, precision: str, samples: int
+) -> Document:
     hollow = device == "none"
-    if "config" in request:
-        subject = sources.from_config(
-            source, request["config"], request["model_type"], request["sequence"], hollow
-        )
-    else:
-        subject = sources.from_function(source)
     blocks = find_blocks(subject.module)
     try:
-        with _shapes_only() if hollow else nullcontext():
+        with _shapes_only(subject) if hollow else nullcontext():
             runner = Runner(subject, blocks, precision, torch.device("cpu" if hollow else device), hollow)
             model = describe(trace(runner, blocks), subject.module)
         if not hollow:
-            add_times(model, runner, blocks, request["samples"])
+            add_times(model, runner, blocks, samples)
     except Refusal:
         raise
     except torch.OutOfMemoryError as error:
@@ -82,6 +73,20 @@ def profile(request: Document) -> Document:
     sequence = subject.sequence or max(1, round(max(queries, default=1)))
     header = {"format": "shardwright-model", "version": 1, "name": subject.name, "precision": precision}
     return header | {"sequence": sequence} | model
+
+
+def profile(request: Document) -> Document:
+    source = request["source"]
+    device = request["device"] or ("cuda" if torch.cuda.is_available() else "none")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise Refusal(
+            "torch sees no GPU. Use --device cpu to measure here, or --device none to derive from shapes."
+        )
+    if "config" in request:
+        subject = sources.from_config(source, request["config"], request["model_type"], request["sequence"])
+    else:
+        subject = sources.from_function(source)
+    return profile_subject(subject, source, device, request["precision"], request["samples"])
 
 
 if __name__ == "__main__":

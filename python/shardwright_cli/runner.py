@@ -50,7 +50,7 @@ class Runner:
         real = tensor.is_floating_point()
         dtype = tensor.dtype if not real else torch.float32 if self._autocast else self._low
         if not (self._hollow or tensor.is_meta):
-            return tensor.detach().to(self.device, dtype)
+            return tensor.detach().to(self.device, dtype, copy=not isinstance(tensor, nn.Parameter))
         made = torch.empty(tensor.shape, dtype=dtype, device=self.device)
         if self._hollow:
             return made

@@ -35,7 +35,7 @@ class _Tracer(TorchDispatchMode):
         self._weights = set(self._owners)  # with what is computed from weights alone, such as casts
         self._split: set[int] = set()
         self._saved: set[int] = set()
-        self._made: set[int] = set()  # in this segment
+        self._made: set[int] = set()  # in this segment, or as its input
         self._in_block = False
         self.segments: list[Segment] = []
 
@@ -44,8 +44,8 @@ class _Tracer(TorchDispatchMode):
 
     def _open(self, name: str, handed: Any) -> None:
         self._split.clear()
-        self._made.clear()
         stream = [t for t in tensors_in(handed) if t.requires_grad] or tensors_in(handed)
+        self._made = set(map(storage_of, stream[:1]))
         size = stream[0].numel() * stream[0].itemsize if stream else 0
         self.segments.append(Segment(name, Tally(self._batch, self._is_weight, self._split, size)))
 

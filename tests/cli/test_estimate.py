@@ -1,0 +1,78 @@
+import itertools
+
+import pytest
+
+RUN = {
+    "gpu": "A100-80GB",
+    "gpus": 64,
+    "layers": 48,
+    "hidden": 8192,
+    "heads": 64,
+    "ffn": 32768,
+    "seq": 2048,
+    "vocab": 50000,
+    "precision": "bf16",
+    "dp": 2,
+    "tp": 8,
+    "pp": 4,
+    "interleave": 1,
+    "global_batch": 64,
+    "microbatch": 1,
+    "recompute": "none",
+    "sequence_parallel": True,
+    "sharding": "none",
+}
+
+
+def estimate(shell, *options, **changes):
+    return shell.json("estimate", shell.write("run.json", RUN | changes), *options)
+
+
+def test_a_run_takes_a_plausible_share_of_the_peak_rate(shell):
+    found = estimate(shell)
+    assert list(found) == ["iteration_s"]
+    at_peak = 6 * (48 * 12 * 8192**2) * 64 * 2048 / (64 * 312e12)
+    assert 0.4 < at_peak / found["iteration_s"] < 0.65
+    assert 1.5 < found["iteration_s"] / estimate(shell, gpu="H100")["iteration_s"] < 3.2
+
+
+@pytest.mark.parametrize("memory", ["80g", "30g"])
+def test_null_fields_take_the_best_values_that_fit(shell, memory):
+    options = ("--memory", memory, "--details")
+    choices = {"microbatch": (1, 2, 4, 8, 16, 32), "recompute": ("none", "selective", "full")}
+    given = [
+        estimate(shell, *options, attention="unfused", **dict(zip(choices, values, strict=True)))
+        for values in itertools.product(*choices.values())
+    ]
+    fitting = [found["iteration_s"] for found in given if found["peak_bytes"] <= found["budget_bytes"]]
+    assert 0 < len(fitting) < len(given)
+    assert estimate(shell, *options, attention="unfused", **dict.fromkeys(choices))["iteration_s"] == min(
+        fitting
+    )
+
+
+def test_a_run_that_does_not_fit_is_priced_with_a_warning(shell):
+    done = shell.start("estimate", shell.write("run.json", RUN), "--memory", "10g")
+    assert done.returncode == 0 and "per step" in done.stdout and "may use 10 GiB" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("run", "words"),
+    [
+        ({key: value for key, value in RUN.items() if key != "hidden"}, "run.json: key 'hidden' is missing"),
+        (RUN | {"tp": 4}, "dp x tp x pp must equal gpus"),
+        (RUN | {"microbatch": 5}, "multiple of dp x microbatch"),
+        (RUN | {"sharding": "zero9"}, "run.json: key 'sharding' is 'zero9'; use one of"),
+        (RUN | {"hidden": 65536, "microbatch": None}, "The least memory that would do"),
+    ],
+)
+def test_a_bad_run_is_refused(shell, run, words):
+    assert words in shell.refuses("estimate", shell.write("run.json", run))
+
+
+def test_a_plan_for_another_model_is_refused(shell, config):
+    shell.run("search", shell.write("a.json", config), "--gpu", "A100", "--gpus", 8, "-o", "plan.json")
+    other = shell.write("b.json", config | {"num_hidden_layers": 30})
+    assert "32 layers, but the model has 30" in shell.refuses(
+        "estimate", other, "--gpu", "A100", "--plan", "plan.json"
+    )
