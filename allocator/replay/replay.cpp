@@ -17,6 +17,27 @@ Address allocate(DeviceAllocator& allocator, const Operation& operation) {
 
 }  // namespace
 
+void advance(SimulatedDevice& device, const Operation& operation, Stream stream, std::vector<Work>& marks) {
+  using Kind = Operation::Kind;
+  switch (operation.kind) {
+    case Kind::Free:
+      return;
+    case Kind::Allocate:
+    case Kind::RecordStream:
+      return device.launch(stream);
+    case Kind::Mark:
+      device.launch(stream);
+      marks[operation.id] = device.queued(stream);
+      return;
+    case Kind::Wait:
+      return device.follow(stream, marks[operation.id]);
+    case Kind::Done:
+      return device.finish(marks[operation.id]);
+    case Kind::Synchronize:
+      return device.finishAll();
+  }
+}
+
 Outcome replay(const Workload& workload, const Options& options, size_t capacity) {
   using Kind = Operation::Kind;
   SimulatedDevice device(capacity);
@@ -25,32 +46,11 @@ Outcome replay(const Workload& workload, const Options& options, size_t capacity
   std::vector<Work> marks(workload.marks);
   try {
     for (const Operation& operation : workload.operations) {
-      switch (operation.kind) {
-        case Kind::Allocate:
-          blocks[operation.id] = allocate(allocator, operation);
-          device.launch(operation.stream);
-          break;
-        case Kind::Free:
-          allocator.free(blocks[operation.id]);
-          break;
-        case Kind::RecordStream:
-          allocator.recordStream(blocks[operation.id], {operation.stream});
-          device.launch(operation.stream);
-          break;
-        case Kind::Mark:
-          device.launch(operation.stream);
-          marks[operation.id] = device.queued(operation.stream);
-          break;
-        case Kind::Wait:
-          device.follow(operation.stream, marks[operation.id]);
-          break;
-        case Kind::Done:
-          device.finish(marks[operation.id]);
-          break;
-        case Kind::Synchronize:
-          device.finishAll();
-          break;
-      }
+      if (operation.kind == Kind::Allocate) blocks[operation.id] = allocate(allocator, operation);
+      if (operation.kind == Kind::Free) allocator.free(blocks[operation.id]);
+      if (operation.kind == Kind::RecordStream)
+        allocator.recordStream(blocks[operation.id], {operation.stream});
+      advance(device, operation, operation.stream, marks);
     }
   } catch (const OutOfMemory& error) {
     return {device.usage(), error.what()};

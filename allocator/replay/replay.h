@@ -12,6 +12,9 @@ struct Outcome {
   std::optional<std::string> outOfMemory;  // the error's text, if the workload did not finish
 };
 
+// The device's part of an operation, which follows the allocator's. `stream` is the operation's, on `device`.
+void advance(SimulatedDevice& device, const Operation& operation, Stream stream, std::vector<Work>& marks);
+
 Outcome replay(const Workload& workload, const Options& options, size_t capacity);
 
 // A capacity at which memory is plentiful.

@@ -65,7 +65,7 @@ def _install(settings: bytes | None) -> None:
 
 @functools.cache
 def _check_launches(graph_type: Any) -> None:
-    """Enforces auto_free_on_launch=False. PyTorch always tells CUDA to free, and gives an allocator no say."""
+    """Enforces auto_free_on_launch=False. PyTorch always has CUDA free, and gives an allocator no say."""
     captures: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
     launched: weakref.WeakSet[Any] = weakref.WeakSet()
     capture_begin, replay = graph_type.capture_begin, graph_type.replay
@@ -83,8 +83,8 @@ def _check_launches(graph_type: Any) -> None:
         ):
             raise RuntimeError(
                 f"[shardwright.allocator] this graph leaves {unfreed} allocation(s) unfreed, and with "
-                "auto_free_on_launch=False it cannot be launched again. Delete its tensors before the capture "
-                "ends, copying results into tensors made before it, or set auto_free_on_launch=True."
+                "auto_free_on_launch=False it cannot be launched again. Delete its tensors before the "
+                "capture ends, copying results into tensors made before it, or set auto_free_on_launch=True."
             )
         replay(graph)
         launched.add(graph)

@@ -43,3 +43,5 @@ shardwright_gtest(
 add_test(NAME allocator_binding_test_async COMMAND allocator_binding_test --gtest_brief=1)
 set_tests_properties(allocator_binding_test PROPERTIES ENVIRONMENT SHARDWRIGHT_ALLOCATOR=caching)
 set_tests_properties(allocator_binding_test_async PROPERTIES ENVIRONMENT SHARDWRIGHT_ALLOCATOR=async,ipc=true TIMEOUT 600)
+
+add_subdirectory(${PROJECT_SOURCE_DIR}/benchmarks/allocator benchmark)

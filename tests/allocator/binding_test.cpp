@@ -9,11 +9,7 @@
 
 #include "allocator/cuda/descriptors.h"
 #include "allocator/shardwright_allocator.h"
-#include "tests/allocator/simulated_cuda/machine.h"
-
-namespace c10::cuda::_internal {
-void setHasPrimaryContext(bool (*)(DeviceIndex));  // libtorch_cuda's part of the start-up
-}
+#include "tests/allocator/simulated_cuda/start.h"
 
 namespace shardwright::allocator {
 namespace {
@@ -26,9 +22,8 @@ using simulated::gpu;
 class Binding : public testing::Test {
  protected:
   static void SetUpTestSuite() {
-    c10::cuda::_internal::setHasPrimaryContext([](c10::DeviceIndex) { return true; });
     shardwright_install_allocator();
-    api::init(simulated::kDevices);
+    simulated::startCuda();
   }
   void TearDown() override {
     api::emptyCache();

@@ -1,4 +1,4 @@
-"""Checks that read results, and so need a GPU. test_gpu.py runs them, in a process for each mode."""
+"""Checks that read results, and so need a GPU. test_install.py runs them, in a process for each mode."""
 
 import copy
 
@@ -72,7 +72,7 @@ def test_a_full_device_keeps_its_values_and_recovers():
 
 @pytest.mark.parametrize("recorded", [True, False])
 def test_a_slow_reader_on_another_stream_is_not_overwritten(recorded):
-    """Either the owner's block is recorded on the reader, or the reader owns it and another stream wants it."""
+    """Either the block is recorded on the reader, or the reader owns it and another stream wants it."""
     torch.cuda.empty_cache()
     main, side = torch.cuda.current_stream(), torch.cuda.Stream()
     seen = torch.zeros(ELEMENTS, device="cuda")
