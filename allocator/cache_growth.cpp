@@ -13,8 +13,9 @@ constexpr size_t kPagesInRoom = 4096;
 constexpr size_t kLeastGrowth = 16 * kMiB;
 
 // Aliases can be dropped only on an idle device, so their driver calls are rationed. The share of memory
-// that may lie idle before stitching sets in rises as the ration is spent, which makes the rest last.
+// that may lie idle before stitching sets in rises as the first ration is spent, which makes the rest last.
 constexpr size_t kBytesPerAliasCall = 8 * kMiB;
+constexpr size_t kMostRations = 8;
 constexpr double kIdleShareAtFirst = 0.03;
 constexpr double kIdleShareAtLast = 0.09;
 
@@ -148,8 +149,8 @@ std::vector<Extent> Cache::stitchable() const {
 Block* Cache::stitch(Heap& heap, const Request& request, const Rights& rights, const Site& site,
                      size_t room) {
   const size_t ration = reserved_ / kBytesPerAliasCall;
-  if (aliases_.calls() + request.size / pageSize(room) >= ration) return nullptr;
-  const double spent = static_cast<double>(aliases_.calls()) / static_cast<double>(ration);
+  if (aliases_.calls() + request.size / pageSize(room) >= kMostRations * ration) return nullptr;
+  const double spent = std::min(1.0, static_cast<double>(aliases_.calls()) / static_cast<double>(ration));
   const double tolerated = (1 + std::lerp(kIdleShareAtFirst, kIdleShareAtLast, spent)) *
                            static_cast<double>(std::max(mostLiveBytes_, liveBytes_ + request.size));
   if (site.missing <= room && static_cast<double>(reserved_ + site.missing) <= tolerated) return nullptr;

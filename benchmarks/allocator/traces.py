@@ -10,7 +10,6 @@ from pathlib import Path
 
 from workloads import generated
 
-CAPACITY = 256 * 2**30
 PASSES = 10
 HEADER = """\
 | Trace | Reserved ÷ live: default | expandable | shardwright | Driver calls ÷ expandable | Host syncs \
@@ -18,7 +17,7 @@ HEADER = """\
 |---|---|---|---|---|---|---|---|"""
 
 
-def play(build, trace, variables, capacity=CAPACITY, passes=0):
+def play(build, trace, variables, capacity, passes=0):
     """The program's counts, or None if memory ran out."""
     environment = {name: value for name, value in os.environ.items() if "ALLOC" not in name}
     environment |= {"LD_LIBRARY_PATH": str(build / "tests/allocator/simulated_cuda"), **variables}
@@ -37,7 +36,9 @@ def main():
     )
     parser.add_argument("--build", type=Path, default=Path("build/main"), help="the folder of `make build`")
     parser.add_argument("--settings", default="caching", help="as for SHARDWRIGHT_ALLOCATOR")
+    parser.add_argument("--gib", type=int, default=256, help="the simulated device's memory")
     arguments = parser.parse_args()
+    capacity = arguments.gib * 2**30
     build, settings = arguments.build.resolve(), {"SHARDWRIGHT_ALLOCATOR": arguments.settings}
     subprocess.run(["cmake", "--build", build, "--target", "allocator_benchmark"], check=True, stdout=2)
 
@@ -46,12 +47,12 @@ def main():
     for name, trace in (
         {path.name.split(".")[0]: read(path) for path in arguments.files} or generated()
     ).items():
-        default = play(build, trace, {})
-        peer = play(build, trace, {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}, passes=PASSES)
-        ours = play(build, trace, settings, passes=PASSES)
+        default = play(build, trace, {}, capacity)
+        peer = play(build, trace, {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}, capacity, PASSES)
+        ours = play(build, trace, settings, capacity, PASSES)
         if not (default and peer and ours):
-            raise SystemExit(f"{name} does not fit in the simulated device's {CAPACITY >> 30} GiB")
-        fits = play(build, trace, settings, capacity=ours["live"] * 101 // 100)
+            raise SystemExit(f"{name} does not fit in the simulated device's {arguments.gib} GiB; raise --gib")
+        fits = play(build, trace, settings, ours["live"] * 101 // 100)
         waste = [result["reserved"] / result["live"] for result in (default, peer, ours)]
         rows.append([*waste, ours["calls"] / peer["calls"], peer["nanoseconds"] / ours["nanoseconds"]])
         print_row(name, rows[-1], ours["syncs"], "yes" if fits else "no")
