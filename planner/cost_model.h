@@ -85,7 +85,9 @@ class CostModel {
 
   // Every frame that may hold the best plan, each with a bound that is cheap to compute.
   virtual std::vector<FrameBound> frames() = 0;
-  // A tighter and dearer bound on the frame's step; infinite if it is clear that nothing fits.
+  // Two tighter bounds on the frame's step, each dearer than the one before; infinite if it is clear that
+  // nothing fits.
+  virtual double roughBound(const Frame& frame) { return 0; }
   virtual double bound(const Frame& frame) = 0;
   // The frame's fastest plan that fits, if its step is shorter than `seconds`.
   virtual FrameResult solve(const Frame& frame, double seconds) = 0;

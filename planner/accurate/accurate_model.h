@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 
 #include "planner/accurate/space.h"
@@ -22,15 +23,20 @@ class AccurateModel : public CostModel {
   Estimate estimate(const Plan& plan) const override { return estimatePlan(model_, hardware_, plan); }
   int64_t budget() const override { return hardware_.memoryBytes; }
   std::vector<FrameBound> frames() override;
+  double roughBound(const Frame& frame) override;
   double bound(const Frame& frame) override;
   FrameResult solve(const Frame& frame, double seconds) override;
   std::optional<int64_t> leastMemory() override;
 
  private:
+  // Without the hardware's reserve. It stops at the first plan that needs no more than `enough`.
+  double leastBytes(std::vector<Frame> frames, double enough);
+
   Model model_;
   Hardware hardware_;
   Space space_;
   std::unique_ptr<FrameTables> tables_;
+  std::map<std::array<int, 3>, double> slotBounds_;  // by stages, samples and whether gradients accumulate
 };
 
 }  // namespace shardwright::planner

@@ -262,13 +262,28 @@ std::vector<int> FrameSearch::typeCounts(int stage, int first, int count) const 
   return counts;
 }
 
-double FrameSearch::bound() const {
+// The least sum of the stages' loads, from the layers and the head alone.
+double FrameSearch::pooledLoad(double slots, double steps, double inFlight) const {
   std::vector<int> counts(model_.types.size());
   for (const int type : model_.layers) ++counts[type];
-  const StageMenus menus = menusFor(pipeline_.inFlight(frame_.stages - 1));
-  double load = menus.relaxation.bound(counts, budget_ * frame_.stages);
-  load += leastSecondsPerSample(model_.head, tables_.hardware, model_.precision) * frame_.samples() *
-          frame_.stages / tables_.space.ranks * pipeline_.slots();
+  std::vector<Menu> menus;
+  for (const std::vector<Priced>& choices : priced_) {
+    Menu& menu = menus.emplace_back();
+    menu.reserve(choices.size());
+    for (const Priced& p : choices)
+      menu.push_back(
+          {slots * p.cost.perMicroBatch.total() + steps * p.cost.perStep.total(), p.cost.bytes(inFlight)});
+  }
+  const double head =
+      leastSecondsPerSample(model_.head, tables_.hardware, model_.precision) * frame_.samples();
+  return Relaxation(menus).bound(counts, budget_ * frame_.stages) +
+         slots * head * frame_.stages / tables_.space.ranks;
+}
+
+double FrameSearch::slotBound() const { return pooledLoad(1, 0, 1) / frame_.stages; }
+
+double FrameSearch::bound() const {
+  double load = pooledLoad(pipeline_.slots(), 1, pipeline_.inFlight(frame_.stages - 1));
   for (const Overhead& overhead : middle_) load += overhead.load;
   return load / frame_.stages;
 }

@@ -36,6 +36,8 @@ class FrameSearch {
 
   // A lower bound on the step that treats the stages' memory as one pool.
   double bound() const;
+  // The same for one slot. It holds under every schedule, and for any number of micro-batches above one.
+  double slotBound() const;
   std::optional<Plan> solve(double limit);
   // The least memory that a plan needs, without the hardware's reserve; `limit` if that is no more.
   double leastBytes(double limit);
@@ -73,6 +75,7 @@ class FrameSearch {
   Overhead overheadAt(int stage, const Embedding& embedding) const;
   std::vector<Embedding> unbeatenEmbeddings();
   Embedding cheapestOf(const std::vector<Embedding>& embeddings) const;
+  double pooledLoad(double slots, double steps, double inFlight) const;
   StageMenus menusFor(double inFlight) const;
   const StageMenus& menusAt(int stage);
   // With an interleaved schedule, `first` and `count` stand for the stage's chunks, which are all one size.

@@ -15,10 +15,13 @@ namespace {
 constexpr double kFirstReach = 0.02;
 constexpr double kLastReach = 2;
 
+enum class Step { kRoughBound, kBound, kSolve };
+
 struct Candidate {
   double throughput;  // an upper bound
   Frame frame;
-  double reach;  // how far past the bound to look next; 0 until the bound is tightened
+  Step step;
+  double reach = kFirstReach;  // how far past the bound to look next
 
   // Among equals the simpler frame goes first, and so wins the tie.
   auto rank() const { return std::tuple(throughput, -frame.chunks(), -frame.batch, -frame.microBatches); }
@@ -34,7 +37,8 @@ void failNothingFits(int64_t leastBytes) {
 
 SearchResult search(CostModel& model, int count) {
   std::vector<Candidate> candidates;
-  for (const auto& [frame, seconds] : model.frames()) candidates.push_back({frame.batch / seconds, frame, 0});
+  for (const auto& [frame, seconds] : model.frames())
+    candidates.push_back({frame.batch / seconds, frame, Step::kRoughBound});
   std::priority_queue queue(std::less<>(), std::move(candidates));
 
   SearchResult result;
@@ -42,15 +46,18 @@ SearchResult search(CostModel& model, int count) {
   while (!queue.empty() && queue.top().throughput > toBeat) {
     const Candidate next = queue.top();
     queue.pop();
-    if (next.reach == 0) {
-      queue.push({next.frame.batch / model.bound(next.frame), next.frame, kFirstReach});
+    if (next.step != Step::kSolve) {
+      const bool rough = next.step == Step::kRoughBound;
+      const double seconds = rough ? model.roughBound(next.frame) : model.bound(next.frame);
+      queue.push({std::min(next.throughput, next.frame.batch / seconds), next.frame,
+                  rough ? Step::kBound : Step::kSolve});
       continue;
     }
     const double wanted = std::max(toBeat, next.reach > kLastReach ? 0 : next.throughput / (1 + next.reach));
     const FrameResult found = model.solve(next.frame, wanted > 0 ? next.frame.batch / wanted : kInfinity);
     result.proven = result.proven && found.proven;
     if (!found.plan) {
-      queue.push({wanted, next.frame, 2 * next.reach});
+      queue.push({wanted, next.frame, Step::kSolve, 2 * next.reach});
       continue;
     }
     RankedPlan ranked{*found.plan, model.estimate(*found.plan)};
