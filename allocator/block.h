@@ -71,7 +71,7 @@ class BlockTable {
   size_t size() const { return count_; }
 
  private:
-  static constexpr int kFirstBits = 10;
+  static constexpr unsigned kFirstBits = 10;
   static constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
 
   size_t bucket(Address address) const { return (address / kAlignment * kGoldenRatio) >> shift_; }
@@ -85,7 +85,7 @@ class BlockTable {
   }
 
   std::vector<Block*> buckets_ = std::vector<Block*>(size_t{1} << kFirstBits);
-  int shift_ = 64 - kFirstBits;
+  unsigned shift_ = 64 - kFirstBits;
   size_t count_ = 0;
 };
 

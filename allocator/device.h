@@ -13,8 +13,8 @@ using Stream = std::uintptr_t;
 using Event = std::uintptr_t;
 using PageHandle = std::uint64_t;
 
-constexpr size_t kMiB = size_t{1} << 20;
-constexpr size_t kGiB = size_t{1} << 30;
+constexpr size_t kMiB = size_t{1} << 20U;
+constexpr size_t kGiB = size_t{1} << 30U;
 
 constexpr size_t roundUp(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 

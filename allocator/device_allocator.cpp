@@ -4,7 +4,7 @@
 namespace shardwright::allocator {
 namespace {
 
-constexpr size_t kLargestRequest = size_t{1} << 60;  // keeps sums of sizes from overflowing
+constexpr size_t kLargestRequest = size_t{1} << 60U;  // keeps sums of sizes from overflowing
 
 }  // namespace
 

@@ -5,7 +5,7 @@ namespace {
 
 // The free block at the growing end of a range ranks after all others. Placement then does not depend on
 // how much happens to be mapped, so a repeated step repeats its layout.
-constexpr size_t kAtEnd = size_t{1} << 62;
+constexpr size_t kAtEnd = size_t{1} << 62U;
 
 size_t rankOf(const Block& block) {
   const bool atEnd = block.range->growing && block.next && block.next->state == BlockState::Hole;

@@ -94,8 +94,7 @@ void DeviceAllocator::endRouting(PoolId id) {
   }
   try {
     settle();
-  } catch (
-      const DeviceError&) {  // NOLINT(bugprone-empty-catch): routing has ended; the next allocation retries
+  } catch (const DeviceError&) {  // NOLINT(bugprone-empty-catch): the next allocation retries
   }
 }
 

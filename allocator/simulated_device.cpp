@@ -7,7 +7,7 @@
 namespace shardwright::allocator {
 namespace {
 
-constexpr size_t kAddressSpace = size_t{1} << 47;
+constexpr size_t kAddressSpace = size_t{1} << 47U;
 
 // Not a DeviceError: the allocator recovers from those, and a broken rule must reach the test.
 void rule(bool kept, const char* what) {

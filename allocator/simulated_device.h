@@ -36,7 +36,7 @@ class SimulatedDevice final : public Device {
   };
 
   explicit SimulatedDevice(size_t capacity, size_t granule = 2 * kMiB,
-                           Address firstAddress = Address{1} << 44);
+                           Address firstAddress = Address{1} << 44U);
 
   // The program's side.
   void launch(Stream stream);
@@ -129,7 +129,7 @@ class SimulatedDevice final : public Device {
   std::vector<Timeline> events_;
   std::optional<Stream> captureOrigin_;
   Work finished_;
-  Stream nextStream_ = Stream{1} << 32;
+  Stream nextStream_ = Stream{1} << 32U;
 };
 
 }  // namespace shardwright::allocator

@@ -23,7 +23,7 @@ constexpr timeval kClientPatience{30, 0};
 
 uint64_t randomNumber() {
   std::random_device source;
-  return uint64_t{source()} << 32 | source();
+  return uint64_t{source()} << 32U | source();
 }
 
 template <typename Call>

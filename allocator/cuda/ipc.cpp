@@ -2,8 +2,6 @@
 
 #include <c10/util/Exception.h>
 
-#include <cstring>
-
 namespace shardwright::allocator {
 namespace {
 
@@ -33,7 +31,7 @@ T read(std::string_view& text) {
   if (text.size() < sizeof(T))
     throw std::invalid_argument("the IPC handle is cut short; share the tensor again");
   T value;
-  std::memcpy(&value, text.data(), sizeof value);
+  text.copy(reinterpret_cast<char*>(&value), sizeof value);
   text.remove_prefix(sizeof value);
   return value;
 }

@@ -7,7 +7,7 @@ namespace shardwright::allocator {
 namespace {
 
 // A capture's number holds its device in the low bits.
-constexpr int kDeviceBits = 8;
+constexpr unsigned kDeviceBits = 8;
 thread_local uint64_t latestCaptureOfThread = 0;
 
 // The allocator that a user passed to MemPool.
@@ -61,7 +61,7 @@ void TorchAllocator::beginAllocateToPool(DeviceIndex device, c10::MempoolId_t po
 uint64_t TorchAllocator::latestCapture() { return latestCaptureOfThread; }
 
 size_t TorchAllocator::unfreedIn(uint64_t capture) {
-  const size_t device = capture % (1 << kDeviceBits);
+  const size_t device = capture % (1U << kDeviceBits);
   Gpu* gpu = device < kMostDevices ? gpus_[device].load() : nullptr;
   return gpu ? gpu->allocator.unfreedIn(capture >> kDeviceBits) : 0;
 }

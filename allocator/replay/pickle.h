@@ -20,7 +20,7 @@ struct PickleValue {
 // Containers refer to each other by index and nothing recurses, so no nesting or cycle can exhaust the stack.
 class Pickle {
  public:
-  static constexpr size_t kMostText = size_t{1} << 28;
+  static constexpr size_t kMostText = size_t{1} << 28U;
   static constexpr size_t kMostNesting = 1000;
 
   // Throws BadInput. Sequences stored under the key `dropped` are emptied, to save memory.

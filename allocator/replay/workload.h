@@ -17,7 +17,7 @@ class BadInput : public std::runtime_error {
 };
 
 constexpr size_t kMostStreams = 1024;
-constexpr size_t kMostLiveBytes = size_t{4} << 40;
+constexpr size_t kMostLiveBytes = size_t{4} << 40U;
 
 struct Operation {
   enum class Kind : uint8_t {

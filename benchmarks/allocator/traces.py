@@ -51,7 +51,9 @@ def main():
         peer = play(build, trace, {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}, capacity, PASSES)
         ours = play(build, trace, settings, capacity, PASSES)
         if not (default and peer and ours):
-            raise SystemExit(f"{name} does not fit in the simulated device's {arguments.gib} GiB; raise --gib")
+            raise SystemExit(
+                f"{name} does not fit in the simulated device's {arguments.gib} GiB; raise --gib"
+            )
         fits = play(build, trace, settings, ours["live"] * 101 // 100)
         waste = [result["reserved"] / result["live"] for result in (default, peer, ours)]
         rows.append([*waste, ours["calls"] / peer["calls"], peer["nanoseconds"] / ours["nanoseconds"]])

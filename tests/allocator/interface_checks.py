@@ -153,3 +153,29 @@ def test_a_pool_returns_to_a_checkpoint():
     torch._C._cuda_setCheckpointPoolState(device, state, [], [])
     assert torch._C._cuda_checkPoolLiveAllocations(device, pool.id, {address})
     torch._C._cuda_cudaCachingAllocator_raw_delete(address)
+
+
+def test_compiled_graph_trees_record_and_replay():
+    """The machinery of mode="reduce-overhead", less its code generator."""
+    from torch._inductor import cudagraph_trees
+
+    def model(inputs):
+        return [(inputs.pop() * 2).sin()]
+
+    def branch(inputs):
+        return [inputs.pop().cos()]
+
+    example, device = torch.zeros(MIB, device="cuda"), torch.cuda.current_device()
+    options = {"device_index": device, "is_backward": False, "is_inference": True, "stack_traces": [None]}
+    first, *followers = (
+        cudagraph_trees.cudagraphify_impl(function, [example], (), **options)
+        for function in (model, model, branch)
+    )
+    addresses = []
+    for follower in [followers[0]] * 3 + [followers[1]] * 3:  # the change of path restores a checkpoint
+        torch.compiler.cudagraph_mark_step_begin()
+        addresses.append(follower(first([example]))[0].data_ptr())
+    assert addresses[1] == addresses[2]
+    assert addresses[4] == addresses[5]
+    assert cudagraph_trees.get_manager(device, create_if_none_exists=False).debug_checkpointing_counter > 0
+    cudagraph_trees.reset_cudagraph_trees()

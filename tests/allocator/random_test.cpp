@@ -93,7 +93,7 @@ TEST(Failures, AnUnreliableDriverLosesNothing) {
     SCOPED_TRACE(options);
     Rig rig(options, 2 * kGiB);
     RandomProgram program(rig, 12, 100);
-    std::mt19937_64 random(13);
+    std::mt19937_64 random(13);  // NOLINT(bugprone-random-generator-seed)
     rig.device.beforeCall = [&](std::string_view call) {
       if (random() % 200 == 0) throw DeviceError(std::string(call));
     };

@@ -13,8 +13,8 @@ thread_local cudaError_t lastError = cudaSuccess;
 // Neither is ever destroyed: tensors are freed until the process ends.
 SimulatedDevice& gpu(int index) {
   static const std::array<SimulatedDevice*, kDevices> devices{
-      new SimulatedDevice(kCapacity, 2 * kMiB, Address{1} << 44),
-      new SimulatedDevice(kCapacity, 2 * kMiB, Address{1} << 50)};
+      new SimulatedDevice(kCapacity, 2 * kMiB, Address{1} << 44U),
+      new SimulatedDevice(kCapacity, 2 * kMiB, Address{1} << 50U)};
   return *devices.at(index);
 }
 

@@ -16,7 +16,7 @@ cudaError_t runtime(const Action& action) {
 }
 
 // A handle holds its device above its number. The default stream's is 0, and means the selected device's.
-constexpr int kNumberBits = 32;
+constexpr unsigned kNumberBits = 32;
 template <typename Handle>
 Handle handleOf(uintptr_t number) {
   return static_cast<Handle>(pointerTo(uintptr_t(selected + 1) << kNumberBits | number));
@@ -169,8 +169,8 @@ cudaError_t cudaGraphDestroy(cudaGraph_t) { return cudaSuccess; }
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t) { return cudaSuccess; }
 
 // What nvcc makes of <<<...>>>. A nonzero answer to the first makes the caller skip the kernel.
-unsigned __cudaPushCallConfiguration(dim3, dim3, size_t,
-                                     cudaStream_t stream) {  // NOLINT(bugprone-reserved-identifier)
+// NOLINTNEXTLINE(bugprone-reserved-identifier)
+unsigned __cudaPushCallConfiguration(dim3, dim3, size_t, cudaStream_t stream) {
   launch(stream);
   return 1;
 }
