@@ -170,7 +170,7 @@ void convolution(Rule& r) {
   for (const Dim& dim : r.factors(g.dims, Kind::Masked)) space.push_back(dim.loosely());
   const Dims input = Dims{batch, in} + space, output = Dims{batch, out} + space;
   r.in("input", input).in("weight", filter).in("bias", {out}).in("grad_output", output).addend("bias");
-  isBackward ? r.out(input).out(filter).out({}) : r.out(output);
+  isBackward ? r.out(input).out(filter).out({}, true) : r.out(output);
   r.across = [=](const Local& local) { return isBackward ? backward(local, space) : forward(local, space); };
 }
 

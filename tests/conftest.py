@@ -23,7 +23,9 @@ def pytest_generate_tests(metafunc):
         return
     marker = metafunc.definition.get_closest_marker("mesh")
     shapes = marker.args if marker else [None if "case" in metafunc.fixturenames else (2,)]
-    devices = ["cpu", "cuda"] if has_cuda() and not metafunc.definition.get_closest_marker("cpu_only") else ["cpu"]
+    devices = (
+        ["cpu", "cuda"] if has_cuda() and not metafunc.definition.get_closest_marker("cpu_only") else ["cpu"]
+    )
     choices = [
         pytest.param(
             (device, shape),
@@ -53,7 +55,7 @@ def pytest_pyfunc_call(pyfuncitem):
         pools[key] = ranks.Pool(*key)
     if errors := pools[key].run(str(pyfuncitem.path), pyfuncitem.obj.__name__, shape, arguments):
         pools.pop(key).close()
-        pytest.fail("\n".join(errors[:2]), pytrace=False)
+        pytest.fail("\n".join(errors), pytrace=False)
     return True
 
 

@@ -44,7 +44,7 @@ class Pool:
                     error = pipe.recv()
                 except (EOFError, ConnectionError):
                     error = "the process died"
-                if error:
+                if error and not any(known.endswith(error) for known in errors):
                     errors.append(f"rank {self.pipes.index(pipe)}: {error}")
                     deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
         return errors + [f"rank {self.pipes.index(pipe)} did not finish" for pipe in waiting]

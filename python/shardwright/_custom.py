@@ -70,15 +70,15 @@ def local_map(
 def _check_count(name: str, entries: Sequence[object], count: int) -> None:
     if len(entries) != count:
         raise ValueError(
-            f"[shardwright] local_map's {name}= has {len(entries)} entries, but the function has {count} {name}. "
-            "Give one for each, and None for what is no tensor."
+            f"[shardwright] local_map's {name}= has {len(entries)} entries, but the function has "
+            f"{count} {name}. Give one for each, and None for what is no tensor."
         )
 
 
 def all_to_all(
     rows: Tensor, counts: Sequence[int] | Tensor, mesh: DeviceMesh, axis: str
 ) -> tuple[Tensor, list[int]]:
-    """Sends the next counts[q] rows to coordinate q of the axis. Returns the rows that arrive and their counts."""
+    """Sends the next counts[q] rows to coordinate q of the axis. Returns what arrives, and its counts."""
     numbers = counts.tolist() if isinstance(counts, Tensor) else list(counts)
     arrived, received = ops.all_to_all(rows, mesh_name(mesh), axis, numbers)
     return arrived, received

@@ -100,8 +100,9 @@ class ModelCalls:
         tensors = [(name, tensor) for name, value in arguments for tensor in _plain_tensors(value)]
         k = ops.first_difference([ops.fingerprint(tensor) for _, tensor in tensors], self.mesh)
         if k >= 0:
+            name = tensors[k][0] if k < len(tensors) else "an input"
             raise ValueError(
-                f"[shardwright] {tensors[k][0] if k < len(tensors) else 'an input'} differs between ranks, but a "
+                f"[shardwright] {name} differs between ranks, but a "
                 "plain tensor counts as replicated. If each rank has its own batch, pass inputs= to "
                 'sw.parallelize, such as inputs="S0"; otherwise give all ranks the same data.'
             )

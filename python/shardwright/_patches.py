@@ -13,6 +13,10 @@ from ._tensors import full, is_sharded
 Method = Callable[..., Any]
 
 
+def _is_ours(value: Any) -> bool:
+    return type(value) in (Tensor, torch.nn.Parameter) and is_sharded(value)
+
+
 def _on_whole(original: Method, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     return original(full(tensor), *args, **kwargs)
 
@@ -50,11 +54,23 @@ def _patch(owner: type, name: str, replacement: Method) -> None:
 
     @functools.wraps(original)
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if type(self) in (Tensor, torch.nn.Parameter) and is_sharded(self):
+        if _is_ours(self):
             return replacement(original, self, *args, **kwargs)
         return original(self, *args, **kwargs)
 
     setattr(owner, name, method)
+
+
+def _patch_assignment() -> None:
+    """Given a value without dims, x[i, j] = value compares data pointers. One with a dim of size 1 is spared."""
+    original = Tensor.__setitem__
+
+    @functools.wraps(original)
+    def assign(self: Tensor, index: Any, value: Any) -> None:
+        scalar = isinstance(value, Tensor) and value.dim() == 0 and value.device == self.device
+        original(self, index, value[None] if scalar and (_is_ours(self) or _is_ours(value)) else value)
+
+    Tensor.__setitem__ = assign  # type: ignore[method-assign, assignment]
 
 
 def _patch_inductor() -> None:
@@ -64,7 +80,7 @@ def _patch_inductor() -> None:
 
     @functools.wraps(original)
     def call(self: Any, graph: Any, inputs: list[Any], **kwargs: Any) -> Any:
-        if any(type(value) in (Tensor, torch.nn.Parameter) and is_sharded(value) for value in inputs):
+        if any(map(_is_ours, inputs)):
             return graph.forward
         return original(self, graph, inputs, **kwargs)
 
@@ -80,4 +96,5 @@ def install() -> None:
     _patch(Tensor, "__repr__", _describe)
     for owner in (Tensor, torch.nn.Parameter):
         _patch(owner, "__deepcopy__", _deep_copy)
+    _patch_assignment()
     _patch_inductor()

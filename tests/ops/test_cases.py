@@ -16,7 +16,9 @@ def run(case, mesh):
     for spec in case["inputs"]:
         shape, dtype = spec["shape"], getattr(torch, spec["dtype"])
         values = torch.randint(spec["high"], shape) if "high" in spec else torch.randn(shape)
-        operands.append((values > 0 if dtype == torch.bool else values.to(dtype), ",".join(spec["placements"])))
+        operands.append(
+            (values > 0 if dtype == torch.bool else values.to(dtype), ",".join(spec["placements"]))
+        )
     scope = {"torch": torch, "F": torch.nn.functional}
     names = ", ".join(f"x{k}" for k in range(len(operands)))
     exec(f"def program({names}):\n" + textwrap.indent(case["program"], "    "), scope)

@@ -18,7 +18,9 @@ def random_placements(rng, shape, mesh, pending=True):
         kind = rng.choice(["R", "S", "S", "runs", "runs", *(["P"] if pending else [])]) if shape else "R"
         dim = rng.randrange(len(shape)) if shape else 0
         if kind == "runs" and shape[dim] > 0:
-            cuts = sorted(rng.randint(0, shape[dim]) for _ in range(rng.choice([ranks - 1, ranks - 1, ranks + 1])))
+            cuts = sorted(
+                rng.randint(0, shape[dim]) for _ in range(rng.choice([ranks - 1, ranks - 1, ranks + 1]))
+            )
             lengths = [end - begin for begin, end in zip([0, *cuts], [*cuts, shape[dim]], strict=True)]
             runs = "+".join(f"{length}@{k % ranks}" for k, length in enumerate(lengths) if length)
             words.append(f"S{dim}[{runs}]")
@@ -116,7 +118,8 @@ def check_lines(rng, mesh, lines, first):
     tensors = [first]
     execute(lines, first, lambda *shape: tensors.append(randn(*shape)) or tensors[-1])
     operands = [
-        (t, None if k and rng.random() < 0.2 else random_placements(rng, t.shape, mesh)) for k, t in enumerate(tensors)
+        (t, None if k and rng.random() < 0.2 else random_placements(rng, t.shape, mesh))
+        for k, t in enumerate(tensors)
     ]
 
     def program(x, *rest):

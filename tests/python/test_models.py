@@ -51,7 +51,9 @@ def test_training_matches_one_device(mesh, case):
     plan = {glob: placements for glob, placements in case["plan"].items() if fnmatch.filter(names, glob)}
     inputs, sharded = {}, {}
     for name, spec in case["inputs"].items():
-        values = torch.randint(1, spec["high"], spec["shape"]) if "high" in spec else torch.randn(spec["shape"])
+        values = (
+            torch.randint(1, spec["high"], spec["shape"]) if "high" in spec else torch.randn(spec["shape"])
+        )
         inputs[name] = values.to(mesh.device_type)
         sharded[name] = private_shard(inputs[name], mesh, ",".join(spec["placements"]))
     log = train_both(reference, plan, inputs, sharded, mesh)
