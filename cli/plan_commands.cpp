@@ -133,7 +133,7 @@ int estimateCommand(Arguments arguments) {
   }
   if (const auto path = options.text("plan")) {
     const Json file = Json::read(*path);
-    const Json* ranks = file.findAny({"ranks", "world_size"});
+    const Json* ranks = file.find("format") != nullptr ? &file.at("ranks") : file.find("world_size");
     const Inputs inputs = readInputs(source, options, ranks != nullptr ? ranks->count(kMostRanks) : 0);
     options.requireAllUsed(cat("on ", source.file(), " with these options"));
     const Plan plan = planFromJson(file, inputs.ranks, inputs.sequenceParallel);

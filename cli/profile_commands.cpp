@@ -132,6 +132,9 @@ int profileHardwareCommand(Arguments arguments) {
   if (!reply.json) return reply.status;
   const Hardware hardware = fitHardware(*reply.json);
   print(reportHardware(hardware) + "\n");
+  const auto mostlyLatency = [](const Curve& c) { return c.samples.back().y < 3 * c.samples.front().y; };
+  if (std::ranges::any_of(hardware.curves, mostlyLatency))
+    warn("latency outweighs the largest messages, so the bandwidths are uncertain. Raise --max-size.");
   std::map<std::string, Json> files{{"", hardwareToJson(hardware)}};
   if (galvatronFiles) files = galvatron::hardwareFiles(hardware);
   for (const auto& [name, json] : files) {

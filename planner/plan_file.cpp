@@ -193,8 +193,9 @@ Json planToGalvatron(const Plan& plan, Sharding fallback) {
 }
 
 Plan planFromJson(const Json& json, int ranks, bool sequenceParallel) {
-  const Plan plan =
-      json.find("pp_deg") != nullptr ? readGalvatrons(json, ranks, sequenceParallel) : readOurs(json);
+  const Plan plan = json.findAny({"pp_deg", "tp_sizes_enc"}) != nullptr
+                        ? readGalvatrons(json, ranks, sequenceParallel)
+                        : readOurs(json);
   try {
     plan.verify();
   } catch (const Error& error) {

@@ -26,8 +26,8 @@ int countOr(const Json& json, std::string_view key, int otherwise) {
 template <typename Enum>
 std::vector<Enum> openWord(const Json& value, std::span<const std::string_view> words) {
   if (!value.isNull()) return {static_cast<Enum>(value.word(words))};
-  std::vector<Enum> all;
-  for (size_t i = 0; i < words.size(); ++i) all.push_back(static_cast<Enum>(i));
+  std::vector<Enum> all(words.size());
+  for (size_t i = 0; i < words.size(); ++i) all[i] = static_cast<Enum>(i);
   return all;
 }
 

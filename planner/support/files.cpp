@@ -43,9 +43,9 @@ void appendUtf8(std::string& text, char32_t code) {
     text += static_cast<char>(code);
     return;
   }
-  const int trailing = code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
+  const unsigned trailing = code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
   text += static_cast<char>((0xFF80U >> trailing) | (code >> (6 * trailing)));
-  for (int i = trailing - 1; i >= 0; --i) text += static_cast<char>(0x80U | ((code >> (6 * i)) & 0x3FU));
+  for (unsigned i = trailing; i-- > 0;) text += static_cast<char>(0x80U | ((code >> (6 * i)) & 0x3FU));
 }
 
 std::string fromUtf16(std::string_view bytes, bool bigEndian) {

@@ -55,6 +55,8 @@ def from_function(source: str) -> Subject:
 
 def _plain(value: Any) -> Any:
     """The config as `transformers` writes it: keys in lower case, numbers and flags without quotes."""
+    if isinstance(value, dict) and "__float__" in value:  # how it writes infinity
+        return float(value["__float__"])
     if isinstance(value, dict):
         return {key.lower(): v if "label" in key.lower() else _plain(v) for key, v in value.items()}
     if not isinstance(value, str):
