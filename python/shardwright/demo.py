@@ -1,0 +1,99 @@
+"""Fine-tunes distilgpt2 tensor-parallel, beside the same steps on one device.
+
+torchrun --nproc-per-node 2 -m shardwright.demo
+"""
+
+import argparse
+import copy
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch import Tensor
+
+import shardwright as sw
+
+MODEL = "distilbert/distilgpt2"
+PLAN = {
+    "*.c_attn.weight": "S1/3",  # q, k and v, each cut by heads
+    "*.c_attn.bias": "S0/3",
+    "*.c_fc.weight": "S1",
+    "*.c_fc.bias": "S0",
+    "*.c_proj.weight": "S0",
+    "*.wte.weight": "S0",  # the vocabulary, which the output layer shares
+}
+TOLERANCE = 1e-2
+
+
+def say(text: str) -> None:
+    if dist.get_rank() == 0:
+        print(text, flush=True)
+
+
+def load(name: str, text: str) -> tuple[Any, Tensor]:
+    """The model and the text's tokens. Rank 0 decides for all whether the pretrained files can be had."""
+    loaded: list[Any] = [None, None]
+    if dist.get_rank() == 0:
+        try:
+            model = transformers.AutoModelForCausalLM.from_pretrained(name)
+            loaded = [
+                model.config,
+                transformers.AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids,
+            ]
+        except Exception as error:  # The hub's client raises many kinds, depending on how the network fails.
+            say(f"Could not load {name} ({type(error).__name__}). Using random weights, and bytes as tokens.")
+            config = transformers.GPT2Config.from_dict({"n_layer": 6, "vocab_size": 256})
+            model, loaded = transformers.GPT2LMHeadModel(config), [config, list(text.encode())]
+    dist.broadcast_object_list(loaded)
+    if dist.get_rank() != 0:  # parallelize gives this rank its part of rank 0's weights.
+        model = transformers.AutoModelForCausalLM.from_config(loaded[0])
+    return model.train(), torch.tensor(loaded[1])
+
+
+def step(model: Any, optimizer: torch.optim.Optimizer, batch: Tensor) -> float:
+    optimizer.zero_grad()
+    loss = model(input_ids=batch, labels=batch, use_cache=False).loss
+    loss.backward()
+    optimizer.step()
+    return float(loss.item())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--model", default=MODEL, help="a GPT-2 model: a hub name or a folder")
+    parser.add_argument("--steps", type=int, default=8)
+    options = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+    mesh = sw.mesh(tp=-1)
+    model, tokens = load(options.model, "\n".join(topics.values())[:100_000])
+    batches = tokens[: len(tokens) // 128 * 128].view(-1, 2, 64).to(mesh.device_type)
+    whole = sum(p.nbytes for p in model.parameters())
+    reference = copy.deepcopy(model).to(mesh.device_type) if dist.get_rank() == 0 else None
+    sw.parallelize(model, mesh, PLAN)
+    held = sum(sw.local(p).nbytes for p in model.parameters())
+    say(f"Parameters: {held / 1e6:.0f} MB on each of {mesh.size()} ranks, {whole / 1e6:.0f} MB on one device")
+
+    optimizers = [torch.optim.AdamW(m.parameters(), 5e-5, fused=True) for m in (model, reference) if m]
+    say("step      loss  one device  received")
+    worst = 0.0
+    for number in range(options.steps):
+        batch = batches[number % len(batches)]
+        torch.manual_seed(number)
+        with sw.traffic() as log:
+            loss = step(model, optimizers[0], batch)
+        if reference is not None:
+            torch.manual_seed(number)
+            expected = step(reference, optimizers[1], batch)
+            worst = max(abs(loss - expected), worst)
+            say(f"{number:4}  {loss:8.4f}  {expected:10.4f}  {log.bytes / 1e6:5.1f} MB")
+    dist.destroy_process_group()
+    if not worst <= TOLERANCE:
+        raise SystemExit(f"The losses differ by {worst:.3g}.")
+
+
+if __name__ == "__main__":
+    main()

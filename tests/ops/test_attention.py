@@ -1,0 +1,59 @@
+import os
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import check, randn, strict
+
+
+def operands(heads, key_heads, queries, keys, length=11):
+    shapes = [(2, heads, length, 8), (2, key_heads, length, 8), (2, key_heads, length, 8)]
+    return [(randn(*shape).float(), p) for shape, p in zip(shapes, (queries, keys, keys), strict=True)]
+
+
+@pytest.mark.mesh((2,), (3,))
+@pytest.mark.parametrize("method", ["auto", "ring"])
+@pytest.mark.parametrize(("heads", "key_heads"), [(6, 6), (12, 6), (5, 5), (2, 1)])
+def test_split_sequence(mesh, method, heads, key_heads):
+    strict()
+    os.environ["SHARDWRIGHT_ATTENTION"] = method
+    mask = (torch.rand(2, 1, 11, 11) < 0.3).to(mesh.device_type)
+    mask[:, :, :, 0] = True
+    for options in (
+        {},
+        {"is_causal": True},
+        {"attn_mask": mask},
+        {"attn_mask": mask[0, 0, :1], "scale": 0.2},
+    ):
+
+        def attend(q, k, v, options=options):
+            return F.scaled_dot_product_attention(q, k, v, enable_gqa=heads != key_heads, **options)
+
+        for queries, keys in (("S2", "S2"), ("S2", "R"), ("R", "S2"), ("S2[2@1+3@0]", "S2"), ("S1", "S1")):
+            check(attend, mesh, *operands(heads, key_heads, queries, keys))
+
+
+@pytest.mark.mesh((2, 2))
+@pytest.mark.parametrize("placements", ["S2,S2", "S1,S2", "S0,S2"])
+@pytest.mark.parametrize("heads", [3, 4])
+def test_two_axes(mesh, placements, heads):
+    strict()
+
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    check(attend, mesh, *operands(heads, heads, placements, placements, length=3))
+    check(attend, mesh, *operands(heads, heads, placements, placements))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.mesh((4,))
+def test_a_ring_brings_one_piece_of_the_keys_at_a_time(mesh):
+    log = check(F.scaled_dot_product_attention, mesh, *operands(1, 1, "S2", "S2", length=16)).forward
+    assert [event.bytes for event in log] == [2 * 4 * 8 * 4] * 6
+
+
+@pytest.mark.cpu_only
+def test_rows_that_see_no_key(mesh):
+    mask = torch.ones(11, 11, dtype=torch.bool).tril(-3)
+    check(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, mask), mesh, *operands(1, 1, "S2", "S2"))

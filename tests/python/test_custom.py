@@ -1,0 +1,93 @@
+"""Users' own kernels and operators."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import assert_same, check, randn, strict
+
+import shardwright as sw
+
+
+class RawScale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        assert x.data_ptr()
+        ctx.save_for_backward(x, weight)
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        return gradient * weight, (gradient * x).sum(0)
+
+
+@torch.library.custom_op("custom_test::project", mutates_args=())
+def project(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return x @ weight
+
+
+@torch.library.custom_op("custom_test::centre", mutates_args=())
+def centre(x: torch.Tensor) -> torch.Tensor:
+    return x - x.mean(0)
+
+
+@pytest.mark.mesh((2, 2))
+@pytest.mark.parametrize("given", ["S0,S1", "S1,R", "S0[1@0+4@1],S1", "P,R"])
+def test_local_map_sums_a_replicated_inputs_gradient(mesh, given):
+    scale = sw.local_map(RawScale.apply, inputs=["S0,S1", "R,S0"], outputs=["S0,S1"])
+    check(scale, mesh, (randn(5, 6), given), (randn(6), None))
+
+
+def test_local_map_with_pending_results_and_other_values(mesh):
+    mapped = sw.local_map(lambda a, b, n: (a @ b * n, "done"), inputs=["S1", "S0", None], outputs=["P", None])
+    check(lambda a, b: mapped(a, b, 3)[0].tanh(), mesh, (randn(3, 5), "S1"), (randn(5, 2), "R"))
+    x = sw.shard(randn(4, 4).to(mesh.device_type), mesh, "S0")
+    with pytest.raises(ValueError, match="has 3 entries"):
+        mapped(x, x)
+    with pytest.raises(ValueError, match="no placements"):
+        mapped(x, x, x)
+
+
+@pytest.mark.mesh((3,), (2, 2))
+def test_a_rule_in_one_line(mesh):
+    strict()
+    sw.register_rule(project, "... k, k n -> ... n", reduces="k")
+    x, weight = randn(4, 5).to(mesh.device_type), randn(5, 2).to(mesh.device_type)
+    assert sw.check_rule(project, mesh, x, weight) == 9**mesh.ndim
+
+
+def test_check_rule_finds_a_wrong_rule(mesh):
+    x = randn(4, 6).to(mesh.device_type)
+    sw.register_rule("custom_test::centre", "a b -> a b")
+    with pytest.raises(AssertionError, match=r"wrong on \['S0'\]"):
+        sw.check_rule(centre, mesh, x)
+    sw.register_rule("custom_test::centre", "_ b -> _ b")
+    assert sw.check_rule(centre, mesh, x) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "notation", "message"),
+    [
+        ("custom_test::absent", "a -> a", "no operator"),
+        ("custom_test::project", "m k", "no '->'"),
+        ("custom_test::project", "m k -> m k", "takes 2 tensors"),
+        ("custom_test::project", "m k, k n -> m z", "no operand has"),
+    ],
+)
+def test_bad_rules(name, notation, message):
+    with pytest.raises(ValueError, match=message):
+        sw.register_rule(name, notation)
+
+
+@pytest.mark.mesh((3,))
+def test_uneven_all_to_all(mesh):
+    counts, rank = [[1, 0, 2], [0, 0, 0], [3, 1, 1]], dist.get_rank()
+    everyone = [randn(sum(row), 2).to(mesh.device_type) for row in counts]
+    rows = everyone[rank].clone().requires_grad_()
+    arrived, received = sw.all_to_all(rows, counts[rank], mesh, "tp")
+    assert received == [row[rank] for row in counts]
+    assert_same(arrived, torch.cat([t.split(row)[rank] for t, row in zip(everyone, counts, strict=True)]))
+    (arrived * (rank + 1)).sum().backward()
+    assert rows.grad[:, 0].tolist() == [q + 1 for q, n in enumerate(counts[rank]) for _ in range(n)]
+    with pytest.raises(ValueError, match="coordinate 1"):
+        sw.all_to_all(rows, [0, 0, 5] if rank == 1 else counts[rank], mesh, "tp")
