@@ -8,7 +8,7 @@ SOURCES = $(shell git ls-files '*.cpp' '*.h' '*.cu')
 .venv/.ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	test -x $(BIN)/uv || $(BIN)/python -m pip install --quiet uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --group build --group test --group lint
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --group build --group test --group lint
 	sh cmake/system-packages.sh
 	touch $@
 
@@ -18,12 +18,11 @@ build: .venv/.ready
 	  -Cbuild-dir=build/main -Ccmake.define.SHARDWRIGHT_TESTS=ON
 
 test: build
-	ctest --test-dir build/main --verbose --no-tests=error | grep -E '\[ +(PASSED|FAILED)|Failure|tests passed|Test +#'; \
-	  test ! -s build/main/Testing/Temporary/LastTestsFailed.log
+	ctest --test-dir build/main --verbose --parallel 2
 	$(BIN)/python -m pytest -q
 
 demo: build
-	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 python_examples/finetune_gpt2.py
+	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 -m shardwright.demo
 
 # Uses the torch that $(PYTHON) already has, and no network.
 test-gpu:

@@ -50,7 +50,9 @@ class Ring {
       if (block) sums[0].add_(parts[0].toTensor());
       for (size_t k = 1; k < 3; ++k) {
         const Tensor part = block ? parts[k].toTensor() : visitor(call_.tensor(names[k]), step).zero_();
-        sums[k].add_(sendHome(part, *keys_, kSequence, needs(step)));
+        // Whole keys stay at home, and those that were not needed are the last ones.
+        const Tensor home = sendHome(part, *keys_, kSequence, needs(step));
+        sums[k].narrow(kSequence, 0, home.size(kSequence)).add_(home);
       }
     }
     const auto dtype = call_.tensor("query").dtype();

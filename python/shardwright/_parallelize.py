@@ -121,7 +121,7 @@ def _suggest(glob: str, names: list[str]) -> str:
 def _check_parameter(label: str, parameter: Tensor, mesh: str, placements: str) -> None:
     try:
         ops.local_ranges(parameter.shape, mesh, placements)
-    except ValueError as error:
+    except RuntimeError as error:
         raise ValueError(f"[shardwright] {label}: {str(error).removeprefix('[shardwright] ')}") from None
     if "P" in placements.upper():
         raise ValueError(f"[shardwright] {label}: a parameter cannot be a pending sum (P). Use R, S or F.")

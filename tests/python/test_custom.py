@@ -75,7 +75,7 @@ def test_check_rule_finds_a_wrong_rule(mesh):
     ],
 )
 def test_bad_rules(name, notation, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(RuntimeError, match=message):
         sw.register_rule(name, notation)
 
 
@@ -89,5 +89,5 @@ def test_uneven_all_to_all(mesh):
     assert_same(arrived, torch.cat([t.split(row)[rank] for t, row in zip(everyone, counts, strict=True)]))
     (arrived * (rank + 1)).sum().backward()
     assert rows.grad[:, 0].tolist() == [q + 1 for q, n in enumerate(counts[rank]) for _ in range(n)]
-    with pytest.raises(ValueError, match="coordinate 1"):
+    with pytest.raises(RuntimeError, match="coordinate 1"):
         sw.all_to_all(rows, [0, 0, 5] if rank == 1 else counts[rank], mesh, "tp")

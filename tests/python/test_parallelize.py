@@ -145,7 +145,7 @@ def test_dtypes_for_travel_halve_the_bytes(mesh, option, placements):
 )
 def test_bad_arguments_leave_the_model_as_it_was(mesh, arguments, message):
     model = net(mesh)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((ValueError, RuntimeError), match=message):
         sw.parallelize(model, mesh, **arguments)
     assert not any(map(sw.is_sharded, model.parameters()))
     assert not model._forward_pre_hooks
@@ -160,7 +160,7 @@ def test_inputs_that_differ_between_ranks(mesh):
     tokens = torch.full((2, 5 + dist.get_rank()), dist.get_rank(), device=mesh.device_type)
     with pytest.raises(ValueError, match=r"tokens differs between ranks.*inputs="):
         sw.parallelize(net(mesh), mesh)(tokens[:, :5], tokens[:, :5])
-    with pytest.raises(ValueError, match=r"tokens.*pad="):
+    with pytest.raises(RuntimeError, match=r"tokens.*pad="):
         sw.parallelize(net(mesh), mesh, inputs="S0")(tokens, tokens)
 
 

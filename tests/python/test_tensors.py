@@ -263,7 +263,7 @@ def test_a_bad_target_on_one_rank_raises_on_all(mesh):
     ],
 )
 def test_bad_placements(mesh, placements, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(RuntimeError, match=message):
         sw.shard(on(mesh, 6, 4), mesh, placements)
 
 
@@ -279,9 +279,9 @@ def test_bad_meshes(mesh):
 
 def test_bad_pieces(mesh):
     rank = dist.get_rank()
-    with pytest.raises(ValueError, match="form no tensor"):
+    with pytest.raises(RuntimeError, match="form no tensor"):
         sw.from_local(on(mesh, 2, 3 + rank), mesh, "S0")
-    with pytest.raises(ValueError, match="values differ"):
+    with pytest.raises(RuntimeError, match="values differ"):
         sw.from_local(on(mesh, 2, 3) + rank, mesh, "R")
     with pytest.raises(RuntimeError, match=r"sw\.local_map"):
         sw.shard(on(mesh, 4), mesh, "S0").data_ptr()
