@@ -6,7 +6,6 @@
 namespace shardwright {
 namespace {
 
-constexpr int64_t kHead = 1, kSequence = 2;
 constexpr std::array kLikeQuery{"query", "out", "grad_out", "grad_out_", "logsumexp"};
 constexpr std::array kLikeKey{"key", "value"};
 constexpr std::array kMasks{"attn_mask", "attn_bias"};
@@ -117,6 +116,20 @@ void attention(Rule& r) {
                     : r.out(queries).out(queries).out({}, true);
 }
 
+// The inference path of nn.MultiheadAttention and nn.TransformerEncoderLayer, for a split batch.
+void wholeLayer(Rule& r) {
+  const Dims batch = r.factors(1);
+  r.out(batch).require(!r.call().given("mask") && r.dims(0) == 3);
+  for (const Operand& operand : r.operands()) {
+    const Tensor tensor = r.call().tensor(operand.arg);
+    if (tensor.dim() == 3) {
+      r.in(operand.arg, batch);
+    } else {
+      r.require(!isSharded(tensor) || !layoutOf(tensor)->hasSplit());
+    }
+  }
+}
+
 // Chooses by the global sizes, so that all ranks take the same kernel.
 std::optional<Stack> chooseKernel(const Call& call) {
   Call plain = call;
@@ -133,6 +146,7 @@ SHARDWRIGHT_RULES(attention) {
        {"flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"})
     rule({"_scaled_dot_product_" + kind, "_scaled_dot_product_" + kind + "_backward"}, attention)
         .readsScalars();
+  rule({"_native_multi_head_attention", "_transformer_encoder_layer_fwd"}, wholeLayer);
   kernel({"_fused_sdp_choice"}, chooseKernel);
 }
 

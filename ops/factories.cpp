@@ -75,7 +75,8 @@ SHARDWRIGHT_RULES(factories) {
     const Tensor a = call.tensor(0), b = call.tensor(1);
     if (baseName(call.op) != "is_set_to")
       return Stack{a.storage().nbytes() / a.itemsize() == b.storage().nbytes() / b.itemsize()};
-    return Stack{a.storage().unsafeGetStorageImpl() == b.storage().unsafeGetStorageImpl() && a.storage_offset() == b.storage_offset() && a.sizes() == b.sizes() &&
+    return Stack{a.storage().unsafeGetStorageImpl() == b.storage().unsafeGetStorageImpl() &&
+                 a.storage_offset() == b.storage_offset() && a.sizes() == b.sizes() &&
                  a.strides() == b.strides()};
   }).evenIfWhole();
   kernel({"resize_", "resize_as_"}, resize);

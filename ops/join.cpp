@@ -98,6 +98,7 @@ SHARDWRIGHT_RULES(join) {
   rule({"cat"}, cat);
   rule({"stack", "_stack"}, stack);
   kernel({"repeat"}, repeat);
+  composite({"_chunk_cat"});
 }
 
 }  // namespace

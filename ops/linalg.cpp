@@ -90,6 +90,8 @@ SHARDWRIGHT_RULES(linalg) {
   rule({"grid_sampler_2d", "grid_sampler_3d", "cudnn_grid_sampler"}, "n c, n h w -> n c h w");
   rule({"grid_sampler_2d_backward", "grid_sampler_3d_backward"}, "n c h w, n c, n h w -> n c, n h w")
       .reduces("c h w");
+  rule({"cudnn_grid_sampler_backward"}, "n c, n h w, n c h w -> n c, n h w").reduces("c h w");
+  rule({"cudnn_affine_grid_generator", "cudnn_affine_grid_generator_backward"}, "n -> n").sizes("N", "n");
   rule({"affine_grid_generator"}, "n -> n").sizes("size", "n");
 }
 

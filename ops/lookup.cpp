@@ -1,6 +1,7 @@
 // Reading by index. Where the indexed dim is split, each rank answers for its own indices and gives zero for
 // the others, which is a pending sum.
-#include <ATen/ops/empty.h>
+#include <ATen/ops/empty.h>#include <torch/library.h>
+
 #include "ops/statistics.h"
 #include "plugin/tensor/api.h"
 
@@ -101,6 +102,11 @@ SHARDWRIGHT_RULES(lookup) {
   rule({"embedding"}, embedding).remembersLayout();
   rule({"embedding_dense_backward"}, embeddingBackward).usesHint();
   rule({"_embedding_bag", "_embedding_bag_forward_only"}, embeddingBag);
+  rule({"_embedding_bag_backward"}, [](Rule& r) {
+    r.einsum(r.dims("maximum_indices") == 2 ? "_ h, , , , , _ h -> _ h" : "_ h -> _ h")
+        .require(!r.call().flag("sparse"));
+  });
+  rule({"_embedding_bag_per_sample_weights_backward"}, "_ h, _ h -> _").reduces("h");
   rule({"index_select"}, indexSelect);
   rule({"gather"}, gather);
   rule({"take"}, "_, ... -> ...");

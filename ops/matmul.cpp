@@ -95,6 +95,10 @@ SHARDWRIGHT_RULES(matmul) {
   rule({"addmv"}, "~m, m k, k -> m").reduces("k").addend(0);
   rule({"addr"}, "~m n, m, n -> m n");
   rule({"_addmm_activation"}, "~m n, m _, _ n -> m n");
+  rule({"_weight_int8pack_mm"}, "m _, n _, n -> m n");
+  rule({"_thnn_fused_lstm_cell", "_thnn_fused_gru_cell"}, "b, b, b -> b");
+  rule({"_thnn_fused_lstm_cell_backward_impl"}, "b, b, b, b, b -> b, b, _").reduces("b");
+  rule({"_thnn_fused_gru_cell_backward"}, "b, b -> b, b, b, _, _").reduces("b");
   rule({"_trilinear"}, trilinear);
   kernel({"_grouped_mm"}, groupedProduct).evenIfWhole();
 }

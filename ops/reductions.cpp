@@ -146,6 +146,11 @@ SHARDWRIGHT_RULES(reductions) {
     const Dims dims = wholeAt(r.factors(r.dims(0)), positions);
     r.in(0, dims).out(r.call().flag("keepdim") ? dims : pick(dims, otherDims(positions, r.dims(0))));
   });
+  rule({"histc"}, [](Rule& r) {
+    // Equal bounds stand for the data's own, which no rank knows alone.
+    r.out({}).require(r.call().real("min") != r.call().real("max"));
+    factorsOf(r, 0, Kind::Sum);
+  }).readsScalars();
   composite({"dist"});
   kernel({"trace"}, [](const Call& call) -> std::optional<Stack> {
     const Tensor self = call.tensor(0);

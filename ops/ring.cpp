@@ -6,7 +6,6 @@
 namespace shardwright {
 namespace {
 
-constexpr int64_t kSequence = 2;
 constexpr double kHidden = -std::numeric_limits<double>::infinity();
 
 class Ring {

@@ -5,6 +5,9 @@
 
 namespace shardwright {
 
+/// Dims of a query, key or value.
+constexpr int64_t kHead = 1, kSequence = 2;
+
 /// Runs the CPU's fused attention operator, or its backward, on sharded tensors. The queries' sequence must
 /// be split on every axis that splits the keys'.
 Stack attendInRing(const Call& call);

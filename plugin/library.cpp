@@ -20,6 +20,7 @@ std::string defineMesh(const Strings& names, const Shape& sizes, const Shape& co
     refuse(
         "define_mesh needs one name, size, coordinate and group for each axis. Make the lists equally long.");
   std::vector<Axis> axes;
+  axes.reserve(names.size());
   for (size_t a = 0; a < names.size(); ++a)
     axes.push_back(
         {names[a], static_cast<int>(sizes[a]), static_cast<int>(coordinates[a]), groups[a], device});

@@ -38,7 +38,8 @@ std::vector<Event> since(int64_t position) {
 
 void stop() {
   const std::lock_guard lock(logMutex);
-  if (openLogs == 0 || --openLogs > 0) return;
+  if (openLogs > 0) --openLogs;
+  if (openLogs > 0) return;
   events.clear();
   modules.clear();
 }

@@ -183,8 +183,8 @@ Choice choose(const Rule& rule, const std::vector<OperandFacts>& facts) {
   }
   for (size_t k = 0; k < facts.size(); ++k) {
     const LayoutPtr& now = facts[k].layout;
-    choice.operands.push_back(
-        targets[k] == now->placements() ? now : Layout::make(mesh, now->shape(), std::move(targets[k])));
+    choice.operands.push_back(targets[k] == now->placements() ? now
+                                                              : Layout::make(mesh, now->shape(), targets[k]));
   }
   return choice;
 }

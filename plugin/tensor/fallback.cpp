@@ -99,9 +99,10 @@ void runFallback(Invocation& invocation) {
                 " has no sharding rule for this call and would gather ", bytes, " bytes (", operands,
                 "), which SHARDWRIGHT_STRICT forbids. Gather them yourself with sw.reshard, ",
                 "or give the operator a rule with sw.register_rule.");
-    if (firstWarning(name))
+    if (firstWarning(name)) {
       TORCH_WARN("[shardwright] ", name, " has no sharding rule for this call: gathering ", bytes, " bytes (",
                  operands, "). SHARDWRIGHT_STRICT=1 makes this an error.");
+    }
   }
   runWhole(invocation);
 }

@@ -44,8 +44,9 @@ void adopt(const c10::OperatorHandle& op) {
     return argument.type()->str().find("Tensor") != std::string::npos;
   });
   const bool takesList = op.schema().name().ends_with("cat");
-  if (!(mixesFormats && (tensors > 1 || takesList)) && op.schema().name().find("sparse") == std::string::npos)
-    add(kFirstUseKey, c10::KernelFunction::makeFallthrough());
+  const bool maySeeSparse =
+      (mixesFormats && (tensors > 1 || takesList)) || op.schema().name().find("sparse") != std::string::npos;
+  if (!maySeeSparse) add(kFirstUseKey, c10::KernelFunction::makeFallthrough());
 }
 
 // Sparse tensors are never sharded, so they meet whole, plain operands.

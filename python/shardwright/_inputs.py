@@ -5,8 +5,8 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ._ops import ops
@@ -58,7 +58,7 @@ class ModelCalls:
         model.register_forward_pre_hook(self.before, with_kwargs=True, prepend=True)
         model.register_forward_hook(self.after, always_call=True)
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def before(
         self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -75,7 +75,7 @@ class ModelCalls:
         self.open_scopes += 1
         return args, kwargs
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def after(self, *_: object) -> None:
         if self.open_scopes:
             self.open_scopes -= 1

@@ -5,6 +5,7 @@ import os
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ._ops import ops
@@ -25,7 +26,7 @@ def mesh(*, device: str | None = None, **axes: int) -> DeviceMesh:
         if "WORLD_SIZE" in os.environ:
             dist.init_process_group(backend)
         else:
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            dist.init_process_group(backend, store=HashStore(), rank=0, world_size=1)
     result = init_device_mesh(device, sizes, mesh_dim_names=tuple(axes))
     mesh_name(result)
     return result

@@ -35,6 +35,7 @@ def say(text: str) -> None:
 def load(name: str, text: str) -> tuple[Any, Tensor]:
     """The model and the text's tokens. Rank 0 decides for all whether the pretrained files can be had."""
     loaded: list[Any] = [None, None]
+    model: Any = None
     if dist.get_rank() == 0:
         try:
             model = transformers.AutoModelForCausalLM.from_pretrained(name)

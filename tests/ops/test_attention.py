@@ -57,3 +57,9 @@ def test_a_ring_brings_one_piece_of_the_keys_at_a_time(mesh):
 def test_rows_that_see_no_key(mesh):
     mask = torch.ones(11, 11, dtype=torch.bool).tril(-3)
     check(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, mask), mesh, *operands(1, 1, "S2", "S2"))
+
+
+def test_the_fused_encoder_layer_keeps_a_split_batch(mesh):
+    strict()
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, device=mesh.device_type).eval()
+    assert len(check(torch.no_grad()(layer), mesh, (torch.randn(3, 5, 8), "S0"), grad=False).forward) == 0

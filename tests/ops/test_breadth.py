@@ -32,6 +32,8 @@ REDUCED = """
 F.mse_loss(x, s); F.huber_loss(x, s, reduction="sum"); F.binary_cross_entropy_with_logits(x, s.sigmoid())
 F.binary_cross_entropy(x.sigmoid(), s.sigmoid().detach()); F.soft_margin_loss(x, s.sign().detach())
 F.cross_entropy(x, i[:, 0], x.new_tensor([1, 2, 3, 4]), ignore_index=1, label_smoothing=0.1)
+F.embedding_bag(p, x[:, 0], p.new_tensor([0, 1]), mode="max"); x.detach().histc(3, -1, 1)
+F.embedding_bag(p, x[:, 0], p.new_tensor([0, 1]), mode="sum", per_sample_weights=s[0, 0])
 F.multi_margin_loss(x[:, 0], i[:, 0, 0]); x.dist(s); x[0].trace(); torch._foreach_norm([x, s, x[:1]])
 x.index_fill(0, p[:2], 1); x[x > 0]; x.index_put((x > 0,), x.new_ones(())); x.tensor_split(i[0, 0].sort()[0].cpu())
 """
