@@ -1,6 +1,7 @@
 // Reading by index. Where the indexed dim is split, each rank answers for its own indices and gives zero for
 // the others, which is a pending sum.
-#include <ATen/ops/empty.h>#include <torch/library.h>
+#include <ATen/ops/empty.h>
+#include <torch/library.h>
 
 #include "ops/statistics.h"
 #include "plugin/tensor/api.h"

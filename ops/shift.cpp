@@ -1,7 +1,8 @@
 // Operators that move elements along a dim: only those that change owner travel.
 #include <ATen/ops/_pad_circular.h>
 #include <ATen/ops/cat.h>
-#include <ATen/ops/empty.h>#include <torch/library.h>
+#include <ATen/ops/empty.h>
+#include <torch/library.h>
 
 #include "ops/support.h"
 
