@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 from command import COMMAND, measure
+
 from shardwright_cli.collectives import layouts, time_layout
 from shardwright_cli.job import joined
 

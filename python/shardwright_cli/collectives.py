@@ -46,7 +46,7 @@ class Group:
         self._on_gpu = job.device.type == "cuda"
         dtype = torch.float16 if self._on_gpu else torch.float32
         length = max(largest // dtype.itemsize, len(self._peers))
-        # Allocated apart, as a model's tensors are: on a CPU, a buffer's place in its page can halve the rate.
+        # Apart, as a model's tensors are: on a CPU, a buffer's place in its page can halve the rate.
         self._source = torch.zeros(length, dtype=dtype, device=job.device)
         self._target = torch.zeros_like(self._source)
 

@@ -1,6 +1,7 @@
 import sys
 
 import pytest
+
 from shardwright_cli.collectives import KINDS, layouts, members, message_sizes
 
 QUICK = ("profile", "hardware", "--backend", "gloo", "--max-size", "64k", "--samples", 3, "--timeout", 120)

@@ -3,11 +3,12 @@ import itertools
 
 import pytest
 import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
 from shardwright_cli import sources
 from shardwright_cli.exchange import Refusal
 from shardwright_cli.model import profile_subject
-from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
 TINY = {
     "model_type": "llama",
