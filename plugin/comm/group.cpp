@@ -3,6 +3,7 @@
 #include <numeric>
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
+#include "plugin/comm/in_flight.h"
 #include "plugin/comm/traffic.h"
 
 // Later releases rename these calls but keep the old names, which every supported release has.
@@ -28,7 +29,7 @@ at::Tensor bytesOf(const at::Tensor& tensor) {
 
 // c10d keeps the buffers alive until the wait, and the wait orders the current stream after NCCL's.
 void finish(const c10::intrusive_ptr<c10d::Work>& work) {
-  if (work) work->wait();
+  if (work && !InFlight::adopts(work)) work->wait();
 }
 
 }  // namespace
