@@ -2,6 +2,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include "ops/support.h"
+#include "plugin/comm/members.h"
 
 namespace shardwright {
 namespace {
@@ -11,18 +12,21 @@ std::optional<Stack> makeNew(const Call& call) {
   const Tensor self = call.tensor(0);
   const Shape shape = call.ints("size"), strides = call.ints("stride");
   const Call plain = call.with(0, pieceOf(self));
+  const auto staysPlain = [&](const Tensor& result) {
+    return (result.is_meta() && !isVirtual(meshOf(call))) || result.layout() != at::kStrided;
+  };
   const at::DimVector dense = denseStrides(shape, strides);
   const bool fits = at::IntArrayRef(shape) == self.sizes() && self.numel() > 1 &&
                     (strides.empty() || hasStrides(at::empty_strided(shape, strides, at::kMeta), dense));
   if (!fits) {
     const Tensor whole = plain.result();
-    return Stack{whole.is_meta() || whole.layout() != at::kStrided ? whole : wrapWhole(whole, meshOf(call))};
+    return Stack{staysPlain(whole) ? whole : wrapWhole(whole, meshOf(call))};
   }
   const LayoutPtr layout = layoutOf(self)->settled();
   Call local = plain.with("size", layout->localShape());
   if (!strides.empty()) local["stride"] = at::IntArrayRef(denseStrides(layout->localShape(), strides)).vec();
   const Tensor piece = local.result();
-  if (piece.is_meta() || piece.layout() != at::kStrided) return plain.run();
+  if (staysPlain(piece)) return plain.run();
   return Stack{wrap(c10::make_intrusive<Value>(Piece{piece, layout},
                                                strides.empty() ? at::IntArrayRef(dense) : strides, 0))};
 }

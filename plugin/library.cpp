@@ -2,13 +2,14 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/library.h>
 
+#include "plugin/comm/check.h"
+#include "plugin/comm/members.h"
 #include "plugin/comm/traffic.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/notation.h"
 #include "plugin/tensor/local_map.h"
 #include "plugin/tensor/pieces.h"
 #include "plugin/tensor/shared_random.h"
-#include "plugin/tensor/stored.h"
 
 namespace shardwright {
 namespace {
@@ -25,7 +26,10 @@ std::string defineMesh(const Strings& names, const Shape& sizes, const Shape& co
   for (size_t a = 0; a < names.size(); ++a)
     axes.push_back(
         {names[a], static_cast<int>(sizes[a]), static_cast<int>(coordinates[a]), groups[a], device});
-  return Mesh::define(std::move(axes), ranks).name;
+  check::readEnvironment();
+  const Mesh& mesh = Mesh::define(std::move(axes), ranks);
+  rememberMembers(mesh, ranks);
+  return mesh.name;
 }
 
 const Mesh& meshOfTensor(const Tensor& tensor) {
@@ -174,7 +178,6 @@ TORCH_LIBRARY(shardwright, m) {
   m.def(schema("make_parameter(Tensor tensor, str mesh, str placements, ScalarType? reduce_dtype=None, "
                "ScalarType? gather_dtype=None) -> Tensor"),
         makeParameter);
-  m.def(schema("keep_gathered(Tensor parameter, bool keep=True) -> ()"), keepGathered);
   m.def(schema("fingerprint(Tensor tensor) -> str"),
         [](const Tensor& tensor) { return fingerprint(tensor); });
   m.def(schema("first_difference(str[] texts, str mesh) -> int"),

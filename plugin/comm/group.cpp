@@ -1,10 +1,15 @@
 #include "plugin/comm/group.h"
 
+#include <ATen/record_function.h>
+
 #include <numeric>
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
-#include "plugin/comm/in_flight.h"
+#include "plugin/comm/check.h"
+#include "plugin/comm/members.h"
 #include "plugin/comm/traffic.h"
+#include "plugin/layout/error.h"
+#include "plugin/layout/picture.h"
 
 // Later releases rename these calls but keep the old names, which every supported release has.
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
@@ -12,14 +17,10 @@
 namespace shardwright {
 namespace {
 
-c10::intrusive_ptr<c10d::ProcessGroup> processGroup(const Axis& axis) {
-  return c10d::resolve_process_group(axis.group);
-}
-
 // A piece that was moved off the mesh's device, by .cpu() say, still has to travel on it.
 at::Tensor onWire(const at::Tensor& tensor, const Axis& axis) {
   const at::Device device(axis.device);
-  return tensor.device().type() == device.type() ? tensor : tensor.to(device);
+  return tensor.device().type() == device.type() || isVirtual(axis) ? tensor : tensor.to(device);
 }
 
 // A flat tensor of one element or none counts as contiguous whatever its stride, which view() rejects.
@@ -27,9 +28,47 @@ at::Tensor bytesOf(const at::Tensor& tensor) {
   return tensor.as_strided({tensor.numel()}, {1}).view(at::kByte);
 }
 
-// c10d keeps the buffers alive until the wait, and the wait orders the current stream after NCCL's.
-void finish(const c10::intrusive_ptr<c10d::Work>& work) {
-  if (work && !InFlight::adopts(work)) work->wait();
+std::string collectiveText(std::string_view kind, const Axis& axis) {
+  const std::string_view cause = traffic::currentCause();
+  return text(kind, " over ", axis.name, cause.empty() ? "" : " for ", cause);
+}
+
+// Logs a collective in which this rank receives `bytes`, and runs it. Returns false on a virtual mesh, where
+// the caller makes up what arrives.
+bool communicate(const Axis& axis, std::string_view kind, int64_t bytes,
+                 c10::function_ref<c10::intrusive_ptr<c10d::Work>(c10d::ProcessGroup&)> start) {
+  traffic::record(kind, axis.name, bytes);
+  if (isVirtual(axis)) {
+    TORCH_CHECK(
+        traffic::isLogging() || traffic::currentCause() == std::string_view("shardwright::parallelize"),
+        "[shardwright] a virtual mesh has no other ranks to run ", collectiveText(kind, axis),
+        " with. Use it under sw.explain or sw.traffic, or make a real one with sw.mesh.");
+    return false;
+  }
+  if (check::isOn()) {
+    const std::string fault = check::compare(axis, collectiveText(kind, axis));
+    TORCH_CHECK(fault.empty(), fault);
+  }
+  at::RecordFunction profiled(at::RecordScope::USER_SCOPE);
+  if (profiled.isActive()) profiled.before("shardwright: " + collectiveText(kind, axis));
+  const auto group = c10d::resolve_process_group(axis.group);
+  try {
+    // c10d keeps the buffers alive until the wait, and the wait orders the current stream after NCCL's.
+    if (const auto work = start(*group)) work->wait();
+  } catch (const c10::OutOfMemoryError&) {
+    throw;
+  } catch (const std::exception& error) {
+    const auto* ours = dynamic_cast<const c10::Error*>(&error);
+    const Shape members = membersOf(axis);
+    C10_THROW_ERROR(
+        DistBackendError,
+        text("[shardwright] ", collectiveText(kind, axis), " failed on rank ", members[axis.coordinate],
+             ". One of ranks ", ranksText(members),
+             " has probably died or taken another path: look at the first error in their logs, or run "
+             "with SHARDWRIGHT_CHECK=1. The backend says: ",
+             ours != nullptr ? ours->what_without_backtrace() : error.what()));
+  }
+  return true;
 }
 
 }  // namespace
@@ -46,8 +85,8 @@ at::Tensor Group::allToAll(const at::Tensor& input, std::vector<int64_t> send, s
   for (auto* counts : {&send, &receive})
     for (int64_t& count : *counts) count *= input.element_size();
   at::Tensor from = bytesOf(source), to = bytesOf(output);
-  traffic::record(kind, axis_.name, to.numel() - receive[axis_.coordinate]);
-  finish(processGroup(axis_)->alltoall_base(to, from, receive, send));
+  const auto start = [&](c10d::ProcessGroup& group) { return group.alltoall_base(to, from, receive, send); };
+  if (!communicate(axis_, kind, to.numel() - receive[axis_.coordinate], start)) output.zero_();
   return output.to(input.device());
 }
 
@@ -55,30 +94,31 @@ at::Tensor Group::allGather(const at::Tensor& input, std::string_view kind) cons
   const at::Tensor source = onWire(input, axis_);
   const at::Tensor output = source.new_empty({input.numel() * axis_.size});
   at::Tensor from = bytesOf(source), to = bytesOf(output);
-  traffic::record(kind, axis_.name, to.numel() - from.numel());
-  finish(processGroup(axis_)->_allgather_base(to, from));
+  const auto start = [&](c10d::ProcessGroup& group) { return group._allgather_base(to, from); };
+  if (!communicate(axis_, kind, to.numel() - from.numel(), start))
+    output.view({axis_.size, input.numel()}).copy_(source);
   return output.to(input.device());
 }
 
 at::Tensor Group::broadcast(const at::Tensor& buffer) const {
   const at::Tensor wire = onWire(buffer, axis_);
   std::vector<at::Tensor> tensors{bytesOf(wire)};
-  traffic::record("broadcast", axis_.name, axis_.coordinate == 0 ? 0 : tensors[0].numel());
-  finish(processGroup(axis_)->broadcast(tensors));
+  communicate(axis_, "broadcast", axis_.coordinate == 0 ? 0 : tensors[0].numel(),
+              [&](c10d::ProcessGroup& group) { return group.broadcast(tensors); });
   return wire.to(buffer.device());
 }
 
 at::Tensor Group::allReduce(const at::Tensor& buffer) const {
   std::vector<at::Tensor> tensors{onWire(buffer, axis_)};
-  traffic::record("all_reduce", axis_.name, 2 * buffer.nbytes() * (axis_.size - 1) / axis_.size);
-  finish(processGroup(axis_)->allreduce(tensors));
+  communicate(axis_, "all_reduce", 2 * buffer.nbytes() * (axis_.size - 1) / axis_.size,
+              [&](c10d::ProcessGroup& group) { return group.allreduce(tensors); });
   return tensors[0].to(buffer.device());
 }
 
 at::Tensor Group::reduceScatter(const at::Tensor& input) const {
   at::Tensor source = onWire(input, axis_), output = source.new_empty({input.numel() / axis_.size});
-  traffic::record("reduce_scatter", axis_.name, output.nbytes() * (axis_.size - 1));
-  finish(processGroup(axis_)->_reduce_scatter_base(output, source));
+  const auto start = [&](c10d::ProcessGroup& group) { return group._reduce_scatter_base(output, source); };
+  if (!communicate(axis_, "reduce_scatter", output.nbytes() * (axis_.size - 1), start)) output.zero_();
   return output.to(input.device());
 }
 

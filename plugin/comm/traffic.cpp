@@ -13,6 +13,7 @@ namespace {
 std::atomic<int> openLogs{0};
 std::mutex logMutex;
 std::vector<Event> events;
+std::vector<Remark> remarks;
 // The module that was running from each autograd sequence number on.
 std::map<uint64_t, std::string> modules;
 thread_local const char* currentOp = nullptr;
@@ -41,14 +42,35 @@ void stop() {
   if (openLogs > 0) --openLogs;
   if (openLogs > 0) return;
   events.clear();
+  remarks.clear();
   modules.clear();
 }
 
 void record(std::string_view kind, const std::string& axis, int64_t bytes) {
   if (openLogs == 0) return;
   const std::lock_guard lock(logMutex);
-  events.push_back({std::string(kind), axis, bytes, currentOp != nullptr ? currentOp : "", currentModule()});
+  events.push_back({std::string(kind), axis, bytes, currentCause(), currentModule()});
 }
+
+void remark(const std::string& kind, const std::string& text) {
+  if (openLogs == 0) return;
+  const std::lock_guard lock(logMutex);
+  remarks.push_back({kind, text, currentModule()});
+}
+
+int64_t countRemarks() {
+  const std::lock_guard lock(logMutex);
+  return std::ssize(remarks);
+}
+
+std::vector<Remark> remarksSince(int64_t position) {
+  const std::lock_guard lock(logMutex);
+  return {remarks.begin() + std::clamp<int64_t>(position, 0, std::ssize(remarks)), remarks.end()};
+}
+
+bool isLogging() { return openLogs > 0; }
+
+const char* currentCause() { return currentOp != nullptr ? currentOp : ""; }
 
 void enterModule(const std::string& name) {
   const std::lock_guard lock(logMutex);

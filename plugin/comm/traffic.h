@@ -22,6 +22,20 @@ void stop();
 
 void record(std::string_view kind, const std::string& axis, int64_t bytes);
 
+/// What sw.explain lists beside the collectives: a "fallback" or a "rewrite".
+struct Remark {
+  std::string kind, text, module;
+};
+
+/// Kept only while a log is open.
+void remark(const std::string& kind, const std::string& text);
+int64_t countRemarks();
+std::vector<Remark> remarksSince(int64_t position);
+
+bool isLogging();
+/// The operator that the outermost Cause names, or "".
+const char* currentCause();
+
 /// Names the module that runs from now on. Backward nodes belong to the module that created them.
 void enterModule(const std::string& name);
 

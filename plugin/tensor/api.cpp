@@ -3,6 +3,7 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 
+#include "plugin/comm/members.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/notation.h"
 #include "plugin/tensor/differentiable.h"
@@ -11,10 +12,10 @@
 namespace shardwright {
 namespace {
 
-void checkShardable(const Tensor& tensor) {
+void checkShardable(const Tensor& tensor, const Mesh& mesh) {
   if (tensor.layout() != at::kStrided || tensor.is_quantized() || tensor.is_nested())
     refuse("only dense tensors can be sharded. Convert this one with .to_dense() or .dequantize().");
-  if (tensor.is_meta())
+  if (tensor.is_meta() && !isVirtual(mesh))
     refuse("a tensor on the meta device has no data to shard. Give it a device first, with to_empty().");
 }
 
@@ -55,7 +56,7 @@ Tensor moved(const Tensor& tensor, const LayoutPtr& layout) {
 }
 
 Tensor shard(const Tensor& tensor, const LayoutPtr& layout) {
-  checkShardable(tensor);
+  checkShardable(tensor, layout->mesh());
   if (isSharded(tensor) && &valueOf(tensor).lastLayout()->mesh() != &layout->mesh())
     refuse(describe(tensor), " is on mesh ", valueOf(tensor).lastLayout()->mesh().name, ", not on ",
            layout->mesh().name, ". Pass sw.full(x) to move it to another mesh.");
@@ -65,7 +66,7 @@ Tensor shard(const Tensor& tensor, const LayoutPtr& layout) {
 }
 
 Tensor fromLocal(const Tensor& piece, const LayoutPtr& layout, LayoutPtr gradientLayout) {
-  checkShardable(piece);
+  checkShardable(piece, layout->mesh());
   if (isSharded(piece)) refuse(describe(piece), " is sharded already. Pass sw.local(x), or use sw.reshard.");
   if (piece.sizes() != at::IntArrayRef(layout->localShape()))
     refuse("this rank's piece of ", shapeText(*layout), " must have shape ", shapeText(layout->localShape()),

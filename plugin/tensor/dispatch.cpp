@@ -2,8 +2,10 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/native/Resize.h>
 
+#include "plugin/comm/check.h"
 #include "plugin/comm/traffic.h"
 #include "plugin/layout/error.h"
+#include "plugin/tensor/checked_call.h"
 #include "plugin/tensor/gradient.h"
 #include "plugin/tensor/invocation.h"
 #include "plugin/tensor/shared_random.h"
@@ -122,6 +124,8 @@ void dispatch(const c10::OperatorHandle& op, Stack* stack) {
   const traffic::Cause cause(traits.name);
   Invocation invocation(traits, *stack);
   const Entry* entry = traits.entry;
+  std::optional<CheckedCall> checked;
+  if (check::isOn()) checked.emplace(invocation);
 
   std::optional<SharedRandom> random;
   if (drawsNumbers(invocation)) {

@@ -1,6 +1,7 @@
 // Running an operator by its plan.
 #include <ATen/ops/empty_strided.h>
 #include "plugin/layout/notation.h"
+#include "plugin/tensor/blank.h"
 #include "plugin/tensor/cache.h"
 #include "plugin/tensor/plan.h"
 
@@ -149,6 +150,7 @@ void runOnPieces(Invocation& invocation, const Plan& plan) {
       record.weight = slots[0].value->record().weight;
       record.gatherType = slots[0].value->record().gatherType;
       record.gradientSumType = slots[0].value->record().gradientSumType;
+      if (isBlank(slots[0].value->record())) markBlank(record);
     }
     return result;
   });

@@ -2,6 +2,9 @@
 #include <mutex>
 #include <set>
 
+#include "plugin/comm/members.h"
+#include "plugin/comm/traffic.h"
+#include "plugin/tensor/blank.h"
 #include "plugin/tensor/invocation.h"
 
 namespace shardwright {
@@ -31,6 +34,18 @@ bool isSpread(const Layout& layout) {
 bool sameGeometry(const Tensor& a, const Tensor& b) {
   return a.sizes() == b.sizes() && a.strides() == b.strides() && a.is_alias_of(b) &&
          a.storage_offset() == b.storage_offset();
+}
+
+// A cast of a replicated parameter is as blank as it was, and sums its gradient in the same dtype.
+void keepStanding(const Invocation& invocation) {
+  if (invocation.slots.size() != 1) return;
+  const Record& source = invocation.slots[0].value->record();
+  if (!isBlank(source) && !source.gradientSumType) return;
+  if (invocation.traits.name != std::string_view("aten::_to_copy")) return;
+  const Tensor& result = invocation.args()[0].toTensor();
+  if (!isSharded(result)) return;
+  valueOf(result).record().gradientSumType = source.gradientSumType;
+  if (isBlank(source)) markBlank(valueOf(result).record());
 }
 
 }  // namespace
@@ -75,11 +90,12 @@ void runWhole(Invocation& invocation) {
     if (invocation.handBack(k)) continue;
     mapTensors(invocation.args()[k], [&](const Tensor& result) {
       const bool dense = result.layout() == at::kStrided && !result.is_quantized() && !result.is_nested() &&
-                         !result.is_meta();
+                         (!result.is_meta() || isVirtual(mesh));
       if (!dense || isSharded(result)) return result;
       return wrapWhole(result._is_zerotensor() ? result.clone() : result, mesh);
     });
   }
+  keepStanding(invocation);
 }
 
 void runFallback(Invocation& invocation) {
@@ -99,6 +115,7 @@ void runFallback(Invocation& invocation) {
                 " has no sharding rule for this call and would gather ", bytes, " bytes (", operands,
                 "), which SHARDWRIGHT_STRICT forbids. Gather them yourself with sw.reshard, ",
                 "or give the operator a rule with sw.register_rule.");
+    traffic::remark("fallback", name);
     if (firstWarning(name)) {
       TORCH_WARN("[shardwright] ", name, " has no sharding rule for this call: gathering ", bytes, " bytes (",
                  operands, "). SHARDWRIGHT_STRICT=1 makes this an error.");

@@ -2,6 +2,8 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 
+#include "plugin/comm/members.h"
+
 namespace shardwright {
 namespace {
 
@@ -98,7 +100,7 @@ bool probe(const Invocation& invocation, Plan& plan) {
   bool fits = true;
   const auto learn = [&](const Tensor& probed) {
     const auto output = outputFor(plan, rule.result(plan.outputs.size()), probed, sizes);
-    fits &= output.has_value() && !(probed.defined() && probed.is_meta());
+    fits &= output.has_value() && !(probed.defined() && probed.is_meta() && !isVirtual(*invocation.mesh));
     plan.outputs.push_back(output.value_or(Plan::Output{}));
   };
   for (IValue& value : *results) {

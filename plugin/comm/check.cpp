@@ -1,0 +1,181 @@
+#include "plugin/comm/check.h"
+
+#include <c10/util/StringUtil.h>
+#include <torch/csrc/jit/frontend/tracer.h>
+
+#include <map>
+#include <mutex>
+#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
+
+#include "plugin/comm/members.h"
+#include "plugin/layout/error.h"
+#include "plugin/layout/picture.h"
+
+namespace shardwright::check {
+
+std::atomic<int> detail::reasons{0};
+
+namespace {
+
+using Notes = std::vector<std::string>;
+
+constexpr double kDefaultTimeout = 60, kMaxTimeout = 1e7;
+constexpr char kFieldEnd = '\x1f';
+constexpr size_t kMaxListed = 8;
+
+std::atomic<bool> onByEnvironment{false};
+std::atomic<double> timeoutInForce{kDefaultTimeout};
+
+std::string setting(const char* name) {
+  const char* value = std::getenv(name);
+  std::string word;
+  for (const unsigned char c : std::string_view(value != nullptr ? value : ""))
+    if (std::isspace(c) == 0) word += static_cast<char>(std::tolower(c));
+  return word;
+}
+
+double validTimeout(double seconds, std::string_view name) {
+  if (!(seconds > 0 && seconds <= kMaxTimeout))
+    refuse(name, " must be a number of seconds above 0 and up to ", kMaxTimeout, ". Set it to 60, say.");
+  return seconds;
+}
+
+// The innermost Python line outside PyTorch and this package, and the user's own if that is in a library.
+std::string sourceLine() {
+  std::string result;
+  for (const torch::jit::StackEntry& frame : torch::jit::tracer::pythonCallstack()) {
+    const auto& source = frame.range.source();
+    const std::string file = source ? source->filename().value_or("") : "";
+    const auto has = [&](const char* part) { return file.find(part) != std::string::npos; };
+    const bool library = has("-packages/");
+    if (file.empty() || file[0] == '<' || has("/torch/") || has("/shardwright/_") ||
+        (library && !result.empty()))
+      continue;
+    result += text(result.empty() ? " at " : ", called from ", file, ":", source->starting_line_no());
+    if (!library) break;
+  }
+  return result;
+}
+
+int64_t nextMeeting(const std::string& group) {
+  static std::mutex mutex;
+  static std::map<std::string, int64_t> meetings;
+  const std::lock_guard lock(mutex);
+  return meetings[group]++;
+}
+
+std::string named(Shape ranks) {
+  std::ranges::sort(ranks);
+  return (ranks.size() == 1 ? "rank " : "ranks ") + ranksText(ranks);
+}
+
+Notes swapNotes(const Axis& axis, const std::string& note, const std::string& step) {
+  const auto group = c10d::resolve_process_group(axis.group);
+  const auto store = group->getStore();
+  const int64_t meeting = nextMeeting(axis.group);
+  const auto key = [](int64_t number, int coordinate) {
+    return text("shardwright/", number, "/", coordinate);
+  };
+  Notes keys, notes;
+  for (int q = 0; q < axis.size; ++q) keys.push_back(key(meeting, q));
+  const auto timeout = std::min(std::chrono::milliseconds(static_cast<int64_t>(timeoutInForce * 1000) + 1),
+                                group->getDefaultBackend()->getBackendOptions()->timeout);
+  try {
+    store->set(keys[axis.coordinate], note);
+    store->wait(keys, timeout);
+    for (const auto& bytes : store->multiGet(keys)) notes.emplace_back(bytes.begin(), bytes.end());
+    // Every rank has come to this meeting, so none still reads the last one's notes.
+    if (meeting > 0) store->deleteKey(key(meeting - 1, axis.coordinate));
+    return notes;
+  } catch (const std::exception&) {
+    const Shape members = membersOf(axis);
+    Shape absent;
+    try {
+      for (int q = 0; q < axis.size; ++q)
+        if (!store->check({keys[q]})) absent.push_back(members[q]);
+    } catch (const std::exception&) {
+      absent.clear();  // The store went with the rank that served it.
+    }
+    TORCH_CHECK(false, "[shardwright] rank ", members[axis.coordinate], " came to ", step, sourceLine(),
+                ", but ", absent.empty() ? "another rank" : named(absent), " did not within ",
+                static_cast<double>(timeout.count()) / 1000,
+                " s: it took another path, or died. Run this on every rank, or raise "
+                "SHARDWRIGHT_CHECK_TIMEOUT if it is only slow.");
+  }
+}
+
+std::string_view field(std::string_view note, size_t index) {
+  for (; index > 0; --index) note.remove_prefix(std::min(note.find(kFieldEnd), note.size() - 1) + 1);
+  return note.substr(0, note.find(kFieldEnd));
+}
+
+// One line for each distinct text, with the ranks that have it.
+std::string byRanks(const Axis& axis, const Notes& texts) {
+  const Shape members = membersOf(axis);
+  std::string result;
+  size_t listed = 0;
+  for (int q = 0; q < axis.size; ++q) {
+    if (std::ranges::find(texts, texts[q]) != texts.begin() + q) continue;
+    if (++listed > kMaxListed) return result + "\n  and more";
+    Shape ranks;
+    for (int other = q; other < axis.size; ++other)
+      if (texts[other] == texts[q]) ranks.push_back(members[other]);
+    result += text("\n  ", named(ranks), ": ", texts[q]);
+  }
+  return result;
+}
+
+}  // namespace
+
+void readEnvironment() {
+  if (const std::string seconds = setting("SHARDWRIGHT_CHECK_TIMEOUT"); !seconds.empty()) {
+    char* end = nullptr;
+    const double value = std::strtod(seconds.c_str(), &end);
+    timeoutInForce = validTimeout(*end == '\0' ? value : 0, "SHARDWRIGHT_CHECK_TIMEOUT");
+  }
+  const std::string word = setting("SHARDWRIGHT_CHECK");
+  const bool on = !word.empty() && word != "0" && word != "false" && word != "no" && word != "off";
+  if (onByEnvironment.exchange(on) != on) detail::reasons += on ? 1 : -1;
+}
+
+double enter(std::optional<double> timeoutSeconds) {
+  const double before =
+      timeoutInForce.exchange(validTimeout(timeoutSeconds.value_or(timeoutInForce), "timeout"));
+  ++detail::reasons;
+  return before;
+}
+
+void leave(double timeoutSeconds) {
+  timeoutInForce = validTimeout(timeoutSeconds, "timeout");
+  --detail::reasons;
+}
+
+std::string compare(const Axis& axis, const std::string& step, const std::vector<Replica>& replicas,
+                    const std::string& known) {
+  if (axis.size == 1 || isVirtual(axis)) return known;
+  std::string note = text(known, kFieldEnd, step, kFieldEnd);
+  for (const Replica& replica : replicas) note += text(std::hex, replica.checksum, kFieldEnd);
+  const Notes notes = swapNotes(axis, note, step);
+  for (const std::string& other : notes)
+    if (!field(other, 0).empty()) return std::string(field(other, 0));
+  if (std::ranges::count(notes, note) == axis.size) return "";
+
+  size_t differing = 1;
+  const auto agrees = [&](const std::string& other) {
+    return field(other, differing) == field(note, differing);
+  };
+  while (differing <= replicas.size() && std::ranges::all_of(notes, agrees)) ++differing;
+  const std::string own = differing == 1 ? step : text("values with the hash ", field(note, differing));
+  const std::string lines = byRanks(axis, swapNotes(axis, own + sourceLine(), step));
+  if (differing == 1)
+    return text(
+        "[shardwright] the ranks along axis '", axis.name, "' took different paths:", lines,
+        "\nEvery rank must run the same operators on split tensors, in the same order. Branch only on "
+        "values that all ranks share.");
+  return text("[shardwright] in ", step, ", ", replicas[differing - 2].name,
+              " should be replicated along axis '", axis.name, "', but the ranks differ:", lines,
+              "\nSeed every rank alike with torch.manual_seed. If each rank is meant to have its own data, "
+              "join the pieces with sw.from_local or inputs=.");
+}
+
+}  // namespace shardwright::check

@@ -1,0 +1,100 @@
+// The part of torch.ops.shardwright.* behind loading, checkpoints and diagnostics.
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <torch/library.h>
+
+#include "plugin/comm/check.h"
+#include "plugin/comm/members.h"
+#include "plugin/comm/traffic.h"
+#include "plugin/layout/error.h"
+#include "plugin/layout/notation.h"
+#include "plugin/layout/picture.h"
+#include "plugin/tensor/blank.h"
+#include "plugin/tensor/blocks.h"
+
+namespace shardwright {
+namespace {
+
+using Texts = std::vector<std::string>;
+
+Tensor blankParameter(const Tensor& like, const std::string& mesh, const std::string& placements,
+                      at::Device device, std::optional<at::ScalarType> reduceType,
+                      std::optional<at::ScalarType> gatherType) {
+  const LayoutPtr layout = parseLayout(placements, Mesh::named(mesh), like.sizes().vec());
+  Tensor result = wrap(emptyInOrder(layout->localShape(), like.strides(), like.options().device(device)),
+                       layout, like.strides());
+  Record& record = valueOf(result).record();
+  markBlank(record);
+  record.pinned = true;
+  record.weight = Weight::Parameter;
+  record.gradientSumType = reduceType;
+  record.gatherType = gatherType;
+  return result;
+}
+
+bool isUnfilled(const Tensor& tensor) {
+  return isSharded(tensor) && isBlank(valueOf(tensor).record()) && pieceOf(tensor).numel() > 0;
+}
+
+void markWritten(const Tensor& tensor) {
+  const at::AutoDispatchBelowADInplaceOrView belowAutograd;
+  if (isSharded(tensor)) valueOf(tensor).written();
+}
+
+std::tuple<std::vector<Shape>, std::vector<Tensor>> blockLists(const Tensor& tensor, int64_t maxBytes) {
+  std::tuple<std::vector<Shape>, std::vector<Tensor>> lists;
+  for (Block& block : blocksOf(tensor, maxBytes)) {
+    std::get<0>(lists).push_back(std::move(block.offsets));
+    std::get<1>(lists).push_back(std::move(block.data));
+  }
+  return lists;
+}
+
+std::string pictureOf(const Shape& shape, const std::string& meshName, const std::string& placements) {
+  const Mesh& mesh = Mesh::named(meshName);
+  const LayoutPtr layout = parseLayout(placements, mesh, shape);
+  return text(shapeText(*layout), " on ", mesh.name.substr(0, mesh.name.find('#')), ": ",
+              picture(*layout, membersOf(mesh)));
+}
+
+std::tuple<Texts, Texts, Texts> remarkColumns(int64_t position) {
+  std::tuple<Texts, Texts, Texts> columns;
+  for (const traffic::Remark& remark : traffic::remarksSince(position)) {
+    std::get<0>(columns).push_back(remark.kind);
+    std::get<1>(columns).push_back(remark.text);
+    std::get<2>(columns).push_back(remark.module);
+  }
+  return columns;
+}
+
+c10::FunctionSchema effectful(const char* text) {
+  return torch::schema(text, c10::AliasAnalysisKind::CONSERVATIVE);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(shardwright, m) {
+  m.def(effectful("blank_parameter(Tensor like, str mesh, str placements, Device device, ScalarType? "
+                  "reduce_dtype=None, ScalarType? gather_dtype=None) -> Tensor"),
+        blankParameter);
+  m.def(effectful("is_blank(Tensor tensor) -> bool"), isUnfilled);
+  m.def(effectful("mark_written(Tensor tensor) -> ()"), markWritten);
+  m.def(effectful("is_copied_view(Tensor tensor) -> bool"),
+        [](const Tensor& tensor) { return isSharded(tensor) && valueOf(tensor).isDetached(); });
+  m.def(effectful("settle(Tensor tensor) -> ()"), [](const Tensor& tensor) {
+    const traffic::Cause cause("shardwright::settle");
+    settle(tensor);
+  });
+  m.def(effectful("blocks(Tensor tensor, int max_bytes) -> (int[][], Tensor[])"), blockLists);
+  m.def(effectful("read_piece(Tensor tensor, str path, int offset, ScalarType stored) -> ()"), readPiece);
+
+  m.def(effectful("is_virtual(str mesh) -> bool"),
+        [](const std::string& mesh) { return isVirtual(Mesh::named(mesh)); });
+  m.def(effectful("picture(int[] shape, str mesh, str placements) -> str"), pictureOf);
+  m.def(effectful("remark(str kind, str text) -> ()"), traffic::remark);
+  m.def(effectful("count_remarks() -> int"), traffic::countRemarks);
+  m.def(effectful("remarks_since(int position) -> (str[], str[], str[])"), remarkColumns);
+  m.def(effectful("enter_check(float? timeout) -> float"), check::enter);
+  m.def(effectful("leave_check(float timeout) -> ()"), check::leave);
+}
+
+}  // namespace shardwright

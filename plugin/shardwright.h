@@ -1,0 +1,8 @@
+// What a C++ program needs to shard tensors. After that, ATen's own operators run on them.
+#pragma once
+
+#include "plugin/comm/members.h"
+#include "plugin/comm/traffic.h"
+#include "plugin/layout/notation.h"
+#include "plugin/tensor/api.h"
+#include "plugin/tensor/blocks.h"
