@@ -16,12 +16,19 @@ from pathlib import Path
 
 TIMEOUT_SECONDS = 240
 GRACE_SECONDS = 3
+# Imported once for all ranks of all pools. Any that is not installed is passed over.
+PRELOADED = [
+    "torch",
+    "shardwright",
+    "torch.distributed.checkpoint",
+    "transformers.models.llama.modeling_llama",
+]
 
 
 class Pool:
     def __init__(self, size, device):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch", "shardwright"])
+        context.set_forkserver_preload(PRELOADED)
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         for rank in range(size):

@@ -1,34 +1,59 @@
 """Write a PyTorch model for one device, run it on N. docs/interface.md describes these names."""
 
-from . import _patches, allocator
+from . import _patches, _wrappers, allocator
+from ._check import check_ranks
+from ._construct import initialize, meta_parameters
 from ._custom import all_to_all, check_rule, local_map, register_rule
+from ._dtensor import from_dtensor, to_dtensor
+from ._explain import Explanation, explain, visualize
+from ._export import save_pretrained
+from ._job import CheckpointError
 from ._library import library_path
-from ._mesh import mesh, mesh_name
+from ._load import has_checkpoint, load
+from ._mesh import mesh, mesh_name, virtual_mesh
 from ._parallelize import parallelize
+from ._pretrained import load_pretrained
+from ._save import save
 from ._tensors import from_local, full, is_sharded, local, local_slices, placements, reshard, shard
 from ._traffic import Collective, Traffic, traffic
 
 __all__ = [
+    "CheckpointError",
     "Collective",
+    "Explanation",
     "Traffic",
     "all_to_all",
     "allocator",
+    "check_ranks",
     "check_rule",
+    "explain",
+    "from_dtensor",
     "from_local",
     "full",
+    "has_checkpoint",
+    "initialize",
     "is_sharded",
     "library_path",
+    "load",
+    "load_pretrained",
     "local",
     "local_map",
     "local_slices",
     "mesh",
     "mesh_name",
+    "meta_parameters",
     "parallelize",
     "placements",
     "register_rule",
     "reshard",
+    "save",
+    "save_pretrained",
     "shard",
+    "to_dtensor",
     "traffic",
+    "virtual_mesh",
+    "visualize",
 ]
 
 _patches.install()
+_wrappers.install()

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ._blank import require_filled
 from ._ops import ops
 from ._tensors import Placements, as_text, is_sharded
 
@@ -46,8 +47,14 @@ class ModelCalls:
                     f"[shardwright] forward has no argument {name!r}. Use one of {', '.join(known)}."
                 )
         self.checked = False
+        self.blank = False
         self.drew = True
         self.open_scopes = 0
+
+    @staticmethod
+    def of(model: nn.Module) -> "list[ModelCalls]":
+        owners = (getattr(hook, "__self__", None) for hook in model._forward_pre_hooks.values())
+        return [owner for owner in owners if isinstance(owner, ModelCalls)]
 
     def attach(self, model: nn.Module) -> None:
         for hooks in (model._forward_pre_hooks, model._forward_hooks):
@@ -67,8 +74,12 @@ class ModelCalls:
         ]
         args = tuple(map(self.joined, names, args))
         kwargs = {name: self.joined(name, value) for name, value in kwargs.items()}
+        if self.blank:
+            require_filled(model, self.mesh)
+            self.blank = False
         if not self.checked:
             self.check_replicas([*zip(names, args, strict=True), *kwargs.items()])
+            self.check_late_parameters(model)
             self.checked = True
         # Comparing generators is a collective, which inference can do without unless it draws numbers.
         ops.enter_shared_random(self.mesh, model.training or self.drew)
@@ -105,6 +116,15 @@ class ModelCalls:
                 f"[shardwright] {name} differs between ranks, but a "
                 "plain tensor counts as replicated. If each rank has its own batch, pass inputs= to "
                 'sw.parallelize, such as inputs="S0"; otherwise give all ranks the same data.'
+            )
+
+    def check_late_parameters(self, model: nn.Module) -> None:
+        """Parameters added after parallelize, such as LoRA's, are plain and so count as replicated."""
+        late = [(name, p) for name, p in model.named_parameters() if not is_sharded(p)]
+        if late and (k := ops.first_difference([ops.fingerprint(p) for _, p in late], self.mesh)) >= 0:
+            raise ValueError(
+                f"[shardwright] {late[min(k, len(late) - 1)][0]} was added after sw.parallelize and differs "
+                "between ranks. Seed all ranks alike before adding it, or call sw.parallelize again."
             )
 
 

@@ -1,5 +1,6 @@
 """Making meshes, and telling the plugin about them."""
 
+import datetime
 import math
 import os
 
@@ -10,12 +11,20 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ._ops import ops
 
+MAX_VIRTUAL_RANKS = 1 << 17
 
-def mesh(*, device: str | None = None, **axes: int) -> DeviceMesh:
+#: By the name that the plugin knows them by.
+meshes: dict[str, DeviceMesh] = {}
+
+
+def mesh(*, device: str | None = None, timeout: float | None = None, **axes: int) -> DeviceMesh:
     """A mesh over all ranks of the job, which it joins if need be. One size may be -1.
 
     `device` is "cuda" by default if every rank of this machine can have a GPU, and otherwise "cpu".
+    `timeout` is how many seconds a collective waits for the other ranks; by default, torch's own limit.
     """
+    if timeout is not None and not 0 < timeout <= 1e7:
+        raise ValueError(f"[shardwright] timeout={timeout} is no number of seconds to wait. Pass 600, say.")
     ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     sizes = _sizes(axes, ranks)
     device = device or _default_device()
@@ -28,8 +37,35 @@ def mesh(*, device: str | None = None, **axes: int) -> DeviceMesh:
         else:
             dist.init_process_group(backend, store=HashStore(), rank=0, world_size=1)
     result = init_device_mesh(device, sizes, mesh_dim_names=tuple(axes))
+    if timeout is not None:
+        set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+        for group in (dist.group.WORLD, *result.get_all_groups()):
+            set_timeout(datetime.timedelta(seconds=timeout), group)
     mesh_name(result)
     return result
+
+
+def virtual_mesh(*, rank: int = 0, **axes: int) -> DeviceMesh:
+    """A mesh for sw.explain and sw.visualize that needs no job: this process plays `rank`."""
+    ranks = math.prod(size for size in axes.values() if type(size) is int and size > 0)
+    sizes = _sizes(axes, ranks)
+    if ranks > MAX_VIRTUAL_RANKS or not 0 <= rank < ranks:
+        raise ValueError(
+            f"[shardwright] cannot play rank {rank} of {ranks}. Name one of the mesh's ranks, "
+            f"of which there may be {MAX_VIRTUAL_RANKS}."
+        )
+    members = torch.arange(ranks, device="cpu").view(sizes)
+    result = DeviceMesh("cpu", members, mesh_dim_names=tuple(axes), _init_backend=False, _rank=rank)
+    coordinates = (members == rank).nonzero()[0].tolist()
+    # Having no members keeps it apart from a real mesh of the same shape.
+    vars(result)["_shardwright_name"] = ops.define_mesh(
+        list(axes), sizes, coordinates, [""] * len(axes), [], "cpu"
+    )
+    return result
+
+
+def is_virtual(mesh: DeviceMesh) -> bool:
+    return bool(ops.is_virtual(mesh_name(mesh)))
 
 
 def mesh_name(mesh: DeviceMesh) -> str:
@@ -40,6 +76,7 @@ def mesh_name(mesh: DeviceMesh) -> str:
         )
     if "_shardwright_name" not in vars(mesh):
         vars(mesh)["_shardwright_name"] = _define(mesh)
+        meshes[vars(mesh)["_shardwright_name"]] = mesh
     return str(vars(mesh)["_shardwright_name"])
 
 

@@ -9,9 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from ._blank import allocate_blanks, require_filled
+from ._construct import rebuild_buffers
 from ._inputs import ModelCalls
-from ._mesh import mesh_name
+from ._mesh import is_virtual, mesh_name
 from ._ops import ops
+from ._styles import expand_styles
 from ._tensors import Placements, as_text, is_sharded
 from ._traffic import module_names
 
@@ -30,6 +33,7 @@ def parallelize(
     """Shards the parameters as `plan` says, from the first rank's values. Every rank must call this.
 
     `plan` maps globs over parameter names to placements; the first match wins and the rest is replicated.
+    A transformers `tp_plan` is a plan too. Parameters on the meta device get their pieces, but no values.
     With `inputs`, plain tensor arguments are each rank's own piece, and `pad` evens out their lengths.
     """
     name = mesh_name(mesh)
@@ -41,10 +45,12 @@ def parallelize(
                 f"[shardwright] {dtype!r} is no floating dtype. Pass one such as torch.bfloat16."
             )
     whole = ",".join("R" * mesh.ndim)
-    chosen = _match(model, globs)
+    chosen = _match(model, expand_styles(model, mesh, globs))
     for label, parameter in model.named_parameters():
         _check_parameter(label, parameter, name, chosen.get(parameter, whole))
     calls = ModelCalls(model, name, inputs, pad)
+    if any(earlier.blank for module in model.modules() for earlier in ModelCalls.of(module)):
+        require_filled(model, name)
 
     def on_device(tensor: Tensor) -> Tensor:
         return (
@@ -53,7 +59,12 @@ def parallelize(
             else tensor.detach().to(mesh.device_type)
         )
 
+    if not is_virtual(mesh):
+        rebuild_buffers(model)
+    blanks = allocate_blanks(model, mesh, chosen, reduce_dtype, gather_dtype)
     for parameter in model.parameters():
+        if parameter in blanks:
+            continue
         placements, gradient = chosen.get(parameter, whole), parameter.grad
         parameter.grad = None
         parameter.data = ops.make_parameter(
@@ -62,16 +73,20 @@ def parallelize(
         if gradient is not None:
             parameter.grad = ops.shard(on_device(gradient), name, placements)
     for buffer in model.buffers():
-        if buffer.layout == torch.strided and not is_sharded(buffer):
+        if buffer.layout == torch.strided and not is_sharded(buffer) and buffer not in blanks:
             buffer.data = ops.full(ops.make_parameter(on_device(buffer), name, whole))
     module_names.update({module: label for label, module in model.named_modules()})
+    calls.blank = bool(blanks) and not is_virtual(mesh)
     calls.attach(model)
     return model
 
 
 def _check_ranks_agree(model: nn.Module, mesh: str, globs: dict[str, str]) -> None:
     tensors = [*model.named_parameters(), *model.named_buffers()]
-    facts = [f"the plan {globs}", *(f"{label}: {ops.describe(tensor)}" for label, tensor in tensors)]
+    facts = [
+        f"the plan {globs}",
+        *(f"{label}: {ops.describe(tensor)}{' on meta' * tensor.is_meta}" for label, tensor in tensors),
+    ]
     if (k := ops.first_difference(facts, mesh)) >= 0:
         own = facts[k] if k < len(facts) else "fewer tensors than another"
         raise ValueError(
@@ -79,8 +94,8 @@ def _check_ranks_agree(model: nn.Module, mesh: str, globs: dict[str, str]) -> No
             "Build the same model and plan on every rank."
         )
     for label, tensor in tensors:
-        if tensor.is_meta or nn.parameter.is_lazy(tensor):
-            raise ValueError(f"[shardwright] {label} has no data yet. Load or initialise the model first.")
+        if nn.parameter.is_lazy(tensor):
+            raise ValueError(f"[shardwright] {label} has no shape yet. Call the model once first.")
 
 
 def _match(model: nn.Module, globs: dict[str, str]) -> dict[Tensor, str]:

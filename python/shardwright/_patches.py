@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import _dcp
 from ._ops import ops
 from ._tensors import full, is_sharded
 
@@ -62,7 +63,7 @@ def _patch(owner: type, name: str, replacement: Method) -> None:
 
 
 def _patch_assignment() -> None:
-    """Given a value without dims, x[i, j] = value compares data pointers. One with a dim of size 1 is spared."""
+    """Given a value without dims, x[i, j] = value compares data pointers; so it is given a dim."""
     original = Tensor.__setitem__
 
     @functools.wraps(original)
@@ -87,7 +88,41 @@ def _patch_inductor() -> None:
     wrapper.__call__ = call
 
 
+class _OnlyIfOurs:
+    """A method that plain tensors do not have, since torch.distributed.checkpoint asks with hasattr."""
+
+    def __init__(self, function: Method) -> None:
+        self.function = function
+
+    def __get__(self, tensor: Any, owner: type) -> Method:
+        if tensor is None:
+            return self.function
+        if not _is_ours(tensor):
+            raise AttributeError("only a sharded tensor has this method")
+        return functools.partial(self.function, tensor)
+
+
+def _patch_optimizer_loading() -> None:
+    """Loaded moments take their parameter's layout, whichever they came in."""
+    original = torch.optim.Optimizer.load_state_dict
+
+    @functools.wraps(original)
+    def load_state_dict(self: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
+        original(self, state_dict)
+        for parameter, moments in self.state.items():
+            for name, value in moments.items() if _is_ours(parameter) else ():
+                if not isinstance(value, Tensor) or value.dim() == 0 or value.shape != parameter.shape:
+                    continue
+                if not is_sharded(value) or ops.placements(value) != ops.placements(parameter):
+                    moments[name] = ops.shard(value, ops.mesh_of(parameter), ops.placements(parameter))
+
+    torch.optim.Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign]
+
+
 def install() -> None:
+    for name, function in _dcp.METHODS.items():
+        setattr(Tensor, name, _OnlyIfOurs(function))
+    _patch_optimizer_loading()
     for name in ("tolist", "numpy"):
         _patch(Tensor, name, _on_whole)
     for name in ("new", "new_tensor"):

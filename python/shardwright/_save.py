@@ -1,0 +1,271 @@
+"""sw.save. A checkpoint is a folder in torch.distributed.checkpoint's format:
+
+.metadata           where each block of each key lies; replacing this file is what commits a save
+save-<id>/          one data file for each rank, and manifest.json with the version and the checksums
+"""
+
+import hashlib
+import io
+import json
+import os
+import pickle
+import re
+import shutil
+import uuid
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from . import _state
+from ._dcp import Offsets, blocks, chunk
+from ._job import Job, durable_file, progress, refusal, sync_folder
+from ._ops import ops
+from ._tensors import is_sharded
+
+VERSION = 1
+DCP_VERSION = "1.0.0"
+METADATA, MANIFEST = ".metadata", "manifest.json"
+#: The first part of the keys of values that differ between ranks. The second is the rank.
+PER_RANK = "per_rank"
+SAVE_FOLDER = re.compile("save-[0-9a-f]{32}")
+
+
+class Offer(NamedTuple):
+    """What one rank has of one key. A value that is no tensor is one block, at None."""
+
+    path: _state.Path
+    sharded: bool
+    dtype: torch.dtype | None
+    shape: Offsets
+    blocks: dict[Offsets | None, tuple[Offsets, str]]  #: the sizes, and a hash
+
+
+class Item(NamedTuple):
+    key: str  #: in the state
+    stored_key: str
+    offsets: Offsets | None
+    size: int
+
+
+def is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized
+
+
+def save(
+    state: Mapping[str, Any], path: str | os.PathLike[str], *, group: dist.ProcessGroup | None = None
+) -> None:
+    """Writes `state` to the folder `path`, which all ranks must see. Every rank must call this.
+
+    Entries are modules, optimizers, generators, other objects with a state_dict, state_dicts or plain
+    values. The checkpoint that the folder held stays whole until the new one is.
+    """
+    job, folder = Job(group), Path(path)
+    opened: list[_state.State] = []
+    job.together(lambda: opened.append(_state.State(state)))
+    values = opened[0].values
+    for value in filter(is_dense, values.values()):
+        ops.settle(value)
+        ops.local(value)  # A view that reads from a copy may have to fetch it again, which is a collective.
+    offers = job.together(lambda: {key: _offer(key, opened[0].paths[key], v) for key, v in values.items()})
+    described, shares = _divide(offers)
+    name = job.first(lambda: _begin(folder))
+    try:
+        written = job.together(lambda: _write(folder, name, job.rank, shares[job.rank], values))
+    except RuntimeError:
+        if job.rank == 0:
+            shutil.rmtree(folder / name, ignore_errors=True)
+        raise
+    job.first(lambda: _commit(folder, name, described, shares, written))
+
+
+def _serialized(value: Any) -> memoryview:
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return buffer.getbuffer()
+
+
+class _Hasher(pickle.Pickler):
+    """Equal values pickle alike here: tensors go by content, and shared objects are written out again."""
+
+    fast = True
+
+    def persistent_id(self, value: Any) -> str | None:
+        if isinstance(value, Tensor) and is_sharded(value):
+            raise pickle.PicklingError("it hides a sharded tensor")
+        return str(ops.fingerprint(value.to_dense())) if isinstance(value, Tensor) else None
+
+
+def _offer(key: str, path: _state.Path, value: Any) -> Offer:
+    if is_dense(value):
+        if ops.is_blank(value):
+            raise refusal(f"{key} has no values yet. Call sw.initialize or sw.load_pretrained before saving.")
+        parts: dict[Offsets | None, tuple[Offsets, str]] = {
+            at: (tuple(part.shape), ops.fingerprint(part)) for at, part in blocks(value).items()
+        }
+        return Offer(path, is_sharded(value), value.dtype, tuple(value.shape), parts)
+    buffer = io.BytesIO()
+    try:
+        _Hasher(buffer).dump(value)
+    except Exception as error:
+        raise refusal(
+            f"{key} cannot be saved: {error}. Use tensors, numbers, text, lists and dicts."
+        ) from None
+    return Offer(path, False, None, (), {None: ((), hashlib.sha256(buffer.getbuffer()).hexdigest())})
+
+
+def _divide(offers: list[dict[str, Offer]]) -> tuple[dict[str, Offer], list[list[Item]]]:
+    """Gives each block to one of the ranks that have it: the one that has least to write so far."""
+    described: dict[str, Offer] = {}
+    shares: list[list[Item]] = [[] for _ in offers]
+    loads = [0] * len(offers)
+
+    def assign(key: str, stored_key: str, holders: dict[int, Offer], path: _state.Path) -> None:
+        first = next(iter(holders.values()))
+        owners: dict[Offsets | None, list[int]] = {}
+        for rank, offer in holders.items():
+            for at in offer.blocks:
+                owners.setdefault(at, []).append(rank)
+        merged = {at: holders[ranks[0]].blocks[at] for at, ranks in owners.items()}
+        described[stored_key] = first._replace(path=path, blocks=merged)
+        for at, ranks in owners.items():
+            if apart := [rank for rank in ranks if holders[rank].blocks[at] != merged[at]]:
+                raise refusal(
+                    f"ranks {ranks[0]} and {apart[0]} hold different values for the same part of {key}. "
+                    "If they are replicas, find where they part with SHARDWRIGHT_CHECK=1; if not, give them "
+                    "different keys."
+                )
+            size = torch.Size(merged[at][0]).numel() * (first.dtype.itemsize if first.dtype else 1)
+            writer = min(ranks, key=loads.__getitem__)
+            loads[writer] += size
+            shares[writer].append(Item(key, stored_key, at, size))
+        if (
+            first.dtype
+            and sum(torch.Size(s).numel() for s, _ in merged.values()) != torch.Size(first.shape).numel()
+        ):
+            raise refusal(
+                f"the ranks' pieces of {key} do not add up to one tensor. Pass it on every rank of its mesh, "
+                "and on those alone."
+            )
+
+    for key in dict.fromkeys(key for own in offers for key in own):
+        holders = {rank: own[key] for rank, own in enumerate(offers) if key in own}
+        first = next(iter(holders.values()))
+        if first.path[0] == PER_RANK:
+            raise refusal(
+                f"the entry {PER_RANK!r} is reserved for values that differ between ranks. Rename it."
+            )
+        if any(offer.sharded for offer in holders.values()):
+            if any(offer[:4] != first[:4] for offer in holders.values()):
+                raise refusal(f"{key} has another shape or dtype on some ranks. Give those different keys.")
+        elif any(offer != first for offer in holders.values()):
+            for rank, offer in holders.items():
+                assign(key, f"{PER_RANK}.{rank}.{key}", {rank: offer}, (PER_RANK, str(rank), *offer.path))
+            continue
+        assign(key, key, holders, first.path)
+    return described, shares
+
+
+def _begin(folder: Path) -> str:
+    name = f"save-{uuid.uuid4().hex}"
+    try:
+        (folder / name).mkdir(parents=True)
+    except OSError as error:
+        raise refusal(
+            f"cannot save to {folder}: {error.strerror}. Choose a folder that can be written."
+        ) from None
+    return name
+
+
+def _data_file(name: str, rank: int) -> str:
+    return f"{name}/__{rank}_0.distcp"
+
+
+def _write(
+    folder: Path, name: str, rank: int, items: list[Item], values: dict[str, Any]
+) -> list[tuple[int, int, int]]:
+    """Returns each item's offset, length and CRC-32."""
+    if not (folder / name).is_dir():
+        raise refusal(
+            f"rank {rank} does not see rank 0's {folder}. Give all ranks one folder that they share."
+        )
+    places = []
+    parts: dict[str, dict[Offsets, Tensor]] = {}
+    path = folder / _data_file(name, rank)
+    try:
+        with durable_file(path) as file, progress(f"saving {folder}", sum(i.size for i in items)) as advance:
+            for item in items:
+                value = values[item.key]
+                if item.offsets is not None:
+                    parts = parts if item.key in parts else {item.key: blocks(value)}
+                    value = parts[item.key][item.offsets].to(
+                        "cpu", copy=True, memory_format=torch.contiguous_format
+                    )
+                data = _serialized(value)
+                places.append((file.tell(), len(data), zlib.crc32(data)))
+                file.write(data)
+                advance(item.size)
+    except OSError as error:
+        raise refusal(f"cannot write {path}: {error.strerror}. The last checkpoint is still whole.") from None
+    return places
+
+
+def _commit(
+    folder: Path,
+    name: str,
+    described: dict[str, Offer],
+    shares: list[list[Item]],
+    written: list[list[tuple[int, int, int]]],
+) -> None:
+    from torch.distributed.checkpoint import metadata as dcp
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    kinds: dict[str, Any] = {
+        key: dcp.TensorStorageMetadata(
+            dcp.TensorProperties(offer.dtype),
+            torch.Size(offer.shape),
+            [chunk(at or (), sizes) for at, (sizes, _) in offer.blocks.items()],
+        )
+        if offer.dtype
+        else dcp.BytesStorageMetadata()
+        for key, offer in described.items()
+    }
+    places = {
+        dcp.MetadataIndex(item.stored_key, item.offsets): _StorageInfo(_data_file(name, rank), offset, length)
+        for rank, items in enumerate(shares)
+        for item, (offset, length, _) in zip(items, written[rank], strict=True)
+    }
+    paths = {
+        key: tuple(step if isinstance(step, int) else str(step) for step in offer.path)
+        for key, offer in described.items()
+    }
+    int_keys = {
+        _state.key_of(offer.path[: depth + 1])
+        for offer in described.values()
+        for depth, step in enumerate(offer.path)
+        if isinstance(step, _state.IntKey)
+    }
+    metadata = pickle.dumps(dcp.Metadata(kinds, paths, places, dcp.StorageMeta(save_id=name), DCP_VERSION))
+    manifest = {
+        "version": VERSION,
+        "ranks": len(shares),
+        "int_keys": sorted(int_keys),
+        "metadata_crc32": zlib.crc32(metadata),
+        "crc32": {
+            _data_file(name, r): {offset: crc for offset, _, crc in own} for r, own in enumerate(written)
+        },
+    }
+    for file_name, data in ((MANIFEST, json.dumps(manifest).encode()), (METADATA, metadata)):
+        with durable_file(folder / name / file_name) as file:
+            file.write(data)
+    sync_folder(folder / name)
+    sync_folder(folder)
+    os.replace(folder / name / METADATA, folder / METADATA)
+    sync_folder(folder)
+    for old in folder.iterdir():
+        if old.name != name and SAVE_FOLDER.fullmatch(old.name):
+            shutil.rmtree(old, ignore_errors=True)
