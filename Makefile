@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 SOURCES = $(shell git ls-files '*.cpp' '*.h' '*.cu')
 
-.PHONY: build test test-gpu lint format demo clean
+.PHONY: build test test-gpu lint format demo bench clean
 
 .venv/.ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -23,6 +23,11 @@ test: build
 
 demo: build
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 -m shardwright.demo
+
+bench: build
+	$(BIN)/python benchmarks/report.py
+	$(BIN)/python benchmarks/planner/scale.py
+	$(BIN)/python benchmarks/allocator/traces.py
 
 # Uses the torch that $(PYTHON) already has, and no network.
 test-gpu:

@@ -1,0 +1,75 @@
+"""Tensor-parallel training and decoding, beside hand-written Megatron code and DTensor."""
+
+import copy
+import functools
+
+import torch
+import torch.distributed as dist
+from llama import COLUMNS, ROWS, Decoder, by_hand
+from measure import Step, check_agreement, race, report, start
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import shardwright as sw
+
+
+def contenders(width: int, mesh: DeviceMesh) -> dict[str, nn.Module]:
+    whole = Decoder(width).to(mesh.device_type)
+    styles = {
+        f"layers.*.{name}": ColwiseParallel() if name in COLUMNS else RowwiseParallel()
+        for name in COLUMNS + ROWS
+    }
+    plan = {f"*.{name}.weight": "S0" if name in COLUMNS else "S1" for name in COLUMNS + ROWS}
+    return {
+        "by hand": by_hand(whole),
+        "shardwright": sw.parallelize(copy.deepcopy(whole), mesh, plan),
+        "compiled": sw.compile(sw.parallelize(copy.deepcopy(whole), mesh, plan), fullgraph=True),
+        "DTensor": parallelize_module(copy.deepcopy(whole), mesh, styles),
+    }
+
+
+def trainer(model: nn.Module, batch: Tensor) -> Step:
+    # A fused step cannot mix DTensors with plain tensors, so each kind gets its own.
+    kinds = sorted({type(p) for p in model.parameters()}, key=str)
+    optimizers = [
+        torch.optim.AdamW([p for p in model.parameters() if type(p) is kind], 1e-4, fused=True)
+        for kind in kinds
+    ]
+
+    def step() -> Tensor:
+        loss = sw.full(model(batch)).square().mean()
+        loss.backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+@torch.no_grad()
+def decode(model: nn.Module, token: Tensor) -> Tensor:
+    return sw.full(model(token))
+
+
+def main() -> None:
+    mesh = start()
+    for width, turns in ((256, 25), (832, 9)):
+        models = contenders(width, mesh)
+        batch, token = (torch.randn(*shape, width).to(mesh.device_type) for shape in ((2, 32), (1, 1)))
+        workloads: dict[str, tuple[dict[str, Step], int]] = {
+            "decoding": (
+                {name: functools.partial(decode, model, token) for name, model in models.items()},
+                10,
+            ),
+            "training": ({name: trainer(model, batch) for name, model in models.items()}, 2),
+        }
+        for workload, (steps, repeats) in workloads.items():
+            check_agreement(steps)
+            report(f"Llama of width {width}, {workload}", race(steps, repeats, turns), "by hand")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
