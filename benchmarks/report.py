@@ -18,6 +18,7 @@ HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs" / "performance.md"
 OURS = ("shardwright", "compiled")
 COLOURS = {"shardwright": "#1f6fb2", "compiled": "#2e9e5b"}
+FONT = 'font-family="sans-serif" font-size="12"'
 Row = dict[str, Any]
 
 
@@ -86,7 +87,7 @@ def chart(rows: list[Row]) -> str:
         parts.append(f'<text x="{left + 4}" y="{y + 12}" fill="white">{ratio:.2f}</text>')
     parts.append(f'<path d="M{left + unit:.0f} 2V{height - 18}" stroke="black" stroke-dasharray="3"/>')
     parts.append(f'<text x="{left + unit:.0f}" y="{height - 4}" text-anchor="middle">the peer</text>')
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 820 {height}" font-family="sans-serif" font-size="12">'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 820 {height}" {FONT}>'
     return "\n".join([head, *parts, "</svg>\n"])
 
 

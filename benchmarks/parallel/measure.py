@@ -22,7 +22,7 @@ def start() -> DeviceMesh:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    # Without this, gloo's threads interrupt each other when there are no spare cores. It helps all contenders.
+    # Without this, gloo's threads interrupt each other when there are no spare cores.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     return sw.mesh(ranks=-1)
 
