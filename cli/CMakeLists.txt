@@ -1,4 +1,11 @@
+if(DEFINED SKBUILD_SCRIPTS_DIR)
+  set(scripts ${SKBUILD_SCRIPTS_DIR})
+else()
+  set(scripts bin)
+endif()
+
 if(NOT TARGET shardwright_planner)
+  install(PROGRAMS without_planner.py DESTINATION ${scripts} RENAME shardwright)
   return()
 endif()
 
@@ -6,9 +13,4 @@ add_executable(shardwright_command inputs.cpp main.cpp options.cpp plan_commands
                                    report.cpp)
 target_link_libraries(shardwright_command PRIVATE shardwright_planner)
 set_target_properties(shardwright_command PROPERTIES OUTPUT_NAME shardwright INSTALL_RPATH "")
-
-if(DEFINED SKBUILD_SCRIPTS_DIR)
-  install(TARGETS shardwright_command DESTINATION ${SKBUILD_SCRIPTS_DIR})
-else()
-  install(TARGETS shardwright_command DESTINATION bin)
-endif()
+install(TARGETS shardwright_command DESTINATION ${scripts})

@@ -16,6 +16,8 @@ constexpr const char* kUsage = R"(usage: shardwright COMMAND [options]
   profile hardware  measure collectives and matrix products, under torchrun
   profile model     measure or derive the time and memory of a model's layers
   replay            replay an allocation trace
+  demo              train a model on two ranks, beside one device
+  doctor            report versions, and what works in this installation
 
 Start with:  shardwright search config.json --gpu H100 --gpus 8
 Each command takes --help.
@@ -27,6 +29,7 @@ int run(const Arguments& all) {
   const auto asksHelp = [&](size_t i) { return word(i) == "--help" || word(i) == "-h" || word(i) == "help"; };
   if (word(0) == "search") return searchCommand(after(1));
   if (word(0) == "estimate") return estimateCommand(after(1));
+  if (word(0) == "demo" || word(0) == "doctor") becomePython("shardwright_cli", all);
   if (word(0) == "replay") becomeReplay(after(1));
   if (word(0) == "profile" && word(1) == "hardware") return profileHardwareCommand(after(2));
   if (word(0) == "profile" && word(1) == "model") return profileModelCommand(after(2));

@@ -99,6 +99,10 @@ void becomeTorchrun(int ranks, const std::vector<std::string>& arguments) {
          arguments, kPythonRemedy);
 }
 
+void becomePython(const std::string& module, const std::vector<std::string>& arguments) {
+  become({python(), "-m", module}, arguments, kPythonRemedy);
+}
+
 void becomeReplay(const std::vector<std::string>& arguments) {
   const std::string folder = besideFile(thisProgram(), "../");
   // In a Python environment, in a `pip install --target` folder, and in a CMake build.

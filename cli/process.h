@@ -22,6 +22,8 @@ PythonReply askPython(const std::string& module, const planner::Json& request);
 // Replaces this process by torchrun, which runs this program with `arguments` on `ranks` ranks over loopback.
 [[noreturn]] void becomeTorchrun(int ranks, const std::vector<std::string>& arguments);
 
+[[noreturn]] void becomePython(const std::string& module, const std::vector<std::string>& arguments);
+
 [[noreturn]] void becomeReplay(const std::vector<std::string>& arguments);
 
 }  // namespace shardwright::cli

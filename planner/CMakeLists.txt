@@ -1,6 +1,6 @@
 find_package(nlohmann_json 3.9 QUIET)
 if(NOT nlohmann_json_FOUND)
-  message(WARNING "nlohmann/json was not found, so the planner and the `shardwright` command are left out. "
+  message(WARNING "nlohmann/json was not found, so the planner and its commands are left out. "
                   "Install nlohmann-json3-dev to get them.")
   return()
 endif()

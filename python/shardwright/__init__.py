@@ -8,7 +8,7 @@ from ._dtensor import from_dtensor, to_dtensor
 from ._explain import Explanation, explain, visualize
 from ._export import save_pretrained
 from ._job import CheckpointError
-from ._library import library_path
+from ._library import cmake_prefix_path, library_path
 from ._load import has_checkpoint, load
 from ._mesh import mesh, mesh_name, virtual_mesh
 from ._parallelize import parallelize
@@ -26,6 +26,7 @@ __all__ = [
     "allocator",
     "check_ranks",
     "check_rule",
+    "cmake_prefix_path",
     "explain",
     "from_dtensor",
     "from_local",

@@ -66,7 +66,7 @@ class Explanation:
         for row in self.rows:
             pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", row.module)
             alike[(pattern, *_cells([row]))].append(row)
-        table = [
+        table: list[tuple[str, ...]] = [
             ("module", "forward", "backward", "collectives", "parameters", "output", "fallbacks", "rewrites")
         ]
         for (pattern, *_), rows in sorted(alike.items(), key=lambda item: -sum(row.bytes for row in item[1])):

@@ -1,6 +1,7 @@
 """What happens around each call of a parallelized model: its inputs are joined or checked, and its ranks
 draw the same random numbers."""
 
+import functools
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -48,6 +49,7 @@ class ModelCalls:
                 )
         self.checked = False
         self.blank = False
+        self.generating = False
         self.drew = True
         self.open_scopes = 0
 
@@ -64,6 +66,23 @@ class ModelCalls:
                 del hooks[key]
         model.register_forward_pre_hook(self.before, with_kwargs=True, prepend=True)
         model.register_forward_hook(self.after, always_call=True)
+        if callable(getattr(type(model), "generate", None)):
+            vars(model)["generate"] = functools.partial(self.generate, model)
+
+    def generate(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The prompt is joined once. What the loop makes of it for each call is then nobody's piece."""
+        if not self.generating:
+            first = getattr(model, "main_input_name", "input_ids")
+            # The prompt's mask has the prompt's rows, whether or not inputs= names it.
+            names = {"inputs": first, "attention_mask": first}
+            args = (*(self.joined(first, value, pads=False) for value in args[:1]), *args[1:])
+            kwargs = {n: self.joined(names.get(n, n), value, pads=False) for n, value in kwargs.items()}
+            self.check_replicas([*((first, value) for value in args), *kwargs.items()])
+        outer, self.generating = self.generating, True
+        try:
+            return type(model).generate(model, *args, **kwargs)
+        finally:
+            self.generating = outer
 
     @_disable_dynamo
     def before(
@@ -92,17 +111,16 @@ class ModelCalls:
             self.open_scopes -= 1
             self.drew = ops.leave_shared_random()
 
-    def joined(self, name: str, value: Any) -> Any:
+    def joined(self, name: str, value: Any, pads: bool = True) -> Any:
         placements = self.placements.get(name, self.placements.get(ANY_NAME))
-        if placements is None:
+        if placements is None or self.generating:
             return value
 
         def join(piece: Tensor) -> Any:
             if is_sharded(piece) or (piece.dim() == 0 and name not in self.placements):
                 return piece
-            return ops.from_local(
-                piece, self.mesh, placements, None, self.pad.get(name, self.pad.get(ANY_NAME)), name
-            )
+            pad = self.pad.get(name, self.pad.get(ANY_NAME)) if pads else None
+            return ops.from_local(piece, self.mesh, placements, None, pad, name)
 
         # Containers without tensors, such as caches, must reach the model as the same objects.
         return tree_map_only(Tensor, join, value) if _plain_tensors(value) else value

@@ -36,7 +36,7 @@ class Job:
             return [value]
         payload = pickle.dumps(value)
         longest = max(int.from_bytes(row, "little") for row in self._rows(len(payload).to_bytes(8, "little")))
-        return [pickle.load(io.BytesIO(row)) for row in self._rows(payload.ljust(longest))]
+        return [pickle.loads(row) for row in self._rows(payload.ljust(longest))]
 
     def together(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result of `work`, which must not communicate. If it fails on any, all raise."""
@@ -60,7 +60,7 @@ class Job:
         result: T = results[0]
         return result
 
-    def _rows(self, own: bytes) -> list[memoryview]:
+    def _rows(self, own: bytes) -> list[bytearray]:
         device = "cuda" if dist.get_backend(self.group) == "nccl" else "cpu"
         rows = [bytearray(own) for _ in range(self.size)]
         views = [torch.frombuffer(row, dtype=torch.uint8) for row in rows]
@@ -68,7 +68,7 @@ class Job:
         dist.all_gather(wire, wire[self.rank].clone(), self.group)
         for view, arrived in zip(views, wire, strict=True):
             view.copy_(arrived)
-        return list(map(memoryview, rows))
+        return rows
 
 
 def refusal(message: str) -> CheckpointError:

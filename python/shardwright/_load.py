@@ -94,7 +94,8 @@ class _Checkpoint:
             name = str(getattr(metadata.storage_meta, "save_id", ""))
         except Exception:
             raise refusal(f"{folder / METADATA} is damaged. {RESTORE}") from None
-        self.ranks, self.checksums = 0, {}
+        self.ranks = 0
+        self.checksums: dict[str, dict[str, int]] = {}
         if SAVE_FOLDER.fullmatch(name):
             self._read_manifest(folder / name / MANIFEST, zlib.crc32(data))
 

@@ -42,7 +42,9 @@ def follow(
     model: nn.Module, keys: Iterable[str], tensors: Mapping[str, Tensor], rename: Callable[[str], str]
 ) -> tuple[dict[str, str], list[Conversion]]:
     """The stored key for each name that is read as it is, and the conversions that make the others."""
-    tables, renamings, converters = _tables(model), [], []
+    tables = _tables(model)
+    renamings: list[Any] = []
+    converters: list[Any] = []
     if tables:
         for step in importlib.import_module("transformers.conversion_mapping").get_model_conversion_mapping(
             model

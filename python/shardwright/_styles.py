@@ -46,9 +46,9 @@ WORD = re.compile(r"[a-z_]{4,}")
 
 
 def expand_styles(model: nn.Module, mesh: DeviceMesh, plan: dict[str, str]) -> dict[str, str]:
-    """Words act on the axis "tp", or else on the last. Their keys name modules or parameters."""
+    """A word's key names modules or parameters. Alone, it acts on the axis "tp", or else on the last."""
     axes = mesh.mesh_dim_names or ()
-    axis = axes.index("tp") if "tp" in axes else mesh.ndim - 1
+    default_axis = axes.index("tp") if "tp" in axes else mesh.ndim - 1
     targets = {
         **dict(model.named_modules(remove_duplicate=False)),
         **dict(model.named_parameters(remove_duplicate=False)),
@@ -56,10 +56,14 @@ def expand_styles(model: nn.Module, mesh: DeviceMesh, plan: dict[str, str]) -> d
     expanded: dict[str, str] = {}
     styled, found = [], False
     for key, text in plan.items():
-        style = text.strip().lower()
-        if not WORD.fullmatch(style):
+        words = [word.strip() for word in text.split(",")]
+        axis = next((a for a, word in enumerate(words) if WORD.fullmatch(word.lower())), None)
+        if axis is None:
             expanded.setdefault(key, text)
             continue
+        style = words[axis].lower()
+        if len(words) == 1:
+            words, axis = ["R"] * mesh.ndim, default_axis
         if style not in STYLES and style not in NO_SPLIT:
             raise ValueError(
                 f"[shardwright] the plan's {text!r} for {key!r} is no placement and no style. Use placements "
@@ -71,7 +75,7 @@ def expand_styles(model: nn.Module, mesh: DeviceMesh, plan: dict[str, str]) -> d
         for name in filter(pattern.fullmatch, targets):
             found = True
             for label, word in _splits(model, name, targets[name], *STYLES[style]) if style in STYLES else ():
-                expanded.setdefault(label, ",".join(word if a == axis else "R" for a in range(mesh.ndim)))
+                expanded.setdefault(label, ",".join([*words[:axis], word, *words[axis + 1 :]]))
     # A model's own plan may name layers that this configuration leaves out.
     if styled and not found:
         raise ValueError(

@@ -46,7 +46,7 @@ class Shell:
 
 
 def new_shell(folder):
-    if not Path(COMMAND).exists():
+    if not Path(COMMAND).exists() or Path(COMMAND).read_bytes().startswith(b"#!"):
         pytest.skip("the shardwright command was not built, which takes nlohmann/json")
     return Shell(folder)
 

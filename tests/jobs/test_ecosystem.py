@@ -38,6 +38,29 @@ def test_a_models_own_tp_plan(mesh, name):
     assert_same_gradients(model, reference)
 
 
+@pytest.mark.mesh((2, 2))
+@pytest.mark.parametrize("inputs", ["S0,R", {"input_ids": "S0,R"}])
+def test_each_data_parallel_rank_brings_its_own_prompts(mesh, inputs):
+    reference = transformer().eval().to(mesh.device_type)
+    plan = {name: f"F0,{style}" for name, style in reference.tp_plan.items()}
+    model = copy.deepcopy(sw.parallelize(copy.deepcopy(reference), mesh, plan, inputs=inputs))
+    assert sw.placements(model.model.layers[0].mlp.down_proj.weight) == "F0,S1"
+    prompts = torch.randint(1, 67, (4, 3), device=mesh.device_type)
+    own = prompts.chunk(2)[mesh.get_coordinate()[0]]
+    for sample in (False, True):
+        torch.manual_seed(1)
+        got = model.generate(own, attention_mask=torch.ones_like(own), max_new_tokens=3, do_sample=sample)
+        torch.manual_seed(1)
+        assert_same(got, reference.generate(prompts, max_new_tokens=3, do_sample=sample))
+
+
+def test_different_prompts_for_one_replica_are_refused(mesh):
+    model, _, ids = pair(mesh)
+    model(ids)
+    with pytest.raises(ValueError, match="input_ids differs between ranks"):
+        model.generate(ids.roll(dist.get_rank()), max_new_tokens=1)
+
+
 def test_styles_follow_the_kind_of_layer_and_mix_with_placements(mesh):
     plan = {
         "h.*.mlp.c_fc": "colwise",
