@@ -1,4 +1,5 @@
 // Layer, RMS, group and batch normalisation. Along a split dim, ranks exchange statistics instead of data.
+#include <ATen/ops/ones_like.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/native_batch_norm.h>
 #include <ATen/ops/native_batch_norm_backward.h>
@@ -30,6 +31,23 @@ struct Normalised {
   Tensor output, mean, variance, inverseDeviation;
 };
 
+// One entry for each channel of asChannels.
+Tensor perShare(const Tensor& values, const Tensor& piece, const Shape& shared) {
+  return values.to(piece.dtype()).expand(keptShape(piece, shared)).contiguous().view(-1);
+}
+
+// (piece - mean) * scale + shift, in one pass where the three are constant over `shared`.
+Tensor affine(const Tensor& piece, const Shape& shared, const Tensor& mean, const Tensor& scale,
+              const Tensor& shift) {
+  const Tensor channels = asChannels(piece, shared);
+  if (!channels.defined()) return piece.sub(mean).mul_(scale).add_(shift);
+  const Tensor centre = perShare(mean, piece, shared);
+  return std::get<0>(at::native_batch_norm(channels, perShare(scale, piece, shared),
+                                           perShare(shift, piece, shared), centre, at::ones_like(centre),
+                                           false, 0, 0))
+      .view_as(piece);
+}
+
 // The weight and the bias, where defined, broadcast against the piece.
 Normalised normalise(const Local& local, const Span& span, const Tensor& piece, const Tensor& weight,
                      const Tensor& bias) {
@@ -37,26 +55,36 @@ Normalised normalise(const Local& local, const Span& span, const Tensor& piece, 
   const Moments moments = momentsAcross(local, pick(span.dims, positions), piece, positions);
   const Tensor variance = moments.squares.div(span.count(local, piece));
   const Tensor inverse = variance.add(local.real("eps")).rsqrt_();
-  const Tensor output = piece.sub(moments.mean);
-  if (weight.defined() && !span.shared.empty()) {
-    output.mul_(inverse.mul(weight));
-  } else {
-    output.mul_(inverse);
-    if (weight.defined()) output.mul_(weight);
-  }
-  if (bias.defined()) output.add_(bias);
+  // A weight that is as large as a row is not worth folding into the scale.
+  const bool folds = !span.shared.empty();
+  const Tensor scale = folds && weight.defined() ? inverse.mul(weight) : inverse;
+  const Tensor output =
+      affine(piece, span.shared, moments.mean, scale, bias.defined() && folds ? bias : scale.new_zeros({}));
+  if (!folds && weight.defined()) output.mul_(weight);
+  if (!folds && bias.defined()) output.add_(bias);
   return {output.to(piece.dtype()), moments.mean, variance, inverse};
+}
+
+// The sums over `shared` of the gradient times the piece's deviation from the mean, and of the gradient.
+std::pair<Tensor, Tensor> correlate(const Tensor& gradient, const Tensor& piece, const Shape& shared,
+                                    const Tensor& mean) {
+  const Tensor channels = asChannels(piece, shared), incoming = asChannels(gradient, shared);
+  if (!channels.defined() || !incoming.defined())
+    return {sumOver(piece.sub(mean).mul_(gradient), shared), sumOver(gradient, shared)};
+  const Tensor centre = perShare(mean, piece, shared), ones = at::ones_like(centre);
+  // CUDA's kernel wants the saved statistics even though it reads the running ones.
+  const auto [unused, products, sums] = at::native_batch_norm_backward(
+      incoming, channels, ones, centre, ones, centre, ones, false, 0, {false, true, true});
+  return {products.view(keptShape(piece, shared)), sums.view(keptShape(piece, shared))};
 }
 
 // The gradients of the input, the weight and the bias. The last two are yet to be summed over the batch.
 std::array<Tensor, 3> differentiate(const Local& local, const Span& span, const Tensor& gradient,
                                     const Tensor& piece, const Tensor& weight, const Tensor& mean,
                                     const Tensor& inverse) {
-  const Tensor incoming = widened(gradient), scale = widened(inverse);
-  const Tensor unit = widened(piece).sub(mean).mul_(scale);
-  const Tensor sums =
-      sumAcross(local, pick(span.dims, span.shared),
-                at::stack({sumOver(incoming.mul(unit), span.shared), sumOver(incoming, span.shared)}));
+  const Tensor incoming = widened(gradient), data = widened(piece), scale = widened(inverse);
+  const auto [products, plain] = correlate(incoming, data, span.shared, mean);
+  const Tensor sums = sumAcross(local, pick(span.dims, span.shared), at::stack({products.mul(scale), plain}));
   if (!local.wants(0)) return {Tensor(), sums[0], sums[1]};
   const auto total = [&](const Tensor& sum) {
     return sumOver(weight.defined() ? sum.mul(weight) : sum, span.weighted);
@@ -64,8 +92,9 @@ std::array<Tensor, 3> differentiate(const Local& local, const Span& span, const 
   const Tensor means =
       sumAcross(local, pick(span.dims, span.weighted), at::stack({total(sums[0]), total(sums[1])}))
           .mul(scale.div(-span.count(local, piece)));
-  unit.mul_(means[0]).add_(means[1]).addcmul_(incoming, weight.defined() ? scale.mul(weight) : scale);
-  return {unit.to(piece.dtype()), sums[0], sums[1]};
+  const Tensor result = affine(data, span.shared, mean, scale.mul(means[0]), means[1]);
+  result.addcmul_(incoming, weight.defined() ? scale.mul(weight) : scale);
+  return {result.to(piece.dtype()), sums[0], sums[1]};
 }
 
 // Statistics are float32 beside half-precision data on a GPU, and wherever the weight is.

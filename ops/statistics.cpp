@@ -1,4 +1,5 @@
 #include "ops/statistics.h"
+#include <ATen/ops/batch_norm_update_stats.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
 
@@ -43,6 +44,20 @@ int64_t globalCount(const Local& local, const Dims& dims) {
   return count;
 }
 
+Shape keptShape(const Tensor& tensor, const Shape& positions) {
+  Shape kept = tensor.sizes().vec();
+  for (const int64_t d : positions) kept[d] = 1;
+  return kept;
+}
+
+Tensor asChannels(const Tensor& tensor, const Shape& positions) {
+  const bool suits = tensor.scalar_type() == at::kFloat || tensor.scalar_type() == at::kDouble;
+  if (!suits || tensor.numel() == 0 || positions.empty()) return {};
+  if (tensor.dim() > 1 && positions == otherDims({1}, tensor.dim())) return tensor;
+  if (positions != span(positions[0], tensor.dim()) || !tensor.is_contiguous()) return {};
+  return tensor.view({1, product(tensor.sizes().vec(), 0, positions[0]), -1});
+}
+
 Tensor sumOver(const Tensor& tensor, const Shape& positions) {
   return positions.empty() ? tensor : tensor.sum(positions, true);
 }
@@ -55,8 +70,16 @@ Moments momentsAcross(const Local& local, const Dims& dims, const Tensor& piece,
     here *= data.size(positions[k]);
     if (dims[k].factor < 0) whole *= data.size(positions[k]);
   }
-  const Tensor ownMean = sumOver(data, positions).div(std::max<int64_t>(here, 1));
-  const Tensor ownSquares = sumOver(data.sub(ownMean).square_(), positions);
+  Tensor ownMean, ownSquares;
+  if (const Tensor channels = asChannels(data, positions); channels.defined()) {
+    const Shape kept = keptShape(data, positions);
+    const auto [mean, variance] = at::batch_norm_update_stats(channels, {}, {}, 0);
+    ownMean = mean.view(kept);
+    ownSquares = variance.mul(here).view(kept);
+  } else {
+    ownMean = sumOver(data, positions).div(std::max<int64_t>(here, 1));
+    ownSquares = sumOver(data.sub(ownMean).square_(), positions);
+  }
   const Shares shares = shareAcross(local, dims, at::stack({ownMean, ownSquares}));
 
   const Tensor counts = alongDim(at::tensor(shares.counts).mul_(whole).to(data.options()), 0, data.dim() + 1);

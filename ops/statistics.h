@@ -27,6 +27,13 @@ struct Moments {
 };
 Moments momentsAcross(const Local& local, const Dims& dims, const Tensor& piece, const Shape& positions);
 
+/// The tensor as [batch, channel, ...] with everything but `positions` in the channel, so that batch norm's
+/// kernels, which make no temporaries, can work on it. Undefined if there is no such view, or the dtype is
+/// not theirs.
+Tensor asChannels(const Tensor& tensor, const Shape& positions);
+
+/// The shape that sumOver gives.
+Shape keptShape(const Tensor& tensor, const Shape& positions);
 /// Like sum(keepdim=True), except that an empty list sums nothing.
 Tensor sumOver(const Tensor& tensor, const Shape& positions);
 
