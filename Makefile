@@ -36,7 +36,8 @@ test-gpu:
 	cmake --build build/gpu --parallel $$(nproc)
 	cmake --install build/gpu --prefix build/gpu/site
 	cp -r python/. build/gpu/site
-	PYTHONPATH=$(CURDIR)/build/gpu/site $(PYTHON) -m pytest -q -m gpu
+	PYTHONPATH=$(CURDIR)/build/gpu/site SHARDWRIGHT_COMMAND=$(CURDIR)/build/gpu/site/bin/shardwright \
+	  SHARDWRIGHT_PYTHON=$(PYTHON) $(PYTHON) -m pytest -q -m gpu
 
 lint: build
 	clang-format --dry-run --Werror $(SOURCES)

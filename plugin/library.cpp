@@ -10,6 +10,7 @@
 #include "plugin/tensor/local_map.h"
 #include "plugin/tensor/pieces.h"
 #include "plugin/tensor/shared_random.h"
+#include "plugin/tensor/stored.h"
 
 namespace shardwright {
 namespace {
@@ -178,6 +179,7 @@ TORCH_LIBRARY(shardwright, m) {
   m.def(schema("make_parameter(Tensor tensor, str mesh, str placements, ScalarType? reduce_dtype=None, "
                "ScalarType? gather_dtype=None) -> Tensor"),
         makeParameter);
+  m.def(schema("keep_gathered(Tensor parameter, bool keep=True) -> ()"), keepGathered);
   m.def(schema("fingerprint(Tensor tensor) -> str"),
         [](const Tensor& tensor) { return fingerprint(tensor); });
   m.def(schema("first_difference(str[] texts, str mesh) -> int"),

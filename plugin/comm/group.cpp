@@ -6,6 +6,7 @@
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
 #include "plugin/comm/check.h"
+#include "plugin/comm/in_flight.h"
 #include "plugin/comm/members.h"
 #include "plugin/comm/traffic.h"
 #include "plugin/layout/error.h"
@@ -28,9 +29,28 @@ at::Tensor bytesOf(const at::Tensor& tensor) {
   return tensor.as_strided({tensor.numel()}, {1}).view(at::kByte);
 }
 
-std::string collectiveText(std::string_view kind, const Axis& axis) {
-  const std::string_view cause = traffic::currentCause();
+std::string collectiveText(std::string_view kind, const Axis& axis,
+                           std::string_view cause = traffic::currentCause()) {
   return text(kind, " over ", axis.name, cause.empty() ? "" : " for ", cause);
+}
+
+void namingFailure(std::string_view kind, const Axis& axis, std::string_view cause,
+                   c10::function_ref<void()> step) {
+  try {
+    step();
+  } catch (const c10::OutOfMemoryError&) {
+    throw;
+  } catch (const std::exception& error) {
+    const auto* ours = dynamic_cast<const c10::Error*>(&error);
+    const Shape members = membersOf(axis);
+    C10_THROW_ERROR(
+        DistBackendError,
+        text("[shardwright] ", collectiveText(kind, axis, cause), " failed on rank ",
+             members[axis.coordinate], ". One of ranks ", ranksText(members),
+             " has probably died or taken another path: look at the first error in their logs, or run "
+             "with SHARDWRIGHT_CHECK=1. The backend says: ",
+             ours != nullptr ? ours->what_without_backtrace() : error.what()));
+  }
 }
 
 // Logs a collective in which this rank receives `bytes`, and runs it. Returns false on a virtual mesh, where
@@ -52,21 +72,17 @@ bool communicate(const Axis& axis, std::string_view kind, int64_t bytes,
   at::RecordFunction profiled(at::RecordScope::USER_SCOPE);
   if (profiled.isActive()) profiled.before("shardwright: " + collectiveText(kind, axis));
   const auto group = c10d::resolve_process_group(axis.group);
-  try {
-    // c10d keeps the buffers alive until the wait, and the wait orders the current stream after NCCL's.
-    if (const auto work = start(*group)) work->wait();
-  } catch (const c10::OutOfMemoryError&) {
-    throw;
-  } catch (const std::exception& error) {
-    const auto* ours = dynamic_cast<const c10::Error*>(&error);
-    const Shape members = membersOf(axis);
-    C10_THROW_ERROR(
-        DistBackendError,
-        text("[shardwright] ", collectiveText(kind, axis), " failed on rank ", members[axis.coordinate],
-             ". One of ranks ", ranksText(members),
-             " has probably died or taken another path: look at the first error in their logs, or run "
-             "with SHARDWRIGHT_CHECK=1. The backend says: ",
-             ours != nullptr ? ours->what_without_backtrace() : error.what()));
+  c10::intrusive_ptr<c10d::Work> work;
+  const char* cause = traffic::currentCause();
+  namingFailure(kind, axis, cause, [&] { work = start(*group); });
+  if (!work) return true;
+  // c10d keeps the buffers alive until the wait, and the wait orders the current stream after NCCL's.
+  if (InFlight::isLaunching()) {
+    InFlight::adopt([work, axis, kind = std::string(kind), cause = std::string(cause)] {
+      namingFailure(kind, axis, cause, [&] { work->wait(); });
+    });
+  } else {
+    namingFailure(kind, axis, cause, [&] { work->wait(); });
   }
   return true;
 }

@@ -182,7 +182,7 @@ Split cut(const Mesh& mesh, int axis, const Placements& earlier, int64_t dim, in
   std::vector<Run> runs;
   runs.reserve(placed.size());
   for (const auto& [_, run] : placed) runs.push_back(run);
-  return {size, std::move(runs)};
+  return {size, runs};
 }
 
 }  // namespace shardwright

@@ -59,7 +59,7 @@ int64_t shortestPeriod(const std::vector<Run>& runs) {
 
 }  // namespace
 
-Split::Split(int64_t size, std::vector<Run> pattern) : size_(size) {
+Split::Split(int64_t size, const std::vector<Run>& pattern) : size_(size) {
   if (size == 0) return;
   const int64_t given = lengthOf(pattern);
   // Any shorter period shows within two of the given ones.
@@ -72,7 +72,7 @@ Split Split::chunk(int64_t size, int parts) {
   std::vector<Run> runs;
   runs.reserve(parts);
   for (int owner = 0; owner < parts; ++owner) runs.push_back({ceilDiv(size, parts), owner});
-  return {size, std::move(runs)};
+  return {size, runs};
 }
 
 Split Split::concatenate(const std::vector<Split>& splits) {
@@ -80,7 +80,7 @@ Split Split::concatenate(const std::vector<Split>& splits) {
   for (const Split& split : splits)
     for (const Run& run : split.runs({0, split.size_})) append(runs, run);
   const int64_t size = lengthOf(runs);
-  return {size, std::move(runs)};
+  return {size, runs};
 }
 
 std::vector<Run> Split::runs(Range range) const { return unroll(pattern_, period_, range); }
@@ -114,21 +114,21 @@ Split Split::slice(int64_t start, int64_t length, int64_t step) const {
 Split Split::flipped() const {
   std::vector<Run> last = runs({size_ - period_, size_});
   std::reverse(last.begin(), last.end());
-  return {size_, std::move(last)};
+  return {size_, last};
 }
 
 Split Split::padded(int64_t before, int64_t after) const {
   std::vector<Run> all = size_ == 0 ? std::vector<Run>{{0, 0}} : runs({0, size_});
   all.front().length += before;
   all.back().length += after;
-  return {size_ + before + after, std::move(all)};
+  return {size_ + before + after, all};
 }
 
 Split Split::scaled(int64_t inner) const {
   if (inner == 1) return *this;
   std::vector<Run> pattern = pattern_;
   for (Run& run : pattern) run.length *= inner;
-  return {size_ * inner, std::move(pattern)};
+  return {size_ * inner, pattern};
 }
 
 std::optional<Split> Split::coarsened(int64_t inner) const {
@@ -139,7 +139,7 @@ std::optional<Split> Split::coarsened(int64_t inner) const {
     if (run.length % inner != 0) return std::nullopt;
     run.length /= inner;
   }
-  return Split(size_ / inner, std::move(pattern));
+  return Split(size_ / inner, pattern);
 }
 
 Split Split::tiled(int64_t times) const {
@@ -164,7 +164,7 @@ Split Split::pulledBack(int64_t size, const std::function<int64_t(int64_t)>& anc
     run.length = low - done;
     done = low;
   }
-  return {size, std::move(result)};
+  return {size, result};
 }
 
 double Split::disagreement(const Split& other) const {

@@ -21,7 +21,7 @@ class Split {
   static constexpr size_t kMaxRuns = 4096;
 
   Split() = default;
-  Split(int64_t size, std::vector<Run> pattern);
+  Split(int64_t size, const std::vector<Run>& pattern);
   /// As torch.chunk cuts: trailing owners may get nothing.
   static Split chunk(int64_t size, int parts);
   static Split concatenate(const std::vector<Split>& splits);

@@ -68,7 +68,7 @@ void mapTensors(IValue& value, const F& f) {
   } else if (value.isList() && std::ranges::any_of(value.toListRef(), &IValue::isTensor)) {
     auto list = value.toList().copy();
     forEachTensor(value, [&](const Tensor& tensor, int k) { list.set(k, f(tensor)); });
-    value = std::move(list);
+    value = list;
   }
 }
 

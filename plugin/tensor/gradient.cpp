@@ -5,6 +5,7 @@
 
 #include "plugin/comm/traffic.h"
 #include "plugin/tensor/api.h"
+#include "plugin/tensor/buckets.h"
 
 namespace shardwright {
 namespace {
@@ -18,11 +19,17 @@ struct Conform final : torch::autograd::FunctionPreHook {
   LayoutPtr layout;
   bool leaf = false;
   SumType sumType;
+  /// Set for a parameter. The hook belongs to it, so it outlives the hook.
+  c10::TensorImpl* parameter = nullptr;
 
   variable_list operator()(const variable_list& gradients) override {
     variable_list result = gradients;
     const Tensor& gradient = gradients[slot];
     if (gradient.defined() && gradient.layout() == at::kStrided) result[slot] = conformed(gradient);
+    if (parameter != nullptr)
+      expectGradient(
+          Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::unsafe_reclaim_from_nonowning(
+              parameter)));
     return result;
   }
 
@@ -65,6 +72,8 @@ void install(const Tensor& tensor, torch::autograd::AutogradMeta& meta) {
   }
   hook->layout = isSharded(tensor) ? valueOf(tensor).lastLayout() : nullptr;
   if (leaf && hook->layout) hook->sumType = valueOf(tensor).record().gradientSumType;
+  const bool isParameter = leaf && hook->layout && valueOf(tensor).record().weight == Weight::Parameter;
+  hook->parameter = isParameter ? tensor.unsafeGetTensorImpl() : nullptr;
 }
 
 torch::autograd::AutogradMeta* trackedMeta(const Tensor& tensor) {

@@ -1,8 +1,9 @@
 // Reading and writing a sharded tensor under a layout that is not its own.
 #include <mutex>
 
+#include "plugin/tensor/buckets.h"
 #include "plugin/tensor/gradient.h"
-#include "plugin/tensor/tensor.h"
+#include "plugin/tensor/stored.h"
 
 namespace shardwright {
 namespace {
@@ -25,8 +26,9 @@ SharedGather& sharedGather() {
 
 void settle(Value& value, const Layout& wanted) {
   Value& root = value.root();
+  if (value.lastLayout()->numel() * kSmallView < root.lastLayout()->numel()) return;
+  if (!wanted.hasPending()) sumBucket(root);
   const Piece now = root.piece();
-  if (value.lastLayout()->numel() * kSmallView < now.layout->numel()) return;
   Placements placements = now.layout->placements();
   for (int a = 0; a < std::ssize(placements); ++a)
     if (placements[a].isPending() && wanted[a].isWhole()) placements[a] = {};
@@ -62,10 +64,6 @@ Piece gatherRoot(Value& value, uint8_t axes) {
   return value.replayedOn(latest.piece);
 }
 
-Tensor gatherStored(const Piece& piece, const LayoutPtr& layout, at::ScalarType travelType) {
-  return transfer({piece.data.to(travelType), piece.layout}, layout).to(piece.data.dtype());
-}
-
 }  // namespace
 
 Tensor obtain(const Tensor& tensor, const LayoutPtr& layout) {
@@ -77,11 +75,11 @@ Tensor obtain(const Tensor& tensor, const LayoutPtr& layout) {
 
   Record& record = value.record();
   if (const uint8_t axes = gatheredAxes(*piece.layout, *layout); axes != 0) {
-    if (record.gatherType && tensor.is_floating_point() &&
-        std::ranges::any_of(piece.layout->placements(), &Placement::stored))
-      return gatherStored(piece, layout, *record.gatherType);
-    if (record.weight != Weight::Parameter && !value.isDetached() &&
-        layout->numel() == value.root().lastLayout()->numel()) {
+    // Of a part, such as one row, only that part travels.
+    const bool spansRoot = !value.isDetached() && layout->numel() == value.root().lastLayout()->numel();
+    if (record.weight == Weight::Parameter && spansRoot)
+      return transfer(value.replayedOn(gatherStored(value.root(), axes)), layout);
+    if (spansRoot) {
       record.gathered |= axes;
       // The consumers' gradients are pending sums: they add up at the base and are scattered once.
       const Tensor base = tensor.is_view() ? Tensor(at::TensorBase(tensor._base())) : tensor;

@@ -27,7 +27,7 @@ void setState(at::Generator generator, const Tensor& state) {
 
 }  // namespace
 
-SharedRandom::SharedRandom(const Mesh& mesh, std::optional<at::Generator> generator, bool compare)
+SharedRandom::SharedRandom(const Mesh& mesh, const std::optional<at::Generator>& generator, bool compare)
     : compared_(compare) {
   const at::Device device(mesh.axes[0].device);
   streams_.push_back({generator.value_or(at::globalContext().defaultGenerator(at::kCPU))});

@@ -13,7 +13,8 @@ class SharedRandom {
  public:
   /// Without `generator`, the default ones of the CPU and of the mesh's device. Without `compare` it moves
   /// nothing and only watches.
-  explicit SharedRandom(const Mesh& mesh, std::optional<at::Generator> generator = {}, bool compare = true);
+  explicit SharedRandom(const Mesh& mesh, const std::optional<at::Generator>& generator = {},
+                        bool compare = true);
   ~SharedRandom();
   SharedRandom(const SharedRandom&) = delete;
   SharedRandom& operator=(const SharedRandom&) = delete;

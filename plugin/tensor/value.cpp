@@ -2,6 +2,8 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 
+#include "plugin/tensor/parameter.h"
+
 namespace shardwright {
 namespace {
 
@@ -94,6 +96,7 @@ bool Value::isMovable() const {
 
 void Value::written() {
   ++record().writes;
+  if (record().parameter) record().parameter->copy = {};
   for (Value* view = this; view->detached_; view = view->source_.get()) {
     if (view->plan_->read)
       view->plan_->writeBack(view->copy_, narrowedPiece(*view->plan_, view->source_->piece_));

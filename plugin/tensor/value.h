@@ -6,7 +6,9 @@
 
 namespace shardwright {
 
+class Bucket;
 class Value;
+struct ParameterState;
 using ValuePtr = c10::intrusive_ptr<Value>;
 
 /// A view operator's rule, for one layout of its source.
@@ -32,6 +34,10 @@ struct Record {
   /// For a parameter: how its gradient is summed, and in which dtype its `F` axes are gathered.
   SumType gradientSumType, gatherType;
   SumType sumType;
+  std::shared_ptr<ParameterState> parameter;
+  /// For a gradient: the bucket that sums it, and whether that sum is on its way.
+  std::shared_ptr<Bucket> bucket;
+  bool arriving = false;
 
   uint64_t stamp() const { return writes + (rawWrites.enabled() ? rawWrites.current_version() : 0); }
 };
@@ -47,6 +53,7 @@ class Value final : public c10::BackendMeta {
 
   /// Brings a view up to date first, which is a collective if it reads from a copy.
   const Piece& piece() {
+    if (root_->record_.arriving) awaitSum();
     if (source_ && isStale()) refresh();
     return piece_;
   }
@@ -80,6 +87,8 @@ class Value final : public c10::BackendMeta {
     return seenBuffers_ != shared.buffers || (detached_ && seenStamp_ != shared.stamp());
   }
   ViewPlanPtr planOn(const LayoutPtr& layout) const;
+  /// In buckets.cpp.
+  void awaitSum();
   void refresh();
   void derive();
 

@@ -1,0 +1,91 @@
+"""Gradient buckets, and fetching F parameters ahead."""
+
+import copy
+
+import pytest
+import torch
+from support import assert_same
+from torch import nn
+
+import shardwright as sw
+
+
+def pair(mesh, plan=None):
+    reference = nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(12, 12), nn.Tanh())))
+    reference.to(mesh.device_type, torch.float64)
+    return reference, sw.parallelize(copy.deepcopy(reference), mesh, plan)
+
+
+def train(mesh, reference, model, schedule, set_to_none=True):
+    """Takes one step per entry, of that many passes. Yields the traffic of the passes and of the update."""
+    optimizers = [torch.optim.SGD(m.parameters(), 0.1) for m in (reference, model)]
+    for passes in schedule:
+        with sw.traffic() as during:
+            for _ in range(passes):
+                x = torch.randn(7, 12, dtype=torch.float64).to(mesh.device_type)
+                for m, batch in ((reference, x), (model, sw.shard(x, mesh, ",".join(["S0"] * mesh.ndim)))):
+                    m(batch).square().sum().backward()
+        with sw.traffic() as after:
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad(set_to_none)
+        yield [event for event in during if event.bytes > 16], list(after)
+    for got, want in zip(model.parameters(), reference.parameters(), strict=True):
+        assert_same(got, want)
+
+
+@pytest.mark.mesh((2,), (2, 2))
+@pytest.mark.parametrize("passes", [1, 3])
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_one_sum_a_step_which_starts_in_backward_once_the_rhythm_is_known(mesh, passes, set_to_none):
+    logs = train(mesh, *pair(mesh), [passes] * 4, set_to_none)
+    counts = [(len(during) / mesh.ndim, len(after) / mesh.ndim) for during, after in logs]
+    assert counts == [(0, 1), (0, 1), (1, 0), (1, 0)]
+
+
+@pytest.mark.mesh((3,))
+def test_a_broken_rhythm_costs_at_most_one_more_sum(mesh):
+    logs = train(mesh, *pair(mesh), [1, 1, 1, 3, 2, 2, 2, 1, 2])
+    assert [len(during + after) for during, after in logs] == [1, 1, 1, 2, 1, 1, 1, 1, 1]
+
+
+def test_autograd_grad_leaves_the_gradients_pending(mesh):
+    _, model = pair(mesh)
+    x = sw.shard(torch.randn(4, 12, dtype=torch.float64).to(mesh.device_type), mesh, "S0")
+    model(x).sum().backward()
+    for _ in range(4):
+        torch.autograd.grad(model(x).sum(), list(model.parameters()))
+    assert {sw.placements(p.grad) for p in model.parameters()} == {"P"}
+
+
+@pytest.mark.mesh((2,), (3,))
+@pytest.mark.parametrize("placements", ["F0", "F1", "F0/2", "F0[5@1+7@0]"])
+def test_stored_parameters_are_fetched_ahead_at_no_extra_traffic(mesh, placements):
+    logs = [during for during, _ in train(mesh, *pair(mesh, {"*.weight": placements}), [1] * 5)]
+    gathers = [[event for event in log if event.kind == "all_gather"] for log in logs]
+    assert {len(events) for events in gathers} == {4 + 3}
+    assert [event.module for event in gathers[0][:4]] == ["0", "2", "4", "6"]
+    if "[" not in placements:
+        assert [event.module for event in gathers[-1][:4]] == ["0", "0", "2", "4"]
+
+
+def test_a_kept_copy_is_gathered_once_a_step(mesh):
+    reference, model = pair(mesh, {"*": "F0"})
+    for parameter in model.parameters():
+        torch.ops.shardwright.keep_gathered(parameter)
+    for during, _ in train(mesh, reference, model, [2] * 4):
+        assert sum(event.kind == "all_gather" for event in during) == 8
+    with pytest.raises(RuntimeError, match="no F parameter"):
+        torch.ops.shardwright.keep_gathered(reference[0].weight)
+
+
+def test_a_write_discards_what_was_fetched(mesh):
+    reference, model = pair(mesh, {"*": "F0"})
+    x = torch.randn(3, 12, dtype=torch.float64).to(mesh.device_type)
+    for k in range(6):
+        with torch.inference_mode(k % 2 == 1):
+            assert_same(model(x), reference(x))
+        sw.local(model[0].weight.data).mul_(2)
+        reference[0].weight.data.mul_(2)
+        for m in (model, reference):
+            m[0].bias.data.add_(1)
