@@ -35,3 +35,10 @@ add_library(
   support/json.cpp
   support/text.cpp)
 target_link_libraries(shardwright_planner PRIVATE nlohmann_json::nlohmann_json)
+
+# sw.plan reads the rule table, so it is part of the plugin's library.
+if(TARGET shardwright_plugin)
+  file(GLOB automatic_sources CONFIGURE_DEPENDS automatic/*.cpp)
+  target_sources(shardwright_plugin PRIVATE ${automatic_sources})
+  target_link_libraries(shardwright_plugin PRIVATE shardwright_planner)
+endif()
