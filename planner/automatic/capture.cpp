@@ -25,8 +25,9 @@ struct GradientReport final : torch::autograd::FunctionPreHook {
 };
 
 bool hasGeometry(const Tensor& tensor, const TensorFacts& facts) {
-  return tensor.sizes() == at::IntArrayRef(facts.shape) && tensor.strides() == at::IntArrayRef(facts.strides) &&
-         tensor.storage_offset() == facts.offset && tensor.scalar_type() == facts.dtype;
+  return tensor.sizes() == at::IntArrayRef(facts.shape) &&
+         tensor.strides() == at::IntArrayRef(facts.strides) && tensor.storage_offset() == facts.offset &&
+         tensor.scalar_type() == facts.dtype;
 }
 
 torch::autograd::AutogradMeta* autogradOf(const Tensor& tensor) {
@@ -62,7 +63,8 @@ int Capture::add(const Tensor& tensor, const Event* maker) {
   step_.tensors.push_back({tensor.sizes().vec(), tensor.strides().vec(), tensor.storage_offset(),
                            tensor.scalar_type(), root, maker != nullptr ? maker->segment : -1,
                            maker != nullptr && maker->backward, fresh ? -1 : step_.tensors[root].parameter});
-  tensors_.insert_or_assign(tensor.unsafeGetTensorImpl(), std::pair{WeakTensor(tensor.getIntrusivePtr()), number});
+  tensors_.insert_or_assign(tensor.unsafeGetTensorImpl(),
+                            std::pair{WeakTensor(tensor.getIntrusivePtr()), number});
   return number;
 }
 
@@ -70,7 +72,8 @@ int Capture::find(const Tensor& tensor) {
   if (const auto known = tensors_.find(tensor.unsafeGetTensorImpl()); known != tensors_.end())
     return known->second.second;
   // Autograd hands back what it saved as a shallow copy.
-  const auto memory = tensor.has_storage() ? memories_.find(tensor.storage().unsafeGetStorageImpl()) : memories_.end();
+  const auto memory =
+      tensor.has_storage() ? memories_.find(tensor.storage().unsafeGetStorageImpl()) : memories_.end();
   if (memory != memories_.end()) {
     for (const int number : memory->second.tensors)
       if (hasGeometry(tensor, step_.tensors[number])) return number;
@@ -82,7 +85,8 @@ void Capture::addParameter(const std::string& name, const Tensor& tensor) {
   const int number = add(tensor, nullptr);
   step_.tensors[number].parameter = static_cast<int>(step_.parameters.size());
   step_.parameters.push_back({name, number});
-  if (tensor.requires_grad()) autogradOf(tensor)->hooks_.push_back(std::make_unique<GradientReport>(this, number, 0));
+  if (tensor.requires_grad())
+    autogradOf(tensor)->hooks_.push_back(std::make_unique<GradientReport>(this, number, 0));
 }
 
 void Capture::addInput(const std::string& name, const Tensor& tensor) {
@@ -125,13 +129,14 @@ Event Capture::begin(Event::Kind kind) {
   }
   event.backward = true;
   const bool accumulates = node->sequence_nr() == UINT64_MAX;
-  event.segment =
-      accumulates ? step_.events.back().segment : std::prev(segmentFrom_.upper_bound(node->sequence_nr()))->second;
+  event.segment = accumulates ? step_.events.back().segment
+                              : std::prev(segmentFrom_.upper_bound(node->sequence_nr()))->second;
   if (node->num_outputs() == 0 || !node->next_edge(0).is_valid()) return event;
   const torch::autograd::Edge& edge = node->next_edge(0);
   if (const auto* leaf = dynamic_cast<const torch::autograd::AccumulateGrad*>(edge.function.get())) {
     event.hint = find(leaf->variable);
-  } else if (const auto known = edges_.find({edge.function->sequence_nr(), edge.input_nr}); known != edges_.end()) {
+  } else if (const auto known = edges_.find({edge.function->sequence_nr(), edge.input_nr});
+             known != edges_.end()) {
     event.hint = known->second;
   }
   return event;
@@ -141,7 +146,8 @@ void Capture::watch(const Tensor& tensor, int number) {
   const auto* meta = autogradOf(tensor);
   if (meta == nullptr || !meta->grad_fn_) return;
   if (edges_.try_emplace({meta->grad_fn_->sequence_nr(), meta->output_nr_}, number).second)
-    meta->grad_fn_->tensor_pre_hooks().push_back(std::make_unique<GradientReport>(this, number, meta->output_nr_));
+    meta->grad_fn_->tensor_pre_hooks().push_back(
+        std::make_unique<GradientReport>(this, number, meta->output_nr_));
 }
 
 IValue Capture::withoutData(const IValue& value, const c10::TypePtr& type, Event& event, std::string& key) {
@@ -152,7 +158,8 @@ IValue Capture::withoutData(const IValue& value, const c10::TypePtr& type, Event
     event.operands.push_back(number);
     const TensorFacts& facts = step_.tensors[number];
     // Some rules treat a backward formula's operands as they do those that need a gradient.
-    const bool tracked = (event.backward || value.toTensor().requires_grad()) && at::isFloatingType(facts.dtype);
+    const bool tracked =
+        (event.backward || value.toTensor().requires_grad()) && at::isFloatingType(facts.dtype);
     key += text(shapeText(facts.shape), shapeText(facts.strides), facts.dtype, tracked);
     Tensor ghost = ghostOf(facts);
     if (tracked) ghost.set_requires_grad(true);
@@ -182,15 +189,18 @@ void Capture::record(const std::string& name, const std::string& overload, const
   std::string key = text(name, '.', overload, event.backward);
   const auto& schema = signature.call.op.schema().arguments();
   for (size_t k = 0; k < schema.size(); ++k)
-    signature.call.args.push_back(withoutData(arguments.toTupleRef().elements().at(k), schema[k].type(), event, key));
+    signature.call.args.push_back(
+        withoutData(arguments.toTupleRef().elements().at(k), schema[k].type(), event, key));
 
   for (const std::optional<Tensor>& result : results) {
     int number = -1;
     if (result && result->defined()) {
       const auto known = tensors_.find(result->unsafeGetTensorImpl());
-      const bool handedBack = known != tensors_.end() && hasGeometry(*result, step_.tensors[known->second.second]);
+      const bool handedBack =
+          known != tensors_.end() && hasGeometry(*result, step_.tensors[known->second.second]);
       number = handedBack ? known->second.second : add(*result, &event);
-      if (signature.name == "_to_copy") step_.tensors[number].parameter = step_.tensors[event.operands[0]].parameter;
+      if (signature.name == "_to_copy")
+        step_.tensors[number].parameter = step_.tensors[event.operands[0]].parameter;
       key += shapeText(step_.tensors[number].shape);
     }
     event.results.push_back(number);

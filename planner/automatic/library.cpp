@@ -17,14 +17,17 @@ ModelPlan parsed(const std::string& text) { return modelPlanFromJson(Json::parse
 void matchPlan(const std::string& text, const std::vector<std::string>& axisNames, const Shape& axisSizes,
                const std::vector<std::string>& names, const std::vector<Shape>& shapes) {
   std::vector<ModelPlan::Axis> mesh;
-  for (size_t a = 0; a < axisNames.size(); ++a) mesh.push_back({axisNames[a], static_cast<int>(axisSizes.at(a))});
+  for (size_t a = 0; a < axisNames.size(); ++a)
+    mesh.push_back({axisNames[a], static_cast<int>(axisSizes.at(a))});
   std::vector<ModelPlan::Entry> parameters;
   for (size_t p = 0; p < names.size(); ++p) parameters.push_back({names[p], shapes.at(p)});
   requireMatch(parsed(text), mesh, parameters);
 }
 
-std::string importPlan(const CapturePtr& capture, const std::string& path, int64_t ranks, bool sequenceParallel) {
-  const planner::Plan layered = planner::planFromJson(Json::read(path), static_cast<int>(ranks), sequenceParallel);
+std::string importPlan(const CapturePtr& capture, const std::string& path, int64_t ranks,
+                       bool sequenceParallel) {
+  const planner::Plan layered =
+      planner::planFromJson(Json::read(path), static_cast<int>(ranks), sequenceParallel);
   return toJson(applyLayered(capture->step(), layered)).dump();
 }
 
@@ -42,7 +45,8 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
       .def("plan", [](const CapturePtr& capture, const std::string& options) {
         return planStep(capture->step(), Json::parse(options, "sw.plan")).dump();
       });
-  m.def("read_plan(str path) -> str", [](const std::string& path) { return toJson(modelPlanFromJson(Json::read(path))).dump(); });
+  m.def("read_plan(str path) -> str",
+        [](const std::string& path) { return toJson(modelPlanFromJson(Json::read(path))).dump(); });
   m.def("check_plan(str plan) -> str", [](const std::string& text) { return toJson(parsed(text)).dump(); });
   m.def("plan_table(str plan) -> str", [](const std::string& text) { return table(parsed(text)); });
   m.def("match_plan(str plan, str[] axes, int[] sizes, str[] names, int[][] shapes) -> ()", matchPlan);

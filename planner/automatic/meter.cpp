@@ -28,7 +28,9 @@ class CountingAllocator final : public c10::Allocator {
     return {data, data, release, at::kCPU};
   }
   c10::DeleterFnPtr raw_deleter() const override { return release; }
-  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
 
   std::tuple<int64_t, int64_t> read() {
     const std::lock_guard lock(mutex_);

@@ -58,7 +58,8 @@ std::string readPlacements(const Json& json, const Mesh& mesh, const Shape& shap
         json.reject(mayStore ? "placements made of R, S and F" : "placements made of R and S");
     }
   } catch (const std::invalid_argument& error) {
-    fail(json.where(), ": ", std::string_view(error.what()).substr(std::string_view("[shardwright] ").size()));
+    fail(json.where(), ": ",
+         std::string_view(error.what()).substr(std::string_view("[shardwright] ").size()));
   }
   return words;
 }
@@ -75,9 +76,11 @@ std::vector<ModelPlan::Entry> readEntries(const Json& list, const Mesh& mesh, bo
   for (const Json& item : list.items()) {
     requireKnownKeys(item, {"name", "shape", "placements", "keep_gathered", "stage"});
     ModelPlan::Entry& entry = entries.emplace_back(ModelPlan::Entry{readName(item, seen)});
-    for (const Json& size : item.at("shape").items()) entry.shape.push_back(size.integer(0, int64_t{1} << 48));
+    for (const Json& size : item.at("shape").items())
+      entry.shape.push_back(size.integer(0, int64_t{1} << 48));
     entry.placements = readPlacements(item.at("placements"), mesh, entry.shape, areParameters);
-    entry.keepGathered = item.flagOr("keep_gathered", false) && entry.placements.find('F') != std::string::npos;
+    entry.keepGathered =
+        item.flagOr("keep_gathered", false) && entry.placements.find('F') != std::string::npos;
     if (const Json* home = item.find("stage")) entry.home = static_cast<Home>(home->word(kHomeNames));
   }
   return entries;
@@ -94,7 +97,8 @@ void readBlocks(const Json& list, const Mesh& mesh, ModelPlan& plan) {
       block.stage = static_cast<int>(stage->integer(block.stage, block.stage + (mayRise ? 1 : 0)));
     }
     block.recompute = item.flagOr("recompute", false);
-    if (const Json* input = item.find("input")) block.input = readPlacements(*input, mesh, Shape(kAnyDims), false);
+    if (const Json* input = item.find("input"))
+      block.input = readPlacements(*input, mesh, Shape(kAnyDims), false);
     plan.blocks.push_back(std::move(block));
   }
 }
@@ -180,7 +184,8 @@ ModelPlan modelPlanFromJson(const Json& json) {
   checkStages(json, plan);
   if (const Json* figures = json.find("predicted")) {
     plan.predicted = Prediction{};
-    for (const auto& [key, field] : kPredictionKeys) (*plan.predicted).*field = figures->at(key).nonNegative();
+    for (const auto& [key, field] : kPredictionKeys)
+      (*plan.predicted).*field = figures->at(key).nonNegative();
   }
   return plan;
 }

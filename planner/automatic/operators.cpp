@@ -18,7 +18,8 @@ LayoutPtr fitted(const Mesh& mesh, const Shape& shape, Placements placements) {
     Placement& own = placements[a];
     if (own.isSplit() && (own.dim >= std::ssize(shape) || product(shape) <= 1)) own = {};
     if (own.isPending() && product(shape) == 1) own = {};
-    if (own.isSplit() && own.split.size() != shape[own.dim]) own.split = cut(mesh, a, done, own.dim, shape[own.dim]);
+    if (own.isSplit() && own.split.size() != shape[own.dim])
+      own.split = cut(mesh, a, done, own.dim, shape[own.dim]);
     done[a] = own;
   }
   return Layout::make(mesh, shape, std::move(placements));
@@ -26,14 +27,19 @@ LayoutPtr fitted(const Mesh& mesh, const Shape& shape, Placements placements) {
 
 class Foresight {
  public:
-  Foresight(const Signature& signature, std::vector<OperandFacts> facts, const LayoutPtr& hint, const Mesh& mesh,
-            const Machine& machine)
-      : signature_(signature), traits_(traitsOf(signature.call.op)), facts_(std::move(facts)), mesh_(mesh),
-        machine_(machine), hint_(traits_.entry != nullptr && traits_.entry->hinted ? hint : nullptr) {}
+  Foresight(const Signature& signature, std::vector<OperandFacts> facts, const LayoutPtr& hint,
+            const Mesh& mesh, const Machine& machine)
+      : signature_(signature),
+        traits_(traitsOf(signature.call.op)),
+        facts_(std::move(facts)),
+        mesh_(mesh),
+        machine_(machine),
+        hint_(traits_.entry != nullptr && traits_.entry->hinted ? hint : nullptr) {}
 
   Outcome run() {
     const Entry* entry = traits_.entry;
-    const bool whole = !hint_ && std::ranges::all_of(facts_, [](const auto& f) { return f.layout->isWhole(); });
+    const bool whole =
+        !hint_ && std::ranges::all_of(facts_, [](const auto& f) { return f.layout->isWhole(); });
     outcome_.remembers = entry != nullptr && entry->remembered && !whole;
     if (traits_.isView || (entry != nullptr && entry->view)) {
       asView(whole);
@@ -47,7 +53,8 @@ class Foresight {
       onWholes();
     }
     outcome_.price += machine_.compute(signature_, outcome_.operands, outcome_.results);
-    if (signature_.name.ends_with("_like") || signature_.name.starts_with("new_")) outcome_.operands[0] = nullptr;
+    if (signature_.name.ends_with("_like") || signature_.name.starts_with("new_"))
+      outcome_.operands[0] = nullptr;
     return outcome_;
   }
 
@@ -61,7 +68,8 @@ class Foresight {
   }
 
   void onWholes() {
-    for (const OperandFacts& facts : facts_) outcome_.operands.push_back(Layout::whole(mesh_, facts.layout->shape()));
+    for (const OperandFacts& facts : facts_)
+      outcome_.operands.push_back(Layout::whole(mesh_, facts.layout->shape()));
     placeResults([&](size_t, const Shape&) { return Placements(mesh_.rank()); });
   }
 
@@ -84,12 +92,14 @@ class Foresight {
     if (!plan->read || plan->outputs.empty()) return;
     outcome_.copies = true;
     const Layout& result = *outcome_.results[0];
-    const double bytes = pieceBytes(result, static_cast<double>(facts_[0].elementBytes)) * static_cast<double>(plan->outputs.size());
+    const double bytes = pieceBytes(result, static_cast<double>(facts_[0].elementBytes)) *
+                         static_cast<double>(plan->outputs.size());
     for (int a = 0; a < mesh_.rank(); ++a) {
       if (!(*source)[a].isSplit()) continue;
       const bool gathers = result[a].isWhole();
       if (gathers || result.hasSplit())
-        outcome_.price += machine_.collective(gathers ? planner::Collective::kAllGather : planner::Collective::kAllToAll, a, bytes);
+        outcome_.price += machine_.collective(
+            gathers ? planner::Collective::kAllGather : planner::Collective::kAllToAll, a, bytes);
     }
   }
 
@@ -100,7 +110,8 @@ class Foresight {
     if (name == "copy_") {
       const bool adopts = facts_[0].movable && facts_[0].layout->shape() == facts_[1].layout->shape();
       const LayoutPtr layout = facts_[adopts ? 1 : 0].layout;
-      outcome_.operands = {layout, layout->shape() == facts_[1].layout->shape() ? layout : facts_[1].layout->settled()};
+      outcome_.operands = {
+          layout, layout->shape() == facts_[1].layout->shape() ? layout : facts_[1].layout->settled()};
       return outcome_.results.push_back(layout);
     }
     const bool spreads = name == "slice_backward" || name == "select_backward";
@@ -113,7 +124,8 @@ class Foresight {
       for (int a = 0; a < mesh_.rank(); ++a) {
         Placement& own = placements[a];
         if (name == "select_backward" && own.dim >= signature_.call.dim("dim", std::ssize(shape))) ++own.dim;
-        if (hint_ && hint_->shape() == shape && (*hint_)[a].isSplit() && (own.isWhole() || own.dim == (*hint_)[a].dim))
+        if (hint_ && hint_->shape() == shape && (*hint_)[a].isSplit() &&
+            (own.isWhole() || own.dim == (*hint_)[a].dim))
           own = (*hint_)[a];
       }
       return placements;
@@ -121,13 +133,15 @@ class Foresight {
     for (int a = 0; a < mesh_.rank() && name == "roll"; ++a) {
       const Shape dims = signature_.call.ints("dims"), shifts = signature_.call.ints("shifts");
       for (size_t k = 0; k < dims.size(); ++k)
-        if (first[a].dim == c10::maybe_wrap_dim(dims[k], first.dims())) exchangeRows(a, 0, std::abs(shifts[k]));
+        if (first[a].dim == c10::maybe_wrap_dim(dims[k], first.dims()))
+          exchangeRows(a, 0, std::abs(shifts[k]));
     }
   }
 
   void exchangeRows(int axis, size_t operand, int64_t rows) {
     const Layout& layout = *outcome_.operands[operand];
-    const int64_t own = layout[axis].isSplit() ? std::max<int64_t>(layout.localShape()[layout[axis].dim], 1) : 1;
+    const int64_t own =
+        layout[axis].isSplit() ? std::max<int64_t>(largestPiece(layout)[layout[axis].dim], 1) : 1;
     const double bytes = pieceBytes(layout, static_cast<double>(facts_[operand].elementBytes));
     const double share = static_cast<double>(std::min(rows, own)) / static_cast<double>(own);
     outcome_.price += machine_.collective(planner::Collective::kAllToAll, axis, 2 * share * bytes);
@@ -154,23 +168,30 @@ class Foresight {
     if (isAttention(signature_)) return exchangeForAttention(axis);
     if (signature_.name == "cat") return;
     const auto largest = static_cast<size_t>(
-        std::ranges::max_element(facts_, {}, [](const auto& f) { return f.layout->numel(); }) - facts_.begin());
-    const double bytes = pieceBytes(*outcome_.operands[largest], static_cast<double>(facts_[largest].elementBytes));
+        std::ranges::max_element(facts_, {}, [](const auto& f) { return f.layout->numel(); }) -
+        facts_.begin());
+    const double bytes =
+        pieceBytes(*outcome_.operands[largest], static_cast<double>(facts_[largest].elementBytes));
     if (loose) {
       const Call& call = signature_.call;
-      const int64_t window = call.given("weight") ? call.tensor("weight").size(-1)
-                             : call.given("kernel_size") ? call.ints("kernel_size").front() : 2;
+      const int64_t window = call.given("weight")        ? call.tensor("weight").size(-1)
+                             : call.given("kernel_size") ? call.ints("kernel_size").front()
+                                                         : 2;
       for (int pass = signature_.backward ? 2 : 1; pass > 0 && window > 1; --pass)
         exchangeRows(axis, signature_.backward && facts_.size() > 1 ? 1 : 0, window / 2);
       return;
     }
     const Layout& layout = *outcome_.operands[largest];
-    const double line = layout[axis].isSplit() ? static_cast<double>(layout.localShape()[layout[axis].dim]) : 1;
+    const double line =
+        layout[axis].isSplit() ? static_cast<double>(largestPiece(layout)[layout[axis].dim]) : 1;
     const bool perChannel = signature_.name.find("batch_norm") != std::string::npos;
     const bool single = signature_.name.starts_with("nll_loss");
-    const double statistics = single ? 8 : perChannel ? 8.0 * static_cast<double>(layout.shape()[1]) : 2 * bytes / std::max(line, 1.0);
+    const double statistics = single       ? 8
+                              : perChannel ? 8.0 * static_cast<double>(layout.shape()[1])
+                                           : 2 * bytes / std::max(line, 1.0);
     outcome_.price += machine_.collective(planner::Collective::kAllReduce, axis, statistics);
-    outcome_.price += {kHookKernels * machine_.streamSeconds(single ? 0 : kHookPasses * bytes / kHookKernels), 0, single ? 0 : bytes};
+    outcome_.price += {kHookKernels * machine_.streamSeconds(single ? 0 : kHookPasses * bytes / kHookKernels),
+                       0, single ? 0 : bytes};
   }
 
   bool byRule() {
@@ -200,9 +221,11 @@ class Foresight {
         const Placement& option = choice.factors[a];
         if (const int d = option.isSplit() ? dimOf(result.dims, option.dim) : -1; d >= 0) {
           placements[a] = Placement::along(d, option.split.scaled(result.dims[d].inner), option.stored);
-        } else if (!result.independent && (option.isPending() || (option.isSplit() && rule->allFactors()[option.dim].sums()))) {
+        } else if (!result.independent &&
+                   (option.isPending() || (option.isSplit() && rule->allFactors()[option.dim].sums()))) {
           placements[a] = Placement::pending();
-          if (product(shape) == 1) outcome_.price += machine_.collective(planner::Collective::kAllReduce, a, 4);
+          if (product(shape) == 1)
+            outcome_.price += machine_.collective(planner::Collective::kAllReduce, a, 4);
         }
       }
       return placements;
@@ -230,8 +253,8 @@ class Foresight {
 }  // namespace
 
 bool isProduct(const Signature& signature) {
-  constexpr std::array<std::string_view, 7> kNames{"mm",          "addmm",       "bmm", "baddbmm",
-                                                   "_grouped_mm", "convolution", "convolution_backward"};
+  constexpr std::array<std::string_view, 7> kNames{
+      "mm", "addmm", "bmm", "baddbmm", "_grouped_mm", "convolution", "convolution_backward"};
   return std::ranges::count(kNames, signature.name) > 0;
 }
 

@@ -36,7 +36,8 @@ Shape fusedGroups(const Step& step, const Event& use, int resultDim, int64_t siz
     for (const int number : event->results) {
       if (number < 0) continue;
       const TensorFacts& part = step.tensors[number];
-      if (step.signatures[event->subject].name == "add" && product(part.shape) == count) roots.insert(part.root);
+      if (step.signatures[event->subject].name == "add" && product(part.shape) == count)
+        roots.insert(part.root);
       if (!roots.contains(part.root)) continue;
       int64_t features = 1, reach = 1;
       for (size_t d = 0; d < part.shape.size(); ++d) {
@@ -53,7 +54,8 @@ Shape fusedGroups(const Step& step, const Event& use, int resultDim, int64_t siz
 
 int dimOfParameter(const TensorFacts& parameter, const TensorFacts& view, size_t dim) {
   for (size_t d = 0; d < parameter.shape.size(); ++d)
-    if (parameter.shape[d] == view.shape[dim] && parameter.strides[d] == view.strides[dim] && view.shape[dim] > 1)
+    if (parameter.shape[d] == view.shape[dim] && parameter.strides[d] == view.strides[dim] &&
+        view.shape[dim] > 1)
       return static_cast<int>(d);
   return -1;
 }
@@ -63,8 +65,9 @@ int dimOfParameter(const TensorFacts& parameter, const TensorFacts& view, size_t
 void listOptions(const Step& step, const Event& use, Family& family) {
   const Signature& signature = step.signatures[use.subject];
   const std::optional<Rule> rule = ruleFor(signature.call, nullptr);
-  const auto own = std::ranges::find_if(
-      use.operands, [&](int number) { return number >= 0 && step.tensors[number].parameter == family.parameter; });
+  const auto own = std::ranges::find_if(use.operands, [&](int number) {
+    return number >= 0 && step.tensors[number].parameter == family.parameter;
+  });
   if (!rule || own == use.operands.end() || use.results.empty() || use.results[0] < 0) return;
   const TensorFacts& parameter = step.tensors[step.parameters[family.parameter].tensor];
   const Dims& dims = rule->operands()[own - use.operands.begin()].dims;
@@ -76,7 +79,8 @@ void listOptions(const Step& step, const Event& use, Family& family) {
     bool meetsActivation = false;
     for (size_t k = 0; k < use.operands.size(); ++k) {
       const int other = use.operands[k], otherDim = dimOf(rule->operands()[k].dims, dims[d].factor);
-      if (other < 0 || other == *own || otherDim < 0 || step.tensors[other].shape[otherDim] != parameter.shape[dim])
+      if (other < 0 || other == *own || otherDim < 0 ||
+          step.tensors[other].shape[otherDim] != parameter.shape[dim])
         continue;
       const int rival = step.tensors[other].parameter;
       if (rival >= 0 && product(step.tensors[other].shape) <= product(parameter.shape)) continue;

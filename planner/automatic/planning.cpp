@@ -26,7 +26,8 @@ Machine machineFor(const Json& options, int ranks) {
   } else if (const Json* name = options.find("preset")) {
     machine = {planner::preset(name->text(), "hardware, which names no file,")};
   }
-  if (const Json* bytes = options.find("device_memory")) machine.hardware.memoryBytes = bytes->integer(1, INT64_MAX / 2);
+  if (const Json* bytes = options.find("device_memory"))
+    machine.hardware.memoryBytes = bytes->integer(1, INT64_MAX / 2);
   machine.hardware = machine.hardware.forRanks(ranks);
   return machine;
 }
@@ -89,12 +90,13 @@ std::string refusal(const Found& found, const Setting& setting) {
     return planner::cat(whole, " bytes (", planner::formatBytesUp(whole), ")");
   };
   if (least.peak <= setting.memory)
-    return planner::cat("no plan keeps a rank's parameters within ", planner::formatBytes(setting.parameterMemory),
-                        ". The least parameter_memory that would do is ", needed(found.timeline.mostParameters),
-                        ". Raise the limit, pin fewer parameters or use more ranks.");
-  return planner::cat("no plan fits in ", planner::formatBytes(setting.memory), " per rank. The least memory that would do is ",
-                      needed(least.peak), ": ", memoryParts(least),
-                      ". Raise the limit, pass more micro_batches or use more ranks.");
+    return planner::cat(
+        "no plan keeps a rank's parameters within ", planner::formatBytes(setting.parameterMemory),
+        ". The least parameter_memory that would do is ", needed(found.timeline.mostParameters),
+        ". Raise the limit, pin fewer parameters or use more ranks.");
+  return planner::cat("no plan fits in ", planner::formatBytes(setting.memory),
+                      " per rank. The least memory that would do is ", needed(least.peak), ": ",
+                      memoryParts(least), ". Raise the limit, pass more micro_batches or use more ranks.");
 }
 
 }  // namespace
@@ -102,13 +104,18 @@ std::string refusal(const Found& found, const Setting& setting) {
 Json planStep(const Step& step, const Json& options) {
   const int ranks = options.at("ranks").count(kMostPlannedRanks);
   const Structure structure(step, textsOf(options.at("pinned")));
-  Request request{{}, {}, machineFor(options, ranks), textsOf(options.at("inputs")), flagOf(options, "keep_gathered")};
+  Request request{
+      {}, {}, machineFor(options, ranks), textsOf(options.at("inputs")), flagOf(options, "keep_gathered")};
   const planner::Hardware& hardware = request.machine.hardware;
   Setting& setting = request.setting;
-  setting.memory = limitOf(options, "memory", hardware.memoryBytes > 0 ? static_cast<double>(hardware.memoryBytes - hardware.reservedBytes) : INFINITY);
+  setting.memory =
+      limitOf(options, "memory",
+              hardware.memoryBytes > 0 ? static_cast<double>(hardware.memoryBytes - hardware.reservedBytes)
+                                       : INFINITY);
   setting.parameterMemory = limitOf(options, "parameter_memory", INFINITY);
   setting.microBatches = options.at("micro_batches").count(planner::kMostBatch);
-  setting.schedule = static_cast<planner::Schedule>(options.at("schedule").word(std::span(planner::kScheduleNames).first(2)));
+  setting.schedule = static_cast<planner::Schedule>(
+      options.at("schedule").word(std::span(planner::kScheduleNames).first(2)));
   setting.recompute = flagOf(options, "recompute");
   setting.optimizerStates = static_cast<int>(options.at("optimizer_states").integer(0, 16));
   if (!options.flagOr("enumerate", true)) request.enumerateUpTo = 0;
@@ -117,26 +124,36 @@ Json planStep(const Step& step, const Json& options) {
   std::vector<MeshChoice> meshes;
   if (const Json* given = options.find("mesh")) {
     MeshChoice& mesh = meshes.emplace_back();
-    for (const Json& axis : given->items()) mesh.axes.push_back({axis.at("name").text(), axis.at("size").count(ranks)});
+    for (const Json& axis : given->items())
+      mesh.axes.push_back({axis.at("name").text(), axis.at("size").count(ranks)});
     if (const Json* name = options.find("pipeline_axis")) mesh.pipelineAxis = name->text();
     if (const int stages = ModelPlan{mesh.axes, mesh.pipelineAxis}.pipelineRanks(); stages > mostStages)
-      planner::fail("the axis '", mesh.pipelineAxis, "' asks for ", stages, " pipeline stages, but the model can be cut into ",
-                    mostStages, ". A cut lies between two repeated blocks, where later code needs only the outputs of ",
+      planner::fail("the axis '", mesh.pipelineAxis, "' asks for ", stages,
+                    " pipeline stages, but the model can be cut into ", mostStages,
+                    ". A cut lies between two repeated blocks, where later code needs only the outputs of ",
                     "the first. Shorten the axis or give it another name.");
   } else {
     std::vector<int> stageCounts = planner::divisors(ranks);
-    std::erase_if(stageCounts, [&](int stages) { return stages > std::min<int64_t>(mostStages, setting.microBatches); });
+    std::erase_if(stageCounts,
+                  [&](int stages) { return stages > std::min<int64_t>(mostStages, setting.microBatches); });
     meshes = meshesOf(ranks, stageCounts, hardware.ranksPerNode);
   }
 
   request.mostWork /= std::ssize(meshes);
   std::optional<Found> best;
-  const auto rank = [](const Found& found) { return std::pair(found.timeline.excess, found.timeline.prediction.seconds); };
+  const auto rank = [](const Found& found) {
+    return std::pair(found.timeline.excess, found.timeline.prediction.seconds);
+  };
   for (const MeshChoice& mesh : meshes)
-    if (Found found = searchOn(structure, mesh, request); !best || rank(found) < rank(*best)) best = std::move(found);
-  if (best->timeline.excess > 0) return Json::object({{"refusal", refusal(*best, setting)}, {"excess", best->timeline.excess}});
+    if (Found found = searchOn(structure, mesh, request); !best || rank(found) < rank(*best))
+      best = std::move(found);
+  if (best->timeline.excess > 0)
+    return Json::object({{"refusal", refusal(*best, setting)}, {"excess", best->timeline.excess}});
   for (ModelPlan::Entry& input : best->plan.inputs)
-    if (!input.shape.empty()) input.shape[0] *= options.at("cut_inputs").items()[&input - best->plan.inputs.data()].flag() ? setting.microBatches : 1;
+    if (!input.shape.empty())
+      input.shape[0] *= options.at("cut_inputs").items()[&input - best->plan.inputs.data()].flag()
+                            ? setting.microBatches
+                            : 1;
   return Json::object({{"plan", toJson(best->plan)}});
 }
 

@@ -18,17 +18,28 @@ constexpr double kUpdatePasses = 18, kUpdateKernels = 8;
 
 // How much longer than its bytes suggest an operator takes on the host, where arithmetic is not free.
 double hostWeight(const std::string& name) {
-  static const std::map<std::string, double> weights{
-      {"gelu", 2},         {"gelu_backward", 2},      {"tanh", 3},          {"silu", 1.5},
-      {"exp", 1.5},        {"_softmax", 2},           {"_safe_softmax", 4}, {"_log_softmax", 2},
-      {"bernoulli_", 20},  {"native_layer_norm", 1.5}, {"native_layer_norm_backward", 2},
-      {"native_batch_norm", 3}, {"native_batch_norm_backward", 2}, {"native_group_norm", 2},
-      {"max_pool2d_with_indices", 8}};
+  static const std::map<std::string, double> weights{{"gelu", 2},
+                                                     {"gelu_backward", 2},
+                                                     {"tanh", 3},
+                                                     {"silu", 1.5},
+                                                     {"exp", 1.5},
+                                                     {"_softmax", 2},
+                                                     {"_safe_softmax", 4},
+                                                     {"_log_softmax", 2},
+                                                     {"bernoulli_", 20},
+                                                     {"native_layer_norm", 1.5},
+                                                     {"native_layer_norm_backward", 2},
+                                                     {"native_batch_norm", 3},
+                                                     {"native_batch_norm_backward", 2},
+                                                     {"native_group_norm", 2},
+                                                     {"max_pool2d_with_indices", 8}};
   const auto found = weights.find(name);
   return found == weights.end() ? 1 : found->second;
 }
 
-double pieceSize(const LayoutPtr& layout) { return layout ? static_cast<double>(product(layout->localShape())) : 0; }
+double pieceSize(const LayoutPtr& layout) {
+  return layout ? static_cast<double>(product(largestPiece(*layout))) : 0;
+}
 
 double productFlops(const Signature& signature, const std::vector<LayoutPtr>& operands,
                     const std::vector<LayoutPtr>& results) {
@@ -36,23 +47,43 @@ double productFlops(const Signature& signature, const std::vector<LayoutPtr>& op
     const bool backward = signature.name != "convolution", transposed = signature.call.flag("transposed");
     const LayoutPtr &input = operands[backward ? 1 : 0], &weight = operands[backward ? 2 : 1];
     const LayoutPtr& output = backward ? operands[0] : results[0];
-    const double passes = backward ? static_cast<int>(signature.call.wants(0)) + static_cast<int>(signature.call.wants(1)) : 1;
-    return 2 * passes * pieceSize(transposed ? input : output) * static_cast<double>(product(weight->localShape(), 1));
+    const double passes =
+        backward ? static_cast<int>(signature.call.wants(0)) + static_cast<int>(signature.call.wants(1)) : 1;
+    return 2 * passes * pieceSize(transposed ? input : output) *
+           static_cast<double>(product(largestPiece(*weight), 1));
   }
   const size_t left = signature.name == "_grouped_mm" ? 0 : operands.size() - 2;
-  return 2 * pieceSize(operands[left]) * static_cast<double>(results[0]->localShape().back());
+  return 2 * pieceSize(operands[left]) * static_cast<double>(largestPiece(*results[0]).back());
 }
 
 double attentionFlops(const Signature& signature, const std::vector<LayoutPtr>& operands) {
   const bool backward = signature.name.ends_with("backward");
   const double keys = static_cast<double>(signature.call.tensor("key").size(-2));
-  return (backward ? 10 : 4) * pieceSize(operands[backward ? 1 : 0]) * keys * (signature.call.flag("is_causal") ? 0.5 : 1);
+  return (backward ? 10 : 4) * pieceSize(operands[backward ? 1 : 0]) * keys *
+         (signature.call.flag("is_causal") ? 0.5 : 1);
 }
 
 }  // namespace
 
+Shape largestPiece(const Layout& layout) {
+  Shape shape = layout.shape();
+  for (int a = 0; a < layout.mesh().rank(); ++a) {
+    const Placement& own = layout[a];
+    if (!own.isSplit() || own.split.size() == 0) continue;
+    Shape counts(layout.mesh().axes[a].size);
+    int64_t at = 0;
+    for (const Run& run : own.split.pattern()) {
+      counts[run.owner] += own.split.size() / own.split.period() * run.length +
+                           std::clamp<int64_t>(own.split.size() % own.split.period() - at, 0, run.length);
+      at += run.length;
+    }
+    shape[own.dim] = ceilDiv(shape[own.dim] * std::ranges::max(counts), own.split.size());
+  }
+  return shape;
+}
+
 double pieceBytes(const Layout& layout, double elementBytes) {
-  return static_cast<double>(product(layout.localShape())) * elementBytes;
+  return static_cast<double>(product(largestPiece(layout))) * elementBytes;
 }
 
 planner::Hardware genericHost() {
@@ -64,8 +95,8 @@ planner::Hardware genericHost() {
           .memoryBandwidth = 15e9,
           .kernelLatency = 1.5e-6,
           .overlapSlowdown = 2,
-          .inside = {60e-6, 1e9},
-          .between = {100e-6, 1e9}};
+          .inside = {50e-6, 125e6},
+          .between = {50e-6, 125e6}};
 }
 
 double Machine::streamSeconds(double bytes) const {
@@ -82,9 +113,11 @@ Price Machine::collective(Collective kind, int axis, double bytes) const {
   const double traffic = planner::trafficShare(kind, group.size) * bytes;
   // Two hosts sum by swapping, which takes one round.
   const bool swaps = isHost && group.size == 2 && kind == Collective::kAllReduce;
-  Price price{swaps ? hardware.seconds(Collective::kAllToAll, group, 2 * bytes) : hardware.seconds(kind, group, bytes),
+  Price price{swaps ? hardware.seconds(Collective::kAllToAll, group, 2 * bytes)
+                    : hardware.seconds(kind, group, bytes),
               traffic, kind == Collective::kAllReduce ? 0 : bytes};
-  if (isHost) price.seconds += kLaunchesPerCollective * hardware.kernelLatency + 3 * bytes / hardware.memoryBandwidth;
+  if (isHost)
+    price.seconds += kLaunchesPerCollective * hardware.kernelLatency + 3 * bytes / hardware.memoryBandwidth;
   return price;
 }
 
@@ -103,7 +136,8 @@ Price Machine::transfer(const Layout& from, const Layout& to, double elementByte
       price += collective(Collective::kReduceScatter, a, bytes);
       bytes /= ranks;
     } else {
-      const double share = from[a].dim == to[a].dim ? from[a].split.disagreement(to[a].split) * ranks / (ranks - 1) : 1;
+      const double share =
+          from[a].dim == to[a].dim ? from[a].split.disagreement(to[a].split) * ranks / (ranks - 1) : 1;
       price += collective(Collective::kAllToAll, a, bytes * share);
     }
   });
@@ -128,7 +162,8 @@ Price Machine::compute(const Signature& signature, const std::vector<LayoutPtr>&
   for (const IValue& value : signature.call.args)
     forEachTensor(value, [&](const Tensor& tensor, int) {
       const bool broadcast = std::ranges::count(tensor.strides(), 0) > 0;
-      if (!shapeOnly && !looksUp && !broadcast) bytes += pieceSize(operands[k]) * static_cast<double>(tensor.element_size());
+      if (!shapeOnly && !looksUp && !broadcast)
+        bytes += pieceSize(operands[k]) * static_cast<double>(tensor.element_size());
       if (k++ == 0) elementBytes = static_cast<double>(tensor.element_size());
     });
   for (size_t r = 0; r < results.size(); ++r) {
@@ -141,7 +176,8 @@ Price Machine::compute(const Signature& signature, const std::vector<LayoutPtr>&
   const double rate = hardware.flops(static_cast<int>(elementBytes));
   price.seconds = streamSeconds(bytes * (isHost ? hostWeight(name) : 1));
   if (isProduct(signature)) price.seconds += productFlops(signature, operands, results) / rate;
-  if (isAttention(signature)) price.seconds += attentionFlops(signature, operands) / (rate * hardware.attentionShare);
+  if (isAttention(signature))
+    price.seconds += attentionFlops(signature, operands) / (rate * hardware.attentionShare);
   return price;
 }
 

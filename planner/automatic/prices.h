@@ -1,4 +1,4 @@
-// Time and bytes on the mesh's first rank, which has the largest pieces.
+// Time and bytes on whichever rank has the largest piece.
 #pragma once
 
 #include "planner/automatic/step.h"
@@ -38,9 +38,11 @@ struct Machine {
   double updateSeconds(double bytes) const;
 };
 
-/// Figures for one core of a server and gloo on loopback, for when no profile is given.
+/// For when no profile is given: one core of a server, and gloo on Ethernet. Assuming a slow network keeps
+/// traffic low, which costs little if the network is in fact fast.
 planner::Hardware genericHost();
 
+Shape largestPiece(const Layout& layout);
 double pieceBytes(const Layout& layout, double elementBytes);
 
 }  // namespace shardwright::automatic

@@ -11,7 +11,9 @@ struct Scored {
   Candidate candidate;
   double seconds = INFINITY, excess = INFINITY;
 
-  bool operator<(const Scored& other) const { return std::pair(excess, seconds) < std::pair(other.excess, other.seconds); }
+  bool operator<(const Scored& other) const {
+    return std::pair(excess, seconds) < std::pair(other.excess, other.seconds);
+  }
 };
 
 Mesh meshOf(const std::vector<ModelPlan::Axis>& axes) {
@@ -25,16 +27,21 @@ Mesh meshOf(const std::vector<ModelPlan::Axis>& axes) {
 
 Machine onMesh(Machine machine, const Mesh& mesh) {
   machine.groups.resize(mesh.rank());
-  for (int a = mesh.rank() - 1, stride = 1; a >= 0; stride *= mesh.axes[a--].size) machine.groups[a] = {mesh.axes[a].size, stride};
+  for (int a = mesh.rank() - 1, stride = 1; a >= 0; stride *= mesh.axes[a--].size)
+    machine.groups[a] = {mesh.axes[a].size, stride};
   return machine;
 }
 
 class Searcher {
  public:
   Searcher(const Structure& structure, const Request& request)
-      : structure_(structure), step_(structure.step), request_(request), mesh_(meshOf(request.axes)),
+      : structure_(structure),
+        step_(structure.step),
+        request_(request),
+        mesh_(meshOf(request.axes)),
         machine_(request.machine.groups.empty() ? onMesh(request.machine, mesh_) : request.machine),
-        simulator_(structure, mesh_, machine_), setting_(request.setting) {
+        simulator_(structure, mesh_, machine_),
+        setting_(request.setting) {
     for (int a = 0; a < mesh_.rank(); ++a)
       if (mesh_.axes[a].size > 1) axes_.push_back(a);
     listInputs();
@@ -48,7 +55,8 @@ class Searcher {
     const bool peakBinds = report(best.candidate).timeline.prediction.peak > setting_.memory;
     setting_.memory = peakBinds ? 0 : INFINITY;
     setting_.parameterMemory = peakBinds ? INFINITY : 0;
-    Candidate smallest = (spaceSize() <= static_cast<double>(request_.enumerateUpTo) ? enumerate() : improveSeeds()).candidate;
+    Candidate smallest =
+        (spaceSize() <= static_cast<double>(request_.enumerateUpTo) ? enumerate() : improveSeeds()).candidate;
     setting_ = request_.setting;
     Scored own = score(smallest);
     if (own.excess == 0) descend(own, INFINITY, simulator_.work() + request_.mostWork);
@@ -71,14 +79,17 @@ class Searcher {
   void listInputs() {
     Shape largest;
     for (size_t k = 0; k < step_.inputs.size(); ++k)
-      if (request_.inputs[k].empty() && product(shapeOfInput(k)) > product(largest)) largest = shapeOfInput(k);
+      if (request_.inputs[k].empty() && product(shapeOfInput(k)) > product(largest))
+        largest = shapeOfInput(k);
     std::vector<std::vector<int>> choices{std::vector(mesh_.rank(), -1)};
     for (const int a : axes_) {
       for (size_t c = 0, count = choices.size(); c < count; ++c) {
         for (int d = 0; d < std::ssize(largest); ++d) {
           int64_t ways = mesh_.axes[a].size;
-          for (int earlier = 0; earlier < a; ++earlier) ways *= choices[c][earlier] == d ? mesh_.axes[earlier].size : 1;
-          if (largest[d] >= ways && choices.size() < kMostSeeds) choices.emplace_back(std::vector(choices[c]))[a] = d;
+          for (int earlier = 0; earlier < a; ++earlier)
+            ways *= choices[c][earlier] == d ? mesh_.axes[earlier].size : 1;
+          if (largest[d] >= ways && choices.size() < kMostSeeds)
+            choices.emplace_back(std::vector(choices[c]))[a] = d;
         }
       }
     }
@@ -88,8 +99,10 @@ class Searcher {
         const Shape& shape = shapeOfInput(k);
         std::string words;
         for (const int d : dims)
-          words += d >= 0 && d < std::ssize(shape) && shape[d] == largest[d] ? ",S" + std::to_string(d) : ",R";
-        layouts.push_back(parseLayout(request_.inputs[k].empty() ? words.substr(1) : request_.inputs[k], mesh_, shape));
+          words +=
+              d >= 0 && d < std::ssize(shape) && shape[d] == largest[d] ? ",S" + std::to_string(d) : ",R";
+        layouts.push_back(
+            parseLayout(request_.inputs[k].empty() ? words.substr(1) : request_.inputs[k], mesh_, shape));
       }
     }
   }
@@ -133,7 +146,8 @@ class Searcher {
   }
 
   Decision plain(size_t family) const {
-    return {.keepGathered = !structure_.families[family].pinned.empty() && request_.keepGathered.value_or(false)};
+    return {.keepGathered =
+                !structure_.families[family].pinned.empty() && request_.keepGathered.value_or(false)};
   }
 
   std::vector<Decision> allDecisions(size_t family) const {
@@ -154,7 +168,8 @@ class Searcher {
 
   double spaceSize() const {
     auto size = static_cast<double>(inputs_.size());
-    for (size_t f = 0; f < structure_.families.size() && size <= static_cast<double>(request_.enumerateUpTo); ++f)
+    for (size_t f = 0; f < structure_.families.size() && size <= static_cast<double>(request_.enumerateUpTo);
+         ++f)
       size *= static_cast<double>(allDecisions(f).size());
     // A long step makes even a small space too slow.
     return size * std::max(1.0, static_cast<double>(structure_.events.size()) / 200);
@@ -175,7 +190,8 @@ class Searcher {
         Candidate candidate{inputs};
         for (size_t f = 0; f < digits.size(); ++f) candidate.families.push_back(decisions[f][digits[f]]);
         if (Scored own = score(std::move(candidate)); own < best) best = std::move(own);
-        for (carry = 0; carry < digits.size() && ++digits[carry] == decisions[carry].size(); ++carry) digits[carry] = 0;
+        for (carry = 0; carry < digits.size() && ++digits[carry] == decisions[carry].size(); ++carry)
+          digits[carry] = 0;
         if (digits.empty()) break;
       }
     }
@@ -215,7 +231,9 @@ class Searcher {
     const auto attempt = [&](Candidate candidate) {
       if (simulator_.work() > stopAt) return;
       Scored next = score(std::move(candidate));
-      const bool better = std::isinf(penalty) ? next < now : next.seconds + penalty * next.excess < now.seconds + penalty * now.excess;
+      const bool better = std::isinf(penalty)
+                              ? next < now
+                              : next.seconds + penalty * next.excess < now.seconds + penalty * now.excess;
       if (!better) return;
       now = std::move(next);
       improved = true;
@@ -228,8 +246,8 @@ class Searcher {
         // Products that read one activation gain from a split only together.
         Candidate together = alone;
         for (size_t g = f + 1; g < families.size() && families[f].reads >= 0; ++g)
-          if (families[g].reads == families[f].reads && families[g].options.size() == families[f].options.size() &&
-              families[g].pinned.empty())
+          if (families[g].reads == families[f].reads &&
+              families[g].options.size() == families[f].options.size() && families[g].pinned.empty())
             together.families[g] = decision;
         if (together != alone) attempt(std::move(together));
         attempt(std::move(alone));
@@ -256,12 +274,15 @@ class Searcher {
     std::ranges::stable_sort(starts, std::less());
     Scored best = starts[0];
     // Seeds that fit take turns with faster ones that do not fit yet.
-    std::vector<Scored> unfit(std::ranges::find_if(starts, [](const Scored& s) { return s.excess > 0; }), starts.end());
+    std::vector<Scored> unfit(std::ranges::find_if(starts, [](const Scored& s) { return s.excess > 0; }),
+                              starts.end());
     std::ranges::stable_sort(unfit, {}, &Scored::seconds);
     const int64_t stopAt = simulator_.work() + request_.mostWork;
     for (size_t k = 0; k < kStarts; ++k) {
       for (std::vector<Scored>* list : {&starts, &unfit}) {
-        if (k >= list->size() || (list == &unfit && best.excess == 0 && unfit[k].seconds > 1.1 * best.seconds)) continue;
+        if (k >= list->size() ||
+            (list == &unfit && best.excess == 0 && unfit[k].seconds > 1.1 * best.seconds))
+          continue;
         Scored& own = (*list)[k];
         descend(own, list == &unfit ? own.seconds / own.excess / 64 : INFINITY, stopAt);
         if (own < best) best = own;
@@ -282,8 +303,10 @@ class Searcher {
     for (size_t p = 0; p < step_.parameters.size(); ++p) {
       const int family = structure_.familyOf[p];
       const Layout& layout = *simulator_.layoutOfFamily(family);
-      const bool keeps = candidate.families[family].keepGathered && std::ranges::any_of(layout.placements(), &Placement::stored);
-      plan.parameters.push_back({step_.parameters[p].name, layout.shape(), placementsText(layout), keeps, structure_.homeOf[p]});
+      const bool keeps = candidate.families[family].keepGathered &&
+                         std::ranges::any_of(layout.placements(), &Placement::stored);
+      plan.parameters.push_back(
+          {step_.parameters[p].name, layout.shape(), placementsText(layout), keeps, structure_.homeOf[p]});
     }
     for (int s = 0, stage = 0, blocks = 0; s < std::ssize(step_.segments); ++s) {
       if (s == found.timeline.ends[stage]) {
@@ -293,7 +316,8 @@ class Searcher {
       const std::string& name = step_.segments[s].block;
       if (name.empty()) continue;
       const bool recomputes = blocks++ < found.timeline.recomputed[stage];
-      if (std::ranges::count(plan.blocks, name, &ModelPlan::Block::name) == 0) plan.blocks.push_back({name, stage, recomputes});
+      if (std::ranges::count(plan.blocks, name, &ModelPlan::Block::name) == 0)
+        plan.blocks.push_back({name, stage, recomputes});
     }
     return found;
   }
@@ -314,11 +338,14 @@ class Searcher {
 
 }  // namespace
 
-Found search(const Structure& structure, const Request& request) { return Searcher(structure, request).run(); }
+Found search(const Structure& structure, const Request& request) {
+  return Searcher(structure, request).run();
+}
 
 std::vector<std::string> tensorPlacements(const Structure& structure, int ranks) {
   // On a machine whose arithmetic is slow enough, every product is worth splitting.
-  Request request{{{"tp", ranks}}, {}, {genericHost()}, std::vector<std::string>(structure.step.inputs.size(), "R")};
+  Request request{
+      {{"tp", ranks}}, {}, {genericHost()}, std::vector<std::string>(structure.step.inputs.size(), "R")};
   request.machine.hardware.halfFlops = request.machine.hardware.singleFlops = 1e6;
   request.keepGathered = false;
   std::vector<std::string> words;

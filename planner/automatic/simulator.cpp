@@ -34,7 +34,11 @@ LayoutPtr withoutStored(const Layout& layout) {
 }  // namespace
 
 Simulator::Simulator(const Structure& structure, const Mesh& mesh, const Machine& machine)
-    : structure_(structure), step_(structure.step), mesh_(mesh), machine_(machine), start_(step_.tensors.size()) {
+    : structure_(structure),
+      step_(structure.step),
+      mesh_(mesh),
+      machine_(machine),
+      start_(step_.tensors.size()) {
   for (const Event& event : structure.events) {
     for (const int number : event.operands)
       if (number >= 0 && start_[number].layout == nullptr)
@@ -46,6 +50,12 @@ Simulator::Simulator(const Structure& structure, const Mesh& mesh, const Machine
 const Layout* Simulator::keep(const LayoutPtr& layout) {
   layouts_.try_emplace(layout.get(), layout);
   return layout.get();
+}
+
+double Simulator::bytesOf(const Layout* layout, int tensor) {
+  const auto [entry, fresh] = sizes_.try_emplace(layout);
+  if (fresh) entry->second = pieceBytes(*layout, 1);
+  return entry->second * static_cast<double>(step_.tensors[tensor].elementBytes());
 }
 
 // Settling a sum settles it for all views of the same memory.
@@ -85,7 +95,9 @@ const Outcome& Simulator::outcomeOf(const Event& event) {
   for (const int number : event.operands) {
     if (number < 0) continue;
     const TensorFacts& facts = step_.tensors[number];
-    key << layoutOf(number) << (states_[facts.root].gathered * 4 + (facts.parameter >= 0 ? 2 : 0) + (facts.root == number ? 1 : 0));
+    key << layoutOf(number)
+        << (states_[facts.root].gathered * 4 + (facts.parameter >= 0 ? 2 : 0) +
+            (facts.root == number ? 1 : 0));
   }
   if (const auto known = outcomes_.find(key.value); known != outcomes_.end()) return known->second;
 
@@ -121,7 +133,8 @@ LayoutPtr Simulator::decide(int family, Decision& decision) {
     int8_t& split = decision.split[a];
     for (const Link& link : own.links) {
       const Placement& other = (*states_[link.other].layout)[a];
-      if ((split == Decision::kFollow || split == Decision::kPair) && other.dim == link.otherDim && !other.stored) {
+      if ((split == Decision::kFollow || split == Decision::kPair) && other.dim == link.otherDim &&
+          !other.stored) {
         followed[a] = {&other, link.dim};
         split = Decision::kFollow;
       }
@@ -129,7 +142,8 @@ LayoutPtr Simulator::decide(int family, Decision& decision) {
     if (split == Decision::kPair) {
       const auto column = std::ranges::find_if(
           own.options, [&](const SplitOption& o) { return o.column && shape[o.dim] >= mesh_.axes[a].size; });
-      split = column == own.options.end() ? Decision::kFollow : static_cast<int8_t>(column - own.options.begin());
+      split =
+          column == own.options.end() ? Decision::kFollow : static_cast<int8_t>(column - own.options.begin());
     }
     key << split << std::bit_cast<uint64_t>(followed[a].first) << followed[a].second;
   }
@@ -139,13 +153,15 @@ LayoutPtr Simulator::decide(int family, Decision& decision) {
 
   Placements placements(mesh_.rank());
   for (int a = 0; a < mesh_.rank(); ++a)
-    if (const auto& [other, dim] = followed[a]; other != nullptr) placements[a] = Placement::along(dim, other->split);
+    if (const auto& [other, dim] = followed[a]; other != nullptr)
+      placements[a] = Placement::along(dim, other->split);
   for (int a = 0; a < mesh_.rank(); ++a) {
     if (decision.split[a] < 0) continue;
     const SplitOption& option = own.options[decision.split[a]];
     const bool alone = std::ranges::count(placements, option.dim, &Placement::dim) == 0;
     if (alone || option.ratios.size() == 1)
-      placements[a] = Placement::along(option.dim, cut(mesh_, a, placements, option.dim, shape[option.dim], option.ratios));
+      placements[a] = Placement::along(
+          option.dim, cut(mesh_, a, placements, option.dim, shape[option.dim], option.ratios));
   }
   for (int a = 0; a < mesh_.rank() && product(shape) > 1; ++a)
     if ((decision.stored >> a & 1) != 0 && placements[a].isWhole())
@@ -205,7 +221,8 @@ void Simulator::call(const Event& event) {
   Pass& pass = passOf(event);
   double held = outcome.price.scratch, made = 0;
   for (size_t k = 0; k < event.operands.size(); ++k)
-    if (event.operands[k] >= 0 && outcome.operands[k]) held += obtain(event.operands[k], outcome.operands[k].get(), event);
+    if (event.operands[k] >= 0 && outcome.operands[k])
+      held += obtain(event.operands[k], outcome.operands[k].get(), event);
   if (outcome.remembers && layoutOf(event.operands[0])->hasSplit())
     states_[event.operands[0]].remembered = layoutOf(event.operands[0]);
 
@@ -219,7 +236,7 @@ void Simulator::call(const Event& event) {
     state.layout = outcome.results[k].get();
     state.detached = outcome.isView && (outcome.copies || states_[event.operands[0]].detached);
     if (facts.root != number && !outcome.copies) continue;
-    const double bytes = pieceBytes(*state.layout, static_cast<double>(facts.elementBytes())) - (handedBack ? root.bytes : 0);
+    const double bytes = bytesOf(state.layout, number) - (handedBack ? root.bytes : 0);
     if (handedBack) root.settled = 0;
     root.bytes += bytes;
     made += bytes;
@@ -240,12 +257,13 @@ void Simulator::conform(const Event& event) {
     Placements placements = now->placements();
     for (int a = 0; a < mesh_.rank() && now->shape() == own->shape(); ++a) {
       const Placement& mine = (*own)[a];
-      if (mine.isSplit() ? leaf || placements[a].isPending() : leaf && placements[a].isSplit()) placements[a] = mine;
+      if (mine.isSplit() ? leaf || placements[a].isPending() : leaf && placements[a].isSplit())
+        placements[a] = mine;
     }
     wanted = keep(Layout::make(mesh_, now->shape(), std::move(placements)));
   }
   const TensorFacts& facts = step_.tensors[gradient];
-  const double bytes = pieceBytes(*wanted, static_cast<double>(facts.elementBytes()));
+  const double bytes = bytesOf(wanted, gradient);
   SegmentCost& segment = cost_.segments[event.segment];
   if (wanted != now) {
     const Price& price = move(now, wanted, facts.elementBytes()).price;
@@ -277,13 +295,13 @@ void Simulator::countParameters() {
     if (!shared && structure_.standIn[segment] != segment) continue;
     SegmentCost& home = shared ? cost_.shared : cost_.segments[segment];
     const Layout& layout = *familyLayouts_[family];
-    const auto elementBytes = static_cast<double>(step_.tensors[step_.parameters[p].tensor].elementBytes());
-    const double bytes = pieceBytes(layout, elementBytes);
+    const double bytes = bytesOf(&layout, step_.parameters[p].tensor);
     home.parameters += bytes;
-    if (candidate_->families[family].keepGathered && std::ranges::any_of(layout.placements(), &Placement::stored)) {
+    if (candidate_->families[family].keepGathered &&
+        std::ranges::any_of(layout.placements(), &Placement::stored)) {
       const Layout*& gathered = settled_[(Digest() << &layout).value];
       if (gathered == nullptr) gathered = keep(withoutStored(layout));
-      home.parameters += pieceBytes(*gathered, elementBytes);
+      home.parameters += bytesOf(gathered, step_.parameters[p].tensor);
     }
     if (!structure_.trained[p]) continue;
     home.gradients += bytes;
@@ -308,10 +326,18 @@ const StepCost& Simulator::run(Candidate& candidate) {
   }
   for (const Event& event : structure_.events) {
     switch (event.kind) {
-      case Event::Kind::Operator: call(event); break;
-      case Event::Kind::Gradient: conform(event); break;
-      case Event::Kind::Place: place(event.subject); break;
-      case Event::Kind::Free: grow(passOf(event), -std::exchange(states_[event.subject].bytes, 0)); break;
+      case Event::Kind::Operator:
+        call(event);
+        break;
+      case Event::Kind::Gradient:
+        conform(event);
+        break;
+      case Event::Kind::Place:
+        place(event.subject);
+        break;
+      case Event::Kind::Free:
+        grow(passOf(event), -std::exchange(states_[event.subject].bytes, 0));
+        break;
     }
   }
   countParameters();
@@ -321,8 +347,7 @@ const StepCost& Simulator::run(Candidate& candidate) {
       segment = cost_.segments[structure_.standIn[s]];
     } else {
       for (const int output : step_.segments[s].outputs)
-        if (const Layout* layout = states_[output].layout)
-          segment.outputBytes += pieceBytes(*layout, static_cast<double>(step_.tensors[output].elementBytes()));
+        if (const Layout* layout = states_[output].layout) segment.outputBytes += bytesOf(layout, output);
     }
     segment.isBlock = !step_.segments[s].block.empty();
     segment.canCut = structure_.canCut[s];

@@ -59,6 +59,7 @@ class Simulator {
 
   const Layout* keep(const LayoutPtr& layout);
   const Layout* layoutOf(int tensor);
+  double bytesOf(const Layout* layout, int tensor);
   const Move& move(const Layout* from, const Layout* to, int64_t elementBytes);
   const Outcome& outcomeOf(const Event& event);
   LayoutPtr decide(int family, Decision& decision);
@@ -77,6 +78,7 @@ class Simulator {
 
   std::unordered_map<const Layout*, LayoutPtr> layouts_;
   std::unordered_map<uint64_t, const Layout*> settled_, decided_;
+  std::unordered_map<const Layout*, double> sizes_;
   std::unordered_map<uint64_t, Move> moves_;
   std::unordered_map<uint64_t, Outcome> outcomes_;
   std::vector<State> start_;

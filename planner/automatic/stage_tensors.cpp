@@ -24,14 +24,17 @@ std::string acrossStages(const Shape& shape, const std::string& stageName, const
   const Mesh& mesh = Mesh::named(meshName);
   Placements all = parseLayout(placements, Mesh::named(stageName), shape)->placements();
   const bool owned = owner >= 0 && product(shape) > 1;
-  all.insert(all.begin() + axis, owned ? Placement::along(0, Split(shape[0], {{shape[0], static_cast<int>(owner)}})) : Placement{});
+  all.insert(
+      all.begin() + axis,
+      owned ? Placement::along(0, Split(shape[0], {{shape[0], static_cast<int>(owner)}})) : Placement{});
   all.resize(mesh.rank());
   return placementsText(*Layout::make(mesh, shape, std::move(all)));
 }
 
 Tensor stageParameter(const Tensor& parameter, const std::string& stage, int64_t axis) {
   const at::AutoDispatchBelowADInplaceOrView belowAutograd;
-  Tensor own = wrap(pieceOf(parameter), onStage(*layoutOf(parameter), Mesh::named(stage), axis), parameter.strides());
+  Tensor own =
+      wrap(pieceOf(parameter), onStage(*layoutOf(parameter), Mesh::named(stage), axis), parameter.strides());
   const Record& from = valueOf(parameter).record();
   Record& to = valueOf(own).record();
   to.weight = from.weight;
@@ -43,7 +46,8 @@ Tensor stageParameter(const Tensor& parameter, const std::string& stage, int64_t
 
 // `gradient` is that of the stage's tensor, if this stage has one. Stages that share the parameter each
 // hold a part of the sum.
-Tensor wholeMeshGradient(const Tensor& parameter, const std::optional<Tensor>& gradient, const std::string& stage, int64_t axis) {
+Tensor wholeMeshGradient(const Tensor& parameter, const std::optional<Tensor>& gradient,
+                         const std::string& stage, int64_t axis) {
   const traffic::Cause cause("gradient");
   const at::AutoDispatchBelowADInplaceOrView belowAutograd;
   LayoutPtr layout = layoutOf(parameter);
@@ -51,17 +55,23 @@ Tensor wholeMeshGradient(const Tensor& parameter, const std::optional<Tensor>& g
                                 : pieceOf(parameter).new_zeros(layout->localShape());
   if (!(*layout)[static_cast<int>(axis)].isWhole()) return wrap(piece, layout, parameter.strides());
   const Piece part{piece, layout->with(static_cast<int>(axis), Placement::pending())};
-  return wrap(transfer(part, layout, valueOf(parameter).record().gradientSumType), layout, parameter.strides());
+  return wrap(transfer(part, layout, valueOf(parameter).record().gradientSumType), layout,
+              parameter.strides());
 }
 
-c10::FunctionSchema ordered(const char* text) { return torch::schema(text, c10::AliasAnalysisKind::CONSERVATIVE); }
+c10::FunctionSchema ordered(const char* text) {
+  return torch::schema(text, c10::AliasAnalysisKind::CONSERVATIVE);
+}
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(shardwright, m) {
-  m.def(ordered("across_stages(int[] shape, str stage, str placements, str mesh, int axis, int owner) -> str"), acrossStages);
+  m.def(
+      ordered("across_stages(int[] shape, str stage, str placements, str mesh, int axis, int owner) -> str"),
+      acrossStages);
   m.def(ordered("stage_parameter(Tensor parameter, str stage, int axis) -> Tensor"), stageParameter);
-  m.def(ordered("whole_mesh_gradient(Tensor parameter, Tensor? gradient, str stage, int axis) -> Tensor"), wholeMeshGradient);
+  m.def(ordered("whole_mesh_gradient(Tensor parameter, Tensor? gradient, str stage, int axis) -> Tensor"),
+        wholeMeshGradient);
 }
 
 }  // namespace shardwright::automatic

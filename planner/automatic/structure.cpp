@@ -37,7 +37,8 @@ void findCuts(Structure& structure, std::vector<bool>& neededLater) {
   const Step& step = structure.step;
   std::set<std::string> called;
   bool once = true;
-  for (const Segment& segment : step.segments) once &= segment.block.empty() || called.insert(segment.block).second;
+  for (const Segment& segment : step.segments)
+    once &= segment.block.empty() || called.insert(segment.block).second;
   for (const Segment& segment : step.segments) structure.canCut.push_back(once && !segment.block.empty());
 
   std::vector<bool> fromBlock(step.tensors.size());
@@ -84,14 +85,20 @@ void findHomes(Structure& structure) {
   }
   const int last = static_cast<int>(step.segments.size()) - 1;
   for (size_t p = 0; p < step.parameters.size(); ++p) {
-    const auto block = std::ranges::find_if(
-        step.segments, [&](const Segment& segment) { return isInside(step.parameters[p].name, segment.block); });
+    const auto block = std::ranges::find_if(step.segments, [&](const Segment& segment) {
+      return isInside(step.parameters[p].name, segment.block);
+    });
     const bool inBlock = block != step.segments.end();
-    const int segment = inBlock ? static_cast<int>(block - step.segments.begin()) : usedIn[p].contains(last) ? last : 0;
+    const int segment = inBlock                    ? static_cast<int>(block - step.segments.begin())
+                        : usedIn[p].contains(last) ? last
+                                                   : 0;
     usedIn[p].erase(segment);
     const bool shared = !usedIn[p].empty() || (segment == 0 && neededLater[step.parameters[p].tensor]);
     structure.segmentOf.push_back(segment);
-    structure.homeOf.push_back(shared ? Home::All : inBlock ? Home::Block : segment == 0 ? Home::First : Home::Last);
+    structure.homeOf.push_back(shared         ? Home::All
+                               : inBlock      ? Home::Block
+                               : segment == 0 ? Home::First
+                                              : Home::Last);
   }
 }
 
@@ -105,7 +112,8 @@ void findFamilies(Structure& structure, const std::vector<std::string>& pinned) 
   for (size_t p = 0; p < step.parameters.size(); ++p) {
     std::string key = step.parameters[p].name;
     if (const int s = structure.segmentOf[p]; structure.homeOf[p] == Home::Block) {
-      key = text(kinds.try_emplace(calls[s], kinds.size()).first->second, key.substr(step.segments[s].block.size()), ' ',
+      key = text(kinds.try_emplace(calls[s], kinds.size()).first->second,
+                 key.substr(step.segments[s].block.size()), ' ',
                  shapeText(step.tensors[step.parameters[p].tensor].shape), pinned[p]);
     }
     const auto [entry, fresh] = known.try_emplace(key, structure.families.size());
@@ -149,7 +157,8 @@ void foldRepeats(Structure& structure) {
   const size_t count = step.segments.size();
   std::vector<std::vector<int>> pattern(count), made(count);
   for (const Event& event : structure.events) {
-    if (event.kind == Event::Kind::Place) pattern[event.segment].push_back(-1 - structure.familyOf[event.subject]);
+    if (event.kind == Event::Kind::Place)
+      pattern[event.segment].push_back(-1 - structure.familyOf[event.subject]);
     if (event.kind != Event::Kind::Operator) continue;
     pattern[event.segment].push_back(event.subject);
     made[event.segment].insert(made[event.segment].end(), event.results.begin(), event.results.end());
@@ -159,7 +168,8 @@ void foldRepeats(Structure& structure) {
   structure.standIn.resize(count);
   std::iota(structure.standIn.begin(), structure.standIn.end(), 0);
   for (size_t first = 0, last = 0; first < count; first = ++last) {
-    while (last + 1 < count && !step.segments[last + 1].block.empty() && pattern[last + 1] == pattern[first]) ++last;
+    while (last + 1 < count && !step.segments[last + 1].block.empty() && pattern[last + 1] == pattern[first])
+      ++last;
     for (size_t s = first + 2; s < last; ++s) {
       structure.standIn[s] = static_cast<int>(first) + 1;
       // What a dropped block hands on comes from the nearest kept one that ran before it.
@@ -168,7 +178,8 @@ void foldRepeats(Structure& structure) {
           twin[number] = made[step.tensors[number].backward ? last : first + 1][k];
     }
   }
-  std::erase_if(structure.events, [&](const Event& event) { return structure.standIn[event.segment] != event.segment; });
+  std::erase_if(structure.events,
+                [&](const Event& event) { return structure.standIn[event.segment] != event.segment; });
   const auto redirect = [&](int& number) { number = number < 0 ? number : twin[number]; };
   for (Event& event : structure.events) {
     std::ranges::for_each(event.operands, redirect);

@@ -21,7 +21,8 @@ class Rows {
     const std::string name = planner::printable(row[0]);
     std::vector<std::string> parts = planner::split(name, '.');
     const auto number = std::ranges::find_if(parts, [](const std::string& part) {
-      return !part.empty() && part.size() < 9 && std::ranges::all_of(part, [](char c) { return c >= '0' && c <= '9'; });
+      return !part.empty() && part.size() < 9 &&
+             std::ranges::all_of(part, [](char c) { return c >= '0' && c <= '9'; });
     });
     row[0] = name;
     if (number == parts.end()) return rows_.push_back(std::move(row));
@@ -46,7 +47,8 @@ class Rows {
     std::string all;
     for (const Row& row : rows_) {
       std::string line;
-      for (size_t k = 0; k < row.size(); ++k) line += row[k] + std::string(widths[k] + 2 - row[k].size(), ' ');
+      for (size_t k = 0; k < row.size(); ++k)
+        line += row[k] + std::string(widths[k] + 2 - row[k].size(), ' ');
       all += cat("\n", planner::trim(line));
     }
     return all;
@@ -66,38 +68,43 @@ std::string parameterNote(const ModelPlan& plan, const ModelPlan::Entry& entry) 
   if (entry.placements.find('F') != std::string::npos)
     notes.emplace_back(entry.keepGathered ? "gathered once a step" : "gathered for each use");
   if (plan.pipelineRanks() > 1 && entry.home != Home::Block)
-    notes.emplace_back(entry.home == Home::All ? "every stage" : entry.home == Home::First ? "first stage" : "last stage");
+    notes.emplace_back(entry.home == Home::All     ? "every stage"
+                       : entry.home == Home::First ? "first stage"
+                                                   : "last stage");
   return planner::join(notes, ", ");
 }
 
 }  // namespace
 
 std::string memoryParts(const Prediction& prediction) {
-  return cat("parameters ", formatBytes(prediction.parameters), ", gradients ", formatBytes(prediction.gradients),
-             ", optimizer ", formatBytes(prediction.optimizer), ", activations and buffers ",
-             formatBytes(prediction.activations));
+  return cat("parameters ", formatBytes(prediction.parameters), ", gradients ",
+             formatBytes(prediction.gradients), ", optimizer ", formatBytes(prediction.optimizer),
+             ", activations and buffers ", formatBytes(prediction.activations));
 }
 
 std::string table(const ModelPlan& plan) {
   std::string head = "Plan for";
   for (const auto& [name, size] : plan.mesh) head += cat(" ", planner::printable(name), "=", size);
   if (plan.microBatches > 1) head += cat(", ", plan.microBatches, " micro-batches");
-  if (plan.pipelineRanks() > 1) head += cat(", ", planner::kScheduleNames.at(static_cast<size_t>(plan.schedule)));
+  if (plan.pipelineRanks() > 1)
+    head += cat(", ", planner::kScheduleNames.at(static_cast<size_t>(plan.schedule)));
   if (const auto& figures = plan.predicted) {
-    head += cat("\nPredicted per rank: a step takes ", planner::formatSeconds(figures->seconds), " and receives ",
-                formatBytes(figures->traffic), "\nPeak memory ", formatBytes(figures->peak), ": ",
-                memoryParts(*figures));
+    head += cat("\nPredicted per rank: a step takes ", planner::formatSeconds(figures->seconds),
+                " and receives ", formatBytes(figures->traffic), "\nPeak memory ", formatBytes(figures->peak),
+                ": ", memoryParts(*figures));
   }
   std::vector<std::string> axes;
   for (const ModelPlan::Axis& axis : plan.stageAxes()) axes.push_back(planner::printable(axis.name));
   Rows rows;
   rows.add({"name", "shape", planner::join(axes, ","), "note"});
-  for (const ModelPlan::Entry& entry : plan.inputs) rows.add({entry.name, shapeText(entry.shape), entry.placements, "input"});
+  for (const ModelPlan::Entry& entry : plan.inputs)
+    rows.add({entry.name, shapeText(entry.shape), entry.placements, "input"});
   for (const ModelPlan::Block& block : plan.blocks) {
     std::vector<std::string> notes;
     if (plan.pipelineRanks() > 1) notes.push_back(cat("stage ", block.stage));
     if (block.recompute) notes.emplace_back("recomputed");
-    if (!notes.empty() || !block.input.empty()) rows.add({block.name, "block", block.input, planner::join(notes, ", ")});
+    if (!notes.empty() || !block.input.empty())
+      rows.add({block.name, "block", block.input, planner::join(notes, ", ")});
   }
   for (const ModelPlan::Entry& entry : plan.parameters)
     rows.add({entry.name, shapeText(entry.shape), entry.placements, parameterNote(plan, entry)});

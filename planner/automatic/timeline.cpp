@@ -87,7 +87,8 @@ class StagePricer {
     }
 
     const bool allAtOnce = setting_.stages > 1 && setting_.schedule == planner::Schedule::kGPipe;
-    const int held = allAtOnce ? setting_.microBatches : std::min(setting_.microBatches, setting_.stages - stage);
+    const int held =
+        allAtOnce ? setting_.microBatches : std::min(setting_.microBatches, setting_.stages - stage);
     peak += (held - 1) * saved + (accumulates ? memory.gradients : 0);
     for (const int edge : {stage > 0 ? begin : 0, stage + 1 < setting_.stages ? end : 0}) {
       if (edge == 0) continue;
@@ -96,17 +97,22 @@ class StagePricer {
       micro.traffic += bytes;
       peak += bytes * held;
     }
-    once.seconds += hardware_.seconds(planner::Collective::kAllReduce, setting_.pipeline, cost_.shared.gradients);
-    once.traffic += planner::trafficShare(planner::Collective::kAllReduce, setting_.stages) * cost_.shared.gradients;
+    once.seconds +=
+        hardware_.seconds(planner::Collective::kAllReduce, setting_.pipeline, cost_.shared.gradients);
+    once.traffic +=
+        planner::trafficShare(planner::Collective::kAllReduce, setting_.stages) * cost_.shared.gradients;
 
     memory.optimizer = setting_.optimizerStates * memory.gradients;
-    peak = std::max(peak, memory.gradients + setting_.optimizerStates * largest) + cost_.inputBytes * setting_.microBatches;
+    peak = std::max(peak, memory.gradients + setting_.optimizerStates * largest) +
+           cost_.inputBytes * setting_.microBatches;
     memory.peak = memory.parameters + memory.optimizer + peak;
     memory.activations = peak - memory.gradients;
     memory.traffic = setting_.microBatches * micro.traffic + once.traffic;
     result.microSeconds = micro.seconds + hardware_.exposed(micro.background, micro.seconds);
-    result.onceSeconds = once.seconds + hardware_.exposed(once.background, std::max(0.0, backwardSeconds - micro.background));
-    result.excess = std::max(0.0, memory.peak - setting_.memory) + std::max(0.0, memory.parameters - setting_.parameterMemory);
+    result.onceSeconds =
+        once.seconds + hardware_.exposed(once.background, std::max(0.0, backwardSeconds - micro.background));
+    result.excess = std::max(0.0, memory.peak - setting_.memory) +
+                    std::max(0.0, memory.parameters - setting_.parameterMemory);
     return result;
   }
 
@@ -125,7 +131,8 @@ std::vector<int> possibleEnds(const StepCost& cost) {
 std::vector<int> evenEnds(const StepCost& cost, int stages) {
   const std::vector<int> possible = possibleEnds(cost);
   std::vector<double> before{0};
-  for (const SegmentCost& own : cost.segments) before.push_back(before.back() + own.forward.seconds + own.backward.seconds);
+  for (const SegmentCost& own : cost.segments)
+    before.push_back(before.back() + own.forward.seconds + own.backward.seconds);
   std::vector<int> ends;
   auto next = possible.begin();
   for (int stage = 1; stage < stages; ++stage) {
@@ -153,7 +160,8 @@ std::vector<int> bestEnds(const StepCost& cost, int stages, const StagePricer& p
         const int begin = start.ends.empty() ? 0 : start.ends.back();
         if (begin >= end) break;
         const StageCost own = pricer.best(stage, begin, end);
-        const std::pair worst{std::max(start.worst.first, own.excess), std::max(start.worst.second, own.microSeconds)};
+        const std::pair worst{std::max(start.worst.first, own.excess),
+                              std::max(start.worst.second, own.microSeconds)};
         if (worst >= best.worst) continue;
         best = {worst, start.ends};
         best.ends.push_back(end);
@@ -167,12 +175,15 @@ std::vector<int> bestEnds(const StepCost& cost, int stages, const StagePricer& p
 
 }  // namespace
 
-Timeline schedule(const StepCost& cost, const Setting& setting, const planner::Hardware& hardware, bool exact) {
+Timeline schedule(const StepCost& cost, const Setting& setting, const planner::Hardware& hardware,
+                  bool exact) {
   const StagePricer pricer(cost, setting, hardware);
   Timeline even = pricer.total(evenEnds(cost, setting.stages));
   if (!exact || setting.stages == 1) return even;
   Timeline best = pricer.total(bestEnds(cost, setting.stages, pricer));
-  return std::pair(best.excess, best.prediction.seconds) < std::pair(even.excess, even.prediction.seconds) ? best : even;
+  return std::pair(best.excess, best.prediction.seconds) < std::pair(even.excess, even.prediction.seconds)
+             ? best
+             : even;
 }
 
 }  // namespace shardwright::automatic

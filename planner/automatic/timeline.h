@@ -57,6 +57,7 @@ struct Timeline {
 };
 
 /// Stages get about equal time; with `exact`, every division is considered.
-Timeline schedule(const StepCost& cost, const Setting& setting, const planner::Hardware& hardware, bool exact);
+Timeline schedule(const StepCost& cost, const Setting& setting, const planner::Hardware& hardware,
+                  bool exact);
 
 }  // namespace shardwright::automatic

@@ -12,6 +12,9 @@ from ._library import cmake_prefix_path, library_path
 from ._load import has_checkpoint, load
 from ._mesh import mesh, mesh_name, virtual_mesh
 from ._parallelize import parallelize
+from ._plan import Plan
+from ._planned import step
+from ._planning import import_plan, plan
 from ._pretrained import load_pretrained
 from ._save import save
 from ._tensors import from_local, full, is_sharded, local, local_slices, placements, reshard, shard
@@ -21,6 +24,7 @@ __all__ = [
     "CheckpointError",
     "Collective",
     "Explanation",
+    "Plan",
     "Traffic",
     "all_to_all",
     "allocator",
@@ -32,6 +36,7 @@ __all__ = [
     "from_local",
     "full",
     "has_checkpoint",
+    "import_plan",
     "initialize",
     "is_sharded",
     "library_path",
@@ -45,11 +50,13 @@ __all__ = [
     "meta_parameters",
     "parallelize",
     "placements",
+    "plan",
     "register_rule",
     "reshard",
     "save",
     "save_pretrained",
     "shard",
+    "step",
     "to_dtensor",
     "traffic",
     "virtual_mesh",

@@ -57,7 +57,11 @@ class _Recorder(TorchDispatchMode):
 def _as_value(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(_as_value, value))
-    return value if isinstance(value, Tensor | int | float | complex | str | torch.dtype | torch.device) else None
+    return (
+        value
+        if isinstance(value, Tensor | int | float | complex | str | torch.dtype | torch.device)
+        else None
+    )
 
 
 @contextlib.contextmanager
@@ -100,8 +104,12 @@ def _run(model: nn.Module, arguments: Arguments, device: torch.device, without_d
         scopes.enter_context(replaced(model, stand_ins))
         for block in find_blocks(model):
             if block is not model:
-                scopes.enter_context(block.register_forward_pre_hook(lambda own, _: capture.enter_block(names[own])))
-                scopes.enter_context(block.register_forward_hook(lambda *call: capture.leave_block(tensors_in(call[2]))))
+                scopes.enter_context(
+                    block.register_forward_pre_hook(lambda own, _: capture.enter_block(names[own]))
+                )
+                scopes.enter_context(
+                    block.register_forward_hook(lambda *call: capture.leave_block(tensors_in(call[2])))
+                )
         with _Recorder(capture, fake):
             loss = _loss_or_sum(model(*args, **kwargs))
             if loss is not None and loss.requires_grad:
@@ -119,7 +127,9 @@ def _loss_or_sum(output: Any) -> Tensor | None:
 def capture_step(model: nn.Module, arguments: Arguments, device_type: str | None) -> Any:
     tensors = [*model.parameters(), *model.buffers(), *tensors_in(arguments)]
     if any(nn.parameter.is_lazy(tensor) for tensor in tensors):
-        raise ValueError("[shardwright] the model has lazy parameters, with no shape yet. Call it once first.")
+        raise ValueError(
+            "[shardwright] the model has lazy parameters, with no shape yet. Call it once first."
+        )
     if any(map(is_sharded, tensors)):
         raise ValueError(
             "[shardwright] planning needs the model and a whole batch as one device would have them, but some "

@@ -88,6 +88,15 @@ class ModelCalls:
     def before(
         self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        args, kwargs = self.prepare(model, args, kwargs)
+        # Comparing generators is a collective, which inference can do without unless it draws numbers.
+        ops.enter_shared_random(self.mesh, model.training or self.drew)
+        self.open_scopes += 1
+        return args, kwargs
+
+    def prepare(
+        self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         names = [
             self.positional[k] if k < len(self.positional) else f"argument {k}" for k in range(len(args))
         ]
@@ -100,9 +109,6 @@ class ModelCalls:
             self.check_replicas([*zip(names, args, strict=True), *kwargs.items()])
             self.check_late_parameters(model)
             self.checked = True
-        # Comparing generators is a collective, which inference can do without unless it draws numbers.
-        ops.enter_shared_random(self.mesh, model.training or self.drew)
-        self.open_scopes += 1
         return args, kwargs
 
     @_disable_dynamo

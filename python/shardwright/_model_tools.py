@@ -16,7 +16,9 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def map_arguments(model: nn.Module, arguments: Arguments, change: Callable[[str, Tensor], Tensor]) -> Arguments:
+def map_arguments(
+    model: nn.Module, arguments: Arguments, change: Callable[[str, Tensor], Tensor]
+) -> Arguments:
     """Passes each tensor through `change`, with its argument's name. Those in a container are numbered."""
     args, kwargs = arguments
     parameters = inspect.signature(model.forward).parameters.values()
@@ -79,7 +81,9 @@ def require_loss(output: Any) -> Tensor:
 @contextlib.contextmanager
 def replaced(model: nn.Module, stand_ins: Mapping[Tensor, Tensor]) -> Iterator[None]:
     """Swaps parameters and buffers. Unlike torch.func.functional_call, this can last through backward."""
-    tables: list[dict[str, Any]] = [t for module in model.modules() for t in (module._parameters, module._buffers)]
+    tables: list[dict[str, Any]] = [
+        t for module in model.modules() for t in (module._parameters, module._buffers)
+    ]
     originals = [(table, name, own) for table in tables for name, own in table.items() if own in stand_ins]
     try:
         for table, name, own in originals:

@@ -14,6 +14,8 @@ from ._construct import rebuild_buffers
 from ._inputs import ModelCalls
 from ._mesh import is_virtual, mesh_name
 from ._ops import ops
+from ._plan import Plan
+from ._planned import PlannedModel
 from ._styles import expand_styles
 from ._tensors import Placements, as_text, is_sharded
 from ._traffic import module_names
@@ -37,6 +39,8 @@ def parallelize(
     With `inputs`, plain tensor arguments are each rank's own piece, and `pad` evens out their lengths.
     """
     name = mesh_name(mesh)
+    planned = PlannedModel(model, mesh, plan) if isinstance(plan, Plan) else None
+    plan = planned.placements if planned else plan
     globs = {glob: as_text(placements) for glob, placements in (plan or {}).items()}
     _check_ranks_agree(model, name, globs)
     for dtype in (reduce_dtype, gather_dtype):
@@ -78,6 +82,9 @@ def parallelize(
     module_names.update({module: label for label, module in model.named_modules()})
     calls.blank = bool(blanks) and not is_virtual(mesh)
     calls.attach(model)
+    PlannedModel.detach(model)
+    if planned:
+        planned.attach(model, calls)
     return model
 
 

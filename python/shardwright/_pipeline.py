@@ -52,7 +52,9 @@ class Pipeline:
     def _stage_of(self, entry: dict[str, Any]) -> int | None:
         if "stage" in entry:
             return {"first": 0, "last": self.count - 1, "all": None}[entry["stage"]]
-        return next((b["stage"] for b in self.document["blocks"] if entry["name"].startswith(b["name"] + ".")), None)
+        return next(
+            (b["stage"] for b in self.document["blocks"] if entry["name"].startswith(b["name"] + ".")), None
+        )
 
     def on_whole_mesh(self, shape: Sequence[int], words: str, stage: int | None) -> str:
         owner = -1 if stage is None else stage % self.size
@@ -60,7 +62,9 @@ class Pipeline:
 
     def placements(self) -> dict[str, str]:
         return {
-            entry["name"]: self.on_whole_mesh(entry["shape"], entry["placements"], self.stage_of[entry["name"]])
+            entry["name"]: self.on_whole_mesh(
+                entry["shape"], entry["placements"], self.stage_of[entry["name"]]
+            )
             for entry in self.document["parameters"]
         }
 
@@ -71,7 +75,9 @@ class Pipeline:
         batches = [self._on_stage(model, calls, batch) for batch in batches]
         kinds = {_describe(model, batch) for batch in batches}
         if len(kinds) > 1:
-            raise ValueError("[shardwright] the micro-batches differ in shape. Give them one shape, padding if need be.")
+            raise ValueError(
+                "[shardwright] the micro-batches differ in shape. Give them one shape, padding if need be."
+            )
         own, foreign = self._parameters(model)
         losses: list[Tensor] = []
         with replaced(model, own | foreign), self._calls_on_stage(calls):
@@ -89,13 +95,15 @@ class Pipeline:
     def _on_stage(self, model: nn.Module, calls: ModelCalls, batch: Arguments) -> Arguments:
         if any(tensor.requires_grad for tensor in tensors_in(batch)):
             raise ValueError("[shardwright] a pipeline gives its inputs no gradient. Detach them.")
-        batch = calls.prepare(*batch)
+        batch = calls.prepare(model, *batch)
 
         def narrowed(name: str, tensor: Tensor) -> Tensor:
             if not is_sharded(tensor):
                 return tensor
             if ops.placements(tensor).split(",")[self.axis] != "R":
-                raise ValueError(f"[shardwright] every stage needs {name}. Place it as R on the pipeline's axis.")
+                raise ValueError(
+                    f"[shardwright] every stage needs {name}. Place it as R on the pipeline's axis."
+                )
             result: Tensor = ops.stage_parameter(tensor, self.stage_mesh, self.axis)
             return result
 
@@ -164,12 +172,17 @@ class Pipeline:
                 spares = {buffer: buffer.clone() for buffer in model.buffers()}
                 named = dict(model.named_buffers())
                 try:
-                    with replaced(model, spares), torch.random.fork_rng([self.device] * (self.device.type == "cuda")):
+                    with (
+                        replaced(model, spares),
+                        torch.random.fork_rng([self.device] * (self.device.type == "cuda")),
+                    ):
                         report[0] = stage.rehearse(model, batch, forms, foreign)
-                        report[1] = [name for name, now in model.named_buffers() if name in named and not now.equal(named[name])]
+                        report[1] = _changed_buffers(model, named)
                 except Exception as error:
                     report[2] = f"{type(error).__name__}: {str(error).removeprefix('[shardwright] ')}"
-            dist.broadcast_object_list(report, dist.get_global_rank(self.group, index % self.size), self.group)
+            dist.broadcast_object_list(
+                report, dist.get_global_rank(self.group, index % self.size), self.group
+            )
             if report[2] is not None:
                 raise RuntimeError(f"[shardwright] stage {index} of the pipeline cannot run. {report[2]}")
             forms |= report[0]
@@ -188,20 +201,22 @@ class Pipeline:
                 pieces = stage.forward(model, next(waiting[index]), forms, received if index else ())
                 return pieces[0] if stage.is_last else tuple(pieces)
 
-            loss = torch.zeros((), dtype=forms[""][0].dtype, device=self.device, requires_grad=True)
+            loss = torch.zeros(1, dtype=forms[""][0].dtype, device=self.device, requires_grad=True)
             return pipelining.PipelineStage(
                 _Calling(forward),
                 index,
                 self.count,
                 self.device,
-                input_args=stage.examples(forms, stage.skipped[-1]) if index else (torch.zeros(1, device=self.device),),
+                input_args=stage.examples(forms, stage.skipped[-1])
+                if index
+                else (torch.zeros(1, device=self.device),),
                 output_args=(loss,) if stage.is_last else stage.examples(forms, stage.own[-1]),
                 group=self.group,
             )
 
         own = [wrapped(index) for index in range(self.here, self.count, self.size)]
         batches = self.document["micro_batches"]
-        options: Any = {"loss_fn": lambda loss, _: loss / batches, "scale_grads": False}
+        options: Any = {"loss_fn": lambda loss, _: loss.sum() / batches, "scale_grads": False}
         if len(own) > 1:
             return pipelining.ScheduleInterleaved1F1B(own, batches, **options)
         # With fewer micro-batches than stages, torch's 1F1B refuses, and GPipe holds no more.
@@ -209,11 +224,15 @@ class Pipeline:
             return pipelining.ScheduleGPipe(own[0], batches, **options)
         return pipelining.Schedule1F1B(own[0], batches, **options)
 
-    def _finish(self, model: nn.Module, own: dict[Tensor, Tensor], losses: list[Tensor], prepared: _Prepared) -> Tensor:
+    def _finish(
+        self, model: nn.Module, own: dict[Tensor, Tensor], losses: list[Tensor], prepared: _Prepared
+    ) -> Tensor:
         """Hands the gradients to the model's parameters, and brings the stages to one loss and one state."""
         parameters = list(model.parameters())
         gradients = [own[parameter].grad if parameter in own else None for parameter in parameters]
-        totals = torch.tensor([0, *(g is not None for g in gradients)], dtype=torch.float64, device=self.device)
+        totals = torch.tensor(
+            [0, *(g is not None for g in gradients)], dtype=torch.float64, device=self.device
+        )
         for loss in losses:
             totals[0] += loss.detach()
         dist.all_reduce(totals, group=self.group)
@@ -230,7 +249,18 @@ class Pipeline:
 def _describe(model: nn.Module, batch: Arguments) -> str:
     """All that decides what the stages send, in a form on which all ranks agree."""
     tensors = [(ops.describe(t), is_sharded(t) and ops.placements(t)) for t in tensors_in(batch)]
-    flags = [(name, value) for name, value in (*enumerate(batch[0]), *batch[1].items()) if isinstance(value, bool | None)]
+    flags = [
+        (name, value)
+        for name, value in (*enumerate(batch[0]), *batch[1].items())
+        if isinstance(value, bool | None)
+    ]
     device = next(model.parameters()).device.type
     autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
     return repr((tensors, flags, list(batch[1]), [module.training for module in model.modules()], autocast))
+
+
+def _changed_buffers(model: nn.Module, before: dict[str, Tensor]) -> list[str]:
+    """All buffers of each module that has changed one: the others may change with other data."""
+    changed = (name for name, now in model.named_buffers() if name in before and not now.equal(before[name]))
+    modules = {name.rpartition(".")[0] for name in changed}
+    return [name for name in before if name.rpartition(".")[0] in modules]

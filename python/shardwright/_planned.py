@@ -6,11 +6,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torch.distributed.device_mesh import DeviceMesh
 
 from ._blocks import PlannedForward, planned_forwards
 from ._inputs import ModelCalls
-from ._mesh import mesh_name
+from ._mesh import is_virtual, mesh_name, virtual_mesh
 from ._model_tools import Arguments, map_arguments, micro_batch, require_loss
 from ._ops import ops
 from ._pipeline import Pipeline
@@ -25,7 +26,11 @@ class PlannedModel:
         self.mesh = mesh_name(mesh)
         self.document = document = plan.to_dict()
         document.pop("predicted", None)
-        facts = [f"{key} {item}" for key, value in document.items() for item in (value if isinstance(value, list) else [value])]
+        facts = [
+            f"{key} {item}"
+            for key, value in document.items()
+            for item in (value if isinstance(value, list) else [value])
+        ]
         if (k := ops.first_difference(facts, self.mesh)) >= 0:
             raise ValueError(
                 f"[shardwright] the ranks pass different plans; this one has {facts[min(k, len(facts) - 1)]}. "
@@ -33,7 +38,9 @@ class PlannedModel:
             )
         plan.check(model, mesh)
         self.inputs = {entry["name"]: entry for entry in document["inputs"]}
-        self.pipeline = Pipeline(mesh, _stage_mesh(mesh, plan), document) if document["pipeline_axis"] else None
+        self.pipeline = (
+            Pipeline(mesh, _stage_mesh(mesh, plan), document) if document["pipeline_axis"] else None
+        )
         self.placements = self.pipeline.placements() if self.pipeline else dict(plan)
 
     @staticmethod
@@ -59,11 +66,15 @@ class PlannedModel:
             if entry.get("keep_gathered") and not self.pipeline:
                 ops.keep_gathered(model.get_parameter(entry["name"]))
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def before(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         def place(name: str, tensor: Tensor) -> Tensor:
             entry = self.inputs.get(name)
-            return self.moved(tensor, entry["placements"]) if entry and len(entry["shape"]) == tensor.dim() else tensor
+            return (
+                self.moved(tensor, entry["placements"])
+                if entry and len(entry["shape"]) == tensor.dim()
+                else tensor
+            )
 
         return map_arguments(model, (args, kwargs), place)
 
@@ -79,9 +90,11 @@ class PlannedModel:
 
 
 def _stage_mesh(mesh: DeviceMesh, plan: Plan) -> str:
-    axis = plan.to_dict()["pipeline_axis"]
-    if others := tuple(name for name in plan.axes if name != axis):
-        return mesh_name(mesh[others])
+    others = {name: size for name, size in plan.axes.items() if name != plan.to_dict()["pipeline_axis"]}
+    if is_virtual(mesh):
+        return mesh_name(virtual_mesh(rank=0, **others or {"stage": 1}))
+    if others:
+        return mesh_name(mesh[tuple(others)])
     group = mesh.get_group(0).group_name
     return str(ops.define_mesh(["stage"], [1], [0], [group], [dist.get_rank()], mesh.device_type))
 

@@ -7,6 +7,7 @@ own last block. Whatever else the blocks need, such as masks and positions, is t
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -118,7 +119,9 @@ class Stage:
                 fillers.clear()
                 return form.unpack(next(pieces).clone(), self.mesh)
 
-            return lambda *_, **__: tree_map_only(Form, arrived if name == self.skipped[-1] else filler, next(calls))
+            return lambda *_, **__: tree_map_only(
+                Form, arrived if name == self.skipped[-1] else filler, next(calls)
+            )
 
         def end(_: nn.Module, __: Any, output: Any) -> None:
             outputs.append(output)
@@ -133,11 +136,13 @@ class Stage:
                 return require_loss(model(*batch[0], **batch[1]))
         return outputs.pop()
 
-    def forward(self, model: nn.Module, batch: Arguments, forms: Forms, received: Sequence[Tensor]) -> list[Tensor]:
+    def forward(
+        self, model: nn.Module, batch: Arguments, forms: Forms, received: Sequence[Tensor]
+    ) -> list[Tensor]:
         """Plain pieces in, plain pieces out."""
         output = self.run(model, batch, forms, received)
         if self.is_last:
-            pieces = [full(output).reshape(())]
+            pieces = [full(output).reshape(1)]
             pieces[0] = pieces[0] if pieces[0].requires_grad else pieces[0].detach().requires_grad_()
         else:
             pairs = zip(forms_in(forms[self.own[-1]]), tensors_in(output), strict=True)
@@ -147,14 +152,15 @@ class Stage:
         return pieces
 
     def examples(self, forms: Forms, block: str) -> tuple[Tensor, ...]:
-        """Zeros in the form in which that block's outputs travel."""
+        """Tensors in the form in which that block's outputs travel. Zeros would leave statistics as they are."""
+        ramp = functools.partial(torch.linspace, -0.5, 0.75, device=self.device)
         return tuple(
-            torch.zeros(form.piece, dtype=form.wire_dtype, device=self.device, requires_grad=True)
+            ramp(math.prod(form.piece), dtype=form.wire_dtype).view(form.piece).requires_grad_()
             for form in forms_in(forms[block])
         )
 
     def rehearse(self, model: nn.Module, batch: Arguments, forms: Forms, foreign: Sequence[Tensor]) -> Forms:
-        """Runs the stage once on zeros to learn what its modules return, given what those before it do."""
+        """Runs the stage once, on made-up values, to learn what its modules return, given what those before it do."""
         found: Forms = {}
         names = {model.get_submodule(name): name for name in self.own}
 
@@ -164,7 +170,9 @@ class Stage:
         with contextlib.ExitStack() as hooks:
             for module in names:
                 hooks.enter_context(module.register_forward_hook(note))
-            output = self.run(model, batch, forms, self.examples(forms, self.skipped[-1]) if self.skipped else ())
+            output = self.run(
+                model, batch, forms, self.examples(forms, self.skipped[-1]) if self.skipped else ()
+            )
         if _reaches(tensors_in(output), [self.missing, *foreign]):
             raise ValueError(
                 f"the stage that ends with {self.own[-1]} needs a value or a parameter of another stage, and not "

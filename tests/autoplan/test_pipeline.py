@@ -1,0 +1,145 @@
+"""Pipelines against one device that accumulates the same micro-batches."""
+
+import copy
+
+import pytest
+import torch
+from plans import ConvNet, Transformer, mesh_of, needs_planner, tensor_parallel, tokens, train_alike
+from support import assert_same
+from torch import nn
+
+import shardwright as sw
+
+pytestmark = needs_planner
+
+
+def stages_of(plan):
+    return [block["stage"] for block in plan.to_dict()["blocks"]]
+
+
+def restaged(plan, stages, **changes):
+    document = plan.to_dict() | changes
+    for block, stage in zip(document["blocks"], stages, strict=True):
+        block["stage"] = stage
+    return sw.Plan(document)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
+def test_two_stages(mesh, schedule, tied):
+    mesh, model, batch = mesh_of(mesh.device_type, pp=2), Transformer(tied=tied), tokens()
+    plan = sw.plan(model, mesh, batch, micro_batches=4, schedule=schedule)
+    assert stages_of(plan) == [0, 0, 1, 1]
+    train_alike(model, mesh, plan, batch)
+    held = [sw.local(block.up.weight).numel() > 0 for block in model.blocks]
+    assert held == [stage == mesh.get_local_rank() for stage in stages_of(plan)]
+    assert (model.head.weight is model.embed.weight) == tied
+
+
+def test_interleaved_stages(mesh):
+    mesh, model, batch = mesh_of(mesh.device_type, pp=2), Transformer(tied=False), tokens()
+    plan = restaged(sw.plan(model, mesh, batch, micro_batches=4), range(4), schedule="interleaved")
+    train_alike(model, mesh, plan, batch)
+
+
+@pytest.mark.mesh((4,))
+@pytest.mark.parametrize(
+    ("axes", "options"),
+    [
+        ({"pp": 4}, {"micro_batches": 2}),
+        ({"pp": 2, "tp": 2}, {"inputs": "R", "pinned": tensor_parallel()}),
+        ({"pp": 2, "tp": 2}, {"inputs": "S1", "pinned": tensor_parallel(), "recompute": True}),
+        ({"dp": 2, "pp": 2}, {"inputs": "S0", "pinned": {"*": "F0"}, "keep_gathered": True}),
+        ({"pp": 2, "dp": 2}, {"inputs": "S0", "pinned": {"*": "R"}}),
+    ],
+    ids=["four_stages", "tensor", "sequence_recompute", "zero2", "data"],
+)
+def test_mixes(mesh, axes, options):
+    mesh, model, batch = mesh_of(mesh.device_type, **axes), Transformer(), tokens()
+    train_alike(model, mesh, sw.plan(model, mesh, batch, **{"micro_batches": 4} | options), batch)
+
+
+def test_running_statistics_reach_every_stage(mesh):
+    mesh, model = mesh_of(mesh.device_type, pp=2), ConvNet()
+    batch = torch.randn(4, 3, 8, 8), torch.randint(5, (4,))
+    train_alike(model, mesh, sw.plan(model, mesh, batch), batch)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_transformers_models_with_padding_and_changing_lengths(mesh, kind):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 24, "hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(kind, **sizes, intermediate_size=32)
+    mesh = mesh_of(mesh.device_type, pp=2)
+    model = transformers.AutoModelForCausalLM.from_config(config).to(mesh.device_type).eval()
+    reference = copy.deepcopy(model)
+
+    def batch_of(length):
+        ids = tokens(4, length)[0].to(mesh.device_type)
+        return {
+            "input_ids": ids,
+            "labels": ids,
+            "attention_mask": (ids > 2).long().index_fill(1, ids.new_zeros(1), 1),
+        }
+
+    sw.parallelize(model, mesh, sw.plan(model, mesh, kwargs=batch_of(8), micro_batches=2))
+    for length in (8, 5, 8):
+        batch = batch_of(length)
+        want = sum(reference(**{k: v.chunk(2)[n] for k, v in batch.items()}).loss for n in range(2)) / 2
+        want.backward()
+        assert_same(sw.step(model, **batch), want)
+    for got, want in zip(model.parameters(), reference.parameters(), strict=True):
+        assert_same(got.grad, want.grad)
+    with torch.no_grad():
+        assert_same(model(**batch).logits, reference(**batch).logits)
+
+
+@pytest.mark.mesh((4,))
+def test_each_rank_brings_its_piece_of_the_batch(mesh):
+    mesh = mesh_of(mesh.device_type, pp=2, dp=2)
+    model, batch = Transformer().to(mesh.device_type), [t.to(mesh.device_type) for t in tokens()]
+    want = model(*batch)
+    sw.parallelize(model, mesh, sw.plan(model, mesh, batch, inputs="S0", micro_batches=2), inputs="R,S0")
+    assert_same(sw.step(model, *(t.chunk(2)[mesh.get_local_rank("dp")] for t in batch)), want)
+
+
+class Conditioned(nn.Module):
+    """Every block reads a learnt condition and hands on two tensors; the head also reads block `tap`."""
+
+    class Block(nn.Linear):
+        def forward(self, x, count, condition):
+            return super().forward(x).tanh() * condition, count + 1
+
+    def __init__(self, tap):
+        super().__init__()
+        self.tap, self.condition, self.spare = tap, nn.Linear(4, 4), nn.Parameter(torch.ones(2))
+        self.blocks = nn.ModuleList(self.Block(4, 4) for _ in range(4))
+
+    def forward(self, x):
+        condition, count, seen = self.condition(x), torch.zeros_like(x, dtype=torch.long), []
+        for block in self.blocks:
+            x, count = block(x, count, condition)
+            seen.append(x)
+        return (x * count + seen[self.tap]).square().mean()
+
+
+def test_values_that_go_past_blocks(mesh):
+    mesh, model, batch = mesh_of(mesh.device_type, pp=2), Conditioned(tap=0), [torch.randn(4, 4)]
+    plan = sw.plan(model, mesh, batch, micro_batches=2)
+    assert stages_of(plan) == [0, 1, 1, 1]
+    wrong = sw.parallelize(copy.deepcopy(model), mesh, restaged(plan, [0, 0, 1, 1]))
+    with pytest.raises(RuntimeError, match=r"stage 1 .* needs a value or a parameter of another stage"):
+        sw.step(wrong, batch[0].to(mesh.device_type))
+    train_alike(model, mesh, plan, batch)
+
+
+def test_bad_steps_are_refused_on_every_rank(mesh):
+    mesh, model = mesh_of(mesh.device_type, pp=2), Transformer()
+    with pytest.raises(ValueError, match="asks for 2 pipeline stages, but the model can be cut into 1"):
+        sw.plan(Transformer(depth=1), mesh, tokens(), micro_batches=2)
+    sw.parallelize(model, mesh, sw.plan(model, mesh, tokens(), micro_batches=4))
+    with pytest.raises(ValueError, match="a batch of 6 cannot be cut into 4"):
+        sw.step(model, *tokens(6))
+    with pytest.raises(ValueError, match="tokens differs between ranks"):
+        sw.step(model, *(t.to(mesh.device_type) * mesh.get_local_rank() for t in tokens()))
+    assert sw.step(model, *(t.to(mesh.device_type) for t in tokens())).isfinite()
