@@ -9,7 +9,7 @@ namespace shardwright::automatic {
 namespace {
 
 // A hook that exchanges statistics makes this many more passes over its operand than the plain kernel.
-constexpr double kHookPasses = 6, kHookKernels = 12;
+constexpr double kHookPasses = 3, kHookKernels = 12;
 
 // A split that was made for another size is cut afresh.
 LayoutPtr fitted(const Mesh& mesh, const Shape& shape, Placements placements) {
@@ -163,7 +163,7 @@ class Foresight {
     std::ranges::for_each(outcome_.results, send);
   }
 
-  // What the hook of a rule does when the axis splits a factor of the kind Exchange.
+  // What the hook of a rule does when the axis splits a window, or a dim that statistics span.
   void exchange(int axis, bool loose) {
     if (isAttention(signature_)) return exchangeForAttention(axis);
     if (signature_.name == "cat") return;
@@ -232,11 +232,12 @@ class Foresight {
     });
     for (int a = 0; a < mesh_.rank(); ++a) {
       const Placement& option = choice.factors[a];
-      if (!option.isSplit() || rule->allFactors()[option.dim].kind != Factor::Kind::Exchange) continue;
-      exchange(a, std::ranges::any_of(rule->operands(), [&](const Operand& operand) {
-                 const int d = dimOf(operand.dims, option.dim);
-                 return d >= 0 && operand.dims[d].loose;
-               }));
+      if (!option.isSplit()) continue;
+      const bool loose = std::ranges::any_of(rule->operands(), [&](const Operand& operand) {
+        const int d = dimOf(operand.dims, option.dim);
+        return d >= 0 && operand.dims[d].loose;
+      });
+      if (loose || rule->allFactors()[option.dim].kind == Factor::Kind::Exchange) exchange(a, loose);
     }
     return true;
   }

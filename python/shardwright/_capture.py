@@ -15,7 +15,7 @@ from shardwright_cli.blocks import find_blocks
 from ._model_tools import Arguments, find_loss, map_arguments, replaced, tensors_in
 from ._tensors import is_sharded
 
-#: What no weight has touched is computed for real up to this size, since models branch on masks and positions.
+#: What no weight has touched is computed up to this size, since models branch on masks and positions.
 REAL_ELEMENTS = 1 << 22
 NEEDS_VALUES = (
     fake_tensor.DataDependentOutputException,
@@ -132,7 +132,7 @@ def capture_step(model: nn.Module, arguments: Arguments, device_type: str | None
         )
     if any(map(is_sharded, tensors)):
         raise ValueError(
-            "[shardwright] planning needs the model and a whole batch as one device would have them, but some "
+            "[shardwright] planning needs the model and a batch as one device would have them, but some "
             "are sharded. Plan before sw.parallelize; a copy on the meta device will do."
         )
     device = torch.device(device_type or next((t.device.type for t in tensors if not t.is_meta), "cpu"))

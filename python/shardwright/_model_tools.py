@@ -72,7 +72,7 @@ def find_loss(output: Any) -> Tensor | None:
 def require_loss(output: Any) -> Tensor:
     if (loss := find_loss(output)) is None:
         raise ValueError(
-            "[shardwright] sw.step needs a model that returns its loss: alone, first in a tuple, or as `loss`. "
+            "[shardwright] sw.step needs the model to return a loss: alone, first in a tuple, or as `loss`. "
             "Pass the labels, or wrap the model in a module that computes the loss."
         )
     return loss

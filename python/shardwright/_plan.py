@@ -30,7 +30,7 @@ class Prediction(NamedTuple):
 def planner_errors() -> Iterator[None]:
     if not hasattr(ops, "check_plan"):
         raise RuntimeError(
-            "[shardwright] this build has no planner. Install nlohmann-json3-dev, and build the package again."
+            "[shardwright] this build has no planner. Install nlohmann-json3-dev, and build it again."
         )
     try:
         yield
@@ -88,7 +88,7 @@ class Plan(Mapping[str, str]):
         for block in self._document["blocks"]:
             if block["name"] not in modules:
                 raise ValueError(
-                    f"[shardwright] the plan was made for another model: this one has no block {block['name']!r}. "
+                    f"[shardwright] the plan was made for another model: this one lacks {block['name']!r}. "
                     "Plan again for this model."
                 )
 

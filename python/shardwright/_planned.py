@@ -33,7 +33,7 @@ class PlannedModel:
         ]
         if (k := ops.first_difference(facts, self.mesh)) >= 0:
             raise ValueError(
-                f"[shardwright] the ranks pass different plans; this one has {facts[min(k, len(facts) - 1)]}. "
+                f"[shardwright] the ranks pass different plans; this one has {facts[k:][:1]}. "
                 "Load the same file on every rank."
             )
         plan.check(model, mesh)

@@ -22,7 +22,7 @@ PIPELINE_AXIS = "pp"
 
 
 class Options(NamedTuple):
-    """What the search in C++ reads. In the lists, which have one entry per tensor, "" leaves the choice to it."""
+    """What the search in C++ reads. The lists have an entry per tensor; "" leaves the choice open."""
 
     ranks: int
     mesh: list[dict[str, Any]] | None
@@ -62,7 +62,7 @@ def plan(
     keep_gathered: bool | None = None,
     optimizer_states: int = 2,
 ) -> Plan:
-    """The fastest plan found for a step on `args` and `kwargs`, a whole batch, within the bytes per rank given.
+    """The fastest plan found for a step on `args` and `kwargs`, a whole batch, within the memory limits.
 
     With a mesh, every rank must call this, and an axis named "pp" becomes a pipeline. With a number of
     ranks, it chooses the mesh and needs no job. docs/plans.md describes the other arguments.

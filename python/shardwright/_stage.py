@@ -1,8 +1,8 @@
 """One stage of a pipeline, cut from a model that knows nothing of it.
 
-A stage calls the whole model. Modules of earlier stages are skipped, and answer with NaNs of the right form,
-except that the last of them answers with what the previous stage sent. The call is abandoned after the stage's
-own last block. Whatever else the blocks need, such as masks and positions, is thus computed by the model itself.
+A stage calls the whole model. Modules of earlier stages are skipped, and answer with NaNs of the right
+form, except that the last of them answers with what the previous stage sent. The call is abandoned after
+the stage's own last block. Whatever else the blocks need, such as masks, is thus made by the model itself.
 """
 
 import contextlib
@@ -152,7 +152,7 @@ class Stage:
         return pieces
 
     def examples(self, forms: Forms, block: str) -> tuple[Tensor, ...]:
-        """Tensors in the form in which that block's outputs travel. Zeros would leave statistics as they are."""
+        """Tensors like that block's outputs in transit. Zeros would leave statistics as they are."""
         ramp = functools.partial(torch.linspace, -0.5, 0.75, device=self.device)
         return tuple(
             ramp(math.prod(form.piece), dtype=form.wire_dtype).view(form.piece).requires_grad_()
@@ -160,7 +160,7 @@ class Stage:
         )
 
     def rehearse(self, model: nn.Module, batch: Arguments, forms: Forms, foreign: Sequence[Tensor]) -> Forms:
-        """Runs the stage once, on made-up values, to learn what its modules return, given what those before it do."""
+        """Runs the stage once, on made-up values, to learn what its modules return."""
         found: Forms = {}
         names = {model.get_submodule(name): name for name in self.own}
 
@@ -175,9 +175,9 @@ class Stage:
             )
         if _reaches(tensors_in(output), [self.missing, *foreign]):
             raise ValueError(
-                f"the stage that ends with {self.own[-1]} needs a value or a parameter of another stage, and not "
-                "only the outputs of the block before it. Let sw.plan choose the stages, or mark the parameter "
-                'with "stage": "all".'
+                f"the stage that ends with {self.own[-1]} needs a value or a parameter of another stage, "
+                "and not only the outputs of the block before it. Let sw.plan choose the stages, or mark "
+                'the parameter with "stage": "all".'
             )
         if self.is_last:
             found[""] = [Form.of(output)]
