@@ -7,7 +7,7 @@
 namespace shardwright {
 namespace {
 
-// A new tensor of the same shape is laid out alike; one of another shape is whole.
+// A new tensor with as many dims keeps the splits of those that have the same size.
 std::optional<Stack> makeNew(const Call& call) {
   const Tensor self = call.tensor(0);
   const Shape shape = call.ints("size"), strides = call.ints("stride");
@@ -16,13 +16,19 @@ std::optional<Stack> makeNew(const Call& call) {
     return (result.is_meta() && !isVirtual(meshOf(call))) || result.layout() != at::kStrided;
   };
   const at::DimVector dense = denseStrides(shape, strides);
-  const bool fits = at::IntArrayRef(shape) == self.sizes() && self.numel() > 1 &&
+  Placements kept = layoutOf(self)->settled()->placements();
+  for (Placement& placement : kept)
+    if (placement.isSplit() &&
+        (std::ssize(shape) != self.dim() || shape[placement.dim] != self.size(placement.dim)))
+      placement = {};
+  const bool fits = std::ranges::any_of(kept, &Placement::isSplit) && std::ranges::min(shape) > 0 &&
+                    product(shape) > 1 &&
                     (strides.empty() || hasStrides(at::empty_strided(shape, strides, at::kMeta), dense));
   if (!fits) {
     const Tensor whole = plain.result();
     return Stack{staysPlain(whole) ? whole : wrapWhole(whole, meshOf(call))};
   }
-  const LayoutPtr layout = layoutOf(self)->settled();
+  const LayoutPtr layout = Layout::make(meshOf(call), shape, kept);
   Call local = plain.with("size", layout->localShape());
   if (!strides.empty()) local["stride"] = at::IntArrayRef(denseStrides(layout->localShape(), strides)).vec();
   const Tensor piece = local.result();

@@ -1,10 +1,7 @@
 // Reading by index. Where the indexed dim is split, each rank answers for its own indices and gives zero for
 // the others, which is a pending sum.
-#include <ATen/ops/empty.h>
-#include <torch/library.h>
 
 #include "ops/statistics.h"
-#include "plugin/tensor/api.h"
 
 namespace shardwright {
 namespace {
@@ -90,15 +87,6 @@ void embeddingBag(Rule& r) {
   r.call().integer("mode") == kMaxMode ? r.out({{}, width}) : r.out({}, true);
 }
 
-// PyTorch's composite reads the indices' memory.
-std::vector<Tensor> splitAtIndices(const Tensor& self, const Tensor& where, int64_t dim) {
-  const Tensor indices = full(where);
-  const std::vector<Tensor> ghosts = at::empty(self.sizes(), at::kMeta).tensor_split(indices, dim);
-  if (indices.dim() == 0) return self.tensor_split(std::ssize(ghosts), dim);
-  const Tensor dense = indices.contiguous();
-  return self.tensor_split(at::IntArrayRef(dense.const_data_ptr<int64_t>(), dense.numel()), dim);
-}
-
 SHARDWRIGHT_RULES(lookup) {
   rule({"embedding"}, embedding).remembersLayout();
   rule({"embedding_dense_backward"}, embeddingBackward).usesHint();
@@ -118,9 +106,4 @@ SHARDWRIGHT_RULES(lookup) {
 }
 
 }  // namespace
-
-TORCH_LIBRARY_IMPL(aten, TESTING_ONLY_GenericWrapper, m) {
-  m.impl("tensor_split.tensor_indices_or_sections", splitAtIndices);
-}
-
 }  // namespace shardwright

@@ -1,8 +1,8 @@
 // Layer, RMS, group and batch normalisation. Along a split dim, ranks exchange statistics instead of data.
-#include <ATen/ops/ones_like.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/native_batch_norm.h>
 #include <ATen/ops/native_batch_norm_backward.h>
+#include <ATen/ops/ones_like.h>
 #include <ATen/ops/stack.h>
 #include "ops/statistics.h"
 

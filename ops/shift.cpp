@@ -1,8 +1,4 @@
 // Operators that move elements along a dim: only those that change owner travel.
-#include <ATen/ops/_pad_circular.h>
-#include <ATen/ops/cat.h>
-#include <ATen/ops/empty.h>
-#include <torch/library.h>
 
 #include "ops/support.h"
 
@@ -92,23 +88,6 @@ std::optional<Stack> padWithConstant(const Call& call) {
   return Stack{wrap(piece, layout, order)};
 }
 
-// PyTorch's composite builds its result in a new whole tensor.
-Tensor padCircularly(const Tensor& self, at::IntArrayRef amounts) {
-  const Tensor checked = at::_pad_circular(at::empty(self.sizes(), at::kMeta), amounts);
-  Tensor result = self;
-  for (size_t k = 0; k < amounts.size(); k += 2) {
-    const int64_t dim = self.dim() - 1 - static_cast<int64_t>(k / 2), before = amounts[k],
-                  after = amounts[k + 1];
-    const Tensor kept =
-        result.slice(dim, std::max<int64_t>(-before, 0), self.size(dim) - std::max<int64_t>(-after, 0));
-    std::vector<Tensor> parts{kept};
-    if (before > 0) parts.insert(parts.begin(), kept.narrow(dim, kept.size(dim) - before, before));
-    if (after > 0) parts.push_back(kept.narrow(dim, 0, after));
-    result = at::cat(parts, dim);
-  }
-  return amounts.empty() ? self.clone() : result.reshape(checked.sizes());
-}
-
 // The last two dims may be split, since a rank knows which rows and columns it has.
 void triangle(Rule& r) {
   const Dims dims = factorsOf(r, 0);
@@ -136,8 +115,4 @@ SHARDWRIGHT_RULES(shift) {
 }
 
 }  // namespace
-
-// On the key that only sharded tensors have, above autograd, so that the steps are differentiated.
-TORCH_LIBRARY_IMPL(aten, TESTING_ONLY_GenericWrapper, m) { m.impl("_pad_circular", padCircularly); }
-
 }  // namespace shardwright

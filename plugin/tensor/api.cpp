@@ -27,8 +27,9 @@ Tensor plainAlias(const Tensor& data) {
 }
 
 Tensor ownCopy(const Tensor& result, const Tensor& source, at::IntArrayRef order) {
-  const bool fresh = !result.is_alias_of(source) && result.storage().use_count() == 1 &&
-                     result.storage().nbytes() == result.nbytes();
+  // A gather that others may share is held by its cache too.
+  const bool fresh = !result.is_alias_of(source) && result.use_count() == 1 &&
+                     result.storage().use_count() == 1 && result.storage().nbytes() == result.nbytes();
   return fresh ? inOrder(result, order) : copyInOrder(result, order);
 }
 
@@ -79,6 +80,9 @@ Tensor fromLocal(const Tensor& piece, const LayoutPtr& layout, LayoutPtr gradien
         // Always contiguous: the global strides must not depend on how one rank's piece happens to lie.
         Tensor result = wrap(plainAlias(piece), layout);
         valueOf(result).record().pinned = true;
+        // The caller still has the piece, and may write to it.
+        if (!piece.is_inference())
+          valueOf(result).record().rawWrites = piece.unsafeGetTensorImpl()->version_counter();
         return result;
       },
       [gradientLayout](const Tensor& gradient) {

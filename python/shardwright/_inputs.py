@@ -1,14 +1,17 @@
 """What happens around each call of a parallelized model: its inputs are joined or checked, and its ranks
 draw the same random numbers."""
 
+import copy
+import dataclasses
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ._blank import require_filled
 from ._ops import ops
@@ -16,6 +19,7 @@ from ._tensors import Placements, as_text, is_sharded
 
 ANY_NAME = "*"
 ANY_DIMS = [0] * 16
+MAX_NESTING = 32
 
 
 class ModelCalls:
@@ -128,8 +132,12 @@ class ModelCalls:
             pad = self.pad.get(name, self.pad.get(ANY_NAME)) if pads else None
             return ops.from_local(piece, self.mesh, placements, None, pad, name)
 
-        # Containers without tensors, such as caches, must reach the model as the same objects.
-        return tree_map_only(Tensor, join, value) if _plain_tensors(value) else value
+        if isinstance(value, PackedSequence):
+            raise ValueError(
+                f"[shardwright] {name} is a PackedSequence, whose pieces form no tensor. "
+                "Pass the padded batch and its lengths, and pack them inside the model."
+            )
+        return _mapped(join, value)
 
     def check_replicas(self, arguments: list[tuple[str, Any]]) -> None:
         tensors = [(name, tensor) for name, value in arguments for tensor in _plain_tensors(value)]
@@ -153,4 +161,42 @@ class ModelCalls:
 
 
 def _plain_tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor) and not is_sharded(leaf)]
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    _mapped(note, value)
+    return [tensor for tensor in found if not is_sharded(tensor)]
+
+
+def _mapped(change: Callable[[Tensor], Any], value: Any, depth: int = 0) -> Any:
+    """Changes the tensors in pytrees, mappings and dataclasses. A container in which none changes, such as a
+    cache, stays the same object."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if depth > MAX_NESTING:
+        raise ValueError(f"[shardwright] an input is nested over {MAX_NESTING} deep. Pass a flatter one.")
+    parts, structure = tree_flatten(value, is_leaf=lambda part: part is not value)
+    names = []
+    if structure.is_leaf():
+        if isinstance(value, MutableMapping):
+            names, parts = list(value), list(value.values())
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+            parts = [getattr(value, name) for name in names]
+        else:
+            return value
+    changed = [_mapped(change, part, depth + 1) for part in parts]
+    if all(new is old for new, old in zip(changed, parts, strict=True)):
+        return value
+    if not structure.is_leaf():
+        return tree_unflatten(changed, structure)
+    result: Any = copy.copy(value)
+    for name, part in zip(names, changed, strict=True):
+        if isinstance(value, MutableMapping):
+            result[name] = part
+        else:
+            object.__setattr__(result, name, part)
+    return result

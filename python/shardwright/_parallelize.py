@@ -79,6 +79,9 @@ def parallelize(
     for buffer in model.buffers():
         if buffer.layout == torch.strided and not is_sharded(buffer) and buffer not in blanks:
             buffer.data = ops.full(ops.make_parameter(on_device(buffer), name, whole))
+    if not is_virtual(mesh):  # Finds out whether the ranks are seeded apart, for draws outside a call.
+        ops.enter_shared_random(name, True)
+        ops.leave_shared_random()
     module_names.update({module: label for label, module in model.named_modules()})
     calls.blank = bool(blanks) and not is_virtual(mesh)
     calls.attach(model)

@@ -22,6 +22,13 @@ def _on_whole(original: Method, tensor: Tensor, *args: Any, **kwargs: Any) -> An
     return original(full(tensor), *args, **kwargs)
 
 
+def _read_only(original: Method, tensor: Tensor, **kwargs: Any) -> Any:
+    """The array is a copy, so a write to it would be lost."""
+    array = original(full(tensor), **kwargs)
+    array.flags.writeable = False
+    return array
+
+
 def _on_empty(original: Method, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     return original(torch.empty(0, dtype=tensor.dtype, device=tensor.device), *args, **kwargs)
 
@@ -123,8 +130,8 @@ def install() -> None:
     for name, function in _dcp.METHODS.items():
         setattr(Tensor, name, _OnlyIfOurs(function))
     _patch_optimizer_loading()
-    for name in ("tolist", "numpy"):
-        _patch(Tensor, name, _on_whole)
+    _patch(Tensor, "tolist", _on_whole)
+    _patch(Tensor, "numpy", _read_only)
     for name in ("new", "new_tensor"):
         _patch(Tensor, name, _on_empty)
     _patch(Tensor, "__reduce_ex__", _pickle)

@@ -100,3 +100,24 @@ def test_an_overflow_on_one_rank_is_found_on_all(mesh):
     found, inverse = torch.tensor([[0.0], [0.5]], device=mesh.device_type)
     torch._amp_foreach_non_finite_check_and_unscale_([gradient], found, inverse)
     assert (found.item(), gradient.tolist()) == (1, [1, torch.inf])
+
+
+def shift_right(x):
+    shifted = x.new_zeros(4, 7, 2)
+    shifted[:, 1:] = x
+    return shifted
+
+
+def test_fresh_tensors_keep_a_split_batch(mesh):
+    for program in (shift_right, torch.fft.rfft2):
+        outcome = check(program, mesh, (randn(4, 6, 2), "S0"))
+        assert (len(outcome.forward), len(outcome.backward)) == (0, 0)
+
+
+def test_packed_sequences(mesh):
+    def program(x, lengths):
+        packed = torch.nn.utils.rnn.pack_padded_sequence(x, lengths.cpu(), True, enforce_sorted=False)
+        gru = torch.nn.GRU(2, 3).to(x.device, x.dtype)
+        return torch.nn.utils.rnn.pad_packed_sequence(gru(packed)[0], True)[0]
+
+    check(program, mesh, (randn(3, 4, 2), "S0"), (torch.tensor([2, 4, 1]), "S0"))

@@ -1,6 +1,8 @@
 """The ordinary training loop, and what parallelize refuses."""
 
+import collections
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -169,3 +171,26 @@ def test_a_users_compile(mesh):
     model = sw.parallelize(copy.deepcopy(reference), mesh, {"up.*": "S0", "down.weight": "S1"})
     tokens = torch.randint(11, (2, 5), device=mesh.device_type)
     assert_same(torch.compile(model)(tokens, tokens), reference(tokens, tokens))
+
+
+def test_batches_in_other_containers(mesh):
+    class Mean(nn.Module):
+        def forward(self, batch):
+            return batch.parts["x"][0].mean()
+
+    holder = dataclasses.make_dataclass("Holder", ["parts"], frozen=True)
+    batch = holder(
+        collections.UserDict(x=[torch.full((2,), float(dist.get_rank()), device=mesh.device_type)])
+    )
+    assert sw.parallelize(Mean(), mesh, inputs="S0")(batch).item() == 0.5
+    assert not sw.is_sharded(batch.parts["x"][0])
+    with pytest.raises(ValueError, match="batch differs between ranks"):
+        sw.parallelize(Mean(), mesh)(batch)
+
+
+def test_ranks_seeded_apart_initialise_alike(mesh):
+    torch.manual_seed(dist.get_rank())
+    model = sw.parallelize(nn.Linear(3, 3, device=mesh.device_type), mesh)
+    nn.init.normal_(model.weight)
+    weights = sw.full(sw.from_local(sw.local(model.weight)[None], mesh, "S0"))
+    assert torch.equal(*weights)

@@ -293,3 +293,23 @@ def test_a_library_built_for_another_torch(tmp_path, monkeypatch):
     monkeypatch.setattr(_library, "installed_file", tmp_path.joinpath)
     with pytest.raises(ImportError, match=r"built for torch 1\.0\.0.*make build"):
         _library.check_torch()
+
+
+def test_a_resharded_copy_is_its_own(mesh):
+    whole = on(mesh, 4, 6)
+    x = sw.shard(whole, mesh, "S0")
+    first = sw.reshard(x, "R").mul_(5)
+    assert_same(sw.reshard(x, "R"), whole)
+    sw.reshard(x, "R").zero_()
+    assert_same(first, whole * 5)
+
+
+def test_a_write_to_the_given_piece_is_noticed(mesh):
+    piece = torch.ones(2, 3, device=mesh.device_type)
+    x = sw.from_local(piece, mesh, "S0")
+    row = x[3]
+    sw.reshard(x, "R")
+    piece.mul_(2)
+    assert (sw.reshard(x, "R").sum().item(), row.sum().item()) == (24, 6)
+    with pytest.raises(ValueError, match="read-only"):
+        x.cpu().numpy()[0] = 1

@@ -1,0 +1,70 @@
+// Operators that are taken over above autograd, on the key that only sharded tensors have, because PyTorch's
+// own code for them reads memory or builds a whole tensor. Their steps are differentiated as usual.
+#include <ATen/ops/_fft_c2c.h>
+#include <ATen/ops/_fft_r2c.h>
+#include <ATen/ops/_pack_padded_sequence.h>
+#include <ATen/ops/_pad_circular.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+#include <torch/library.h>
+
+#include "ops/support.h"
+#include "plugin/tensor/api.h"
+
+namespace shardwright {
+namespace {
+
+Tensor padCircularly(const Tensor& self, at::IntArrayRef amounts) {
+  const Tensor checked = at::_pad_circular(at::empty(self.sizes(), at::kMeta), amounts);
+  Tensor result = self;
+  for (size_t k = 0; k < amounts.size(); k += 2) {
+    const int64_t dim = self.dim() - 1 - static_cast<int64_t>(k / 2), before = amounts[k],
+                  after = amounts[k + 1];
+    const Tensor kept =
+        result.slice(dim, std::max<int64_t>(-before, 0), self.size(dim) - std::max<int64_t>(-after, 0));
+    std::vector<Tensor> parts{kept};
+    if (before > 0) parts.insert(parts.begin(), kept.narrow(dim, kept.size(dim) - before, before));
+    if (after > 0) parts.push_back(kept.narrow(dim, 0, after));
+    result = at::cat(parts, dim);
+  }
+  return amounts.empty() ? self.clone() : result.reshape(checked.sizes());
+}
+
+std::vector<Tensor> splitAtIndices(const Tensor& self, const Tensor& where, int64_t dim) {
+  const Tensor indices = full(where);
+  const std::vector<Tensor> ghosts = at::empty(self.sizes(), at::kMeta).tensor_split(indices, dim);
+  if (indices.dim() == 0) return self.tensor_split(std::ssize(ghosts), dim);
+  const Tensor dense = indices.contiguous();
+  return self.tensor_split(at::IntArrayRef(dense.const_data_ptr<int64_t>(), dense.numel()), dim);
+}
+
+// The one-sided transform's gradient is padded in a plain tensor.
+Tensor transformReal(const Tensor& self, at::IntArrayRef dims, int64_t normalization, bool onesided) {
+  const bool wide = self.scalar_type() == at::kFloat || self.scalar_type() == at::kDouble;
+  if (!onesided || !wide || dims.empty() || !self.requires_grad() || !at::GradMode::is_enabled() ||
+      !layoutOf(self)->hasSplit()) {
+    const c10::impl::ExcludeDispatchKeyGuard once(kFirstUseKey);
+    return at::_fft_r2c(self, dims, normalization, onesided);
+  }
+  const Tensor both =
+      at::_fft_c2c(self.to(c10::toComplexType(self.scalar_type())), dims, normalization, true);
+  return both.narrow(dims.back(), 0, self.size(dims.back()) / 2 + 1).clone();
+}
+
+// The lengths, and the batch sizes that come of them, are read on the host.
+std::tuple<Tensor, Tensor> pack(const Tensor& input, const Tensor& lengths, bool batchFirst) {
+  const auto [data, batchSizes] = at::_pack_padded_sequence(full(input), full(lengths), batchFirst);
+  if (!isSharded(input)) return {data, batchSizes};
+  return {moved(data, Layout::whole(layoutOf(input)->mesh(), data.sizes().vec())), batchSizes};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(aten, TESTING_ONLY_GenericWrapper, m) {
+  m.impl("_pad_circular", padCircularly);
+  m.impl("tensor_split.tensor_indices_or_sections", splitAtIndices);
+  m.impl("_fft_r2c", transformReal);
+  m.impl("_pack_padded_sequence", pack);
+}
+
+}  // namespace shardwright
