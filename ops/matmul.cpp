@@ -11,10 +11,11 @@ namespace {
 Tensor multiplyOwnGroups(const Call& call, const IndexSet& groups, at::ScalarType dtype) {
   const Tensor rows = call.tensor(0), weights = call.tensor(1), ends = call.tensor("offs");
   const bool perGroup = weights.dim() == 2;
-  const Tensor edges = at::constant_pad_nd(ends, {1, 0}).to(at::kCPU, at::kLong);
   Shape shape{rows.size(0), weights.size(-1)};
   if (perGroup) shape.insert(shape.begin(), groups.size());
-  const Tensor result = at::zeros(shape, rows.options().dtype(dtype));
+  Tensor result = at::zeros(shape, rows.options().dtype(dtype));
+  if (result.is_meta()) return result;
+  const Tensor edges = at::constant_pad_nd(ends, {1, 0}).to(at::kCPU, at::kLong);
   int64_t done = 0;
   for (const Range& run : groups.ranges()) {
     const int64_t first = edges[run.begin].item<int64_t>(), count = edges[run.end].item<int64_t>() - first;

@@ -1,5 +1,6 @@
-"""This process's resident memory, as Linux counts it."""
+"""This process's memory, as Linux and glibc count it."""
 
+import ctypes
 import re
 from pathlib import Path
 
@@ -10,6 +11,19 @@ def _status(field):
 
 def resident():
     return _status("VmRSS")
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+def allocated():
+    """What malloc has handed out and not got back. Unlike resident memory, it leaves out freed gaps."""
+    report = ctypes.CDLL(None).mallinfo2
+    report.restype = _MallocInfo
+    counts = report().counts
+    mapped, in_heaps = counts[4], counts[7]
+    return mapped + in_heaps
 
 
 def peak_rise(work):

@@ -9,7 +9,7 @@ import random
 import torch
 import torch.distributed as dist
 import transformers
-from memory import resident
+from memory import allocated, resident
 
 import shardwright as sw
 
@@ -20,11 +20,14 @@ ALLOWED_GROWTH = 0.01
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=5000)
-    steps = parser.parse_args().steps
+    parser.add_argument("--plain", action="store_true", help="the peer: the same steps, not parallelized")
+    options = parser.parse_args()
+    steps = options.steps
     mesh = sw.mesh(device="cpu", tp=-1)
     sizes = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=1))
-    sw.parallelize(model, mesh, model.tp_plan)
+    if not options.plain:
+        sw.parallelize(model, mesh, model.tp_plan)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     torch.manual_seed(0)
     chance, readings = random.Random(0), []
@@ -36,7 +39,10 @@ def main():
         if step % max(steps // 10, 1) == 0:
             readings.append(resident())
             if dist.get_rank() == 0:
-                print(f"step {step}: {readings[-1] / 1e6:.1f} MB", flush=True)
+                print(
+                    f"step {step}: {readings[-1] / 1e6:.1f} MB resident, {allocated() / 1e6:.1f} allocated",
+                    flush=True,
+                )
     growth = readings[-1] / readings[(len(readings) - 1) // 2] - 1
     print(f"rank {dist.get_rank()} grew by {growth:.2%} over the second half")
     dist.destroy_process_group()

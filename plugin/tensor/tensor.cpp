@@ -15,7 +15,7 @@ c10::Storage hollowStorage(const Value& value, const Tensor& piece) {
   storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
       "[shardwright] a sharded tensor has no data pointer. Wrap code that takes raw pointers in "
       "sw.local_map, "
-      "or pass it sw.local(x) or sw.full(x).");
+      "or pass it sw.local(x) or sw.full(x). To write a model to disk, use sw.save or sw.save_pretrained.");
   return storage;
 }
 

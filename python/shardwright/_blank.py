@@ -14,11 +14,8 @@ from ._tensors import is_sharded
 
 def become(tensor: Tensor, data: Tensor) -> None:
     """Like assigning to .data, which cannot cross to or from the meta device. Ties stay as they are."""
-    other = data.detach()
-    if isinstance(tensor, nn.Parameter):
-        other = Tensor._make_subclass(type(tensor), other, tensor.requires_grad)
-    vars(other).update(vars(tensor))
-    torch.utils.swap_tensors(tensor, other)
+    # torch.utils.swap_tensors would refuse the weak references that an RNN keeps to its weights.
+    torch._C._swap_tensor_impl(tensor, data.detach().requires_grad_(tensor.requires_grad))
 
 
 def named_tensors(model: nn.Module) -> list[tuple[str, Tensor]]:

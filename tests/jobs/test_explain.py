@@ -71,6 +71,16 @@ def test_a_plan_for_512_ranks_in_one_process():
     assert "No fallbacks." in str(report)
 
 
+def test_split_experts_on_the_meta_device():
+    with torch.device("meta"):
+        model = transformer("MixtralForCausalLM", num_local_experts=4, intermediate_size=32, hidden_size=48)
+    sw.parallelize(model.bfloat16(), sw.virtual_mesh(ep=2), {"*.experts.*": "S0"})
+    ids = torch.ones(1, 5, dtype=torch.int64)
+    report = sw.explain(model, ids, labels=ids)
+    assert report.bytes > 0
+    assert not any(row.fallbacks for row in report.rows)
+
+
 @torch.library.custom_op("explain_test::mystery", mutates_args=())
 def mystery(x: torch.Tensor) -> torch.Tensor:
     return x.flip(-1)

@@ -35,6 +35,20 @@ def test_initialize_gives_the_single_device_values(mesh, name):
     assert not any(map(sw.is_sharded, model.buffers()))
 
 
+def test_initialize_follows_copied_layers_and_recurrent_ones(mesh):
+    def build():
+        encoder = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(8, 2, 16), 2)
+        return torch.nn.Sequential(encoder, torch.nn.LSTM(8, 8)).eval()
+
+    with torch.device("meta"):
+        model = build()
+    sw.initialize(sw.parallelize(model, mesh, {"*": "S0"}), build)
+    torch.manual_seed(0)
+    reference, x = build(), torch.randn(3, 2, 8)
+    assert_equal(wholes(model), wholes(reference))
+    torch.testing.assert_close(sw.full(model(x)[0]), reference(x)[0])
+
+
 def test_what_is_left_unfilled_raises(mesh, tmp_path):
     model, ids = blank_net(mesh).double(), torch.arange(4)
     with pytest.raises(RuntimeError, match=r"nothing has filled gain, .* Call sw.initialize"):
