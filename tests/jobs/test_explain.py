@@ -27,12 +27,11 @@ def test_a_virtual_mesh_predicts_a_real_step(mesh, device, stored):
 
     ids = torch.randint(1, 67, (2, 6))
     model = llama(mesh, "cpu")
-    model(ids, labels=ids)
+    real = sw.explain(model, ids, labels=ids)
     with sw.traffic() as log:
         model(ids, labels=ids).loss.backward()
         torch.optim.SGD(model.parameters()).step()
-    real = sw.explain(model, ids, labels=ids)
-    assert real.bytes == log.bytes
+    assert real.bytes == log.bytes == sw.explain(model, ids, labels=ids).bytes
     virtual = sw.explain(llama(sw.virtual_mesh(dp=2, tp=2, rank=dist.get_rank()), device), ids, labels=ids)
     assert virtual.rows == real.rows
     assert virtual.parameter_bytes == real.parameter_bytes
