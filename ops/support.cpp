@@ -4,6 +4,8 @@
 
 #include <ATen/OpMathType.h>
 
+#include "plugin/comm/observer.h"
+
 namespace shardwright {
 
 Dims factorsOf(Rule& rule, Arg arg, Kind kind) {
@@ -84,7 +86,7 @@ Tensor alongDim(const Tensor& vector, int64_t dim, int64_t dims) {
 }
 
 void checkIndices(const Tensor& valid, const std::string& message) {
-  if (valid.is_cpu()) {
+  if (valid.is_cpu() && Observer::active() == nullptr) {
     TORCH_CHECK_INDEX(valid.item<bool>(), message);
   } else {
     at::_assert_async(valid, message);

@@ -45,7 +45,14 @@ Tensor shardOn(const Tensor& tensor, const std::string& mesh, const std::string&
   return shard(tensor, parseLayout(placements, Mesh::named(mesh), tensor.sizes().vec()));
 }
 
+// Dynamo learns a result's shape from stand-ins, which have no layout.
+bool isStandIn(const Tensor& tensor) {
+  return !isSharded(tensor) && tensor.has_storage() && tensor.storage().device().is_meta() &&
+         !tensor.is_meta();
+}
+
 Tensor reshard(const Tensor& tensor, const std::string& placements) {
+  if (isStandIn(tensor)) return tensor.clone();
   const traffic::Cause cause("shardwright::reshard");
   return shardOn(tensor, meshOfTensor(tensor).name, placements);
 }
@@ -142,7 +149,7 @@ TORCH_LIBRARY(shardwright, m) {
   m.def(schema("local(Tensor tensor) -> Tensor"), [](const Tensor& tensor) { return local(tensor); });
   m.def(schema("full(Tensor tensor) -> Tensor"), [](const Tensor& tensor) {
     const traffic::Cause cause("shardwright::full");
-    return full(tensor);
+    return isStandIn(tensor) ? tensor.clone() : full(tensor);
   });
   m.def(schema("all_to_all(Tensor rows, str mesh, str axis, int[] counts) -> (Tensor, int[])"),
         [](const Tensor& rows, const std::string& name, const std::string& axis, const Shape& counts) {

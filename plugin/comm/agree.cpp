@@ -4,10 +4,12 @@
 #include <string_view>
 
 #include "plugin/comm/collectives.h"
+#include "plugin/comm/observer.h"
 
 namespace shardwright {
 
 std::vector<Shape> fromAllRanks(const Shape& numbers, const Mesh& mesh) {
+  if (Observer* observer = Observer::active()) observer->cannotRecord("its ranks exchange shapes or counts");
   Tensor all = at::empty({std::ssize(numbers)}, at::kLong);
   std::ranges::copy(numbers, all.mutable_data_ptr<int64_t>());
   for (int a = mesh.rank() - 1; a >= 0; --a) all = stackAcross(all, mesh.axes[a]);

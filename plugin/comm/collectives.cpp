@@ -5,6 +5,7 @@
 #include <ATen/OpMathType.h>
 
 #include "plugin/comm/group.h"
+#include "plugin/comm/observer.h"
 
 namespace shardwright {
 namespace {
@@ -37,6 +38,13 @@ Tensor forTravel(const Tensor& tensor, SumType sumType) {
   return sumType && tensor.is_floating_point() ? tensor.to(*sumType) : tensor;
 }
 
+Tensor castOnArrival(const Tensor& arriving, at::ScalarType dtype) {
+  if (arriving.scalar_type() == dtype) return arriving;
+  Tensor result = at::empty_like(arriving, dtype);
+  Deferral::then([result, arriving] { result.copy_(arriving); });
+  return result;
+}
+
 Tensor sumOwnPart(const Mesh& mesh, const Hop& hop, const Tensor& piece, SumType sumType,
                   std::string_view kind) {
   const at::ScalarType dtype = piece.scalar_type();
@@ -44,7 +52,7 @@ Tensor sumOwnPart(const Mesh& mesh, const Hop& hop, const Tensor& piece, SumType
   const Tensor sum = at::zeros(sizesOf(hop.need[mesh.axes[hop.axis].coordinate]),
                                piece.options().dtype(widens ? at::toOpMathType(dtype) : dtype));
   exchange(mesh, hop, piece, sum, true, kind);
-  return sum.to(dtype);
+  return castOnArrival(sum, dtype);
 }
 
 Tensor sumFlat(const Tensor& mine, bool ownsBuffer, const Axis& axis, SumType sumType) {
@@ -53,7 +61,9 @@ Tensor sumFlat(const Tensor& mine, bool ownsBuffer, const Axis& axis, SumType su
     // Swapping takes one round trip and no more bytes than a ring, and a + b equals b + a.
     std::vector<int64_t> counts(2, mine.numel());
     counts[axis.coordinate] = 0;
-    return group.allToAll(mine, counts, counts, "all_reduce").add_(mine);
+    Tensor sum = group.allToAll(mine, counts, counts, "all_reduce");
+    Deferral::then([sum, mine] { sum.add_(mine); });
+    return sum;
   }
   if (backendSums(mine.scalar_type(), sumType)) return group.allReduce(ownsBuffer ? mine : mine.clone());
 
@@ -65,8 +75,9 @@ Tensor sumFlat(const Tensor& mine, bool ownsBuffer, const Axis& axis, SumType su
     hop.need.push_back({parts.owned(q)});
   }
   Tensor sum = at::empty_like(mine);
-  exchange(line, hop.reversed(), sumOwnPart(line, hop, mine, sumType, "reduce_scatter"), sum, false,
-           "all_gather");
+  const Tensor part = sumOwnPart(line, hop, mine, sumType, "reduce_scatter");
+  Deferral::catchUp();
+  exchange(line, hop.reversed(), part, sum, false, "all_gather");
   return sum;
 }
 
@@ -101,14 +112,16 @@ void exchange(const Mesh& mesh, const Hop& hop, const Tensor& piece, const Tenso
   } else if (!silent) {
     arrived = Group(axis).allToAll(pack(piece, hop.have[me], outgoing, total), send, receive, kind);
   }
-  int64_t done = 0;
-  for (int q = 0; q < axis.size; ++q) {
-    if (volume(incoming[q]) == 0) continue;
-    const Tensor values = q == me ? take(piece, hop.have[me], incoming[q])
-                                  : arrived.narrow(0, done, receive[q]).view(sizesOf(incoming[q]));
-    put(into, hop.need[me], incoming[q], values, add);
-    done += receive[q];
-  }
+  Deferral::then([=, have = hop.have[me], need = hop.need[me], incoming = std::move(incoming)] {
+    int64_t done = 0;
+    for (int q = 0; q < std::ssize(incoming); ++q) {
+      if (volume(incoming[q]) == 0) continue;
+      const Tensor values = q == me ? take(piece, have, incoming[q])
+                                    : arrived.narrow(0, done, receive[q]).view(sizesOf(incoming[q]));
+      put(into, need, incoming[q], values, add);
+      done += receive[q];
+    }
+  });
 }
 
 Tensor stackAcross(const Tensor& tensor, const Axis& axis) {
@@ -120,8 +133,10 @@ Tensor stackAcross(const Tensor& tensor, const Axis& axis) {
 
 Tensor sumAcross(const Tensor& tensor, const Axis& axis, SumType sumType) {
   if (axis.size == 1 || tensor.numel() == 0) return tensor;
+  if (Observer* observer = Observer::active()) return observer->sum(tensor, axis, sumType);
   const Tensor mine = flat(forTravel(tensor, sumType));
-  return sumFlat(mine, !mine.is_alias_of(tensor), axis, sumType).view(tensor.sizes()).to(tensor.dtype());
+  const Tensor sum = sumFlat(mine, !mine.is_alias_of(tensor), axis, sumType);
+  return castOnArrival(sum.view(tensor.sizes()), tensor.scalar_type());
 }
 
 Tensor sumAndScatter(const Mesh& mesh, const Hop& hop, const Tensor& piece, SumType sumType) {
@@ -132,9 +147,9 @@ Tensor sumAndScatter(const Mesh& mesh, const Hop& hop, const Tensor& piece, SumT
   const bool even =
       std::ranges::all_of(hop.need, [&](const Box& box) { return volume(box) == volume(wanted); });
   if (!even || mine.numel() == 0 || !group.hasFastReductions() || !backendSums(mine.scalar_type(), sumType))
-    return sumOwnPart(mesh, hop, mine, sumType, "reduce_scatter").to(piece.dtype());
+    return castOnArrival(sumOwnPart(mesh, hop, mine, sumType, "reduce_scatter"), piece.scalar_type());
   const Tensor packed = pack(mine, hop.have[axis.coordinate], hop.need, mine.numel());
-  return group.reduceScatter(packed).view(sizesOf(wanted)).to(piece.dtype());
+  return castOnArrival(group.reduceScatter(packed).view(sizesOf(wanted)), piece.scalar_type());
 }
 
 Tensor fromFirstRank(const Tensor& tensor, const Mesh& mesh) {

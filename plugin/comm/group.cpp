@@ -8,6 +8,7 @@
 #include "plugin/comm/check.h"
 #include "plugin/comm/in_flight.h"
 #include "plugin/comm/members.h"
+#include "plugin/comm/observer.h"
 #include "plugin/comm/traffic.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/picture.h"
@@ -71,20 +72,22 @@ bool communicate(const Axis& axis, std::string_view kind, int64_t bytes,
   }
   at::RecordFunction profiled(at::RecordScope::USER_SCOPE);
   if (profiled.isActive()) profiled.before("shardwright: " + collectiveText(kind, axis));
-  const auto group = c10d::resolve_process_group(axis.group);
   c10::intrusive_ptr<c10d::Work> work;
+  const auto group = c10d::resolve_process_group(axis.group);
   const char* cause = traffic::currentCause();
   namingFailure(kind, axis, cause, [&] { work = start(*group); });
   if (!work) return true;
   // c10d keeps the buffers alive until the wait, and the wait orders the current stream after NCCL's.
-  if (InFlight::isLaunching()) {
-    InFlight::adopt([work, axis, kind = std::string(kind), cause = std::string(cause)] {
-      namingFailure(kind, axis, cause, [&] { work->wait(); });
-    });
-  } else {
+  auto wait = [work, axis, kind = std::string(kind), cause = std::string(cause)] {
     namingFailure(kind, axis, cause, [&] { work->wait(); });
-  }
+  };
+  InFlight::isLaunching() ? InFlight::adopt(std::move(wait)) : Deferral::then(std::move(wait));
   return true;
+}
+
+at::Tensor offWire(const at::Tensor& output, const at::Tensor& input) {
+  if (output.device() != input.device()) Deferral::catchUp();
+  return output.to(input.device());
 }
 
 }  // namespace
@@ -94,8 +97,11 @@ bool Group::canSum(at::ScalarType dtype) {
          dtype == at::kHalf || dtype == at::kBFloat16;
 }
 
+int Group::rankIn(const std::string& group) { return c10d::resolve_process_group(group)->getRank(); }
+
 at::Tensor Group::allToAll(const at::Tensor& input, std::vector<int64_t> send, std::vector<int64_t> receive,
                            std::string_view kind) const {
+  if (Observer* observer = Observer::active()) return observer->exchange(input, axis_, send, receive, kind);
   const at::Tensor source = onWire(input, axis_);
   const at::Tensor output = source.new_empty({std::reduce(receive.begin(), receive.end())});
   for (auto* counts : {&send, &receive})
@@ -103,39 +109,44 @@ at::Tensor Group::allToAll(const at::Tensor& input, std::vector<int64_t> send, s
   at::Tensor from = bytesOf(source), to = bytesOf(output);
   const auto start = [&](c10d::ProcessGroup& group) { return group.alltoall_base(to, from, receive, send); };
   if (!communicate(axis_, kind, to.numel() - receive[axis_.coordinate], start)) output.zero_();
-  return output.to(input.device());
+  return offWire(output, input);
 }
 
 at::Tensor Group::allGather(const at::Tensor& input, std::string_view kind) const {
+  if (Observer* observer = Observer::active())
+    return observer->gather(input, axis_, 0, Split::chunk(input.numel() * axis_.size, axis_.size));
   const at::Tensor source = onWire(input, axis_);
   const at::Tensor output = source.new_empty({input.numel() * axis_.size});
   at::Tensor from = bytesOf(source), to = bytesOf(output);
   const auto start = [&](c10d::ProcessGroup& group) { return group._allgather_base(to, from); };
   if (!communicate(axis_, kind, to.numel() - from.numel(), start))
     output.view({axis_.size, input.numel()}).copy_(source);
-  return output.to(input.device());
+  return offWire(output, input);
 }
 
 at::Tensor Group::broadcast(const at::Tensor& buffer) const {
+  if (Observer* observer = Observer::active()) observer->cannotRecord("it broadcasts from the first rank");
   const at::Tensor wire = onWire(buffer, axis_);
   std::vector<at::Tensor> tensors{bytesOf(wire)};
   communicate(axis_, "broadcast", axis_.coordinate == 0 ? 0 : tensors[0].numel(),
               [&](c10d::ProcessGroup& group) { return group.broadcast(tensors); });
-  return wire.to(buffer.device());
+  return offWire(wire, buffer);
 }
 
 at::Tensor Group::allReduce(const at::Tensor& buffer) const {
   std::vector<at::Tensor> tensors{onWire(buffer, axis_)};
   communicate(axis_, "all_reduce", 2 * buffer.nbytes() * (axis_.size - 1) / axis_.size,
               [&](c10d::ProcessGroup& group) { return group.allreduce(tensors); });
-  return tensors[0].to(buffer.device());
+  return offWire(tensors[0], buffer);
 }
 
 at::Tensor Group::reduceScatter(const at::Tensor& input) const {
+  if (Observer* observer = Observer::active())
+    return observer->scatter(input, axis_, 0, Split::chunk(input.numel(), axis_.size), {});
   at::Tensor source = onWire(input, axis_), output = source.new_empty({input.numel() / axis_.size});
   const auto start = [&](c10d::ProcessGroup& group) { return group._reduce_scatter_base(output, source); };
   if (!communicate(axis_, "reduce_scatter", output.nbytes() * (axis_.size - 1), start)) output.zero_();
-  return output.to(input.device());
+  return offWire(output, input);
 }
 
 }  // namespace shardwright

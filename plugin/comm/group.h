@@ -15,6 +15,8 @@ class Group {
   /// gloo's reduce-scatter costs a whole all-reduce, and its all-reduce takes several round trips.
   bool hasFastReductions() const { return axis_.device != "cpu"; }
   static bool canSum(at::ScalarType dtype);
+  /// This process's rank in the c10d group of that name.
+  static int rankIn(const std::string& group);
 
   /// Counts are in elements, one per rank. `kind` is the name in the traffic log.
   at::Tensor allToAll(const at::Tensor& input, std::vector<int64_t> send, std::vector<int64_t> receive,

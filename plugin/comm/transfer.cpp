@@ -1,6 +1,8 @@
 #include "plugin/comm/transfer.h"
 #include <ATen/ops/zeros_like.h>
 
+#include "plugin/comm/observer.h"
+
 namespace shardwright {
 namespace {
 
@@ -11,10 +13,25 @@ int stage(const Placement& from, const Placement& to) {
 }
 constexpr int kStages = 6;
 
+// Who owns each index of the split dim, counted in a piece that is whole on the axis.
+Split partsOf(const Layout& split, int a) {
+  const IndexSet held = split.with(a, {})->indices(split[a].dim);
+  std::vector<Run> runs;
+  for (const Range& range : held.ranges())
+    std::ranges::copy(split[a].split.runs(range), std::back_inserter(runs));
+  return {held.size(), runs};
+}
+
 Tensor step(const Tensor& data, const Layout& from, const Layout& to, int a, SumType sumType) {
   const Mesh& mesh = from.mesh();
   const Axis& axis = mesh.axes[a];
   if (axis.size == 1 || from[a].matches(to[a])) return data;
+  if (Observer* observer = Observer::active()) {
+    if (from[a].isPending() && to[a].isSplit())
+      return observer->scatter(data, axis, to[a].dim, partsOf(to, a), sumType);
+    if (from[a].isSplit() && to[a].isWhole())
+      return observer->gather(data, axis, from[a].dim, partsOf(from, a));
+  }
   if (from[a].isPending()) {
     return to[a].isWhole() ? sumAcross(data, axis, sumType)
                            : sumAndScatter(mesh, hopBetween(from, to, a), data, sumType);

@@ -3,6 +3,7 @@
 #include <ATen/ops/full.h>
 
 #include "plugin/comm/members.h"
+#include "plugin/comm/observer.h"
 
 namespace shardwright {
 namespace {
@@ -167,6 +168,7 @@ void chooseWay(Plan& plan, const Mesh& mesh) {
 }  // namespace
 
 std::shared_ptr<const Plan> makePlan(const Invocation& invocation) {
+  const Unrecorded planning;
   const Call call = invocation.call();
   auto plan = std::make_shared<Plan>(Plan{Plan::Way::Fallback, Rule(call, invocation.hint)});
   const bool covers = buildRule(*invocation.traits.entry, plan->rule);

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "plugin/comm/group.h"
+#include "plugin/comm/observer.h"
 #include "plugin/layout/error.h"
 #include "plugin/tensor/parameter.h"
 
@@ -105,6 +106,9 @@ Piece gatherStored(Value& root, uint8_t axes) {
   for (int a = 0; a < from->mesh().rank(); ++a)
     if ((axes >> a & 1) != 0 && (*from)[a].stored) layout = layout->with(a, {});
   if (layout == from) return root.piece();
+  // A graph has its own passes for starting gathers early.
+  if (Observer::active() != nullptr)
+    return {inOrder(transfer(forTravel(root), layout).to(root.piece().data.dtype()), root.strides()), layout};
 
   // The copy may outlive an inference-mode block.
   const c10::InferenceMode ordinary(false);

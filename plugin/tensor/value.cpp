@@ -2,6 +2,7 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 
+#include "plugin/comm/observer.h"
 #include "plugin/tensor/parameter.h"
 
 namespace shardwright {
@@ -32,6 +33,7 @@ void makeSingleElementsWhole(ViewPlan& plan) {
 }  // namespace
 
 ViewPlanPtr planView(const Entry& entry, const Call& call, LayoutPtr source, bool irregular, LayoutPtr hint) {
+  const Unrecorded planning;
   auto plan =
       std::make_shared<ViewPlan>(ViewPlan{{call, std::move(source), irregular, std::move(hint)}, &entry});
   // On the ghost, the operator checks its arguments and finds the geometry as it would on one device.

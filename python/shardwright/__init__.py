@@ -2,6 +2,8 @@
 
 from . import _patches, _wrappers, allocator
 from ._check import check_ranks
+from ._compile import compile, graphs
+from ._compile_save import save_rank
 from ._construct import initialize, meta_parameters
 from ._custom import all_to_all, check_rule, local_map, register_rule
 from ._dtensor import from_dtensor, to_dtensor
@@ -31,10 +33,12 @@ __all__ = [
     "check_ranks",
     "check_rule",
     "cmake_prefix_path",
+    "compile",
     "explain",
     "from_dtensor",
     "from_local",
     "full",
+    "graphs",
     "has_checkpoint",
     "import_plan",
     "initialize",
@@ -55,6 +59,7 @@ __all__ = [
     "reshard",
     "save",
     "save_pretrained",
+    "save_rank",
     "shard",
     "step",
     "to_dtensor",

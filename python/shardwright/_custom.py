@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._pytree import tree_leaves
 
 from ._mesh import mesh_name
-from ._ops import ops
+from ._ops import ops, outside_graphs
 from ._tensors import Placements, as_text, full, is_sharded, shard
 
 MAX_CHECKED_LAYOUTS = 2000
@@ -64,7 +64,7 @@ def local_map(
         )
         return wrapped if several else wrapped[0]
 
-    return mapped
+    return outside_graphs(mapped)
 
 
 def _check_count(name: str, entries: Sequence[object], count: int) -> None:
@@ -75,6 +75,7 @@ def _check_count(name: str, entries: Sequence[object], count: int) -> None:
         )
 
 
+@outside_graphs
 def all_to_all(
     rows: Tensor, counts: Sequence[int] | Tensor, mesh: DeviceMesh, axis: str
 ) -> tuple[Tensor, list[int]]:

@@ -41,7 +41,7 @@ class ModelCalls:
         for placements in self.placements.values():
             ops.local_ranges(ANY_DIMS, mesh, placements)
 
-        parameters = inspect.signature(model.forward).parameters.values()
+        parameters = _parameters_of(model.forward)
         self.positional = [
             p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
         ]
@@ -68,8 +68,9 @@ class ModelCalls:
                 k for k, hook in hooks.items() if isinstance(getattr(hook, "__self__", 0), ModelCalls)
             ]:
                 del hooks[key]
-        model.register_forward_pre_hook(self.before, with_kwargs=True, prepend=True)
-        model.register_forward_hook(self.after, always_call=True)
+        # TorchScript modules hide these methods, but run the hooks.
+        nn.Module.register_forward_pre_hook(model, self.before, with_kwargs=True, prepend=True)
+        nn.Module.register_forward_hook(model, self.after, always_call=True)
         if callable(getattr(type(model), "generate", None)):
             vars(model)["generate"] = functools.partial(self.generate, model)
 
@@ -158,6 +159,14 @@ class ModelCalls:
                 f"[shardwright] {late[min(k, len(late) - 1)][0]} was added after sw.parallelize and differs "
                 "between ranks. Seed all ranks alike before adding it, or call sw.parallelize again."
             )
+
+
+def _parameters_of(forward: Any) -> list[inspect.Parameter]:
+    if not hasattr(forward, "schema"):
+        return list(inspect.signature(forward).parameters.values())
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    names = [argument.name.replace(".", "_") for argument in forward.schema.arguments[1:]]
+    return [inspect.Parameter(name, kind) for name in names]
 
 
 def _plain_tensors(value: Any) -> list[Tensor]:

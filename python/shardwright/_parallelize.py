@@ -8,6 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ._blank import allocate_blanks, require_filled
 from ._construct import rebuild_buffers
@@ -21,6 +22,9 @@ from ._tensors import Placements, as_text, is_sharded
 from ._traffic import module_names
 
 Model = TypeVar("Model", bound=nn.Module)
+
+#: Parameters that no plan has named, which sw.compile may lay out.
+unplanned = WeakIdKeyDictionary()
 
 
 def parallelize(
@@ -84,6 +88,11 @@ def parallelize(
         ops.leave_shared_random()
     module_names.update({module: label for label, module in model.named_modules()})
     calls.blank = bool(blanks) and not is_virtual(mesh)
+    for parameter in model.parameters():
+        if parameter in chosen:
+            unplanned.pop(parameter, None)
+        else:
+            unplanned[parameter] = True
     calls.attach(model)
     PlannedModel.detach(model)
     if planned:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from ._mesh import mesh_name
-from ._ops import ops
+from ._ops import ops, outside_graphs
 
 #: Text such as "S0,R", or one word or torch Placement per mesh axis.
 Placements = str | Sequence[Any]
@@ -36,16 +36,19 @@ def _word(placement: Any) -> str:
     )
 
 
+@outside_graphs
 def is_sharded(tensor: Tensor) -> bool:
     with torch._C.DisableTorchFunction():
         return bool(ops.is_sharded(tensor))
 
 
+@outside_graphs
 def shard(tensor: Tensor, mesh: DeviceMesh, placements: Placements) -> Tensor:
     """Each rank copies its own part of `tensor`, which all ranks must have. Nothing is sent."""
     return cast(Tensor, ops.shard(tensor, mesh_name(mesh), as_text(placements)))
 
 
+@outside_graphs
 def from_local(
     piece: Tensor,
     mesh: DeviceMesh,
@@ -77,6 +80,7 @@ def reshard(tensor: Tensor, placements: Placements) -> Tensor:
     return cast(Tensor, ops.reshard(tensor, as_text(placements)))
 
 
+@outside_graphs
 def local(tensor: Tensor) -> Tensor:
     """This rank's piece, as a plain tensor that shares its memory."""
     return cast(Tensor, ops.local(tensor))
@@ -87,5 +91,6 @@ def full(tensor: Tensor) -> Tensor:
     return cast(Tensor, ops.full(tensor))
 
 
+@outside_graphs
 def placements(tensor: Tensor) -> str:
     return str(ops.placements(tensor))

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from ._ops import ops
@@ -71,10 +72,14 @@ def traffic() -> Iterator[Traffic]:
     running = [""]
 
     def enter(module: nn.Module, _: object) -> None:
+        if is_dynamo_compiling():
+            return
         running.append(module_names.get(module) or type(module).__name__)
         ops.enter_module(running[-1])
 
     def leave(*_: object) -> None:
+        if is_dynamo_compiling():
+            return
         if len(running) > 1:
             running.pop()
         ops.enter_module(running[-1])

@@ -1,0 +1,100 @@
+#include "passes/executor.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+
+#include "plugin/comm/observer.h"
+#include "plugin/comm/traffic.h"
+#include "plugin/layout/error.h"
+
+namespace shardwright::passes {
+namespace {
+
+void appendDefined(std::vector<int>& to, const std::vector<int>& values) {
+  std::ranges::copy_if(values, std::back_inserter(to), [](int value) { return value != kNone; });
+}
+
+}  // namespace
+
+Executor::Executor(Graph graph) : graph_(std::move(graph)), dying_(graph_.nodes.size()) {
+  std::vector<bool> fromForward(graph_.types.size());
+  for (const int value : graph_.inputs) fromForward[value] = true;
+  const auto save = [&](int value) {
+    if (value == kNone || !fromForward[value]) return;
+    saved_.push_back(value);
+    fromForward[value] = false;
+  };
+  for (const Node& node : graph_.nodes) {
+    waits_.push_back(node.is("shardwright::wait"));
+    if (node.backward) {
+      node.forEachUse(save);
+      continue;
+    }
+    ++forward_.end;
+    for (const int value : node.results)
+      if (value != kNone) fromForward[value] = true;
+  }
+  std::ranges::for_each(graph_.gradients, save);
+
+  forward_.takes = graph_.inputs;
+  forward_.gives = graph_.outputs;
+  appendDefined(forward_.gives, saved_);
+  backward_ = {saved_, {}, forward_.end, graph_.nodes.size()};
+  appendDefined(backward_.takes, graph_.cotangents);
+  appendDefined(backward_.gives, graph_.gradients);
+  findLastUses(forward_);
+  findLastUses(backward_);
+}
+
+void Executor::findLastUses(const Part& part) {
+  std::vector<bool> needed(graph_.types.size());
+  for (const int value : part.gives) needed[value] = true;
+  for (size_t n = part.end; n-- > part.begin;) {
+    const auto last = [&](int value) {
+      if (value == kNone || needed[value]) return;
+      needed[value] = true;
+      dying_[n].push_back(value);
+    };
+    std::ranges::for_each(graph_.nodes[n].results, last);
+    graph_.nodes[n].forEachUse(last);
+  }
+}
+
+Tensors Executor::run(const Part& part, Tensors inputs) const {
+  if (inputs.size() != part.takes.size())
+    refuse("the graph takes ", part.takes.size(), " tensors, but got ", inputs.size(),
+           ". Pass one for each.");
+  const at::AutoDispatchBelowADInplaceOrView belowAutograd;
+  const c10::impl::ExcludeDispatchKeyGuard noAutocast(c10::autocast_dispatch_keyset);
+  const traffic::Cause cause("shardwright::compile");
+  Tensors values(graph_.types.size());
+  for (size_t k = 0; k < inputs.size(); ++k) values[part.takes[k]] = std::move(inputs[k]);
+  for (const auto& [value, tensor] : graph_.constants) values[value] = tensor;
+
+  std::unordered_map<int, Deferral::Steps> started;
+  Stack stack;
+  for (size_t n = part.begin; n < part.end; ++n) {
+    const Node& node = graph_.nodes[n];
+    if (waits_[n]) {
+      node.forEachUse([&](int value) { Deferral::run(started[value]); });
+    } else {
+      stack.clear();
+      pushArguments(node, stack, [&](int value) -> const Tensor& { return values[value]; });
+      std::optional<Deferral> deferral;
+      if (node.starts) deferral.emplace(started[node.result()]);
+      node.op.callBoxed(stack);
+      size_t k = 0;
+      for (const IValue& result : stack)
+        forEachResult(result, [&](const Tensor& tensor) {
+          if (k < node.results.size() && node.results[k] != kNone) values[node.results[k]] = tensor;
+          ++k;
+        });
+    }
+    for (const int value : dying_[n]) values[value].reset();
+  }
+  Tensors results;
+  results.reserve(part.gives.size());
+  for (const int value : part.gives) results.push_back(values[value]);
+  return results;
+}
+
+}  // namespace shardwright::passes

@@ -1,0 +1,113 @@
+// What Python and TorchScript see of the compiler: steps, saved ranks, and the passes on text.
+#include <torch/custom_class.h>
+#include <torch/library.h>
+
+#include <chrono>
+
+#include "passes/passes.h"
+#include "passes/saved.h"
+#include "plugin/layout/error.h"
+#include "plugin/layout/notation.h"
+#include "plugin/tensor/shared_random.h"
+
+namespace shardwright::passes {
+namespace {
+
+using Names = std::vector<std::string>;
+using StepPtr = c10::intrusive_ptr<Step>;
+
+// Saved values change hands in a call of their own. Python can then let go of them before backward starts,
+// which frees each at its last use.
+Tensors& handedOver() {
+  thread_local Tensors saved;
+  return saved;
+}
+
+template <class F>
+double secondsFor(const F& work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+std::tuple<std::string, double> passesOnText(const std::string& source, const Names& names) {
+  Graph graph = parseGraph(source);
+  const double seconds = secondsFor([&] { runPasses(graph, {names}); });
+  return {graphText(graph), seconds};
+}
+
+// An empty placement leaves an input free. Returns the inputs' placements, and then the outputs'.
+std::tuple<Names, double> propagateOnText(const std::string& source, const std::string& name,
+                                          const Names& placements) {
+  const Graph graph = parseGraph(source);
+  const Mesh& mesh = Mesh::named(name);
+  if (placements.size() != graph.inputs.size())
+    refuse("the graph has ", graph.inputs.size(),
+           " inputs. Give placements for each, or '' to leave it free.");
+  std::vector<LayoutPtr> layouts(graph.types.size());
+  Shape free;
+  for (int64_t k = 0; k < std::ssize(placements); ++k) {
+    const int value = graph.inputs[k];
+    placements[k].empty()
+        ? free.push_back(k)
+        : static_cast<void>(layouts[value] = parseLayout(placements[k], mesh, graph.types[value].sizes));
+  }
+  const double seconds = secondsFor([&] { propagate(graph, mesh, free, layouts); });
+  Names found;
+  for (const std::vector<int>* values : {&graph.inputs, &graph.outputs})
+    for (const int value : *values)
+      found.push_back(
+          placementsText(layouts[value] ? *layouts[value] : *Layout::whole(mesh, graph.types[value].sizes)));
+  return {found, seconds};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(shardwright, m) {
+  m.class_<Step>("Step")
+      .def(torch::init<Tensors>())
+      .def("begin", &Step::begin)
+      .def("lay_out", &Step::layOut)
+      .def("learn_from", &Step::learnFrom)
+      .def("end_forward", &Step::endForward)
+      .def("end_backward", &Step::endBackward)
+      .def("finish", &Step::finish)
+      .def("abandon", &Step::abandon)
+      .def("forward", &Step::forward)
+      .def("mismatch", &Step::mismatch)
+      .def("hand_over", [](const StepPtr&, Tensors saved) { handedOver() = std::move(saved); })
+      .def("backward",
+           [](const StepPtr& step, const MaybeTensors& gradients) {
+             return step->backward(std::exchange(handedOver(), {}), gradients);
+           })
+      .def("mesh_to_share_random",
+           [](const StepPtr& step) {
+             return step->random && SharedRandom::isNeeded(step->mesh()) ? step->mesh().name : std::string();
+           })
+      .def("input_pieces", &Step::inputPieces)
+      .def("wrap_outputs", &Step::wrapOutputs)
+      .def("cotangent_pieces", &Step::cotangentPieces)
+      .def("wrap_gradients", &Step::wrapGradients)
+      .def("run",
+           [](const StepPtr& step, const Tensors& pieces, bool backward) {
+             return backward ? step->executor().backward(pieces) : step->executor().forward(pieces);
+           })
+      .def("facts",
+           [](const StepPtr& step) {
+             return std::tuple(step->written, step->reread, step->constantOutputs, step->random, step->log);
+           })
+      .def("text", [](const StepPtr& step) { return graphText(step->executor().graph()); });
+
+  m.class_<SavedRank>("SavedRank")
+      .def(torch::init<StepPtr, Tensors, Shape, Shape>())
+      .def("run", &SavedRank::run)
+      .def_pickle([](const c10::intrusive_ptr<SavedRank>& saved) { return saved->state(); },
+                  [](SavedRank::State state) { return c10::make_intrusive<SavedRank>(std::move(state)); });
+
+  m.def("signature(Tensor[] inputs) -> int", signatureOf);
+  m.def("pass_names() -> str[]", passNames);
+  m.def("run_passes(str graph, str[] names) -> (str, float)", passesOnText);
+  m.def("propagate(str graph, str mesh, str[] placements) -> (str[], float)", propagateOnText);
+}
+
+}  // namespace shardwright::passes

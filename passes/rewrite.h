@@ -1,0 +1,74 @@
+// What passes know about a graph, and how they change it.
+#pragma once
+
+#include "passes/graph.h"
+
+namespace shardwright::passes {
+
+/// Facts describe the graph as it was at the start. Changes pile up until commit(), so a pass takes linear
+/// time. Nodes are named by their position.
+class Rewrite {
+ public:
+  explicit Rewrite(Graph& graph);
+
+  int size() const { return static_cast<int>(graph_.nodes.size()); }
+  Node& operator[](int n) const { return graph_.nodes[n]; }
+  Type type(int value) const { return graph_.types[value]; }
+  int add(Type type) { return graph_.add(std::move(type)); }
+  /// Where the forward or the backward part begins and ends.
+  int begin(bool backward) const { return backward ? forwardEnd_ : 0; }
+  int end(bool backward) const { return backward ? size() : forwardEnd_; }
+
+  /// kNone for what comes from outside.
+  int producer(int value) const { return facts_[value].producer; }
+  const std::vector<int>& users(int value) const { return facts_[value].users; }
+  /// Whether one argument of one node is all that reads the value.
+  bool isUsedOnce(int value) const { return users(value).size() == 1 && !facts_[value].returned; }
+  /// The value that `value` is a view of, or itself.
+  int storage(int value) const { return facts_[value].storage; }
+  /// The same, through reshapes only.
+  int beforeReshapes(int value) const;
+  /// The last node that writes to the value's storage, or kNone.
+  int lastWrite(int value) const { return facts_[storage(value)].lastWrite; }
+  /// Whether the caller gets the value's storage, as an output or a gradient.
+  bool escapes(int value) const { return facts_[storage(value)].escapes; }
+  bool isOutside(int value) const { return producer(storage(value)) == kNone; }
+  /// Whether some view of the storage depends on its exact strides.
+  bool isRestrided(int value) const { return facts_[storage(value)].restrided; }
+
+  /// Puts `node` before node `n`, and after what has been put there already.
+  void insert(int n, Node node) { before_[n].push_back(std::move(node)); }
+  /// Inserts a call, in the same part as node `n`, and returns its first result.
+  int emit(int n, std::string_view name, std::vector<Argument> args, std::vector<int> results);
+  int emitView(int n, int value, const Shape& sizes, int result = kNone);
+  int emitCast(int n, int value, at::ScalarType dtype, int result = kNone);
+  /// A matrix's transpose, which is the original if it was a transpose itself.
+  int emitTranspose(int n, int value);
+  void erase(int n) { erased_[n] = true; }
+  bool isErased(int n) const { return erased_[n]; }
+  void replace(int value, int by) { replaced_[value] = by; }
+  bool isReplaced(int value) const { return replaced_.contains(value); }
+  void commit();
+
+ private:
+  struct Facts {
+    int producer = kNone, storage = kNone, lastWrite = kNone;
+    bool returned = false, escapes = false, restrided = false;
+    std::vector<int> users;
+  };
+
+  Graph& graph_;
+  std::vector<Facts> facts_;
+  int forwardEnd_ = 0;
+  std::vector<std::vector<Node>> before_;
+  std::vector<bool> erased_;
+  std::unordered_map<int, int> replaced_;
+};
+
+/// Whether the argument is the number `number`.
+bool isNumber(const IValue& argument, double number);
+
+/// Drops what nothing needs. Collectives go only if asked for, since other ranks may need them.
+void removeDead(Graph& graph, bool collectivesToo = false);
+
+}  // namespace shardwright::passes

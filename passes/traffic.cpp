@@ -1,0 +1,91 @@
+// The passes that send less: no collective twice, and no sum of which only a part is used.
+#include "passes/collectives.h"
+#include "passes/passes.h"
+#include "passes/rewrite.h"
+
+namespace shardwright::passes {
+namespace {
+
+// Equal for two calls that give the same results. `same` maps each value to the first one like it.
+std::string callKey(const Node& node, const std::vector<int>& same) {
+  std::ostringstream key;
+  key << node.op.operator_name() << node.backward;
+  for (const Argument& arg : node.args) {
+    key << '|' << arg.constant;
+    for (const int value : arg.values) key << '%' << (value == kNone ? kNone : same[value]);
+  }
+  return key.str();
+}
+
+// The dim along which `slice` takes this rank's chunk, if it does.
+std::optional<int64_t> chunkedDim(const Node& slice, const Type& whole, const Axis& axis) {
+  if (!slice.is("aten::slice.Tensor") || slice.constant(4).toInt() != 1) return std::nullopt;
+  const int64_t dim = c10::maybe_wrap_dim(slice.constant(1).toInt(), whole.dims()), size = whole.sizes[dim];
+  const auto edge = [&](size_t k, int64_t otherwise) {
+    const int64_t index = slice.constant(k).toOptional<int64_t>().value_or(otherwise);
+    return std::clamp<int64_t>(index < 0 ? index + size : index, 0, size);
+  };
+  const IndexSet taken(Range{edge(2, 0), edge(3, size)});
+  return taken == Split::chunk(size, axis.size).owned(axis.coordinate) ? std::optional(dim) : std::nullopt;
+}
+
+}  // namespace
+
+void dropRepeats(Graph& whole) {
+  Rewrite graph(whole);
+  std::vector<int> same(whole.types.size());
+  for (size_t value = 0; value < same.size(); ++value) same[value] = static_cast<int>(value);
+  std::unordered_map<std::string, int> seen;
+  for (int n = 0; n < graph.size(); ++n) {
+    const Node& node = graph[n];
+    const int result = node.result();
+    if (!(node.isCollective() || node.isView() || node.isCast()) || node.results.size() != 1 ||
+        result == kNone || node.operand(0) == kNone || node.starts)
+      continue;
+    if (graph.lastWrite(node.operand(0)) > n || graph.lastWrite(result) > n) continue;
+    if (node.isCollective() && graph.escapes(result)) continue;
+    const auto [first, fresh] = seen.try_emplace(callKey(node, same), n);
+    if (fresh) continue;
+    same[result] = graph[first->second].result();
+    if (!node.isCollective()) continue;
+    graph[first->second].history = c10::get_hash(graph[first->second].history, node.history);
+    graph.replace(result, same[result]);
+    graph.erase(n);
+  }
+  graph.commit();
+  removeDead(whole, true);
+}
+
+void scatterSums(Graph& whole) {
+  Rewrite graph(whole);
+  for (int n = 0; n < graph.size(); ++n) {
+    const Node& sum = graph[n];
+    if (!sum.is("shardwright::all_reduce") || sum.starts || sum.result() == kNone) continue;
+    int value = sum.result();
+    while (graph.isUsedOnce(value) && graph[graph.users(value)[0]].isReshape())
+      value = graph[graph.users(value)[0]].result();
+    if (!graph.isUsedOnce(value) || graph.isRestrided(value)) continue;
+    const int slice = graph.users(value)[0], part = graph[slice].result();
+    const Type type = graph.type(value), before = graph.type(sum.operand(0));
+    const auto dim =
+        chunkedDim(graph[slice], type, axisOf(sum.constant(1).toStringRef(), sum.constant(2).toStringRef()));
+    if (!dim || (type.sizes != before.sizes && !before.isContiguous())) continue;
+    // An output's strides have been promised to the caller.
+    if (graph.escapes(part) && !graph.type(part).isContiguous()) continue;
+
+    const int addend = graph.emitView(n, sum.operand(0), type.sizes);
+    Node scatter = makeNode("shardwright::reduce_scatter",
+                            {Argument::of(addend), sum.args[1], sum.args[2], Argument::fixed(*dim),
+                             Argument::fixed(Shape()), sum.args[3]},
+                            {part});
+    scatter.backward = sum.backward;
+    scatter.history = c10::get_hash(sum.history, *dim, type.sizes);
+    whole.types[part] = Type::dense(type.dtype, graph.type(part).sizes);
+    graph.insert(n, std::move(scatter));
+    for (int gone = slice; gone != n; gone = graph.producer(graph[gone].operand(0))) graph.erase(gone);
+    graph.erase(n);
+  }
+  graph.commit();
+}
+
+}  // namespace shardwright::passes

@@ -1,0 +1,199 @@
+"""TorchScript: as a front end, with hand-written collectives, and as the format of a saved rank."""
+
+import copy
+import os
+import socket
+import subprocess
+import zipfile
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from compiled import MLP, MLP_PLAN, forward_part, same_step
+from support import assert_same
+from torch import nn
+from torch.jit._script import script as jit_script
+from torch.jit._serialization import load as jit_load
+from torch.jit._trace import trace as jit_trace
+
+import shardwright as sw
+from shardwright._library import installed_file
+
+
+def batch(mesh):
+    return torch.randn(4, 6, device=mesh.device_type)
+
+
+def network(mesh):
+    layers = nn.Linear(6, 8), nn.BatchNorm1d(8), nn.GELU(), nn.Dropout(0.2), nn.Linear(8, 6)
+    return nn.Sequential(*layers).to(mesh.device_type)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_script_module_runs_on_sharded_parameters_and_compiles(mesh, traced):
+    reference = network(mesh)
+    model = copy.deepcopy(reference)
+    script = jit_trace(model, batch(mesh), check_trace=False) if traced else jit_script(model)
+    script.load_state_dict(reference.state_dict())
+    sw.parallelize(script, mesh, {"0.*": "S0", "4.weight": "S1"})
+    compiled = sw.compile(script, fullgraph=True)
+    # TorchScript optimises a graph after its first calls.
+    for candidate in [script] * 4 + [compiled] * 2:
+        same_step(reference, candidate, batch(mesh))
+    assert len(sw.graphs(compiled)) == 1 and "float32[4,6] varies" in forward_part(compiled)
+    if not traced:
+        same_step(reference.eval(), compiled.eval(), batch(mesh))
+
+
+def test_the_operators_work_in_scripted_code(mesh):
+    def rows(x: torch.Tensor, mesh: str):
+        split = torch.ops.shardwright.reshard(torch.ops.shardwright.shard(x, mesh, "S1") * 2, "S0")
+        return torch.ops.shardwright.placements(split), torch.ops.shardwright.local(split)
+
+    x = batch(mesh)
+    placements, piece = jit_script(rows)(x, sw.mesh_name(mesh))
+    assert placements == "S0"
+    assert_same(piece, 2 * x.chunk(2)[dist.get_rank()])
+
+
+class Branching(nn.Linear):
+    def forward(self, x):
+        y = F.linear(x, self.weight, self.bias)
+        return y.sin() if bool(y.sum() > 0) else y.cos()
+
+
+class Counting(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return F.linear(x, self.weight, self.bias) * self.calls
+
+
+@pytest.mark.parametrize(("kind", "cause"), [("Branching", "on the host"), ("Counting", "assigns")])
+def test_scripted_state_and_branches_are_never_frozen(mesh, kind, cause):
+    reference = globals()[kind](6, 4).to(mesh.device_type)
+    script = sw.parallelize(jit_script(copy.deepcopy(reference)), mesh, {"weight": "S0"})
+    compiled, x = sw.compile(script), 100 * batch(mesh)
+    with pytest.warns(UserWarning, match=cause):
+        for sign in (1, -1, 1):
+            same_step(reference, compiled, sign * x)
+    with pytest.raises(RuntimeError, match=cause):
+        sw.compile(script, fullgraph=True)(x)
+
+
+class Megatron(nn.Module):
+    """One rank's own code. The last two sums must stay as they are."""
+
+    def __init__(self, mesh):
+        super().__init__()
+        self.mesh, self.group = sw.mesh_name(mesh), str(mesh.get_group().group_name)
+        self.bias, self.table = nn.Parameter(torch.randn(6)), nn.Parameter(torch.randn(2, 6))
+        torch.manual_seed(dist.get_rank())
+        self.weight = nn.Parameter(torch.randn(6, 6) / 4)
+
+    def forward(self, x, rounds: int, scatter: bool):
+        for _ in range(rounds):
+            product = F.linear(torch.ops.shardwright.sum_gradient(x, self.mesh, "tp"), self.weight)
+            x = (torch.ops.shardwright.all_reduce(product, self.mesh, "tp") + self.bias).tanh()
+        if scatter:
+            x = self.bias + torch.ops.shardwright.reduce_scatter(x @ self.weight.t(), self.mesh, "tp", 0)
+        else:
+            x = torch.ops.shardwright.all_reduce(x[:2] @ self.weight, self.mesh, "tp").view(1, 2, 6)
+            x += self.bias.to(x.dtype)
+        shared = torch.ops.shardwright.all_reduce(F.linear(x, self.weight), self.mesh, "tp")
+        x = (shared + self.bias) * shared
+        return torch.ops.shardwright.all_reduce(F.linear(x, self.weight), self.mesh, "tp") + self.table
+
+    @torch.jit.export
+    def functional(self, x):
+        pending = torch.ops._c10d_functional.all_reduce(F.linear(x, self.weight), "sum", self.group)
+        return torch.ops._c10d_functional.wait_tensor(pending) + self.bias
+
+
+class Functional(Megatron):
+    def forward(self, x):
+        return self.functional(x)
+
+
+def test_hand_written_collectives_are_promoted_in_loops_and_branches(mesh):
+    x = batch(mesh)
+    reference = Megatron(mesh).to(mesh.device_type)
+    script = jit_script(copy.deepcopy(reference))
+    compiled = sw.compile(script)
+    text = sw.graphs(compiled)[0]
+    assert (text.count("shardwright::fused_linear"), text.count("aten::add")) == (3, 2), text
+    assert "fused_linear" not in str(script.graph) + sw.graphs(sw.compile(script, promote_linear=False))[0]
+    assert all(p is q for p, q in zip(compiled.parameters(), script.parameters(), strict=True))
+    for rounds, scatter in [(0, True), (3, False), (2, True), (1, False)]:
+        same_step(reference, compiled, x, rounds, scatter)
+
+
+def test_pytorchs_functional_collectives_are_promoted_too(mesh):
+    x = batch(mesh)
+    reference = Functional(mesh).to(mesh.device_type)
+    compiled = sw.compile(jit_script(copy.deepcopy(reference)))
+    assert "aten::add" not in sw.graphs(compiled)[0]
+    with torch.no_grad():
+        same_step(reference, compiled, x)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@pytest.mark.cpu_only
+def test_a_saved_rank_runs_in_cpp_and_refuses_another_rank_or_mesh(mesh, tmp_path):
+    rank, x = dist.get_rank(), batch(mesh)
+    reference = nn.Sequential(MLP(), nn.LayerNorm(6), MLP()).eval()
+    model = sw.parallelize(copy.deepcopy(reference), mesh, {f"*.{glob}": p for glob, p in MLP_PLAN.items()})
+    sw.save_rank(model, tmp_path / f"model{rank}.pt", batch(mesh))
+    torch.save([x], tmp_path / f"in{rank}.pt")
+    dist.barrier()
+
+    loaded = jit_load(tmp_path / f"model{rank}.pt")
+    assert_same(loaded([x])[0], reference(x))
+    with pytest.raises(RuntimeError, match=r"must be float32\[4,6\]"):
+        loaded([x[:2]])
+    with pytest.raises((RuntimeError, ValueError), match="Give each rank its own file"):
+        jit_load(tmp_path / f"model{1 - rank}.pt")
+
+    def run(mesh_text):
+        port = [free_port()]
+        dist.broadcast_object_list(port)
+        job = {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port[0])}
+        job["LD_LIBRARY_PATH"] = os.pathsep.join(
+            [f"{torch.__path__[0]}/lib", os.path.dirname(sw.library_path())]
+        )
+        files = [tmp_path / f"{name}{rank}.pt" for name in ("model", "in", "out")]
+        command = [installed_file("shardwright-run-rank"), mesh_text, *files]
+        return subprocess.run(command, env=os.environ | job, capture_output=True, text=True, timeout=120)
+
+    done = run("tp=2")
+    assert done.returncode == 0, done.stderr
+    assert_same(torch.load(tmp_path / f"out{rank}.pt")[0], reference(x))
+    done = run("dp=2")
+    assert done.returncode == 1 and "saved for the mesh tp=2" in done.stderr, done.stderr
+
+
+def test_a_saved_rank_has_a_version(tmp_path):
+    model, x = MLP().eval(), torch.randn(2, 6)
+    sw.save_rank(model, tmp_path / "new.pt", x=x)
+    assert_same(jit_load(tmp_path / "new.pt")([x])[0], model(x))
+    with (
+        zipfile.ZipFile(tmp_path / "new.pt") as source,
+        zipfile.ZipFile(tmp_path / "later.pt", "w") as target,
+    ):
+        for name in source.namelist():
+            data = source.read(name)
+            # The state is a tuple that starts with the version, as a one-byte integer, and the mesh's name.
+            target.writestr(
+                name, data.replace(b"(K\x01X", b"(K\x02X", 1) if name.endswith("/data.pkl") else data
+            )
+    with pytest.raises((RuntimeError, ValueError), match="saved in format 2"):
+        jit_load(tmp_path / "later.pt")
