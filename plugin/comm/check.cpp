@@ -3,6 +3,7 @@
 #include <c10/util/StringUtil.h>
 #include <torch/csrc/jit/frontend/tracer.h>
 
+#include <cmath>
 #include <map>
 #include <mutex>
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
@@ -35,7 +36,7 @@ std::string setting(const char* name) {
 }
 
 double validTimeout(double seconds, std::string_view name) {
-  if (!(seconds > 0 && seconds <= kMaxTimeout))
+  if (std::isnan(seconds) || seconds <= 0 || seconds > kMaxTimeout)
     refuse(name, " must be a number of seconds above 0 and up to ", kMaxTimeout, ". Set it to 60, say.");
   return seconds;
 }

@@ -65,7 +65,8 @@ std::string ruled(const std::vector<std::vector<std::string>>& cells) {
     const bool heading = &row == cells.data();
     for (size_t c = 1; c < row.size(); ++c)
       line += text(heading ? "   " : " | ", row[c], std::string(widths[c] - row[c].size(), ' '));
-    line = heading ? line.substr(0, line.find_last_not_of(' ') + 1) : line + " |";
+    if (!heading) line += " |";
+    line.erase(line.find_last_not_of(' ') + 1);
     result += text(line, line.empty() ? "" : "\n", rule, "+\n");
   }
   return result;

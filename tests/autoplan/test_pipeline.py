@@ -36,6 +36,29 @@ def test_two_stages(mesh, schedule, tied):
     assert (model.head.weight is model.embed.weight) == tied
 
 
+def test_a_checkpoint_moves_between_stages_and_other_plans(mesh, tmp_path):
+    mesh, reference, batch = mesh_of(mesh.device_type, pp=2), Transformer(), tokens()
+    plan = sw.plan(reference, mesh, batch, micro_batches=2)
+    states = []
+    for layout in (plan, {"*.up.weight": "S0"}, restaged(plan, [0, 1, 1, 1])):
+        model = sw.parallelize(Transformer(), mesh, layout)
+        states.append({"model": model, "optimizer": torch.optim.AdamW(model.parameters(), 0.01)})
+
+    def train(state):
+        state["optimizer"].zero_grad()
+        loss = sw.step(state["model"], *(tensor.to(mesh.device_type) for tensor in batch))
+        state["optimizer"].step()
+        return loss
+
+    train(states[0])
+    sw.save(states[0], tmp_path)
+    expected = [train(states[0]) for _ in range(2)]
+    for state in states[1:]:
+        sw.load(state, tmp_path)
+        for loss in expected:
+            assert_same(train(state), loss, tolerance=1e-5)
+
+
 def test_interleaved_stages(mesh):
     mesh, model, batch = mesh_of(mesh.device_type, pp=2), Transformer(tied=False), tokens()
     plan = restaged(sw.plan(model, mesh, batch, micro_batches=4), range(4), schedule="interleaved")
