@@ -26,7 +26,10 @@ void cast(Rule& r) {
   r.standsForOperand = true;
   const at::ScalarType from = r.call().tensor(0).scalar_type();
   const at::ScalarType to = r.call().given("dtype") ? r.call()["dtype"].toScalarType() : from;
-  if (from == to || (!c10::isFloat8Type(from) && !c10::isFloat8Type(to) && widens(from, to))) r.linear(0);
+  // In forward the sum is needed soon, and travels in fewer bytes before the cast. A gradient's must stay
+  // pending.
+  if (from == to || (inBackward() && !c10::isFloat8Type(from) && !c10::isFloat8Type(to) && widens(from, to)))
+    r.linear(0);
 }
 
 std::optional<Stack> copy(const Call& call) {

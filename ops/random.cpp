@@ -1,5 +1,7 @@
 // Random numbers belong to the global tensor: every rank draws the whole, as one device would, and keeps its
 // piece.
+#include <ATen/ops/_assert_async.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_strided.h>
 #include "ops/support.h"
 
@@ -52,7 +54,23 @@ Stack draw(const Call& call, bool readsFirst) {
   return results;
 }
 
+// As on one device, the winners of a race in which each class has an exponential clock.
+std::optional<Stack> race(const Call& call) {
+  const Tensor self = call.tensor(0);
+  const int64_t count = call.integer("num_samples");
+  if (self.dim() < 1 || self.dim() > 2 || !self.is_floating_point() || self.numel() == 0 || count < 1 ||
+      count > self.size(-1) || (count > 1 && call.flag("replacement")))
+    return std::nullopt;
+  const Tensor valid = self.isfinite().logical_and_(self.ge(0)).all(-1).logical_and(self.gt(0).any(-1)).all();
+  at::_assert_async(gathered(valid),
+                    "probability tensor contains either `inf`, `nan` or element < 0, or sums to 0");
+  const Tensor times =
+      self.div(at::empty_like(self).exponential_(1, call["generator"].toOptional<at::Generator>()));
+  return Stack{count == 1 ? times.argmax(-1, true) : std::get<1>(times.topk(count))};
+}
+
 SHARDWRIGHT_RULES(random) {
+  kernel({"multinomial"}, race);
   kernel(
       {"bernoulli_", "bernoulli.p", "bernoulli.Tensor", "normal_", "normal_functional", "uniform", "random",
        "exponential", "cauchy", "log_normal", "geometric", "rand_like", "randn_like", "randint_like"},

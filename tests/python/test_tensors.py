@@ -313,3 +313,20 @@ def test_a_write_to_the_given_piece_is_noticed(mesh):
     assert (sw.reshard(x, "R").sum().item(), row.sum().item()) == (24, 6)
     with pytest.raises(ValueError, match="read-only"):
         x.cpu().numpy()[0] = 1
+
+
+@pytest.mark.parametrize("placements", ["S0", "S1"])
+def test_sampling_is_one_devices_without_a_gather(mesh, placements):
+    strict()
+    check(
+        lambda x: [x.softmax(1).multinomial(n) for n in (1, 3)], mesh, (randn(5, 30), placements), grad=False
+    )
+    with pytest.raises(RuntimeError, match="element < 0"):
+        sw.shard(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), mesh, placements).multinomial(1)
+
+
+def test_a_half_precision_sum_travels_before_it_is_widened(mesh):
+    pending = sw.shard(on(mesh, 64).bfloat16(), mesh, "P")
+    with sw.traffic() as log:
+        pending.float().tanh()
+    assert log.bytes == 128
