@@ -20,6 +20,7 @@ Split partsFrom(at::IntArrayRef runs, int64_t size, int ranks) {
   if (std::ranges::min(runs) < 0 || std::ranges::max(runs) == 0)
     refuse("runs=", runs, " cuts nothing. Give each rank's length in turn, none below 0.");
   std::vector<Run> pattern;
+  pattern.reserve(runs.size());
   for (size_t k = 0; k < runs.size(); ++k) pattern.push_back({runs[k], static_cast<int>(k % ranks)});
   return {size, pattern};
 }

@@ -27,7 +27,7 @@ bool isConstant(const jit::Value* value, const c10::IValue& wanted) {
 bool hasOneReader(const jit::Value* value) {
   return std::ranges::count_if(value->uses(), [](const jit::Use& use) {
            return !isKind(use.user, {"prim::dtype", "prim::device", "aten::size", "aten::dim"}) &&
-                  !(use.offset == 1 && isKind(use.user, {"aten::type_as", "aten::to"}));
+                  (use.offset != 1 || !isKind(use.user, {"aten::type_as", "aten::to"}));
          }) == 1;
 }
 

@@ -55,7 +55,7 @@ def _compiled(run: Callable[..., Any], pieces: list[Tensor]) -> Callable[[list[T
     module = make_fx(run, tracing_mode="fake", _allow_non_fake_inputs=True)(*apart)
     count = _chain_collectives(module)
     # Inductor's own generator would not draw what one device draws.
-    compiled: Any = _inductor.compile(module, apart, {"fallback_random": True})
+    compiled: Any = _inductor.compile(module, [*apart], {"fallback_random": True})
     return lambda tensors: list(compiled(*tensors))[:count]
 
 
@@ -86,7 +86,7 @@ def _chain_collectives(module: torch.fx.GraphModule) -> int:
             node.update_arg(0, [first, *node.args[0][1:]] if many else first)
         with graph.inserting_after(node):
             latest = graph.call_function(operator.getitem, (node, 0)) if many else node
-    output = graph.output_node()
+    output: Any = graph.output_node()
     results = list(output.args[0])
     output.args = ((*results, *([] if latest is None else [latest])),)
     module.recompile()

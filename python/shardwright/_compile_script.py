@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.jit._fuser import optimized_execution
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ._compile_step import Compilation, StraightLine
@@ -50,7 +51,7 @@ class ScriptFrontEnd:
 
     def study(self, module: Any) -> str:
         graph = module.inlined_graph
-        owners = {next(graph.inputs()).unique(): ((), module._c)}
+        owners: dict[int, tuple[tuple[str, ...], Any]] = {next(graph.inputs()).unique(): ((), module._c)}
         found = {}
         for node in _nodes(graph):
             if node.kind() in EFFECTS:
@@ -87,7 +88,7 @@ class ScriptFrontEnd:
         try:
             for (owner, name), value in zip(self.attributes, values, strict=False):
                 owner.setattr(name, value)
-            with torch.jit.optimized_execution(False):
+            with optimized_execution(False):
                 return self.forward(*args, **kwargs)
         finally:
             for (owner, name), value in zip(self.attributes, own, strict=True):
