@@ -7,8 +7,6 @@
 namespace shardwright::automatic {
 namespace {
 
-constexpr double kBucketBytes = 25 << 20;
-
 // The caches are keyed by 64 bits of hash alone. A collision would cost a wrong price, never a wrong result.
 struct Digest {
   uint64_t value = 0x243F6A8885A308D3U;
@@ -277,6 +275,7 @@ void Simulator::conform(const Event& event) {
   // From here on the gradient belongs to the parameter, whether autograd copies it or takes it over.
   grow(segment.backward, bytes - std::exchange(states_[facts.root].bytes, 0));
   segment.gradientGrowth += bytes;
+  if (wanted->hasPending()) segment.pendingGradients += bytes;
   for (int a = 0; a < mesh_.rank(); ++a) {
     if (!(*wanted)[a].isPending()) continue;
     const double bucket = std::max(bytes, kBucketBytes);

@@ -55,7 +55,7 @@ class StagePricer {
     StageCost result{.recomputed = recomputed};
     Prediction& memory = result.memory;
     Pass micro, once = cost_.shared.once;
-    double level = 0, peak = 0, largest = cost_.shared.largest, backwardSeconds = 0;
+    double level = 0, peak = 0, largest = cost_.shared.largest, backwardSeconds = 0, bucket = 0;
     memory.parameters = cost_.shared.parameters;
     memory.gradients = cost_.shared.gradients;
     const auto run = [&](const Pass& pass, double growth) {
@@ -84,6 +84,11 @@ class StagePricer {
       if (own.isBlock && --blocks < recomputed) run(own.forward, own.forward.growth - own.outputBytes);
       run(own.backward, own.backward.growth - (accumulates ? own.gradientGrowth : 0));
       backwardSeconds += own.backward.seconds;
+      // A bucket's buffer is made while its members still have their own.
+      bucket += own.pendingGradients;
+      if (bucket < kBucketBytes && s > begin) continue;
+      peak = std::max(peak, level + std::min(bucket, kBucketBytes + largest));
+      bucket = std::fmod(bucket, kBucketBytes);
     }
 
     const bool allAtOnce = setting_.stages > 1 && setting_.schedule == planner::Schedule::kGPipe;

@@ -8,6 +8,9 @@
 
 namespace shardwright::automatic {
 
+/// Pending gradients are summed in buckets of this size.
+constexpr double kBucketBytes = 25 << 20;
+
 /// The forward or backward pass of one segment on one micro-batch.
 struct Pass {
   double seconds = 0;
@@ -23,8 +26,8 @@ struct SegmentCost {
   /// Once in a step: summing gradients and gathering kept parameters; and the optimizer's update.
   Pass once;
   double outputBytes = 0;
-  /// The gradients that its backward pass leaves.
-  double gradientGrowth = 0;
+  /// The gradients that its backward pass leaves, and those of them that are yet to be summed.
+  double gradientGrowth = 0, pendingGradients = 0;
   /// Of the parameters that it keeps. `largest` is one piece, which sizes the optimizer's temporaries.
   double parameters = 0, gradients = 0, largest = 0;
   bool isBlock = false, canCut = false;
