@@ -17,9 +17,11 @@ ModelPlan parsed(const std::string& text) { return modelPlanFromJson(Json::parse
 void matchPlan(const std::string& text, const std::vector<std::string>& axisNames, const Shape& axisSizes,
                const std::vector<std::string>& names, const std::vector<Shape>& shapes) {
   std::vector<ModelPlan::Axis> mesh;
+  mesh.reserve(axisNames.size());
   for (size_t a = 0; a < axisNames.size(); ++a)
     mesh.push_back({axisNames[a], static_cast<int>(axisSizes.at(a))});
   std::vector<ModelPlan::Entry> parameters;
+  parameters.reserve(names.size());
   for (size_t p = 0; p < names.size(); ++p) parameters.push_back({names[p], shapes.at(p)});
   requireMatch(parsed(text), mesh, parameters);
 }

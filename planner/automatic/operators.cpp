@@ -45,11 +45,9 @@ class Foresight {
       asView(whole);
       return outcome_;
     }
-    if (whole || entry == nullptr) {
-      onWholes();
-    } else if (entry->steps.empty()) {
+    if (!whole && entry != nullptr && entry->steps.empty()) {
       byKernel();
-    } else if (!byRule()) {
+    } else if (whole || !byRule()) {
       onWholes();
     }
     outcome_.price += machine_.compute(signature_, outcome_.operands, outcome_.results);
@@ -163,10 +161,23 @@ class Foresight {
     std::ranges::for_each(outcome_.results, send);
   }
 
+  // Every element stays with its owner, which is how a fused projection's gradient gets its groups back.
+  void concatenate(int axis) {
+    LayoutPtr& result = outcome_.results[0];
+    const int dim = (*result)[axis].dim;
+    std::vector<Split> splits;
+    for (const LayoutPtr& part : outcome_.operands) {
+      if (dim < 0 || part->dims() != result->dims()) continue;
+      const Placement& own = (*part)[axis];
+      splits.push_back(own.dim == dim ? own.split : Split::chunk(part->shape()[dim], mesh_.axes[axis].size));
+    }
+    if (dim >= 0) result = result->with(axis, Placement::along(dim, Split::concatenate(splits)));
+  }
+
   // What the hook of a rule does when the axis splits a window, or a dim that statistics span.
   void exchange(int axis, bool loose) {
     if (isAttention(signature_)) return exchangeForAttention(axis);
-    if (signature_.name == "cat") return;
+    if (signature_.name == "cat") return concatenate(axis);
     const auto largest = static_cast<size_t>(
         std::ranges::max_element(facts_, {}, [](const auto& f) { return f.layout->numel(); }) -
         facts_.begin());

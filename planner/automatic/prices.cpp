@@ -20,7 +20,7 @@ constexpr double kUpdatePasses = 18, kUpdateKernels = 8;
 double hostWeight(const std::string& name) {
   static const std::map<std::string, double> weights{{"gelu", 2},
                                                      {"gelu_backward", 2},
-                                                     {"tanh", 3},
+                                                     {"tanh", 5},
                                                      {"silu", 1.5},
                                                      {"exp", 1.5},
                                                      {"_softmax", 2},
@@ -29,10 +29,11 @@ double hostWeight(const std::string& name) {
                                                      {"bernoulli_", 20},
                                                      {"native_layer_norm", 1.5},
                                                      {"native_layer_norm_backward", 2},
-                                                     {"native_batch_norm", 3},
+                                                     {"native_batch_norm", 4},
+                                                     {"_log_softmax_backward_data", 4},
                                                      {"native_batch_norm_backward", 2},
                                                      {"native_group_norm", 2},
-                                                     {"max_pool2d_with_indices", 8}};
+                                                     {"max_pool2d_with_indices", 15}};
   const auto found = weights.find(name);
   return found == weights.end() ? 1 : found->second;
 }

@@ -182,6 +182,7 @@ class Searcher {
 
   Scored enumerate() {
     std::vector<std::vector<Decision>> decisions;
+    decisions.reserve(structure_.families.size());
     for (size_t f = 0; f < structure_.families.size(); ++f) decisions.push_back(allDecisions(f));
     Scored best;
     for (const std::vector<LayoutPtr>& inputs : inputs_) {
@@ -261,8 +262,8 @@ class Searcher {
   // The penalty rises until the plan fits, so that memory is saved first where that costs the least time.
   void descend(Scored& now, double penalty, int64_t stopAt) {
     constexpr int kRises = 6;
-    for (int rise = 0; rise < kRises && std::isfinite(penalty); ++rise, penalty *= 4) {
-      sweep(now, penalty, stopAt);
+    for (int rise = 0; rise < kRises && std::isfinite(penalty); ++rise) {
+      sweep(now, std::ldexp(penalty, 2 * rise), stopAt);
       if (now.excess == 0) break;
     }
     while (sweep(now, INFINITY, stopAt)) {

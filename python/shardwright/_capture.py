@@ -26,7 +26,7 @@ NEEDS_VALUES = (
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, capture: Any, fake: fake_tensor.FakeTensorMode | None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
         self.capture, self.fake = capture, fake
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

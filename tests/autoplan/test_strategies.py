@@ -108,7 +108,7 @@ def test_a_second_plan_replaces_the_first(mesh):
 
 
 def peak_bytes(mesh, shape, options):
-    """The most bytes that tensors take during a third step, and the plan's prediction of that."""
+    """The most bytes that any rank's tensors take in a third step, and the plan's prediction of that."""
     gc.collect()
     start, _ = torch.ops.shardwright.cpu_tensor_bytes()
     model, batch = Transformer(width=shape["width"], depth=4, tied=False), tokens(*shape["batch"])
@@ -119,8 +119,10 @@ def peak_bytes(mesh, shape, options):
         sw.step(model, *batch)
         optimizer.step()
         optimizer.zero_grad()
-    peak = torch.ops.shardwright.cpu_tensor_bytes()[1] - start
-    assert plan.predicted.peak_bytes == pytest.approx(peak, rel=0.2), options
+    peak = torch.tensor(torch.ops.shardwright.cpu_tensor_bytes()[1] - start)
+    torch.distributed.all_reduce(peak, torch.distributed.ReduceOp.MAX)
+    peak = peak.item()
+    assert plan.predicted.peak_bytes == pytest.approx(peak, rel=0.2), (options, plan.predicted, peak)
     return peak
 
 
