@@ -1,13 +1,14 @@
 """Looking into a model and its arguments, for planning and for running plans."""
 
 import contextlib
-import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from ._inputs import _parameters_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -21,7 +22,7 @@ def map_arguments(
 ) -> Arguments:
     """Passes each tensor through `change`, with its argument's name. Those in a container are numbered."""
     args, kwargs = arguments
-    parameters = inspect.signature(model.forward).parameters.values()
+    parameters = _parameters_of(model.forward)
     positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
     def changed(name: str, value: Any) -> Any:
