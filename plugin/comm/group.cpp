@@ -6,7 +6,6 @@
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
 #include "plugin/comm/check.h"
-#include "plugin/comm/in_flight.h"
 #include "plugin/comm/members.h"
 #include "plugin/comm/observer.h"
 #include "plugin/comm/traffic.h"
@@ -78,10 +77,9 @@ bool communicate(const Axis& axis, std::string_view kind, int64_t bytes,
   namingFailure(kind, axis, cause, [&] { work = start(*group); });
   if (!work) return true;
   // c10d keeps the buffers alive until the wait, and the wait orders the current stream after NCCL's.
-  auto wait = [work, axis, kind = std::string(kind), cause = std::string(cause)] {
+  Deferral::then([work, axis, kind = std::string(kind), cause = std::string(cause)] {
     namingFailure(kind, axis, cause, [&] { work->wait(); });
-  };
-  InFlight::isLaunching() ? InFlight::adopt(std::move(wait)) : Deferral::then(std::move(wait));
+  });
   return true;
 }
 
