@@ -1,7 +1,7 @@
 """Runs clang-tidy on all C++ sources of a build folder.
 
-Parsing PyTorch's headers takes most of the time, so the files of a folder that share their flags are checked as
-one translation unit.
+Parsing PyTorch's headers takes most of the time, so the files of a folder that share their flags are checked
+as one translation unit.
 """
 
 import collections
@@ -34,9 +34,8 @@ def units(build: Path) -> list[tuple[list[Path], str]]:
         for source in map(Path.resolve, sources(Path(entry["file"]))):
             if source not in seen:
                 seen.add(source)
-                groups[source.relative_to(ROOT).parts[0], entry["output"].split(".dir/")[0], flags].append(
-                    source
-                )
+                target = entry["output"].split(".dir/")[0]
+                groups[source.relative_to(ROOT).parts[0], target, flags].append(source)
     return sorted(((files, key[-1]) for key, files in groups.items()), key=lambda unit: -len(unit[0]))
 
 

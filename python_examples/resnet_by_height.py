@@ -52,9 +52,8 @@ def main() -> None:
     torch.testing.assert_close(logits, expected, atol=1e-3, rtol=1e-3)
     if dist.get_rank() == 0:
         print(f"{model.config.id2label[int(logits.argmax())]}: {logits.softmax(1).max():.1%}")
-        print(
-            f"logits within {(logits - expected).abs().max():.1e} of one device; received {log.bytes / 1e6:.1f} MB"
-        )
+        error = (logits - expected).abs().max()
+        print(f"logits within {error:.1e} of one device; received {log.bytes / 1e6:.1f} MB")
     dist.destroy_process_group()
 
 

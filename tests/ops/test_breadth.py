@@ -17,10 +17,12 @@ x.sort(1); x.topk(2); x.kthvalue(2); x.median(2); x.cummax(1); x.cumprod(2); x.a
 torch.var_mean(x, (1, 2)); x.std(1); x.norm(3, dim=1); x.argmin(2); x.nansum(1); (i > 0).all(1)
 torch.searchsorted(x.sort().values.detach(), x.detach()); torch.bucketize(i, p.sort().values)
 x.diagonal(1, 1, 2); x.diag_embed(); x.triu(1); x.rot90(1, (1, 2)); F.glu(x); x.renorm(2, 0, 1.0)
-torch.linalg.cholesky_ex(s)[0]; torch.linalg.inv_ex(s)[0]; torch.linalg.solve_ex(s, x)[0]; s.det(); s.slogdet()
+torch.linalg.cholesky_ex(s)[0]; torch.linalg.inv_ex(s)[0]; torch.linalg.solve_ex(s, x)[0]; s.det()
+s.slogdet()
 torch.linalg.qr(x); torch.linalg.svdvals(x); torch.linalg.eigvalsh(s); torch.linalg.lu(x); x.matrix_exp()
 torch.linalg.solve_triangular(s, x, upper=True); torch.linalg.cross(x[..., :3], s[..., 1:]); torch.cdist(x, s)
-torch.fft.fft(x); torch.fft.rfft2(x); torch.fft.irfft(x, dim=1); torch.view_as_complex(x[..., :2].contiguous())
+torch.fft.fft(x); torch.fft.rfft2(x); torch.fft.irfft(x, dim=1)
+torch.view_as_complex(x[..., :2].contiguous())
 x.baddbmm(x, s); F.bilinear(x[:, 0], x[:, 1], s.new_ones(3, 4, 4)); x.double().view(torch.int64)
 F.pixel_shuffle(x[..., None], 2); F.pixel_unshuffle(x[:, None], 2); F.channel_shuffle(x, 2)
 F.adaptive_max_pool1d(x, 3); F.unfold(x[:, None], 2); F.fold(x, 3, 2); F.instance_norm(x); F.rms_norm(x, (4,))
@@ -35,7 +37,8 @@ F.cross_entropy(x, i[:, 0], x.new_tensor([1, 2, 3, 4]), ignore_index=1, label_sm
 F.embedding_bag(p, x[:, 0], p.new_tensor([0, 1]), mode="max"); x.detach().histc(3, -1, 1)
 F.embedding_bag(p, x[:, 0], p.new_tensor([0, 1]), mode="sum", per_sample_weights=s[0, 0])
 F.multi_margin_loss(x[:, 0], i[:, 0, 0]); x.dist(s); x[0].trace(); torch._foreach_norm([x, s, x[:1]])
-x.index_fill(0, p[:2], 1); x[x > 0]; x.index_put((x > 0,), x.new_ones(())); x.tensor_split(i[0, 0].sort()[0].cpu())
+x.index_fill(0, p[:2], 1); x[x > 0]; x.index_put((x > 0,), x.new_ones(()))
+x.tensor_split(i[0, 0].sort()[0].cpu())
 """
 
 

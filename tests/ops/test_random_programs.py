@@ -95,7 +95,8 @@ def random_window(rng, dims):
     return "x = " + rng.choice(
         [
             *[f"F.conv{dims}d(x, new(8, {4 // groups}, *{kernel}), new(8), {options})"] * 2,
-            f"F.conv_transpose{dims}d(x, new(4, 2, *{kernel}), new({2 * groups}), output_padding={extra}, {options})",
+            f"F.conv_transpose{dims}d(x, new(4, 2, *{kernel}), new({2 * groups}), "
+            f"output_padding={extra}, {options})",
             f"F.max_pool{dims}d(x, {kernel}, {stride}, {half}, {dilation}, {ceil}, True)",
             f"F.avg_pool{dims}d(x, {kernel}, {stride}, {half}, {ceil}, {rng.random() < 0.5})",
             f"F.adaptive_avg_pool{dims}d(x, {each(1, 9)})",
