@@ -19,7 +19,7 @@ build: .venv/.ready
 
 test: build
 	ctest --test-dir build/main --verbose --parallel 2
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
 
 demo: build
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 -m shardwright.demo

@@ -55,9 +55,7 @@ def main() -> None:
         passed = list(
             pool.map(lambda k: check(build / "tidy" / f"unit{k}.cpp", *found[k]), range(len(found)))
         )
-    print(
-        f"clang-tidy: {sum(len(files) for files, _ in found)} files, {passed.count(False)} units with findings"
-    )
+    print(f"clang-tidy: {sum(len(files) for files, _ in found)} files, {passed.count(False)} units failed")
     sys.exit(0 if passed and all(passed) else 1)
 
 

@@ -93,6 +93,7 @@ Stack topOnPieces(const Local& local, const Line& line) {
     padded.narrow(dim, 0, own).copy_(mine);
     const Shares shares = shareAcross(local, {line.dim}, padded);
     std::vector<Tensor> parts;
+    parts.reserve(shares.counts.size());
     for (int64_t r = 0; r < std::ssize(shares.counts); ++r)
       parts.push_back(shares.values[r].narrow(dim, 0, std::min(k, shares.counts[r])));
     return at::cat(parts, dim);

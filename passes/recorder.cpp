@@ -175,8 +175,8 @@ void Recorder::fillIfBlank(const Tensor& tensor, bool overwritten) {
   if (const int blank = std::exchange(memory.blank, kNone);
       blank != kNone && !overwritten && tensor.is_cpu()) {
     // No operator has filled it, so it was filled through its pointer, as torch.tensor does.
-    const Type& type = graph_.types[memory.root];
-    const int constant = graph_.add(type);
+    const int constant = graph_.add(Type(graph_.types[memory.root]));
+    const Type& type = graph_.types[constant];
     graph_.constants.emplace_back(constant,
                                   tensor.as_strided(type.sizes, type.strides, memory.offset).clone());
     Node& node = graph_.nodes[blank];

@@ -8,8 +8,8 @@
 namespace shardwright::planner {
 namespace {
 
-constexpr std::string_view kFormat = "shardwright-plan";
-constexpr int kVersion = 1;
+constexpr std::string_view kPlanFormat = "shardwright-plan";
+constexpr int kPlanVersion = 1;
 
 Json withStrategy(Json json, const Strategy& s) {
   json.set("data", s.data).set("tensor", s.tensor).set("ulysses", s.ulysses).set("context", s.context);
@@ -30,7 +30,7 @@ Strategy readStrategy(const Json& json) {
 }
 
 Plan readOurs(const Json& json) {
-  json.requireFormat(kFormat, kVersion);
+  json.requireFormat(kPlanFormat, kPlanVersion);
   Plan plan{.ranks = json.at("ranks").count(kMostRanks),
             .frame = {json.at("batch").count(kMostBatch), json.at("micro_batches").count(kMostBatch),
                       json.at("stages").count(kMostLayers), json.at("interleave").count(kMostLayers),
@@ -150,8 +150,8 @@ Json planToJson(const Plan& plan) {
   for (const LayerRun& run : layerRuns(plan)) {
     layers.push(withStrategy(Json::object({{"count", run.count}}), run.strategy));
   }
-  return Json::object({{"format", kFormat},
-                       {"version", kVersion},
+  return Json::object({{"format", kPlanFormat},
+                       {"version", kPlanVersion},
                        {"ranks", plan.ranks},
                        {"batch", plan.frame.batch},
                        {"micro_batches", plan.frame.microBatches},

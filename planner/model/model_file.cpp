@@ -7,8 +7,8 @@
 namespace shardwright::planner {
 namespace {
 
-constexpr std::string_view kFormat = "shardwright-model";
-constexpr int kVersion = 1;
+constexpr std::string_view kModelFormat = "shardwright-model";
+constexpr int kModelVersion = 1;
 constexpr int kMostOperators = 4096;  // of one kind in a layer
 
 const std::vector<Json>& shortList(const Json& json, int most) {
@@ -99,8 +99,8 @@ Json modelToJson(const Model& model) {
   for (const LayerType& type : model.types) types.push(layerToJson(type));
   Json layers = Json::list();
   for (const int type : model.layers) layers.push(type);
-  return Json::object({{"format", kFormat},
-                       {"version", kVersion},
+  return Json::object({{"format", kModelFormat},
+                       {"version", kModelVersion},
                        {"name", model.name},
                        {"precision", kPrecisionNames[static_cast<int>(model.precision)]},
                        {"sequence", model.sequence},
@@ -112,7 +112,7 @@ Json modelToJson(const Model& model) {
 }
 
 Model modelFromJson(const Json& json) {
-  json.requireFormat(kFormat, kVersion);
+  json.requireFormat(kModelFormat, kModelVersion);
   Model model{.name = printable(json.at("name").text()),
               .precision = static_cast<Precision>(json.at("precision").word(kPrecisionNames)),
               .sequence = json.at("sequence").count(kMostWidth),

@@ -162,7 +162,7 @@ class BackwardPass {
   }
 
   void close(std::vector<std::shared_ptr<Bucket>>::iterator place) {
-    const std::shared_ptr<Bucket> bucket = *place;
+    const std::shared_ptr<Bucket> bucket = std::move(*place);
     open_.erase(place);
     if (bucket->isLast()) bucket->start();
   }

@@ -101,7 +101,7 @@ bool probe(const Invocation& invocation, Plan& plan) {
   bool fits = true;
   const auto learn = [&](const Tensor& probed) {
     const auto output = outputFor(plan, rule.result(plan.outputs.size()), probed, sizes);
-    fits &= output.has_value() && !(probed.defined() && probed.is_meta() && !isVirtual(*invocation.mesh));
+    fits &= output.has_value() && (!probed.defined() || !probed.is_meta() || isVirtual(*invocation.mesh));
     plan.outputs.push_back(output.value_or(Plan::Output{}));
   };
   for (IValue& value : *results) {

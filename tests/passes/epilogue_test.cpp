@@ -105,7 +105,7 @@ class Epilogue : public testing::Test {
 };
 
 TEST_F(Epilogue, AllThreeProductsMatchATenOnRandomShapesAndStrides) {
-  std::mt19937 random(7);
+  std::mt19937 random(7);  // NOLINT(bugprone-random-generator-seed)
   const auto size = [&] { return std::array<int64_t, 6>{1, 3, 8, 16, 129, 136}[random() % 6]; };
   const auto matrix = [&](int64_t rows, int64_t columns) {
     const unsigned form = random() % 3;
