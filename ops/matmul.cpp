@@ -9,8 +9,10 @@ namespace {
 
 // Each run of local groups multiplies its own rows; all other rows are zero.
 Tensor multiplyOwnGroups(const Call& call, const IndexSet& groups, at::ScalarType dtype) {
-  const Tensor rows = call.tensor(0), weights = call.tensor(1), ends = call.tensor("offs");
-  const bool perGroup = weights.dim() == 2;
+  const bool perGroup = call.tensor(1).dim() == 2;
+  // The kernel needs aligned strides, so the dim of tokens, which is cut anywhere, must be the outer one.
+  const Tensor rows = perGroup ? call.tensor(0).t().contiguous().t() : call.tensor(0).contiguous();
+  const Tensor weights = perGroup ? call.tensor(1).contiguous() : call.tensor(1), ends = call.tensor("offs");
   Shape shape{rows.size(0), weights.size(-1)};
   if (perGroup) shape.insert(shape.begin(), groups.size());
   Tensor result = at::zeros(shape, rows.options().dtype(dtype));
