@@ -7,12 +7,24 @@
 namespace shardwright {
 namespace {
 
+// The grouped kernel wants rows that start at multiples of 16 bytes, which an uneven piece need not have.
+Tensor withAlignedRows(const Tensor& matrices) {
+  const int64_t unit = 16 / matrices.element_size(), width = matrices.size(-1);
+  if (matrices.stride(-1) == 1 && matrices.stride(-2) % unit == 0 && matrices.stride(-2) >= width)
+    return matrices;
+  Shape padded = matrices.sizes().vec();
+  padded.back() = ceilDiv(width, unit) * unit;
+  return matrices.new_empty(padded).narrow(-1, 0, width).copy_(matrices);
+}
+
 // Each run of local groups multiplies its own rows; all other rows are zero.
 Tensor multiplyOwnGroups(const Call& call, const IndexSet& groups, at::ScalarType dtype) {
   const bool perGroup = call.tensor(1).dim() == 2;
-  // The kernel needs aligned strides, so the dim of tokens, which is cut anywhere, must be the outer one.
-  const Tensor rows = perGroup ? call.tensor(0).t().contiguous().t() : call.tensor(0).contiguous();
-  const Tensor weights = perGroup ? call.tensor(1).contiguous() : call.tensor(1), ends = call.tensor("offs");
+  // The dim of tokens is cut anywhere, so it must be the outer one.
+  const Tensor rows = perGroup ? withAlignedRows(call.tensor(0).t()).t() : withAlignedRows(call.tensor(0));
+  const Tensor given = call.tensor(1), ends = call.tensor("offs");
+  const Tensor weights =
+      !perGroup && given.stride(1) == 1 ? withAlignedRows(given.mT()).mT() : withAlignedRows(given);
   Shape shape{rows.size(0), weights.size(-1)};
   if (perGroup) shape.insert(shape.begin(), groups.size());
   Tensor result = at::zeros(shape, rows.options().dtype(dtype));
@@ -50,7 +62,9 @@ std::optional<Stack> groupedProduct(const Call& call) {
   for (int axis = 0; axis < mesh.rank(); ++axis) {
     const Placement &left = (*ofA)[axis], &right = (*ofB)[axis];
     const Placement hinted = hint && &hint->mesh() == &mesh ? (*hint)[axis] : Placement{};
-    if (right.dim == b.dim() - 1 && !right.stored) {
+    if (perGroup && hinted.dim == 0 && hinted.split.size() == ends.size(0)) {
+      groups[axis] = out[axis] = hinted;
+    } else if (right.dim == b.dim() - 1 && !right.stored) {
       toB[axis] = right;
       out[axis] = Placement::along(perGroup ? 2 : 1, right.split);
     } else if (!perGroup && right.isSplit() && !right.stored) {
@@ -60,8 +74,6 @@ std::optional<Stack> groupedProduct(const Call& call) {
     } else if (perGroup && left.dim == 0) {
       toA[axis] = left;
       out[axis] = Placement::along(1, left.split);
-    } else if (perGroup && hinted.dim == 0 && hinted.split.size() == ends.size(0)) {
-      groups[axis] = out[axis] = hinted;
     }
   }
   const Call local = call.with(0, obtain(a, Layout::make(mesh, ofA->shape(), toA)))
