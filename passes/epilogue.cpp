@@ -1,6 +1,6 @@
 // Moves activations, their gradients and bias gradients into the matrix products beside them.
 #include "passes/passes.h"
-#include "passes/rewrite.h"
+#include "passes/product.h"
 
 namespace shardwright::passes {
 namespace {
@@ -32,7 +32,7 @@ class EpilogueFuser {
  private:
   bool isSteady(int value) const { return value != kNone && graph_.lastWrite(value) == kNone; }
   bool isRows(int value, int64_t width) const {
-    const Type type = graph_.type(value);
+    const Type& type = graph_.type(value);
     return type.dims() > 0 && type.sizes.back() == width && type.isContiguous() &&
            at::isFloatingType(type.dtype);
   }
@@ -47,44 +47,25 @@ class EpilogueFuser {
     return !dims.empty() && std::ssize(dims) + 1 == graph_.type(node.operand(0)).dims();
   }
 
-  // Whether nothing else reads the value or what it was reshaped from.
-  bool isOnlyPath(int value) const {
-    for (const int base = graph_.beforeReshapes(value); value != base;
-         value = graph_[graph_.producer(value)].operand(0))
-      if (!graph_.isUsedOnce(value)) return false;
-    return graph_.isUsedOnce(value);
-  }
-
   // The node that made the matrix of which `value` is a reshape with the same rows, or kNone.
   int matrixMaker(int value) const {
     if (!isSteady(value)) return kNone;
     const int matrix = graph_.beforeReshapes(value), n = graph_.producer(matrix);
-    const Type type = graph_.type(matrix);
+    const Type& type = graph_.type(matrix);
     return n != kNone && !graph_.isErased(n) && type.dims() == 2 && isRows(value, type.sizes[1]) ? n : kNone;
   }
 
   void fuseActivation(int n, bool relu) {
     const int operand = graph_[n].operand(0), at = matrixMaker(operand);
-    if (at == kNone) return;
+    if (!isLinear(graph_, at)) return;
     const Node& product = graph_[at];
-    const Type type = graph_.type(product.result());
-    const bool alone = isOnlyPath(operand), promoted = product.is("shardwright::fused_linear");
-    const bool biased = product.is("aten::addmm") && isNumber(product.constant(3), 1) &&
-                        isNumber(product.constant(4), 1) &&
-                        graph_.type(product.operand(0)).sizes == Shape{type.sizes[1]};
-    if (promoted ? product.constant(3).toStringRef() != "none" : !biased && !product.is("aten::mm")) return;
+    const Type& type = graph_.type(product.result());
+    const bool alone = graph_.isOnlyPath(operand);
     if (relu && !alone) return;
 
-    std::vector<Argument> args = product.args;
-    if (!promoted) {
-      const size_t first = biased ? 1 : 0;
-      args = {product.args[first],
-              Argument::of(graph_.emitTranspose(at, product.operand(first + 1))),
-              biased ? product.args[0] : Argument{},
-              {}};
-    }
-    args[3] = Argument::fixed(relu ? "relu" : "gelu_tanh");
-    std::vector<int> results{graph_.add(type)};
+    Arguments args = linearOf(graph_, at, at).arguments();
+    args.push_back(Argument::fixed(relu ? "relu" : "gelu_tanh"));
+    Values results{graph_.add(type)};
     if (!alone) results.push_back(product.result());
     if (relu && trains_)
       results.push_back(masks_[graph_[n].result()] = graph_.add(Type::dense(at::kByte, {0})));
@@ -108,11 +89,11 @@ class EpilogueFuser {
 
   void fuseSlope(int n, const char* activation) {
     const int gradient = graph_[n].operand(0), saved = graph_[n].operand(1), at = matrixMaker(gradient);
-    if (at == kNone || !graph_[at].is("aten::mm") || !isOnlyPath(gradient) || !isSteady(saved) ||
+    if (at == kNone || !graph_[at].is("aten::mm") || !graph_.isOnlyPath(gradient) || !isSteady(saved) ||
         !graph_.type(saved).matches(graph_.type(gradient)) || !isSteady(graph_[at].operand(0)) ||
         !isSteady(graph_[at].operand(1)))
       return;
-    const Type type = graph_.type(graph_[at].result());
+    const Type& type = graph_.type(graph_[at].result());
     const auto mask = masks_.find(graph_.beforeReshapes(saved));
     const int rows = graph_.add(type), sums = graph_.add(Type::dense(type.dtype, {type.sizes[1]}));
     const int matrix = graph_.emitView(n, saved, type.sizes);
@@ -129,7 +110,7 @@ class EpilogueFuser {
     const int turned = graph_[n].operand(0), maker = turned == kNone ? kNone : graph_.producer(turned);
     if (maker == kNone || !graph_[maker].is("aten::t")) return;
     const int gradient = graph_[maker].operand(0);
-    const Type type = graph_.type(gradient);
+    const Type& type = graph_.type(gradient);
     const int sums = graph_.add(Type::dense(type.dtype, {type.sizes.back()}));
     if (!takeOverRowSum(n, gradient, sums)) return;
     graph_.emit(n, "shardwright::fused_linear_weight_gradient", {Argument::of(gradient), graph_[n].args[1]},

@@ -132,7 +132,7 @@ c10::OperatorHandle findOperator(std::string_view name) {
   return *op;
 }
 
-Node makeNode(std::string_view name, std::vector<Argument> args, std::vector<int> results) {
+Node makeNode(std::string_view name, Arguments args, Values results) {
   const c10::OperatorHandle op = findOperator(name);
   const auto& formals = op.schema().arguments();
   for (size_t k = args.size(); k < formals.size(); ++k) {

@@ -1,6 +1,8 @@
 // A straight-line graph of dispatcher calls: a forward part, and the backward part that belongs to it.
 #pragma once
 
+#include <deque>
+
 #include "plugin/layout/layout.h"
 #include "plugin/rules/call.h"
 
@@ -8,6 +10,9 @@ namespace shardwright::passes {
 
 /// Values are numbered. This number stands for an undefined tensor.
 constexpr int kNone = -1;
+/// Short lists lie inside their node. Passes then stream through a graph, which may be larger than the
+/// caches.
+using Values = c10::SmallVector<int, 2>;
 
 struct Type {
   at::ScalarType dtype = at::kFloat;
@@ -29,18 +34,20 @@ struct Argument {
 
   Kind kind = Kind::Constant;
   IValue constant;
-  std::vector<int> values;
+  Values values;
 
   static Argument of(int value) { return value == kNone ? Argument{} : Argument{Kind::Value, {}, {value}}; }
   static Argument fixed(IValue constant) { return {Kind::Constant, std::move(constant)}; }
   int value() const { return kind == Kind::Value ? values[0] : kNone; }
 };
 
+using Arguments = c10::SmallVector<Argument, 3>;
+
 struct Node {
   c10::OperatorHandle op;
-  std::vector<Argument> args;
+  Arguments args;
   /// One per tensor returned. An argument that is handed back keeps its number, and has kNone here.
-  std::vector<int> results;
+  Values results;
   bool backward = false;
   /// A collective that only starts here. A `wait` on its results must come before their first use.
   bool starts = false;
@@ -73,7 +80,8 @@ struct Node {
 };
 
 struct Graph {
-  std::vector<Type> types;
+  /// References stay valid as it grows.
+  std::deque<Type> types;
   std::vector<Node> nodes;
   std::vector<int> inputs, outputs;
   /// One per output and one per input, or kNone. Both are empty if there is no backward part.
@@ -88,7 +96,7 @@ struct Graph {
 
 c10::OperatorHandle findOperator(std::string_view name);
 /// Arguments that are left out take their defaults.
-Node makeNode(std::string_view name, std::vector<Argument> args, std::vector<int> results);
+Node makeNode(std::string_view name, Arguments args, Values results);
 
 /// The graph as text that parseGraph reads back. docs/compile.md describes the format.
 std::string graphText(const Graph& graph);

@@ -6,6 +6,7 @@
 
 #include "passes/passes.h"
 #include "passes/saved.h"
+#include "passes/siblings.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/notation.h"
 #include "plugin/tensor/shared_random.h"
@@ -72,6 +73,9 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
       .def("end_forward", &Step::endForward)
       .def("end_backward", &Step::endBackward)
       .def("finish", &Step::finish)
+      .def("met_error", &Step::metError)
+      .def("place_siblings", [](const StepPtr& step,
+                                const Tensors& inputs) { placeSiblings(step->executor().graph(), inputs); })
       .def("abandon", &Step::abandon)
       .def("forward", &Step::forward)
       .def("mismatch", &Step::mismatch)

@@ -206,7 +206,7 @@ class Parser {
   }
 
   void call() {
-    std::vector<int> results;
+    Values results;
     if (sees('%') || peekWord() == "_") {
       do results.push_back(definition());
       while (takes(','));
@@ -215,7 +215,7 @@ class Parser {
     const bool starts = takesWord("start");
     const std::string_view name = word("_:.");
     const auto& formals = findOperator(name).schema().arguments();
-    std::vector<Argument> args;
+    Arguments args;
     enclosed('(', ')', [&] {
       if (args.size() == formals.size()) fail("no more arguments");
       args.push_back(argument(formals[args.size()]));
@@ -226,7 +226,8 @@ class Parser {
     if (starts && !node.isCollective()) fail("a collective after 'start'");
   }
 
-  void uses(std::vector<int>& values) {
+  template <class List>
+  void uses(List& values) {
     if (atEnd()) return;
     do values.push_back(use());
     while (takes(','));

@@ -9,8 +9,10 @@ void promoteLinear(Graph& graph);
 void simplify(Graph& graph);
 void dropRepeats(Graph& graph);
 void scatterSums(Graph& graph);
+void mergeProducts(Graph& graph);
 void fuseEpilogues(Graph& graph);
 void mergeSums(Graph& graph);
+void chunkProducts(Graph& graph);
 void overlap(Graph& graph);
 
 /// In the order in which they run.

@@ -17,8 +17,10 @@ constexpr std::array kPasses{
     Pass{"simplify", simplify, false},
     Pass{"drop_repeats", dropRepeats, true},
     Pass{"scatter_sums", scatterSums, true},
+    Pass{"merge_products", mergeProducts, false},
     Pass{"fuse_epilogue", fuseEpilogues, false},
     Pass{"merge_sums", mergeSums, true},
+    Pass{"chunk_products", chunkProducts, true},
     Pass{"overlap", overlap, false},  // keeps the order in which collectives start
 };
 

@@ -17,7 +17,7 @@ struct Bias {
 std::optional<Bias> findBias(const Rewrite& graph, int value, int64_t width) {
   Bias bias;
   for (;; value = graph[graph.producer(value)].operand(0)) {
-    const Type type = graph.type(value);
+    const Type& type = graph.type(value);
     if (type.dims() == 0 || type.sizes.back() != width || product(type.sizes) != width ||
         !at::isFloatingType(type.dtype) || graph.lastWrite(value) != kNone)
       return std::nullopt;
@@ -39,7 +39,7 @@ struct Product {
 std::optional<Product> findProduct(const Rewrite& graph, int value, int64_t width) {
   Product found;
   for (;;) {
-    const Type type = graph.type(value);
+    const Type& type = graph.type(value);
     const int n = graph.producer(value);
     if (n == kNone || type.dims() == 0 || type.sizes.back() != width || !at::isFloatingType(type.dtype))
       return std::nullopt;
@@ -61,11 +61,11 @@ bool promote(Rewrite& graph, int add, int side) {
   const int sum = graph[add].operand(side), addend = graph[add].operand(1 - side),
             result = graph[add].result();
   if (sum == kNone || addend == kNone) return false;
-  const Type type = graph.type(sum);
+  const Type& type = graph.type(sum);
   // After an addition in place, the later users of the sum want the bias in it.
   const bool alone = result == kNone ? graph.users(sum).front() == add : graph.isUsedOnce(sum);
   if (!alone || type.dims() == 0) return false;
-  const Type wanted = result == kNone ? type : graph.type(result);
+  const Type& wanted = result == kNone ? type : graph.type(result);
   if (!wanted.matches({wanted.dtype, type.sizes, type.strides})) return false;
   const auto bias = findBias(graph, addend, type.sizes.back());
   const auto product = bias ? findProduct(graph, sum, type.sizes.back()) : std::nullopt;

@@ -129,6 +129,12 @@ int Recorder::valueFor(const Tensor& tensor) {
   return value;
 }
 
+void Recorder::run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack) {
+  running_ = true;
+  op.redispatchBoxed(keys, &stack);
+  running_ = false;
+}
+
 void Recorder::append(Node node) {
   node.backward = backward_;
   graph_.nodes.push_back(std::move(node));
@@ -243,7 +249,7 @@ void Recorder::record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, S
       cannotRecord(text("it uses a sparse tensor or a subclass (", schema.name(), ")"));
     skipped |= !isOrdinary(tensor) || tensor.is_meta();
   });
-  if (skipped) return op.redispatchBoxed(keys, &stack);
+  if (skipped) return run(op, keys, stack);
 
   Node node{op};
   for (size_t k = 0; k < arguments.size(); ++k)
@@ -259,7 +265,7 @@ void Recorder::record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, S
     if (node.writes(k)) prepareWrite(tensor);
   });
 
-  op.redispatchBoxed(keys, &stack);
+  run(op, keys, stack);
 
   if (clones) {
     // Passes can see through a clone, but not through a write.

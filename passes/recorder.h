@@ -26,6 +26,7 @@ class Recorder final : public Observer {
   Graph& graph() { return graph_; }
   /// Why the graph would not do what ran, or empty.
   const std::string& refusal() const { return refusal_; }
+  bool metError() const { return running_ && !backward_; }
   /// Declares a tensor that comes from outside on each run.
   int declare(const Tensor& tensor);
   int valueFor(const Tensor& tensor);
@@ -65,6 +66,7 @@ class Recorder final : public Observer {
   void fillIfBlank(const Tensor& tensor, bool overwritten);
   void prepareWrite(const Tensor& tensor);
   void check(const Node& node, const Stack& arguments, const IValue* results, bool varies);
+  void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack);
   void append(Node node);
   Tensor communicate(const char* name, const Tensor& tensor, const Axis& axis, const Stack& rest);
 
@@ -75,6 +77,8 @@ class Recorder final : public Observer {
   std::vector<std::pair<Tensor, Tensor>> undo_;
   std::string refusal_;
   bool backward_ = false;
+  /// Stays set if a kernel raises.
+  bool running_ = false;
 };
 
 }  // namespace shardwright::passes

@@ -2,11 +2,7 @@
 
 namespace shardwright::passes {
 
-Rewrite::Rewrite(Graph& graph)
-    : graph_(graph),
-      facts_(graph.types.size()),
-      before_(graph.nodes.size() + 1),
-      erased_(graph.nodes.size()) {
+Rewrite::Rewrite(Graph& graph) : graph_(graph), facts_(graph.types.size()), erased_(graph.nodes.size()) {
   for (int value = 0; value < std::ssize(facts_); ++value) facts_[value].storage = value;
   for (int n = 0; n < size(); ++n) {
     const Node& node = graph.nodes[n];
@@ -37,10 +33,22 @@ int Rewrite::beforeReshapes(int value) const {
   return value;
 }
 
-int Rewrite::emit(int n, std::string_view name, std::vector<Argument> args, std::vector<int> results) {
+bool Rewrite::isOnlyPath(int value) const {
+  for (const int base = beforeReshapes(value); value != base; value = (*this)[producer(value)].operand(0))
+    if (!isUsedOnce(value)) return false;
+  return isUsedOnce(value);
+}
+
+void Rewrite::insert(int n, Node node) {
+  places_.emplace_back(n, inserted_.size());
+  inserted_.push_back(std::move(node));
+}
+
+int Rewrite::emit(int n, std::string_view name, Arguments args, Values results) {
   Node node = makeNode(name, std::move(args), std::move(results));
   node.backward = n >= forwardEnd_;
-  return before_[n].emplace_back(std::move(node)).result();
+  insert(n, std::move(node));
+  return inserted_.back().result();
 }
 
 int Rewrite::emitView(int n, int value, const Shape& sizes, int result) {
@@ -65,22 +73,35 @@ int Rewrite::emitTranspose(int n, int value) {
 }
 
 void Rewrite::commit() {
-  const auto rename = [&](std::vector<int>& values) {
+  if (inserted_.empty() && std::ranges::count(erased_, true) == 0) return;
+  const auto rename = [&](auto& values) {
     for (int& value : values)
-      for (auto found = replaced_.find(value); found != replaced_.end(); found = replaced_.find(value))
-        value = found->second;
+      while (value != kNone && isReplaced(value)) value = facts_[value].replacement;
   };
-  std::vector<Node> nodes;
-  nodes.reserve(graph_.nodes.size());
-  for (int n = 0; n <= size(); ++n) {
-    std::ranges::move(before_[n], std::back_inserter(nodes));
-    if (n < size() && !erased_[n]) nodes.push_back(std::move(graph_.nodes[n]));
+  rename(graph_.outputs);
+  rename(graph_.gradients);
+
+  // In place: first the erased nodes close up, and then the new ones are dealt in from the back.
+  std::vector<Node>& nodes = graph_.nodes;
+  std::ranges::sort(places_);
+  auto place = places_.begin();
+  int kept = 0;
+  for (int n = 0; n <= std::ssize(erased_); ++n) {
+    for (; place != places_.end() && place->first == n; ++place) place->first = kept;
+    if (n == std::ssize(erased_) || erased_[n]) continue;
+    if (kept != n) nodes[kept] = std::move(nodes[n]);
+    ++kept;
+  }
+  const Node filler{inserted_.empty() ? nodes[0].op : inserted_[0].op};
+  nodes.resize(kept + inserted_.size(), filler);
+  auto unmoved = nodes.begin() + kept, filled = nodes.end();
+  for (size_t k = places_.size(); k-- > 0;) {
+    const auto from = nodes.begin() + places_[k].first;
+    filled = std::move_backward(from, std::exchange(unmoved, from), filled);
+    *--filled = std::move(inserted_[places_[k].second]);
   }
   for (Node& node : nodes)
     for (Argument& arg : node.args) rename(arg.values);
-  rename(graph_.outputs);
-  rename(graph_.gradients);
-  graph_.nodes = std::move(nodes);
   removeDead(graph_);
 }
 

@@ -13,7 +13,7 @@ class Rewrite {
 
   int size() const { return static_cast<int>(graph_.nodes.size()); }
   Node& operator[](int n) const { return graph_.nodes[n]; }
-  Type type(int value) const { return graph_.types[value]; }
+  const Type& type(int value) const { return graph_.types[value]; }
   int add(Type type) { return graph_.add(std::move(type)); }
   /// Where the forward or the backward part begins and ends.
   int begin(bool backward) const { return backward ? forwardEnd_ : 0; }
@@ -21,9 +21,11 @@ class Rewrite {
 
   /// kNone for what comes from outside.
   int producer(int value) const { return facts_[value].producer; }
-  const std::vector<int>& users(int value) const { return facts_[value].users; }
+  const Values& users(int value) const { return facts_[value].users; }
   /// Whether one argument of one node is all that reads the value.
   bool isUsedOnce(int value) const { return users(value).size() == 1 && !facts_[value].returned; }
+  /// Whether that holds for what the value was reshaped from too.
+  bool isOnlyPath(int value) const;
   /// The value that `value` is a view of, or itself.
   int storage(int value) const { return facts_[value].storage; }
   /// The same, through reshapes only.
@@ -37,32 +39,35 @@ class Rewrite {
   bool isRestrided(int value) const { return facts_[storage(value)].restrided; }
 
   /// Puts `node` before node `n`, and after what has been put there already.
-  void insert(int n, Node node) { before_[n].push_back(std::move(node)); }
+  void insert(int n, Node node);
   /// Inserts a call, in the same part as node `n`, and returns its first result.
-  int emit(int n, std::string_view name, std::vector<Argument> args, std::vector<int> results);
+  int emit(int n, std::string_view name, Arguments args, Values results);
   int emitView(int n, int value, const Shape& sizes, int result = kNone);
   int emitCast(int n, int value, at::ScalarType dtype, int result = kNone);
   /// A matrix's transpose, which is the original if it was a transpose itself.
   int emitTranspose(int n, int value);
   void erase(int n) { erased_[n] = true; }
   bool isErased(int n) const { return erased_[n]; }
-  void replace(int value, int by) { replaced_[value] = by; }
-  bool isReplaced(int value) const { return replaced_.contains(value); }
+  void replace(int value, int by) { facts_[value].replacement = by; }
+  bool isReplaced(int value) const {
+    return value < std::ssize(facts_) && facts_[value].replacement != kNone;
+  }
   void commit();
 
  private:
   struct Facts {
-    int producer = kNone, storage = kNone, lastWrite = kNone;
+    int producer = kNone, storage = kNone, lastWrite = kNone, replacement = kNone;
     bool returned = false, escapes = false, restrided = false;
-    std::vector<int> users;
+    Values users;
   };
 
   Graph& graph_;
   std::vector<Facts> facts_;
   int forwardEnd_ = 0;
-  std::vector<std::vector<Node>> before_;
+  /// New nodes, and for each the position that it goes before and its own among them.
+  std::vector<Node> inserted_;
+  std::vector<std::pair<int, int>> places_;
   std::vector<bool> erased_;
-  std::unordered_map<int, int> replaced_;
 };
 
 /// Whether the argument is the number `number`.

@@ -85,7 +85,7 @@ void mergeSums(Graph& whole) {
     const Node& node = graph[n];
     if (node.isOpaque()) closeAll(), barrier = n + 1;
     if (!node.is("shardwright::all_reduce") || node.starts || node.operand(0) == kNone) continue;
-    const Type type = graph.type(node.operand(0));
+    const Type& type = graph.type(node.operand(0));
     const int ready = std::max(readyAt(graph, n), barrier), maker = graph.producer(node.operand(0));
     if (type.bytes() > kSmallSumBytes || ready > n || (maker != kNone && graph[maker].isCollective()))
       continue;

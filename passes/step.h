@@ -31,6 +31,9 @@ class Step final : public torch::CustomClassHolder {
   /// Ends any recording. Returns why the function must run eagerly; if one rank has a cause, all do.
   std::string finish(std::string refusal, const std::vector<std::string>& passes, bool logs);
   void abandon();
+  /// Whether the latest operator in forward raised, as it would have in eager code. It may have done so on
+  /// this rank alone, so the caller must raise too, and not wait for the others in finish().
+  bool metError() const { return recorder_ && recorder_->metError(); }
 
   /// The outputs, and what backward needs.
   std::tuple<Tensors, Tensors> forward(const Tensors& inputs) const;

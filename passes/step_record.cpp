@@ -212,7 +212,7 @@ void Step::endBackward(const MaybeTensors& gradients) {
 void Step::giveOwnMemory(Graph& whole, std::string& refusal) const {
   Rewrite graph(whole);
   const auto copy = [&](int& value, bool backward) {
-    const Type type = graph.type(value);
+    const Type& type = graph.type(value);
     const at::DimVector strides = denseStrides(type.sizes, type.strides);
     const int own = graph.add({type.dtype, type.sizes, Shape(strides.begin(), strides.end())});
     Node clone = makeNode("aten::clone", {Argument::of(std::exchange(value, own))}, {own});

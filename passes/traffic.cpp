@@ -66,7 +66,7 @@ void scatterSums(Graph& whole) {
       value = graph[graph.users(value)[0]].result();
     if (!graph.isUsedOnce(value) || graph.isRestrided(value)) continue;
     const int slice = graph.users(value)[0], part = graph[slice].result();
-    const Type type = graph.type(value), before = graph.type(sum.operand(0));
+    const Type &type = graph.type(value), before = graph.type(sum.operand(0));
     const auto dim =
         chunkedDim(graph[slice], type, axisOf(sum.constant(1).toStringRef(), sum.constant(2).toStringRef()));
     if (!dim || (type.sizes != before.sizes && !before.isContiguous())) continue;

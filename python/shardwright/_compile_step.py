@@ -17,7 +17,14 @@ from ._tensors import full, is_sharded
 MAX_STEPS = 16
 #: How often one signature is recorded again because backward came with other gradients.
 MAX_RETRIES = 2
-OFF_BY_DEFAULT = ("fuse_epilogue", "inductor", "reduce_gradients", "verbose")
+OFF_BY_DEFAULT = (
+    "chunk_products",
+    "fuse_epilogue",
+    "inductor",
+    "merge_products",
+    "reduce_gradients",
+    "verbose",
+)
 DEVICES = ("cpu", "cuda")
 
 
@@ -36,7 +43,7 @@ class Compilation:
         self.fullgraph = fullgraph
         self.on = {name for name in known if options.get(name, name not in OFF_BY_DEFAULT)}
         if "inductor" in self.on:
-            self.on -= {"overlap", "fuse_epilogue"}
+            self.on -= {"chunk_products", "fuse_epilogue", "merge_products", "overlap"}
         self.passes = [name for name in ops.pass_names() if name in self.on]
         self.functions: list[StraightLine] = []
         self.warned = False
@@ -129,16 +136,17 @@ class StraightLine:
         try:
             with _rehearsal():
                 leaves, tree = self.record(step, args, inputs)
-        except Exception as error:
-            refusal = str(error).removeprefix("[shardwright] ").strip().split("\n")[0].rstrip(".") or repr(
-                error
-            )
-        except BaseException:
-            step.abandon()
-            raise
+        except BaseException as error:
+            if step.met_error() or not isinstance(error, Exception):
+                step.abandon()
+                raise
+            cause = str(error).removeprefix("[shardwright] ").strip().split("\n")[0].rstrip(".")
+            refusal = cause or repr(error)
         form = Form(step, step.finish(refusal, self.compilation.passes, "verbose" in on), leaves, tree)
         form.retries = earlier.retries + 1 if earlier else 0
         print(form.log, end="", flush=bool(form.log))
+        if "merge_products" in on and not form.refusal:
+            step.place_siblings(inputs)
         if "inductor" in on and not form.refusal:
             form.runner = InductorStep(step)
         return form
@@ -176,10 +184,13 @@ class StraightLine:
             return
         step = torch.classes.shardwright.Step(inputs)
         try:
-            # What fails here fails again in the recording, which reports it.
-            with _rehearsal(), torch.no_grad(), contextlib.suppress(RuntimeError, ValueError, IndexError):
+            with _rehearsal(), torch.no_grad():
                 self.run_on(args, step.begin(inputs, True))
                 print(step.lay_out(inputs, free, "verbose" in self.compilation.on), end="")
+        except (RuntimeError, ValueError, IndexError):
+            # Anything else fails again in the recording, which reports it.
+            if step.met_error():
+                raise
         finally:
             step.abandon()
         for k in free:

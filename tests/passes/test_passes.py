@@ -209,6 +209,85 @@ def test_a_collective_starts_early_and_is_waited_for_late():
     unchanged("overlap", ROW_PARALLEL)
 
 
+SIBLINGS = """
+    input %x: float32[4,8]
+    input %q: float32[6,8]
+    input %k: float32[2,8]
+    %t: float32[8,6] strides[1,8] = aten::t(%q)
+    %a: float32[4,6] = aten::mm(%x, %t)
+    %b: float32[4,2] = shardwright::fused_linear(%x, %k)
+    return %a, %b
+"""
+
+
+def test_products_of_one_input_become_one():
+    expected = (
+        SIBLINGS.split("    %t:")[0]
+        + """
+    %w: float32[8,8] = shardwright::stacked([%q, %k])
+    %p: float32[4,8] = shardwright::fused_linear(%x, %w)
+    %a: float32[4,6], %b: float32[4,2] = aten::split_with_sizes_copy(%p, [6, 2], 1)
+    return %a, %b
+    """
+    )
+    check("merge_products", SIBLINGS, expected)
+    for written in ("%x", "%k"):
+        unchanged("merge_products", SIBLINGS.replace("    %b:", f"    aten::relu_({written})\n    %b:"))
+    unchanged("merge_products", SIBLINGS.replace("%k)", '%k, None, "relu")'))
+    unchanged("merge_products", SIBLINGS.replace("%k: float32[2,8]", "%k: float32[2,8] strides[1,2]"))
+
+
+def test_a_product_before_a_large_sum_is_cut_by_columns():
+    inputs = "input %x: float32[1024,8]\ninput %w: float32[512,8]\n"
+    before = f"""{inputs}
+    %p: float32[1024,512] = shardwright::fused_linear(%x, %w)
+    %s: float32[512,512] = shardwright::reduce_scatter(%p, @)
+    return %s
+    """
+    chunks = "".join(
+        f"""
+    %w{c}: float32[256,8] = aten::slice.Tensor(%w, 0, {256 * c}, {256 * c + 256})
+    %p{c}: float32[1024,256] = shardwright::fused_linear(%x, %w{c})
+    %s{c}: float32[512,256] = shardwright::reduce_scatter(%p{c}, @)"""
+        for c in range(2)
+    )
+    expected = f"""{inputs}{chunks}
+    %c: float32[512,512] = aten::cat([%s0, %s1], 1)
+    %s: float32[512,512] = aten::view(%c, [512, 512])
+    return %s
+    """
+    check("chunk_products", before, expected)
+    unchanged("chunk_products", before.replace("float32", "bfloat16"))
+    unchanged("chunk_products", before.replace("(%p, @)", "(%p, @, 1)"))
+    unchanged("chunk_products", before.replace("return %s", "return %s, %p"))
+    unchanged("chunk_products", before.replace("    %s:", "    aten::relu_(%w)\n    %s:"))
+
+
+def test_a_product_after_a_large_gather_is_cut_by_rows():
+    inputs = "input %x: float32[512,512]\ninput %w: float32[8,512]\n"
+    before = f"""{inputs}
+    %g: float32[1024,512] = shardwright::all_gather(%x, @)
+    %p: float32[1024,8] = shardwright::fused_linear(%g, %w)
+    return %p
+    """
+    expected = f"""{inputs}
+    %x0: float32[256,512] = aten::slice.Tensor(%x, 0, 0, 256)
+    %x1: float32[256,512] = aten::slice.Tensor(%x, 0, 256, 512)
+    %g0: float32[512,512] = shardwright::all_gather(%x0, @, 0, [], 512)
+    %p0: float32[512,8] = shardwright::fused_linear(%g0, %w)
+    %g1: float32[512,512] = shardwright::all_gather(%x1, @, 0, [], 512)
+    %p1: float32[512,8] = shardwright::fused_linear(%g1, %w)
+    %v0: float32[2,2048] = aten::view(%p0, [2, 2048])
+    %v1: float32[2,2048] = aten::view(%p1, [2, 2048])
+    %c: float32[2,4096] = aten::cat([%v0, %v1], 1)
+    %p: float32[1024,8] = aten::view(%c, [1024, 8])
+    return %p
+    """
+    check("chunk_products", before, expected)
+    unchanged("chunk_products", before.replace("(%x, @)", "(%x, @, 0, [1, 1])"))
+    unchanged("chunk_products", before.replace("    %p:", "    aten::relu_(%g)\n    %p:"))
+
+
 def test_an_activation_joins_its_product_but_the_erf_gelu_does_not():
     before = PRODUCT.replace("mm(", "addmm(%b, ") + '%y: float32[4,6] = aten::gelu(%p, "tanh")\nreturn %y'
     expected = f"""{LAYER}
