@@ -14,7 +14,7 @@ namespace shardwright {
 
 class Bucket {
  public:
-  static constexpr size_t kBytes = size_t{25} << 20;
+  static constexpr size_t kBytes = size_t{25} << 20, kAloneOnCpuBytes = size_t{1} << 20;
 
   Bucket(Value& first, bool last)
       : options_(first.piece().data.options()),
@@ -32,13 +32,15 @@ class Bucket {
   bool isLast() const { return last_; }
   bool isFull() const { return nominalBytes_ >= kBytes; }
 
+  // A gradient that travels alone is summed where it lies. On a CPU that pays early: a copy costs more than a
+  // message there, most of it for touching fresh pages.
+  static bool travelsAlone(Value& value) {
+    return nominalBytes(value) >= (value.piece().data.is_cpu() ? kAloneOnCpuBytes : kBytes);
+  }
+
   void add(Value& value) {
-    const LayoutPtr& layout = value.lastLayout();
-    members_.push_back({c10::weak_intrusive_ptr<Value>(share(value)), layout});
-    // An even share, since pieces may differ in size and all ranks must close the bucket alike.
-    size_t bytes = layout->numel() * options_.dtype().itemsize();
-    for (int a = 0; a < mesh_->rank(); ++a) bytes /= (*layout)[a].isSplit() ? mesh_->axes[a].size : 1;
-    nominalBytes_ += bytes;
+    members_.push_back({c10::weak_intrusive_ptr<Value>(share(value)), value.lastLayout()});
+    nominalBytes_ += nominalBytes(value);
   }
 
   // The members become parts of one buffer, and must not be read before finish().
@@ -49,7 +51,8 @@ class Bucket {
     for (const Member& member : members) total += product(member.layout->localShape());
     const c10::InferenceMode ordinary(false);
     const at::AutoDispatchBelowADInplaceOrView belowAutograd;
-    sum_ = at::empty({total}, options_);
+    sum_ = members.size() == 1 ? unsharedMemory(members[0]) : Tensor();
+    if (!sum_.defined()) sum_ = at::empty({total}, options_);
     int64_t done = 0;
     for (const Member& member : members) {
       const Shape& shape = member.layout->localShape();
@@ -64,7 +67,8 @@ class Bucket {
         continue;
       }
       const Tensor piece = part.as_strided(shape, denseStrides(shape, value->strides()));
-      value->swap({piece.copy_(value->piece().data), member.layout->settled()});
+      if (!piece.is_alias_of(value->piece().data)) piece.copy_(value->piece().data);
+      value->swap({piece, member.layout->settled()});
       value->record().arriving = true;
     }
     launch();
@@ -81,6 +85,26 @@ class Bucket {
     c10::weak_intrusive_ptr<Value> value;
     LayoutPtr layout;
   };
+
+  // An even share, since pieces may differ in size and all ranks must fill their buckets alike.
+  static size_t nominalBytes(Value& value) {
+    const Layout& layout = *value.lastLayout();
+    size_t bytes = layout.numel() * value.piece().data.itemsize();
+    for (int a = 0; a < layout.mesh().rank(); ++a)
+      bytes /= layout[a].isSplit() ? layout.mesh().axes[a].size : 1;
+    return bytes;
+  }
+
+  // The member's piece as a flat tensor, if nobody else could see it change.
+  Tensor unsharedMemory(const Member& member) const {
+    const ValuePtr value = member.value.lock();
+    if (!value || value->record().bucket.get() != this || value->lastLayout() != member.layout) return {};
+    const Tensor& data = value->piece().data;
+    const bool unshared = data.use_count() == 1 && data.storage().use_count() == 1 && !data.is_conj() &&
+                          !data.is_neg() && !data.is_inference() &&
+                          hasStrides(data, denseStrides(data.sizes(), value->strides()));
+    return unshared ? data.as_strided({data.numel()}, {1}) : Tensor();
+  }
 
   static std::vector<const Axis*> pendingAxes(Value& value) {
     const Layout& layout = *value.lastLayout();
@@ -176,12 +200,13 @@ class BackwardPass {
     const bool last = countPass(stateOf(valueOf(parameter)), gradient.record().writes);
     if (!gradient.isRoot() || !gradient.lastLayout()->hasPending()) return;
 
-    auto place =
-        std::ranges::find_if(open_, [&](const auto& bucket) { return bucket->suits(gradient, last); });
+    const bool alone = Bucket::travelsAlone(gradient);
+    auto place = std::ranges::find_if(
+        open_, [&](const auto& bucket) { return !alone && bucket->suits(gradient, last); });
     if (place == open_.end()) place = open_.insert(place, std::make_shared<Bucket>(gradient, last));
     (*place)->add(gradient);
     gradient.record().bucket = *place;
-    if ((*place)->isFull()) close(place);
+    if (alone || (*place)->isFull()) close(place);
   }
 
   // A gradient starts afresh when it is new, or something other than backward has written to it.

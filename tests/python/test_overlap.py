@@ -49,6 +49,26 @@ def test_a_broken_rhythm_costs_at_most_one_more_sum(mesh):
     assert [len(during + after) for during, after in logs] == [1, 1, 1, 2, 1, 1, 1, 1, 1]
 
 
+@pytest.mark.mesh((2,), (2, 2))
+@pytest.mark.cpu_only
+def test_a_large_gradient_is_summed_where_it_lies_unless_somebody_holds_it(mesh):
+    reference = nn.Sequential(nn.Linear(12, 16384), nn.Tanh(), nn.Linear(16384, 12)).double()
+    model = sw.parallelize(copy.deepcopy(reference), mesh)
+    x = torch.randn(8, 12, dtype=torch.float64)
+    for m, batch in ((reference, x), (model, sw.shard(x, mesh, ",".join(["S0"] * mesh.ndim)))):
+        m(batch).square().sum().backward()
+    free, held = model[0].weight.grad, model[2].weight.grad
+    address, piece = sw.local(free).data_ptr(), sw.local(held)
+    addend = piece.clone()
+    assert_same(free, reference[0].weight.grad)
+    assert_same(held, reference[2].weight.grad)
+    assert sw.local(free).data_ptr() == address and torch.equal(piece, addend)
+    for m in (reference, model):
+        m.zero_grad()
+    logs = train(mesh, reference, model, [1] * 4)
+    assert [len(during) / mesh.ndim for during, _ in logs][-1] == 3
+
+
 def test_autograd_grad_leaves_the_gradients_pending(mesh):
     _, model = pair(mesh)
     x = sw.shard(torch.randn(4, 12, dtype=torch.float64).to(mesh.device_type), mesh, "S0")
