@@ -2,6 +2,7 @@
 // splits exchange halos.
 #include <ATen/ops/zeros_like.h>
 #include "ops/halo.h"
+#include "plugin/comm/in_flight.h"
 
 namespace shardwright {
 namespace {
@@ -102,16 +103,28 @@ Stack forward(const Local& local, const Dims& space) {
   const Geometry g(local);
   const Halos halos = halosOf(local, g, space);
   const LayoutPtr layout = halos.output(local.layout(0, g.output()));
-  const Tensor grown = halos.grow(obtain(local.tensor("input"), halos.input()));
-  Tensor bias = local.given("bias") ? pieceOf(local.tensor("bias")) : Tensor(), piece;
-  if (grown.numel() == 0 || product(layout->localShape()) == 0) {
-    piece = grown.new_zeros(layout->localShape());
-  } else {
-    // A transposed window may leave outputs untouched, and those need the bias too.
-    const IValue fused = g.transposed || !bias.defined() ? IValue() : IValue(std::exchange(bias, Tensor()));
-    piece = unpadded(local, g, halos, grown).with("bias", fused).result();
-    for (const Window& w : halos.windows()) piece = reframe(piece, w.dim, g.made(halos, w), halos.outputs(w));
-  }
+  const Tensor input = obtain(local.tensor("input"), halos.input());
+  // A transposed window may leave outputs untouched, and those need the bias too.
+  Tensor bias = local.given("bias") ? pieceOf(local.tensor("bias")) : Tensor();
+  const IValue fused = g.transposed || !bias.defined() ? IValue() : IValue(std::exchange(bias, Tensor()));
+  const auto convolve = [&](const Tensor& grown, const Shape& shape) {
+    if (grown.numel() == 0 || product(shape) == 0) {
+      const Tensor zeros = grown.new_zeros(shape);
+      return fused.isNone() ? zeros : zeros.add(alongDim(fused.toTensor(), 1, zeros.dim()));
+    }
+    Tensor made = unpadded(local, g, halos, grown).with("bias", fused).result();
+    for (const Window& w : halos.windows())
+      if (g.transposed) made = reframe(made, w.dim, g.made(halos, w), halos.outputs(w));
+    return made;
+  };
+  const auto convolvePart = [&](const Tensor& grown, Range outputs) {
+    Shape shape = layout->localShape();
+    shape[halos.windows()[0].dim] = outputs.size();
+    return convolve(grown, shape);
+  };
+  Tensor piece = !g.transposed && halos.hasLargeInterior()
+                     ? halos.interiorFirst(input, convolvePart)
+                     : convolve(halos.grow(input), layout->localShape());
   if (bias.defined()) piece = piece.add(alongDim(bias, 1, piece.dim()));
   return {wrap(piece, layout, orderOf(local))};
 }
@@ -122,24 +135,43 @@ Stack backward(const Local& local, const Dims& space) {
   const Tensor input = local.tensor("input"), weight = local.tensor("weight"),
                incoming = local.tensor("grad_output");
   Tensor gradient = obtain(incoming, halos.output(layoutOf(incoming)));
-  const Tensor grown = local.wants(1) ? halos.grow(obtain(input, halos.input()))
-                                      : emptyInOrder(halos.grownShape(), input.strides(), input.options());
-  Stack pieces{Tensor(), Tensor()};
-  if (grown.numel() == 0 || gradient.numel() == 0) {
-    pieces = {at::zeros_like(grown), at::zeros_like(pieceOf(weight))};
-  } else {
-    for (const Window& w : halos.windows())
-      gradient = reframe(gradient, w.dim, halos.outputs(w), g.made(halos, w));
-    pieces = unpadded(local, g, halos, grown).with("grad_output", gradient).run();
+  const Tensor piece = local.wants(1) ? obtain(input, halos.input()) : Tensor();
+  // The input's halos travel while its gradient is computed, and that gradient's while the weight's is.
+  InFlight arriving, leaving;
+  Tensor grown, shrunk, ofWeight;
+  arriving.start([&] {
+    grown = piece.defined() ? halos.grow(piece)
+                            : emptyInOrder(halos.grownShape(), input.strides(), input.options());
+  });
+  const bool empty = grown.numel() == 0 || gradient.numel() == 0;
+  for (const Window& w : halos.windows())
+    if (!empty) gradient = reframe(gradient, w.dim, halos.outputs(w), g.made(halos, w));
+  // The first of the two reads only the input's geometry.
+  const auto gradientOf = [&](int operand) {
+    if (empty) return at::zeros_like(operand == 0 ? grown : pieceOf(weight));
+    const c10::List<bool> mask({operand == 0, operand == 1, false});
+    return unpadded(local, g, halos, grown)
+        .with("grad_output", gradient)
+        .with("output_mask", mask)
+        .run()[operand]
+        .toTensor();
+  };
+  if (local.wants(0)) {
+    const Tensor ofGrown = gradientOf(0);
+    leaving.start([&] { shrunk = halos.shrink(ofGrown); });
   }
+  arriving.wait();
+  if (local.wants(1)) ofWeight = gradientOf(1);
+  leaving.wait();
+
   Stack results(3, Tensor());
   if (local.wants(0)) {
     LayoutPtr layout = local.layout(0, g.input);
     for (const Window& w : halos.windows())
       for (const int a : halos.input()->axesAlong(w.dim)) layout = layout->with(a, (*halos.input())[a]);
-    results[0] = wrap(halos.shrink(pieces[0].toTensor()), layout, orderOf(local));
+    results[0] = wrap(shrunk, layout, orderOf(local));
   }
-  if (local.wants(1)) results[1] = wrap(pieces[1].toTensor(), local.layout(1, g.weight), orderOf(local));
+  if (local.wants(1)) results[1] = wrap(ofWeight, local.layout(1, g.weight), orderOf(local));
   return results;
 }
 

@@ -1,7 +1,13 @@
 #include "ops/halo.h"
+#include <ATen/ops/cat.h>
+
+#include "plugin/comm/in_flight.h"
 
 namespace shardwright {
 namespace {
+
+// Each part costs a call, which a thin piece would not earn back.
+constexpr int64_t kInteriorOverHalo = 8;
 
 Range overlap(Range a, Range b) {
   const Range both{std::max(a.begin, b.begin), std::min(a.end, b.end)};
@@ -52,6 +58,13 @@ Needs Halos::needs(const Window& window) const {
   };
 }
 
+bool Halos::isAligned(const Window& window) const {
+  return std::ranges::all_of(input_->mesh().around(input_->axesAlong(window.dim)),
+                             [&](const Coordinates& at) {
+                               return IndexSet(readsAt(window, at)) == input_->indices(window.dim, at);
+                             });
+}
+
 Shape Halos::grownShape() const {
   Shape shape = input_->localShape();
   for (const Window& window : windows_) shape[window.dim] = reads(window).size();
@@ -62,10 +75,8 @@ Tensor Halos::grow(const Tensor& piece, const at::Scalar& fill) const {
   Tensor held = piece;
   for (const Window& window : windows_) {
     const int64_t dim = window.dim;
-    const auto ownsAll = [&](const Coordinates& at) {
-      return IndexSet(readsAt(window, at)) == input_->indices(dim, at);
-    };
-    if (std::ranges::all_of(input_->mesh().around(input_->axesAlong(dim)), ownsAll)) continue;
+    if (isAligned(window)) continue;
+    Deferral::catchUp();
     const Range wanted = reads(window), real = overlap(wanted, {0, input_->shape()[dim]});
     Shape shape = held.sizes().vec();
     shape[dim] = wanted.size();
@@ -88,16 +99,64 @@ Tensor Halos::shrink(const Tensor& grown) const {
   Tensor held = grown;
   for (auto window = windows_.rbegin(); window != windows_.rend(); ++window) {
     const int64_t dim = window->dim;
-    const auto ownsAll = [&](const Coordinates& at) {
-      return IndexSet(readsAt(*window, at)) == input_->indices(dim, at);
-    };
-    if (std::ranges::all_of(input_->mesh().around(input_->axesAlong(dim)), ownsAll)) continue;
+    if (isAligned(*window)) continue;
+    Deferral::catchUp();
     const Range all{0, input_->shape()[dim]}, wanted = reads(*window), real = overlap(wanted, all);
     held = input_->splits(dim) ? sendHome(held.narrow(dim, real.begin - wanted.begin, real.size()), *input_,
                                           dim, needs(*window))
                                : reframe(held, dim, wanted, all);
   }
   return held;
+}
+
+std::array<Range, 3> Halos::partsAt(const Window& window, const Coordinates& at) const {
+  const Range all = output_->indices(window.dim, at).hull(), own = input_->indices(window.dim, at).hull();
+  Range inner = all;
+  while (inner.size() > 0 && window.reads({inner.begin, inner.begin + 1}).begin < own.begin) ++inner.begin;
+  while (inner.size() > 0 && window.reads({inner.end - 1, inner.end}).end > own.end) --inner.end;
+  return {Range{all.begin, inner.begin}, inner, Range{inner.end, all.end}};
+}
+
+bool Halos::hasLargeInterior() const {
+  if (windows_.size() != 1 || isAligned(windows_[0])) return false;
+  const Window& window = windows_[0];
+  return std::ranges::all_of(input_->mesh().around(input_->axesAlong(window.dim)),
+                             [&](const Coordinates& at) {
+                               const auto [before, inner, after] = partsAt(window, at);
+                               return inner.size() > kInteriorOverHalo * (before.size() + after.size());
+                             });
+}
+
+Tensor Halos::interiorFirst(const Tensor& piece,
+                            c10::function_ref<Tensor(const Tensor&, Range)> compute) const {
+  const Window& window = windows_.at(0);
+  const int64_t dim = window.dim;
+  const auto realReads = [&](Range outputs) {
+    return outputs.size() > 0 ? overlap(window.reads(outputs), {0, input_->shape()[dim]}) : Range{};
+  };
+  const auto edgesAt = [&](const Coordinates& at) {
+    const auto [before, inner, after] = partsAt(window, at);
+    return IndexSet(std::vector{realReads(before), realReads(after)});
+  };
+  const Coordinates here = input_->mesh().here();
+  const IndexSet held = edgesAt(here);
+  Shape shape = piece.sizes().vec();
+  shape[dim] = held.size();
+  const Tensor edges = emptyInOrder(shape, piece.strides(), piece.options());
+  InFlight flight;
+  flight.start([&] { fetch(piece, *input_, dim, edgesAt, edges); });
+
+  const auto [before, inner, after] = partsAt(window, here);
+  std::vector parts{compute(reframe(piece, dim, input_->indices(dim).hull(), window.reads(inner)), inner)};
+  flight.wait();
+  for (const Range outputs : {before, after}) {
+    if (outputs.size() == 0) continue;
+    const Range real = realReads(outputs);
+    const Tensor strip = edges.narrow(dim, held.countBelow(real.begin), real.size());
+    parts.insert(outputs == before ? parts.begin() : parts.end(),
+                 compute(reframe(strip, dim, real, window.reads(outputs)), outputs));
+  }
+  return parts.size() == 1 ? parts[0] : at::cat(parts, dim);
 }
 
 Tensor reframe(const Tensor& tensor, int64_t dim, Range from, Range to) {

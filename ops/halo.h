@@ -38,9 +38,20 @@ class Halos {
   /// The gradient of grow.
   Tensor shrink(const Tensor& grown) const;
 
+  /// Whether there is one window, it needs halos, and the pieces are long beside them. Equal on all ranks.
+  bool hasLargeInterior() const;
+  /// This rank's outputs, computed in parts: those that read only its own piece while the halos travel, and
+  /// then those at the edges. `compute` gets a range of outputs and the inputs that it reads, padded with
+  /// zeros.
+  Tensor interiorFirst(const Tensor& piece, c10::function_ref<Tensor(const Tensor&, Range)> compute) const;
+
  private:
   Range readsAt(const Window& window, const Coordinates& at) const;
   Needs needs(const Window& window) const;
+  /// Whether every rank reads exactly what it owns.
+  bool isAligned(const Window& window) const;
+  /// A rank's outputs before, in and after its interior.
+  std::array<Range, 3> partsAt(const Window& window, const Coordinates& at) const;
 
   LayoutPtr input_, output_;
   std::vector<Window> windows_;

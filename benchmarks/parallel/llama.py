@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 HEAD = 32
 COLUMNS, ROWS = ("q", "k", "v", "gate", "up"), ("out", "down")
+PLAN = {f"*.{name}.weight": "S0" if name in COLUMNS else "S1" for name in COLUMNS + ROWS}
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import functools
 
 import torch
 import torch.distributed as dist
-from llama import COLUMNS, ROWS, Decoder, by_hand
+from llama import COLUMNS, PLAN, ROWS, Decoder, by_hand
 from measure import Step, check_agreement, race, report, start
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -20,11 +20,10 @@ def contenders(width: int, mesh: DeviceMesh) -> dict[str, nn.Module]:
         f"layers.*.{name}": ColwiseParallel() if name in COLUMNS else RowwiseParallel()
         for name in COLUMNS + ROWS
     }
-    plan = {f"*.{name}.weight": "S0" if name in COLUMNS else "S1" for name in COLUMNS + ROWS}
     return {
         "by hand": by_hand(whole),
-        "shardwright": sw.parallelize(copy.deepcopy(whole), mesh, plan),
-        "compiled": sw.compile(sw.parallelize(copy.deepcopy(whole), mesh, plan), fullgraph=True),
+        "shardwright": sw.parallelize(copy.deepcopy(whole), mesh, PLAN),
+        "compiled": sw.compile(sw.parallelize(copy.deepcopy(whole), mesh, PLAN), fullgraph=True),
         "DTensor": parallelize_module(copy.deepcopy(whole), mesh, styles),
     }
 

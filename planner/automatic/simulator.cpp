@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "plugin/layout/notation.h"
+#include "plugin/tensor/bucket_sizes.h"
 
 namespace shardwright::automatic {
 namespace {
@@ -275,10 +276,11 @@ void Simulator::conform(const Event& event) {
   // From here on the gradient belongs to the parameter, whether autograd copies it or takes it over.
   grow(segment.backward, bytes - std::exchange(states_[facts.root].bytes, 0));
   segment.gradientGrowth += bytes;
-  if (wanted->hasPending()) segment.pendingGradients += bytes;
+  const bool alone = travelsAlone(bytes, machine_.isHost);
+  if (wanted->hasPending() && !alone) segment.pendingGradients += bytes;
   for (int a = 0; a < mesh_.rank(); ++a) {
     if (!(*wanted)[a].isPending()) continue;
-    const double bucket = std::max(bytes, kBucketBytes);
+    const double bucket = alone ? bytes : kBucketBytes;
     const Price price = machine_.collective(planner::Collective::kAllReduce, a, bucket);
     segment.once.background += price.seconds * bytes / bucket;
     segment.once.traffic += price.traffic * bytes / bucket;

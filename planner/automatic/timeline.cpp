@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <span>
 
+#include "plugin/tensor/bucket_sizes.h"
+
 namespace shardwright::automatic {
 namespace {
 

@@ -8,9 +8,6 @@
 
 namespace shardwright::automatic {
 
-/// Pending gradients are summed in buckets of this size.
-constexpr double kBucketBytes = 25 << 20;
-
 /// The forward or backward pass of one segment on one micro-batch.
 struct Pass {
   double seconds = 0;

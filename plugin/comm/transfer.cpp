@@ -76,6 +76,7 @@ void fetch(const Tensor& data, const Layout& layout, int64_t dim, const Needs& n
     const Box& need = hop.need[mesh.axes[hop.axis].coordinate];
     const Tensor next =
         &hop == &hops.back() ? into : emptyInOrder(sizesOf(need), data.strides(), data.options());
+    Deferral::catchUp();
     exchange(mesh, hop, held, next, false, "halo");
     held = next;
   }
@@ -88,6 +89,7 @@ Tensor sendHome(const Tensor& fetched, const Layout& layout, int64_t dim, const 
   for (auto hop = hops.rbegin(); hop != hops.rend(); ++hop) {
     const Box& home = hop->have[mesh.axes[hop->axis].coordinate];
     const Tensor next = emptyInOrder(sizesOf(home), fetched.strides(), fetched.options()).zero_();
+    Deferral::catchUp();
     exchange(mesh, hop->reversed(), held, next, true, "halo");
     held = next;
   }

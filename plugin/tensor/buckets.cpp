@@ -8,14 +8,13 @@
 
 #include "plugin/comm/group.h"
 #include "plugin/comm/traffic.h"
+#include "plugin/tensor/bucket_sizes.h"
 #include "plugin/tensor/parameter.h"
 
 namespace shardwright {
 
 class Bucket {
  public:
-  static constexpr size_t kBytes = size_t{25} << 20, kAloneOnCpuBytes = size_t{1} << 20;
-
   Bucket(Value& first, bool last)
       : options_(first.piece().data.options()),
         mesh_(&first.lastLayout()->mesh()),
@@ -30,13 +29,8 @@ class Bucket {
            value.record().sumType == sumType_ && last == last_;
   }
   bool isLast() const { return last_; }
-  bool isFull() const { return nominalBytes_ >= kBytes; }
-
-  // A gradient that travels alone is summed where it lies. On a CPU that pays early: a copy costs more than a
-  // message there, most of it for touching fresh pages.
-  static bool travelsAlone(Value& value) {
-    return nominalBytes(value) >= (value.piece().data.is_cpu() ? kAloneOnCpuBytes : kBytes);
-  }
+  bool isFull() const { return nominalBytes_ >= kBucketBytes; }
+  static bool isAlone(Value& value) { return travelsAlone(nominalBytes(value), value.piece().data.is_cpu()); }
 
   void add(Value& value) {
     members_.push_back({c10::weak_intrusive_ptr<Value>(share(value)), value.lastLayout()});
@@ -87,12 +81,12 @@ class Bucket {
   };
 
   // An even share, since pieces may differ in size and all ranks must fill their buckets alike.
-  static size_t nominalBytes(Value& value) {
+  static double nominalBytes(Value& value) {
     const Layout& layout = *value.lastLayout();
     size_t bytes = layout.numel() * value.piece().data.itemsize();
     for (int a = 0; a < layout.mesh().rank(); ++a)
       bytes /= layout[a].isSplit() ? layout.mesh().axes[a].size : 1;
-    return bytes;
+    return static_cast<double>(bytes);
   }
 
   // The member's piece as a flat tensor, if nobody else could see it change.
@@ -137,7 +131,7 @@ class Bucket {
   /// The members' gradients are expected to be complete.
   bool last_;
   std::vector<Member> members_;
-  size_t nominalBytes_ = 0;
+  double nominalBytes_ = 0;
   Tensor sum_, wire_;
   InFlight flight_;
 };
@@ -200,7 +194,7 @@ class BackwardPass {
     const bool last = countPass(stateOf(valueOf(parameter)), gradient.record().writes);
     if (!gradient.isRoot() || !gradient.lastLayout()->hasPending()) return;
 
-    const bool alone = Bucket::travelsAlone(gradient);
+    const bool alone = Bucket::isAlone(gradient);
     auto place = std::ranges::find_if(
         open_, [&](const auto& bucket) { return !alone && bucket->suits(gradient, last); });
     if (place == open_.end()) place = open_.insert(place, std::make_shared<Bucket>(gradient, last));

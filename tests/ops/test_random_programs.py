@@ -1,11 +1,15 @@
 """Seeded random programs on random layouts equal the single-device values and gradients."""
 
+import functools
 import random
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check, randn
+from support import assert_same, check, randn
+
+import shardwright as sw
 
 MESHES = pytest.mark.mesh((2,), (3,), (2, 2))
 PROGRAMS = 60
@@ -165,3 +169,26 @@ def test_random_windows(mesh, seed):
         if not isinstance(result, tuple) or result[0].isfinite().all():
             check_lines(rng, mesh, lines, x)
             checked += 1
+
+
+@MESHES
+def test_long_convolutions_which_start_with_their_interior(mesh):
+    rng = random.Random(str(mesh.shape))
+    for _ in range(PROGRAMS // 2):
+        kernel, groups = rng.randint(1, 4), rng.choice([1, 2])
+        options = {"stride": rng.randint(1, 3), "padding": rng.randint(0, 3), "dilation": rng.randint(1, 2)}
+        x, weight = randn(rng.randint(1, 2), 4, rng.randint(300, 400), 8), randn(6, 4 // groups, kernel, 2)
+        if rng.random() < 0.5:
+            x = x.contiguous(memory_format=torch.channels_last)
+        placements = ",".join(["S2", *rng.choices(["R", "S0", "S1", "S2"], k=mesh.ndim - 1)])
+        program = functools.partial(F.conv2d, groups=groups, **options)
+        check(program, mesh, (x, placements), (weight, None), (randn(6), None))
+
+
+def test_a_convolution_computes_its_interior_before_it_waits_for_halos(mesh):
+    x, weight = randn(1, 2, 64, 4).to(mesh.device_type), randn(3, 2, 3, 3).to(mesh.device_type)
+    compiled = sw.compile(lambda x: F.conv2d(x, weight, padding=1), fullgraph=True)
+    for _ in range(2):
+        assert_same(compiled(sw.shard(x, mesh, "S2")), F.conv2d(x, weight, padding=1))
+    steps = re.findall(r"::(exchange|convolution|wait)\(", sw.graphs(compiled)[0])
+    assert steps == ["exchange", "convolution", "wait", "convolution", "convolution"]

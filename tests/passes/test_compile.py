@@ -285,6 +285,40 @@ def test_bad_calls_are_refused_and_lose_nothing(mesh):
     assert len(sw.graphs(compiled)) == 1
 
 
+class Lookup(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.mix = nn.Embedding(4, 6), MLP()
+
+    def forward(self, ids):
+        return self.mix(self.table(ids)).sum()
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("propagate", [False, True])
+def test_an_error_on_one_rank_is_raised_there_as_in_eager_code(mesh, propagate):
+    model = sw.parallelize(Lookup(), mesh, {"mix.up.weight": "S0"})
+    compiled = sw.compile(model, propagate=propagate)
+    if mesh.get_rank() == 0:
+        # The other rank stays away, so any collective after the error would never end.
+        with pytest.raises(IndexError, match="out of range"), sw.traffic() as log:
+            compiled.forward(torch.tensor([1, 4]))
+        assert not log
+
+
+@pytest.mark.mesh((2,), (3,), (2, 2))
+def test_stored_parameters_are_gathered_for_each_use_and_not_kept(mesh):
+    plan = {"*": "F0"} if mesh.ndim == 1 else {"up.*": "F0,S0", "down.weight": "F0,S1"}
+    reference, compiled = pair(MLP(), mesh, plan, fullgraph=True)
+    optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in (reference, compiled)]
+    for _ in range(3):
+        same_step(reference, compiled, batch(mesh), placements="S0" + ",R" * (mesh.ndim - 1), mesh=mesh)
+        for optimizer in optimizers:
+            optimizer.step()
+    assert all(sw.local(p.grad).shape == sw.local(p).shape for p in compiled.parameters())
+    assert "all_gather" in sw.graphs(compiled)[-1].split("\nreturn")[1]
+
+
 def test_a_model_without_a_mesh_compiles_too():
     reference = nn.Sequential(nn.Linear(6, 8), nn.SiLU(True), nn.Linear(8, 2))
     compiled = sw.compile(copy.deepcopy(reference), fullgraph=True)
