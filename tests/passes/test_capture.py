@@ -1,0 +1,105 @@
+"""What Dynamo captures in its own way, or would freeze."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiled import MLP, MLP_PLAN, pair, same_step
+from torch import nn
+from torch.jit._script import script
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import shardwright as sw
+
+
+def batch(mesh, rows=4):
+    return torch.randn(rows, 6, device=mesh.device_type)
+
+
+class Recomputing(MLP):
+    def forward(self, x):
+        return self.down(checkpoint(lambda x: self.activation(self.up(x)), x, use_reentrant=False))
+
+
+def test_activation_checkpoints_follow_their_inputs(mesh):
+    reference, compiled = pair(Recomputing(), mesh, {"up.weight": "S0"}, fullgraph=True)
+    for _ in range(2):
+        same_step(reference, compiled, batch(mesh))
+    assert sw.placements(compiled.down.weight) == "S1"
+    for inner, cause in [
+        (nn.Dropout(0.5), "random numbers in backward"),
+        (nn.BatchNorm1d(16), "in backward"),
+    ]:
+        reference, compiled = pair(Recomputing(inner), mesh, MLP_PLAN)
+        with pytest.warns(UserWarning, match=cause):
+            for _ in range(2):
+                same_step(reference, compiled, batch(mesh))
+
+
+class Choosing(MLP):
+    def forward(self, x):
+        return torch.cond(x.sum() > 0, torch.sin, F.softplus, (super().forward(x),))
+
+
+def test_an_exported_branch_is_taken_anew_at_every_call(mesh):
+    reference, x = Choosing().to(mesh.device_type), batch(mesh)
+    twin = Choosing().to(mesh.device_type)
+    twin.load_state_dict(reference.state_dict())
+    compiled = sw.compile(sw.parallelize(torch.export.export(twin, (x,)).module(), mesh, MLP_PLAN))
+    with pytest.warns(UserWarning, match="on the host"), torch.no_grad():
+        for sign in (1, -1, 1):
+            same_step(reference, compiled, sign * x)
+
+
+class Counting(MLP):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) * self.calls
+
+
+def test_fullgraph_takes_any_number_of_shapes_but_no_counter(mesh):
+    with torch._dynamo.config.patch(recompile_limit=3):
+        reference, compiled = pair(MLP(), mesh, MLP_PLAN, fullgraph=True)
+        for rows in (1, 2, 3, 4, 5, 1, 2):
+            same_step(reference, compiled, batch(mesh, rows))
+            assert 1 <= len(sw.graphs(compiled)) <= 3
+        reference, compiled = pair(Counting(), mesh, MLP_PLAN, fullgraph=True)
+        with pytest.raises(RuntimeError, match="keep changing"):
+            for _ in range(4):
+                same_step(reference, compiled, batch(mesh))
+
+
+class Checking(MLP):
+    def forward(self, x):
+        if x.dim() != 2:
+            raise ValueError("wants a matrix")
+        return super().forward(x)
+
+
+@pytest.mark.filterwarnings("error:.*runs eagerly")
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_wrong_call_raises_the_models_own_error(fullgraph):
+    model = Checking()
+    compiled = sw.compile(model, fullgraph=fullgraph)
+    with pytest.raises(ValueError, match="wants a matrix"):
+        compiled(torch.randn(6))
+    with pytest.raises(TypeError, match="missing 1 required"):
+        compiled()
+    same_step(model, compiled, torch.randn(2, 6))
+    assert len(sw.graphs(compiled)) == 1
+
+
+@pytest.mark.parametrize("scripted", [False, True])
+def test_a_call_under_a_dispatch_mode_freezes_nothing(mesh, scripted):
+    reference = nn.Sequential(nn.Linear(6, 8), nn.Tanh()).to(mesh.device_type)
+    model = script(copy.deepcopy(reference)) if scripted else copy.deepcopy(reference)
+    compiled = sw.compile(sw.parallelize(model, mesh, {"0.*": "S0"}))
+    with pytest.warns(UserWarning, match="dispatch mode"), FlopCounterMode(display=False) as counter:
+        compiled(batch(mesh))
+    assert counter.get_total_flops() == 2 * 4 * 6 * 8
+    same_step(reference, compiled, batch(mesh))
+    assert len(sw.graphs(compiled)) == 1
