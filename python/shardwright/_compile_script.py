@@ -1,5 +1,6 @@
 """The front end for TorchScript modules."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -37,7 +38,11 @@ def places_own_collectives(module: Any) -> bool:
 
 
 def promoted(module: Any) -> Any:
-    return torch.jit._recursive.wrap_cpp_module(ops.promote_script(module._c))
+    result = torch.jit._recursive.wrap_cpp_module(ops.promote_script(module._c))
+    for name, own in module.named_modules():
+        hooks = {key: value for key, value in vars(own).items() if "_hook" in key}
+        vars(functools.reduce(getattr, filter(None, name.split(".")), result)).update(hooks)
+    return result
 
 
 class ScriptFrontEnd:
@@ -65,9 +70,8 @@ class ScriptFrontEnd:
             if isinstance(value, torch._C.ScriptModule):
                 owners[node.output().unique()] = ((*path, name), value)
                 continue
-            read_only = not any("!" in use.user.schema() for use in node.output().uses())
             numbers = isinstance(value, list | tuple) and all(isinstance(item, SIMPLE) for item in value)
-            if not isinstance(value, Tensor | SIMPLE) and not (numbers and read_only):
+            if not isinstance(value, Tensor | SIMPLE) and not (numbers and _is_only_read(node.output())):
                 return f"its attribute {name} is a {type(value).__name__} that may change"
             found[(*path, name)] = (owner, name)
         self.attributes = list(found.values())
@@ -93,6 +97,24 @@ class ScriptFrontEnd:
         finally:
             for (owner, name), value in zip(self.attributes, own, strict=True):
                 owner.setattr(name, value)
+
+
+def _is_only_read(value: Any) -> bool:
+    """Follows a list under every name that branches, loops and containers give it."""
+    todo, seen = [value], set()
+    while todo:
+        value = todo.pop()
+        if value.unique() in seen:
+            continue
+        seen.add(value.unique())
+        for use in value.uses():
+            if "!" in use.user.schema():
+                return False
+            node = use.user.owningBlock().owningNode() if use.user.kind() == "prim::Return" else use.user
+            if node is not None:
+                names = [*node.outputs(), *(name for block in node.blocks() for name in block.inputs())]
+                todo += [name for name in names if "List[" in name.type().annotation_str]
+    return True
 
 
 def _nodes(block: Any) -> Iterator[Any]:

@@ -1,6 +1,7 @@
 """TorchScript: as a front end, with hand-written collectives, and as the format of a saved rank."""
 
 import copy
+import dataclasses
 import os
 import socket
 import subprocess
@@ -197,3 +198,76 @@ def test_a_saved_rank_has_a_version(tmp_path):
             )
     with pytest.raises((RuntimeError, ValueError), match="saved in format 2"):
         jit_load(tmp_path / "later.pt")
+
+
+class Remembering(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.trained, self.served = [1], [1]
+
+    def forward(self, x):
+        calls = self.trained if self.training else self.served
+        calls.append(1)
+        return F.linear(x, self.weight, self.bias) * len(calls)
+
+
+def test_a_list_that_changes_under_another_name_is_not_frozen():
+    reference = Remembering(6, 4)
+    compiled = sw.compile(jit_script(copy.deepcopy(reference)))
+    with pytest.warns(UserWarning, match="list that may change"):
+        for _ in range(3):
+            same_step(reference, compiled, torch.randn(2, 6))
+
+
+def test_a_promoted_module_keeps_its_hooks(mesh):
+    reference = Functional(mesh).to(mesh.device_type)
+    script = jit_script(copy.deepcopy(reference))
+    for module in (reference, script):
+        nn.Module.register_forward_hook(module, lambda module, args, y: 2 * y)
+    with torch.no_grad():
+        same_step(reference, sw.compile(script), batch(mesh))
+
+
+@dataclasses.dataclass
+class Request:
+    x: torch.Tensor
+
+
+class Serving(nn.Sequential):
+    def forward(self, request):
+        return super().forward(request.x)
+
+
+def test_saving_leaves_the_model_as_it_was_and_finds_tensors_in_objects(tmp_path):
+    model = Serving(nn.Linear(6, 8), nn.BatchNorm1d(8))
+    model.register_forward_hook(lambda module, args, y: None)
+    reference = copy.deepcopy(model)
+    sw.save_rank(model, tmp_path / "model.pt", Request(torch.randn(4, 6)))
+    torch.testing.assert_close(model.state_dict(), reference.state_dict())
+    x = torch.randn(4, 6)
+    assert_same(jit_load(tmp_path / "model.pt")([x])[0], reference(Request(x)))
+    sw.save_rank(torch.export.export(model[0], (x,)), tmp_path / "model.pt", x)
+    assert_same(jit_load(tmp_path / "model.pt")([2 * x])[0], model[0](2 * x))
+
+
+class Averaging(nn.Linear):
+    mean = torch.zeros(())
+
+    def forward(self, x):
+        self.mean = 0.9 * self.mean + 0.1 * x.mean()
+        return super().forward(x - self.mean)
+
+
+def test_what_a_saved_graph_would_lose_is_refused(tmp_path):
+    path, x = tmp_path / "model.pt", torch.randn(2, 6)
+    for model in (Counting(6, 4), Averaging(6, 4)):
+        with pytest.raises(ValueError, match="changes Python state"):
+            sw.save_rank(model, path, x)
+    for hook in (lambda module, args: 2 * args[0], lambda module, args: args[0].mul_(2)):
+        with (model := MLP()).register_forward_pre_hook(hook), pytest.raises(ValueError, match="a hook"):
+            sw.save_rank(model, path, x)
+    with pytest.raises(TypeError, match="cannot save a function"):
+        sw.save_rank(lambda x: x + 1, path, x)
+    with pytest.raises(FileNotFoundError, match=r"cannot write .*model\.pt"):
+        sw.save_rank(MLP(), tmp_path / "absent" / "model.pt", x)
+    assert not path.exists()
