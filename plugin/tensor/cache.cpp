@@ -77,4 +77,15 @@ size_t CallKey::hash() const {
   return hash;
 }
 
+int64_t Lifetimes::miss(size_t hash) {
+  if (++misses_ % (kLong / 2) == 0) {
+    missedEarlier_.swap(missedLately_);
+    missedLately_.assign(missedLately_.size(), false);
+  }
+  const size_t bit = hash >> (std::numeric_limits<size_t>::digits - kHashBits);
+  const bool again = missedLately_[bit] || missedEarlier_[bit];
+  missedLately_[bit] = true;
+  return again ? kLong : kShort;
+}
+
 }  // namespace shardwright
