@@ -1,6 +1,6 @@
 """Write a PyTorch model for one device, run it on N. docs/interface.md describes these names."""
 
-from . import _patches, _wrappers, allocator
+from . import _dcp_writers, _patches, _save_methods, _wrappers, allocator
 from ._check import check_ranks
 from ._compile import compile, graphs
 from ._compile_save import save_rank
@@ -70,3 +70,5 @@ __all__ = [
 
 _patches.install()
 _wrappers.install()
+_dcp_writers.install()
+_save_methods.install()

@@ -26,11 +26,10 @@ def chunk(offsets: Offsets, sizes: Offsets) -> Any:
     return ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
 
 
-def _write_items(tensor: Tensor, key: str, _: object) -> list[Any]:
+def write_items(tensor: Tensor, key: str, parts: dict[Offsets, Tensor]) -> list[Any]:
     from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
     from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
-    ops.settle(tensor)
     return [
         WriteItem(
             MetadataIndex(key, offsets),
@@ -39,8 +38,13 @@ def _write_items(tensor: Tensor, key: str, _: object) -> list[Any]:
                 chunk(offsets, part.shape), TensorProperties(tensor.dtype), tensor.shape
             ),
         )
-        for offsets, part in blocks(tensor).items()
+        for offsets, part in parts.items()
     ]
+
+
+def _write_items(tensor: Tensor, key: str, _: object) -> list[Any]:
+    ops.settle(tensor)
+    return write_items(tensor, key, blocks(tensor))
 
 
 def _chunk_list(tensor: Tensor) -> list[Any]:

@@ -11,15 +11,16 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
-from . import _state
+from . import _state, _tree
 from ._blank import finish_buffers
 from ._dcp import blocks, chunk
-from ._job import Job, progress, refusal, some
+from ._job import CheckpointError, Job, progress, refusal, some
 from ._ops import ops
 from ._save import MANIFEST, METADATA, PER_RANK, SAVE_FOLDER, VERSION, is_dense
 
+FIRST_GROUP = ".param_groups.0.params"
 RESTORE = "Restore it from a copy, or load an earlier checkpoint."
 
 
@@ -42,17 +43,18 @@ def load(
     rank gets those of `as_rank`; by default its own, if the number of ranks is the same.
     """
     job = Job(group)
-    opened: list[_state.State] = []
+    opened: list[tuple[_state.State, _Checkpoint]] = []
     plans: list[_Reading] = []
 
     def list_keys() -> list[str]:
-        opened.append(_state.State(state))
-        return list(opened[0].values)
+        checkpoint = _Checkpoint(Path(path))
+        opened.append((_state.State(state, checkpoint.forms()), checkpoint))
+        return list(opened[0][0].values)
 
     held = {key for own in job.together(list_keys) for key in own}
 
     def prepare() -> tuple[list[str], list[str]]:
-        plans.append(_Reading(opened[0], _Checkpoint(Path(path)), job, held, strict, as_rank))
+        plans.append(_Reading(*opened[0], job, held, strict, as_rank))
         return list(plans[0].sources), plans[0].unplaced
 
     keys = job.together(prepare)
@@ -71,9 +73,8 @@ def load(
     for tensor in plan.tensors.values():
         ops.mark_written(tensor)
     plan.state.commit(plan.loaded | plan.tensors)
-    for value in state.values():
-        if isinstance(value, nn.Module):
-            finish_buffers(value)
+    for module in plan.state.modules.values():
+        finish_buffers(module)
 
 
 class _Checkpoint:
@@ -90,11 +91,11 @@ class _Checkpoint:
             self.kinds: dict[str, Any] = dict(metadata.state_dict_metadata)
             self.places: dict[Any, Any] = dict(metadata.storage_data)
             paths = metadata.planner_data or {}
-            self.paths: dict[str, _state.Path] = {key: paths.get(key, (key,)) for key in self.kinds}
+            self.paths: dict[str, _tree.Path] = {key: paths.get(key, (key,)) for key in self.kinds}
             name = str(getattr(metadata.storage_meta, "save_id", ""))
         except Exception:
             raise refusal(f"{folder / METADATA} is damaged. {RESTORE}") from None
-        self.ranks = 0
+        self.ranks, self.opens_objects = 0, False
         self.checksums: dict[str, dict[str, int]] = {}
         if SAVE_FOLDER.fullmatch(name):
             self._read_manifest(folder / name / MANIFEST, zlib.crc32(data))
@@ -108,17 +109,30 @@ class _Checkpoint:
                     "Upgrade shardwright."
                 )
             self.ranks, self.checksums = int(manifest["ranks"]), dict(manifest["crc32"])
-            int_keys = set(manifest["int_keys"])
+            names = {key: int(key.rpartition(".")[2]) for key in manifest["int_keys"]}
+            names |= {k: pickle.loads(bytes.fromhex(v)) for k, v in manifest.get("other_keys", {}).items()}
+            self.opens_objects = bool(manifest.get("opens_objects"))
             matches = manifest["metadata_crc32"] == metadata_crc
-        except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        except CheckpointError:
+            raise
+        except Exception:
             raise refusal(f"{path} is missing or damaged. {RESTORE}") from None
         if not matches:
             raise refusal(f"{self.folder / METADATA} is damaged, or does not belong with {path}. {RESTORE}")
         for key, steps in self.paths.items():
             self.paths[key] = tuple(
-                _state.IntKey(step) if _state.key_of(steps[: depth + 1]) in int_keys else step
+                _tree.Key.of(names[part]) if (part := _tree.key_of(steps[: depth + 1])) in names else step
                 for depth, step in enumerate(steps)
             )
+
+    def forms(self) -> _state.Forms:
+        keys = {
+            _tree.key_of(path[2:]) if self.ranks and path[0] == PER_RANK else key
+            for key, path in self.paths.items()
+            if not hasattr(self.kinds[key], "chunks")
+        }
+        numbered = {key.removesuffix(FIRST_GROUP) for key in keys if key.endswith(FIRST_GROUP)}
+        return _state.Forms(numbered, () if self.opens_objects else keys)
 
     def check_sizes(self, job: Job) -> None:
         ends: dict[str, int] = {}
@@ -168,7 +182,7 @@ class _Reading:
             {key for key in held if stored.get(key) == key},
             lambda key, like: _placeholder(checkpoint.kinds[stored[key]], like),
         )
-        entries = set(map(str, state.trees))
+        entries = state.entries
         if as_rank is None and job.size != checkpoint.ranks:
             foreign |= {key for key in stored if stored[key] != key}
             if apart := sorted(key for key in foreign if key in state.values or key.split(".")[0] in entries):
@@ -188,7 +202,7 @@ class _Reading:
         for key, source in self.sources.items():
             self._choose_target(key, checkpoint.kinds[source])
 
-    def _own_keys(self, as_rank: int | None) -> tuple[dict[str, str], dict[str, _state.Path], set[str]]:
+    def _own_keys(self, as_rank: int | None) -> tuple[dict[str, str], dict[str, _tree.Path], set[str]]:
         """The stored key and the path for each key that this rank may read; and the keys of other ranks."""
         ranks = self.checkpoint.ranks
         if as_rank is not None and ranks and not 0 <= as_rank < ranks:
@@ -199,7 +213,7 @@ class _Reading:
         stored, paths, foreign = {}, {}, set()
         for source, path in self.checkpoint.paths.items():
             apart = ranks > 0 and path[0] == PER_RANK
-            key = _state.key_of(path[2:]) if apart else source
+            key = _tree.key_of(path[2:]) if apart else source
             if apart and path[1] != own:
                 foreign.add(key)
             else:
@@ -234,13 +248,27 @@ class _Reading:
         for key, source in self.sources.items():
             if key not in self.tensors:
                 self.loaded[key] = self.checkpoint.read(MetadataIndex(source), weights_only=False)
-        self._each_overlap("checking", lambda part, values: None)
+        self.state.check(self.loaded)
+        ties = [[key for key in keys if key in self.tensors] for keys in self.state.ties()]
+        hashes: dict[str, list[str]] = {key: [] for keys in ties for key in keys}
+
+        def note(key: str, _: Tensor, values: Tensor) -> None:
+            if key in hashes:
+                hashes[key].append(ops.fingerprint(values))
+
+        self._each_overlap("checking", note)
+        for keys in ties:
+            if apart := [key for key in keys if sorted(hashes[key]) != sorted(hashes[keys[0]])]:
+                raise refusal(
+                    f"{keys[0]} and {apart[0]} are one tied parameter, but differ in "
+                    f"{self.checkpoint.folder}. Build the model without that tie, as it was saved."
+                )
 
     def copy(self) -> None:
         with torch.no_grad():
-            self._each_overlap("loading", Tensor.copy_)
+            self._each_overlap("loading", lambda _, part, values: part.copy_(values))
 
-    def _each_overlap(self, verb: str, use: Callable[[Tensor, Tensor], object]) -> None:
+    def _each_overlap(self, verb: str, use: Callable[[str, Tensor, Tensor], object]) -> None:
         from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
         total = sum(tensor.nbytes for tensor in self.tensors.values())
@@ -260,6 +288,7 @@ class _Reading:
                         block = self.checkpoint.read(index, weights_only=True)
                     part = parts[tuple(item.dest_index.offset or ())]
                     use(
+                        key,
                         _cut(part, item.dest_offsets, item.lengths),
                         _cut(block, item.storage_offsets, item.lengths),
                     )

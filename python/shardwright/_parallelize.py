@@ -20,6 +20,7 @@ from ._planned import PlannedModel
 from ._styles import expand_styles
 from ._tensors import Placements, as_text, is_sharded
 from ._traffic import module_names
+from ._wrappers import refuse_wrapped
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -43,6 +44,7 @@ def parallelize(
     With `inputs`, plain tensor arguments are each rank's own piece, and `pad` evens out their lengths.
     """
     name = mesh_name(mesh)
+    refuse_wrapped(model)
     planned = PlannedModel(model, mesh, plan) if isinstance(plan, Plan) else None
     plan = planned.placements if planned else plan
     globs = {glob: as_text(placements) for glob, placements in (plan or {}).items()}

@@ -126,7 +126,23 @@ def _patch_optimizer_loading() -> None:
     torch.optim.Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign]
 
 
+def _patch_to_empty() -> None:
+    """A parallelized model has its memory. New memory would lose the rebuilt buffers, and pass as filled."""
+    original = torch.nn.Module.to_empty
+
+    @functools.wraps(original)
+    def to_empty(self: Any, *, device: Any, recurse: bool = True) -> Any:
+        if device is None or torch.device(device).type == "meta" or not any(map(_is_ours, self.parameters())):
+            return original(self, device=device, recurse=recurse)
+        return self._apply(
+            lambda t: torch.empty_like(t, device=device) if t.is_meta else t.to(device), recurse=recurse
+        )
+
+    torch.nn.Module.to_empty = to_empty  # type: ignore[method-assign]
+
+
 def install() -> None:
+    _patch_to_empty()
     for name, function in _dcp.METHODS.items():
         setattr(Tensor, name, _OnlyIfOurs(function))
     _patch_optimizer_loading()

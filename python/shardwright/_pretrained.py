@@ -15,7 +15,7 @@ from ._blank import finish_buffers, named_tensors
 from ._job import Job, progress, refusal, some
 from ._ops import ops
 from ._renames import follow
-from ._safetensors import INDEX, SINGLE, Stored, read_headers, read_index
+from ._safetensors import INDEX, SINGLE, Stored, read_headers, read_index, same_share
 from ._tensors import is_sharded
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -41,6 +41,7 @@ def load_pretrained(
     job.together(
         lambda: streams.append(_Stream(model, source, _locate(source, revision), _renamer(rename), globs))
     )
+    job.together(lambda: streams[0].check_ties(job))
     unused = job.together(streams[0].run)
     finish_buffers(model)
     return sorted(set.intersection(*unused))
@@ -164,6 +165,18 @@ class _Stream:
                 f"{some(blank)} would be left without values. Call sw.initialize first; or, for buffers, "
                 "build the model under sw.meta_parameters(), which keeps them."
             )
+
+    def check_ties(self, job: Job) -> None:
+        first: dict[Tensor, str] = {}
+        for name, key in self.direct.items():
+            other = first.setdefault(self.tensors[name], name)
+            if other != name and not same_share(
+                self.stored[self.direct[other]], self.stored[key], job.rank, job.size
+            ):
+                raise refusal(
+                    f"{other} and {name} are one tied parameter, but differ in {self.source}. Before "
+                    "sw.parallelize, untie them: give the output layer a new nn.Parameter of that shape."
+                )
 
     def run(self) -> set[str]:
         # A tied tensor is read once.

@@ -18,6 +18,7 @@ from ._job import refusal
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 MAX_JSON_BYTES = 100_000_000
+SLAB_BYTES = 1 << 20
 AGAIN = "Copy or download it again."
 DTYPES = {
     "BOOL": torch.bool,
@@ -121,6 +122,21 @@ def read_headers(source: Path) -> dict[str, Stored]:
         if key not in headers[name]:
             raise refusal(f"{source.parent / name} lacks {key}, which {source.name} says it has. {AGAIN}")
     return {key: headers[name][key] for key, name in files.items()}
+
+
+def same_share(first: Stored, second: Stored, rank: int, ranks: int) -> bool:
+    """Whether two stored tensors agree in the slabs that are this rank's to compare."""
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    size = math.prod(first.shape) * first.dtype.itemsize
+    with first.path.open("rb") as one, second.path.open("rb") as other:
+        for begin in range(rank * SLAB_BYTES, size, ranks * SLAB_BYTES):
+            one.seek(first.offset + begin)
+            other.seek(second.offset + begin)
+            count = min(SLAB_BYTES, size - begin)
+            if one.read(count) != other.read(count):
+                return False
+    return True
 
 
 def header_for(tensors: Mapping[str, Tensor]) -> bytes:

@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import _state
+from . import _state, _tree
 from ._dcp import Offsets, blocks, chunk
 from ._job import Job, durable_file, progress, refusal, sync_folder
 from ._ops import ops
@@ -38,10 +38,11 @@ SAVE_FOLDER = re.compile("save-[0-9a-f]{32}")
 class Offer(NamedTuple):
     """What one rank has of one key. A value that is no tensor is one block, at None."""
 
-    path: _state.Path
+    path: _tree.Path
     sharded: bool
     dtype: torch.dtype | None
     shape: Offsets
+    by_layer: bool
     blocks: dict[Offsets | None, tuple[Offsets, str]]  #: the sizes, and a hash
 
 
@@ -71,7 +72,7 @@ def save(
     for value in filter(is_dense, values.values()):
         ops.settle(value)
         ops.local(value)  # A view that reads from a copy may have to fetch it again, which is a collective.
-    offers = job.together(lambda: {key: _offer(key, opened[0].paths[key], v) for key, v in values.items()})
+    offers = job.together(lambda: {key: _offer(key, opened[0]) for key in values})
     described, shares = _divide(offers)
     name = job.first(lambda: _begin(folder))
     try:
@@ -90,32 +91,62 @@ def _serialized(value: Any) -> memoryview:
 
 
 class _Hasher(pickle.Pickler):
-    """Equal values pickle alike here: tensors go by content, and shared objects are written out again."""
+    """Equal values pickle alike here: tensors go by content, sets in order, and shared objects are written
+    out again."""
 
     fast = True
 
     def persistent_id(self, value: Any) -> str | None:
         if isinstance(value, Tensor) and is_sharded(value):
             raise pickle.PicklingError("it hides a sharded tensor")
+        if type(value) in (set, frozenset):
+            return " ".join([type(value).__name__, *sorted(map(_digest, value))])
         return str(ops.fingerprint(value.to_dense())) if isinstance(value, Tensor) else None
 
 
-def _offer(key: str, path: _state.Path, value: Any) -> Offer:
+def _digest(value: Any) -> str:
+    buffer = io.BytesIO()
+    _Hasher(buffer).dump(value)
+    return hashlib.sha256(buffer.getbuffer()).hexdigest()
+
+
+def _offer(key: str, state: _state.State) -> Offer:
+    path, value = state.paths[key], state.values[key]
     if is_dense(value):
         if ops.is_blank(value):
             raise refusal(f"{key} has no values yet. Call sw.initialize or sw.load_pretrained before saving.")
         parts: dict[Offsets | None, tuple[Offsets, str]] = {
             at: (tuple(part.shape), ops.fingerprint(part)) for at, part in blocks(value).items()
         }
-        return Offer(path, is_sharded(value), value.dtype, tuple(value.shape), parts)
-    buffer = io.BytesIO()
+        return Offer(path, is_sharded(value), value.dtype, tuple(value.shape), state.is_by_layer(path), parts)
     try:
-        _Hasher(buffer).dump(value)
+        digest = _digest(value)
     except Exception as error:
         raise refusal(
             f"{key} cannot be saved: {error}. Use tensors, numbers, text, lists and dicts."
         ) from None
-    return Offer(path, False, None, (), {None: ((), hashlib.sha256(buffer.getbuffer()).hexdigest())})
+    return Offer(path, False, None, (), state.is_by_layer(path), {None: ((), digest)})
+
+
+def _of_some_ranks(offers: list[dict[str, Offer]]) -> set[str]:
+    """The keys of lists and dicts that have other items on other ranks, such as the files that a loader has
+    done. A dict whose tensors are spread over the ranks is not one of them: it is a model in stages."""
+    everywhere = set.intersection(*map(set, offers))
+    partial = {key: offer for own in offers for key, offer in own.items() if key not in everywhere}
+    if not partial:
+        return set()
+    forms = [
+        {offer.path[:depth] for offer in own.values() for depth in range(1, len(offer.path) + 1)}
+        for own in offers
+    ]
+    parted: dict[str, _tree.Path] = {}
+    for key, offer in partial.items():
+        steps = [offer.path[:depth] for depth in range(1, len(offer.path) + 1)]
+        if any(steps[0] in form and key not in own for form, own in zip(forms, offers, strict=True)):
+            others = [form for form in forms if steps[0] in form]
+            parted[key] = next((p for p in steps if any(p not in form for form in others)), (*offer.path, 0))
+    staged = {path[:-1] for key, path in parted.items() if partial[key].dtype and isinstance(path[-1], str)}
+    return {key for key, path in parted.items() if not (partial[key].by_layer or path[:-1] in staged)}
 
 
 def _divide(offers: list[dict[str, Offer]]) -> tuple[dict[str, Offer], list[list[Item]]]:
@@ -123,8 +154,9 @@ def _divide(offers: list[dict[str, Offer]]) -> tuple[dict[str, Offer], list[list
     described: dict[str, Offer] = {}
     shares: list[list[Item]] = [[] for _ in offers]
     loads = [0] * len(offers)
+    personal = _of_some_ranks(offers)
 
-    def assign(key: str, stored_key: str, holders: dict[int, Offer], path: _state.Path) -> None:
+    def assign(key: str, stored_key: str, holders: dict[int, Offer], path: _tree.Path) -> None:
         first = next(iter(holders.values()))
         owners: dict[Offsets | None, list[int]] = {}
         for rank, offer in holders.items():
@@ -162,7 +194,7 @@ def _divide(offers: list[dict[str, Offer]]) -> tuple[dict[str, Offer], list[list
         if any(offer.sharded for offer in holders.values()):
             if any(offer[:4] != first[:4] for offer in holders.values()):
                 raise refusal(f"{key} has another shape or dtype on some ranks. Give those different keys.")
-        elif any(offer != first for offer in holders.values()):
+        elif key in personal or any(offer != first for offer in holders.values()):
             for rank, offer in holders.items():
                 assign(key, f"{PER_RANK}.{rank}.{key}", {rank: offer}, (PER_RANK, str(rank), *offer.path))
             continue
@@ -243,17 +275,19 @@ def _commit(
         key: tuple(step if isinstance(step, int) else str(step) for step in offer.path)
         for key, offer in described.items()
     }
-    int_keys = {
-        _state.key_of(offer.path[: depth + 1])
+    names = {
+        _tree.key_of(offer.path[: depth + 1]): step.name
         for offer in described.values()
         for depth, step in enumerate(offer.path)
-        if isinstance(step, _state.IntKey)
+        if isinstance(step, _tree.Key)
     }
     metadata = pickle.dumps(dcp.Metadata(kinds, paths, places, dcp.StorageMeta(save_id=name), DCP_VERSION))
     manifest = {
         "version": VERSION,
         "ranks": len(shares),
-        "int_keys": sorted(int_keys),
+        "opens_objects": True,
+        "int_keys": sorted(key for key in names if type(names[key]) is int),
+        "other_keys": {key: pickle.dumps(names[key]).hex() for key in names if type(names[key]) is not int},
         "metadata_crc32": zlib.crc32(metadata),
         "crc32": {
             _data_file(name, r): {offset: crc for offset, _, crc in own} for r, own in enumerate(written)

@@ -71,6 +71,11 @@ def trained(mesh, plan, steps=1):
     return model, optimizer
 
 
+def moments(optimizer):
+    state = optimizer.state_dict()["state"]
+    return {(k, name): sw.full(moment).clone() for k in state for name, moment in state[k].items()}
+
+
 @pytest.mark.parametrize("writer", ["sw", "dcp"])
 def test_a_fresh_optimizers_state_dict_gets_its_moments(mesh, tmp_path, writer):
     model, optimizer = trained(mesh, NET_PLANS[0])
@@ -85,6 +90,94 @@ def test_a_fresh_optimizers_state_dict_gets_its_moments(mesh, tmp_path, writer):
         assert sw.placements(fresh.state[got]["exp_avg"]) == sw.placements(got)
         for name, moment in optimizer.state[want].items():
             assert_equal(sw.full(fresh.state[got][name]), sw.full(moment))
+
+
+@pytest.mark.parametrize("writer", ["sw", "dcp"])
+def test_an_optimizer_loads_what_was_saved_by_number(mesh, tmp_path, writer):
+    model, optimizer = trained(mesh, NET_PLANS[0])
+    state = {"model": model, "optimizer": optimizer.state_dict()}
+    sw.save(state, tmp_path) if writer == "sw" else dcp.save(state, checkpoint_id=tmp_path)
+    other, fresh = trained(mesh, NET_PLANS[1], steps=0)
+    before, smaller = wholes(other), torch.optim.AdamW(other.qkv.parameters())
+    with pytest.raises(
+        sw.CheckpointError, match=r"groups of \[2\] parameters, but the checkpoint's have \[8\]"
+    ):
+        sw.load({"model": other, "optimizer": smaller}, tmp_path)
+    assert_equal(wholes(other), before)
+    sw.load({"model": other, "optimizer": fresh}, tmp_path)
+    assert_equal(moments(fresh), moments(optimizer))
+
+
+def test_objects_are_loaded_at_any_depth(mesh, tmp_path):
+    def job(plan, steps):
+        model, optimizer = trained(mesh, plan, steps)
+        generators = (torch.Generator().manual_seed(steps + dist.get_rank()),)
+        scaler = torch.amp.GradScaler("cpu", enabled=False)
+        return {"model": model, "optimizers": [optimizer], "generators": generators, "scaler": scaler}
+
+    saved, fresh = job(NET_PLANS[0], 2), job(NET_PLANS[1], 0)
+    sw.save({"job": saved | {"step": 2}}, tmp_path)
+    state = {"job": fresh | {"step": 0}}
+    sw.load(state, tmp_path)
+    assert state == {"job": fresh | {"step": 2}}
+    assert_equal(wholes(fresh["model"]), wholes(saved["model"]))
+    assert_equal(moments(fresh["optimizers"][0]), moments(saved["optimizers"][0]))
+    assert fresh["generators"][0].initial_seed() == 2 + dist.get_rank()
+
+    dcp.save({"job": {"generator": torch.Generator().manual_seed(5)}}, checkpoint_id=tmp_path / "pickled")
+    state = {"job": {"generator": torch.Generator()}}
+    sw.load(state, tmp_path / "pickled")
+    assert state["job"]["generator"].initial_seed() == 5
+
+
+def test_equal_sets_in_another_order_are_one_value(mesh, tmp_path):
+    sw.save({"seen": set([0, 8][:: 1 if dist.get_rank() else -1])}, tmp_path)
+    assert list(dcp.FileSystemReader(tmp_path).read_metadata().state_dict_metadata) == ["seen"]
+
+
+def test_a_background_save_holds_the_values_of_its_start(mesh, tmp_path):
+    model, optimizer = trained(mesh, NET_PLANS[0])
+    pending = sw.from_local(torch.ones(3), mesh, "P")
+    for k, options in enumerate(
+        ({"checkpoint_id": tmp_path / "0"}, {"storage_writer": dcp.FileSystemWriter(tmp_path / "1")})
+    ):
+        before = wholes(model), moments(optimizer)
+        saving = dcp.async_save({"model": model, "optimizer": optimizer, "sum": pending}, **options)
+        for _ in range(5):
+            model(torch.arange(8)).backward()
+            optimizer.step()
+        saving.result()
+        other, fresh = trained(mesh, NET_PLANS[1], steps=0)
+        state = {"model": other, "optimizer": fresh, "sum": None}
+        sw.load(state, tmp_path / str(k))
+        assert_equal((wholes(other), moments(fresh)), before)
+        assert state["sum"].tolist() == [2, 2, 2]
+
+
+def test_a_writer_that_would_drop_blocks_is_refused(mesh, tmp_path):
+    pytest.importorskip("safetensors")
+    writer = dcp.HuggingFaceStorageWriter(str(tmp_path), save_distributed=True)
+    with pytest.raises(dcp.CheckpointException, match="3 blocks of x"):
+        dcp.save({"x": sw.shard(torch.arange(6), mesh, "S0/3")}, storage_writer=writer)
+
+
+def test_two_weights_do_not_load_into_one_tied_parameter(mesh, tmp_path):
+    untied = Net()
+    untied.head.weight = torch.nn.Parameter(untied.embed.weight.detach().clone())
+    sw.parallelize(untied, mesh, {"embed.weight": "S0", "head.weight": "S0"})
+    sw.save_pretrained(untied, tmp_path / "equal")
+    untied.head.weight.data[-1, -1] += 1
+    sw.save_pretrained(untied, tmp_path / "apart")
+    sw.save({"model": untied}, tmp_path)
+    model, _ = trained(mesh, NET_PLANS[1])
+    before = wholes(model)
+    with pytest.raises(sw.CheckpointError, match=r"head.weight are one tied parameter"):
+        sw.load({"model": model}, tmp_path)
+    with pytest.raises(sw.CheckpointError, match=r"head.weight are one tied parameter"):
+        sw.load_pretrained(model, tmp_path / "apart")
+    assert_equal(wholes(model), before)
+    sw.load_pretrained(model, tmp_path / "equal")
+    assert_equal(wholes(model.head), wholes(untied.embed))
 
 
 def test_going_back_to_before_the_first_step_drops_the_moments(mesh, tmp_path):
@@ -131,6 +224,9 @@ def test_plain_values_come_back_as_they_were(mesh, tmp_path):
         "history": [{"loss": 1.5}, {"loss": 0.5}],
         "python": random.Random(rank).getstate(),
         "best": torch.tensor([1.0, 2.0]),
+        "counts": {(1, 2): 3, 0.5: {}, None: 4},
+        "done": {f"file{rank}": True},
+        "queue": [{"row": k} for k in range(rank + 1)],
     }
     generator = torch.Generator().manual_seed(rank)
     sw.save(saved | {"generator": generator}, tmp_path)
@@ -141,6 +237,9 @@ def test_plain_values_come_back_as_they_were(mesh, tmp_path):
         "history": [],
         "python": None,
         "best": None,
+        "counts": {},
+        "done": {},
+        "queue": [],
         "generator": torch.Generator(),
     }
     sw.load(state, tmp_path)
@@ -148,8 +247,9 @@ def test_plain_values_come_back_as_they_were(mesh, tmp_path):
     assert_equal(state.pop("best"), saved.pop("best"))
     assert state == saved
     assert state["loader"] is loader
+    state["done"].clear()
     sw.load(state, tmp_path, as_rank=1)
-    assert loader["position"] == 101
+    assert (loader["position"], state["done"]) == (101, {"file1": True})
 
 
 def flip_a_byte(path):

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import assert_same, strict
-from tiny import NET_PLANS, Net, transformer, wholes
+from tiny import NET_PLANS, Net, assert_equal, on_meta, transformer, wholes
 
 import shardwright as sw
 
@@ -108,7 +108,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(mesh, fused):
 
 @pytest.mark.mesh((2, 2))
 @pytest.mark.parametrize("adapters_first", [False, True])
-def test_lora(mesh, adapters_first):
+def test_lora(mesh, tmp_path, adapters_first):
     peft = pytest.importorskip("peft")
 
     def adapted(model):
@@ -130,7 +130,28 @@ def test_lora(mesh, adapters_first):
     assert_same(*losses)
     torch.autograd.backward(losses)
     assert_same_gradients(model, reference)
+    model.save_pretrained(tmp_path, is_main_process=dist.get_rank() == 0)
+    dist.barrier()
+    saved = peft.load_peft_weights(str(tmp_path), mesh.device_type)
+    assert_equal(saved, peft.get_peft_model_state_dict(reference))
     torch.testing.assert_close(wholes(model.merge_and_unload()), wholes(reference.merge_and_unload()))
+
+
+@pytest.mark.mesh((3,))
+def test_a_models_own_save_pretrained(mesh, tmp_path):
+    model, reference, _ = pair(mesh, tie_word_embeddings=True)
+    model.save_pretrained(tmp_path, max_shard_size="10KB")
+    assert "lm_head" not in (tmp_path / "model.safetensors.index.json").read_text()
+    assert_equal(wholes(type(model).from_pretrained(tmp_path)), wholes(reference))
+    with pytest.raises(sw.CheckpointError, match="has no values yet"):
+        on_meta(mesh).save_pretrained(tmp_path)
+
+
+def test_to_empty_keeps_rebuilt_buffers_and_fills_nothing(mesh):
+    model = on_meta(mesh).to_empty(device=mesh.device_type)
+    assert_equal(wholes(model.model.rotary_emb), wholes(transformer().model.rotary_emb))
+    with pytest.raises(RuntimeError, match="nothing has filled"):
+        model(torch.ones(1, 2, dtype=torch.int64, device=mesh.device_type))
 
 
 def test_adapters_from_different_seeds_are_refused(mesh):
@@ -186,3 +207,6 @@ def test_ddp_and_fsdp_are_refused(mesh):
             wrap(sw.parallelize(Net(), mesh, NET_PLANS[0]))
     ordinary = fsdp.fully_shard(torch.nn.Linear(4, 4, device=mesh.device_type), mesh=mesh)
     assert ordinary.weight.to_local().shape == (2, 4)
+    for wrapped in (ordinary, torch.nn.parallel.DistributedDataParallel(Net().to(mesh.device_type))):
+        with pytest.raises(RuntimeError, match="needs the model without it"):
+            sw.parallelize(wrapped, mesh)
