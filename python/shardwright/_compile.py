@@ -113,9 +113,12 @@ def _through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
     def capture(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         added, known = notices - quiet, len(compilation.functions)
         quiet.update(added)
+        # By default Dynamo never notices a hook that is added after the first call.
+        skipped, config.skip_nnmodule_hook_guards = config.skip_nnmodule_hook_guards, False
         try:
             return run(*args, **kwargs)
         finally:
+            config.skip_nnmodule_hook_guards = skipped
             quiet.difference_update(added)
             if len(compilation.functions) > known:
                 captures[_shapes_of(args, kwargs)] += 1

@@ -188,6 +188,8 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Explanation:
 
 def _output_recorder(row: Row, advance: Any) -> Any:
     def record(module: nn.Module, args: Any, output: Any) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return
         tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
         row.output = row.output or (ops.describe(max(tensors, key=Tensor.numel)) if tensors else "")
         advance(1)

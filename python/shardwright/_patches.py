@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from . import _dcp
+from ._compile import as_in_eager
 from ._ops import ops
 from ._tensors import full, is_sharded
 
@@ -89,7 +90,7 @@ def _patch_inductor() -> None:
     @functools.wraps(original)
     def call(self: Any, graph: Any, inputs: list[Any], **kwargs: Any) -> Any:
         if any(map(_is_ours, inputs)):
-            return graph.forward
+            return as_in_eager(graph).forward
         return original(self, graph, inputs, **kwargs)
 
     wrapper.__call__ = call

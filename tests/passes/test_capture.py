@@ -103,3 +103,23 @@ def test_a_call_under_a_dispatch_mode_freezes_nothing(mesh, scripted):
     assert counter.get_total_flops() == 2 * 4 * 6 * 8
     same_step(reference, compiled, batch(mesh))
     assert len(sw.graphs(compiled)) == 1
+
+
+def test_hooks_that_come_and_go_are_noticed(mesh):
+    reference, compiled = pair(MLP(), mesh, MLP_PLAN, fullgraph=True)
+
+    def doubled(module, args, y):
+        return 2 * y
+
+    same_step(reference, compiled, batch(mesh))
+    with reference.up.register_forward_hook(doubled), compiled.up.register_forward_hook(doubled):
+        same_step(reference, compiled, batch(mesh))
+    assert "weight=S1" in str(sw.explain(compiled, batch(mesh)))
+    same_step(reference, compiled, batch(mesh))
+
+
+def test_a_users_own_torch_compile_repeats_a_checkpoints_dropout(mesh):
+    reference = Recomputing(nn.Dropout(0.5)).to(mesh.device_type)
+    model = sw.parallelize(copy.deepcopy(reference), mesh, MLP_PLAN)
+    torch.compiler.reset()
+    same_step(reference, torch.compile(model), batch(mesh))
