@@ -1,9 +1,13 @@
 // Random numbers belong to the global tensor: every rank draws the whole, as one device would, and keeps its
-// piece.
+// piece. Where philox.h can, it draws the same piece alone.
+#include <ATen/Context.h>
 #include <ATen/ops/_assert_async.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_strided.h>
+#include "ops/philox.h"
 #include "ops/support.h"
+#include "plugin/comm/observer.h"
 
 namespace shardwright {
 namespace {
@@ -11,16 +15,92 @@ namespace {
 // A valid probability, mean and deviation. These operators use up the same numbers whatever the values are.
 constexpr double kFiller = 0.5;
 
-Tensor standIn(const Tensor& tensor, const LayoutPtr& layout, bool read) {
-  if (read && (tensor.sizes() != at::IntArrayRef(layout->shape()) || !tensor.is_non_overlapping_and_dense()))
-    return gathered(tensor);
-  const Tensor whole = at::empty_strided(tensor.sizes(), tensor.strides(), tensor.options());
-  if (read) {
-    const Coordinates here = layout->mesh().here();
-    put(whole.fill_(kFiller), Layout::whole(layout->mesh(), layout->shape())->box(here), layout->box(here),
-        obtain(tensor, layout), false);
-  }
+// A GPU's dropout picks its kernel, and with it the mask, by the widest aligned vector that it can load: at
+// most this many elements, and one unless the tensor is dense.
+constexpr int64_t kWidestVector = 8;
+
+int64_t misalignmentOf(const Tensor& tensor) {
+  if (!tensor.is_cuda()) return 0;
+  return tensor.is_non_overlapping_and_dense() ? tensor.storage_offset() % kWidestVector : 1;
+}
+
+// A plain tensor with the geometry of `like`, which must be dense unless `shift` is 0.
+Tensor blankLike(const Tensor& like, int64_t shift = 0) {
+  if (shift == 0) return at::empty_strided(like.sizes(), like.strides(), like.options());
+  return at::empty({shift + like.numel()}, like.options()).as_strided(like.sizes(), like.strides(), shift);
+}
+
+Box wholeBox(const Layout& layout) {
+  return Layout::whole(layout.mesh(), layout.shape())->box(layout.mesh().here());
+}
+
+Tensor filledAround(const Tensor& piece, const Layout& layout, const Tensor& tensor) {
+  const Tensor whole = blankLike(tensor, misalignmentOf(tensor)).fill_(kFiller);
+  put(whole, wholeBox(layout), layout.box(layout.mesh().here()), piece, false);
   return whole;
+}
+
+Tensor standIn(const Tensor& tensor, const LayoutPtr& layout, bool read) {
+  if (!read) return blankLike(tensor);
+  if (tensor.sizes() == at::IntArrayRef(layout->shape()) && tensor.is_non_overlapping_and_dense())
+    return filledAround(obtain(tensor, layout), *layout, tensor);
+  const Tensor whole = gathered(tensor);
+  const int64_t shift = misalignmentOf(tensor);
+  return shift == 0 || !whole.is_non_overlapping_and_dense() ? whole : blankLike(whole, shift).copy_(whole);
+}
+
+// All but the box and the input, if the call is one that Philox may serve. Every rank answers alike.
+std::optional<philox::Request> philoxRequest(const Call& call) {
+  using philox::Op;
+  const std::string name = baseName(call.op);
+  philox::Request request;
+  if (name == "uniform_" || name == "rand_like") {
+    request = {Op::Uniform, call.real("from"), call.real("to", 1)};
+  } else if (name == "normal_" || name == "randn_like") {
+    request = {Op::Normal, call.real("mean"), call.real("std", 1)};
+  } else if (name == "bernoulli_" && call["p"].isDouble()) {
+    request = {Op::Bernoulli, call.real("p")};
+  } else if (name == "native_dropout" && (!call.given("train") || call.flag("train"))) {
+    request = {Op::Dropout, call.real("p")};
+  } else {
+    return std::nullopt;
+  }
+  const Tensor self = call.tensor(0);
+  const at::Device device = self.device();
+  // A recording would miss the kernel, which is no operator.
+  if (philox::engineFor(device.type()) == nullptr || Observer::active() != nullptr ||
+      !self.is_non_overlapping_and_dense() || call.flag("pin_memory") ||
+      (call.given("device") && call["device"].toDevice() != device) ||
+      (call.given("layout") && call["layout"].toLayout() != at::kStrided) ||
+      (call.given("memory_format") && call["memory_format"].toMemoryFormat() != at::MemoryFormat::Preserve))
+    return std::nullopt;
+  request.generator = call.given("generator") ? call["generator"].toGenerator()
+                                              : at::globalContext().defaultGenerator(device);
+  if (!request.generator.defined() || request.generator.device().type() != device.type()) return std::nullopt;
+  request.options =
+      at::device(device).dtype(call.given("dtype") ? call["dtype"].toScalarType() : self.scalar_type());
+  request.sizes = self.sizes();
+  request.strides = self.strides();
+  request.storageOffset = self.storage_offset();
+  return request;
+}
+
+// Whatever may communicate stays outside philox::draw, in which the ranks may go different ways.
+Stack drawPiece(const Call& call, philox::Request request, const LayoutPtr& layout) {
+  const Tensor self = call.tensor(0);
+  request.box = layout->box(layout->mesh().here());
+  if (request.op == philox::Op::Dropout) request.input = obtain(self, layout);
+  const philox::Pieces pieces = philox::draw(request, [&] {
+    const Tensor whole =
+        request.input.defined() ? filledAround(request.input, *layout, self) : blankLike(self);
+    philox::Pieces kept;
+    for (const IValue& result : call.with(0, whole).run())
+      kept.push_back(copyInOrder(take(result.toTensor(), wholeBox(*layout), request.box), self.strides()));
+    return kept;
+  });
+  Stack results;
+  for (const Tensor& piece : pieces) results.emplace_back(wrap(piece, layout, self.strides()));
+  return isInPlace(call) ? Stack{self.copy_(results[0].toTensor())} : results;
 }
 
 Stack draw(const Call& call, bool readsFirst) {
@@ -30,6 +110,8 @@ Stack draw(const Call& call, bool readsFirst) {
   for (const IValue& value : call.args)
     if (value.isTensor() && value.toTensor().sizes() != first.sizes() && value.toTensor().numel() > 1)
       layout = Layout::whole(mesh, first.sizes().vec());
+  if (std::optional<philox::Request> request = layout->isWhole() ? std::nullopt : philoxRequest(call))
+    return drawPiece(call, std::move(*request), layout);
 
   Call plain = call;
   for (size_t k = 0; k < plain.args.size(); ++k)

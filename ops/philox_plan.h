@@ -1,0 +1,24 @@
+// The launches that draw a piece.
+#pragma once
+
+#include "ops/philox.h"
+
+namespace shardwright::philox {
+
+struct Plan {
+  /// Lacks the block, the addresses and the generator's state.
+  Launch launch;
+  /// None for an empty piece.
+  std::vector<Block> blocks;
+  /// The dims from the outermost in memory to the innermost, and the piece's geometry.
+  at::DimVector order, sizes, strides;
+  /// The elements of the whole, and how far they move the generator's offset.
+  int64_t numel = 0, advance = 0;
+};
+
+/// Nothing if the draw is not of a kind that the kernel knows, or the piece is too ragged.
+std::optional<Plan> planOf(const Request& request, uint32_t threads);
+/// Draws from the given state, and leaves the generator alone.
+Pieces carryOut(const Plan& plan, const Request& request, Engine& engine, uint64_t seed, uint64_t offset);
+
+}  // namespace shardwright::philox
