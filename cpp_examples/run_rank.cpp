@@ -36,6 +36,11 @@ int number(const std::string& digits, const std::string& what, int least, int mo
   return value;
 }
 
+std::string messageOf(const std::exception& error) {
+  const auto* own = dynamic_cast<const c10::Error*>(&error);
+  return own != nullptr ? own->what_without_backtrace() : error.what();
+}
+
 struct Job {
   int size = number(variable("WORLD_SIZE"), "WORLD_SIZE", 1, kMaxNumber);
   int rank = number(variable("RANK"), "RANK", 0, size - 1);
@@ -88,6 +93,21 @@ struct Job {
     c10::Dispatcher::singleton().findSchemaOrThrow("shardwright::define_mesh", "").callBoxed(arguments);
   }
 
+  // Every rank learns of any rank's failure, rather than waiting for it in a collective.
+  void together(const std::function<void()>& work) const {
+    std::string failure;
+    try {
+      work();
+    } catch (const std::exception& error) {
+      failure = c10::str("rank ", rank, " cannot start: ", messageOf(error));
+    }
+    store->set(c10::str("ready/", rank), failure);
+    for (int other = 0; other < size && failure.empty(); ++other)
+      failure = store->get_to_str(c10::str("ready/", other));
+    if (!failure.empty()) leave();
+    TORCH_CHECK(failure.empty(), failure);
+  }
+
   // The store lives in rank 0, which must therefore be the last to go.
   void leave() const {
     store->set(c10::str("left/", rank), std::vector<uint8_t>{1});
@@ -109,9 +129,13 @@ std::vector<at::Tensor> readTensors(const std::string& path) {
 
 void run(const std::vector<std::string>& words) {
   Job job(words[0]);
-  const std::vector<at::Tensor> inputs = readTensors(words[2]);
   job.join();
-  torch::jit::Module module = torch::jit::load(words[1]);
+  std::vector<at::Tensor> inputs;
+  torch::jit::Module module;
+  job.together([&] {
+    inputs = readTensors(words[2]);
+    module = torch::jit::load(words[1]);
+  });
   const c10::IValue outputs = module.forward({inputs});
   // torch.load reads a tuple without being told to trust the file.
   const std::vector<char> bytes =
@@ -129,10 +153,8 @@ int main(int count, char** words) {
     TORCH_CHECK(count == 5, "give four arguments: MESH MODULE INPUTS OUTPUTS");
     run({words + 1, words + count});
     return 0;
-  } catch (const c10::Error& error) {
-    std::cerr << "shardwright-run-rank: " << error.what_without_backtrace() << "\n";
   } catch (const std::exception& error) {
-    std::cerr << "shardwright-run-rank: " << error.what() << "\n";
+    std::cerr << "shardwright-run-rank: " << messageOf(error) << "\n";
   }
   return 1;
 }

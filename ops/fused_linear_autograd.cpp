@@ -99,7 +99,10 @@ namespace {
 Tensor trackedLinear(const Tensor& input, const Tensor& weight, const Bias& bias,
                      std::string_view activation) {
   const Tensor addend = bias.value_or(Tensor());
-  if (isSharded(input) || isSharded(weight) || isSharded(addend))
+  const auto isBeyondFormula = [](const Tensor& tensor) {
+    return tensor.defined() && (isSharded(tensor) || tensor.is_complex() || tensor._fw_grad(0).defined());
+  };
+  if (isBeyondFormula(input) || isBeyondFormula(weight) || isBeyondFormula(addend))
     return stepByStep(input, weight, bias, activation);
   if (at::GradMode::is_enabled() &&
       (input.requires_grad() || weight.requires_grad() || addend.requires_grad()))
@@ -120,10 +123,12 @@ Tensor autocastLinear(const Tensor& input, const Tensor& weight, const Bias& bia
 }
 
 Tensor biasGradient(const Tensor& sum, const Tensor& bias) {
-  TORCH_CHECK(sum.dim() > 0 && bias.dim() == 1 && sum.size(-1) == bias.size(0), "[shardwright] a bias ",
-              bias.sizes(), " does not fit the rows of ", sum.sizes(),
-              ". Compile with promote_linear=False.");
-  const Tensor result = sum.to(c10::promoteTypes(sum.scalar_type(), bias.scalar_type()));
+  TORCH_CHECK(sum.dim() > 0 && bias.dim() > 0 && sum.size(-1) == bias.size(-1) &&
+                  bias.numel() == bias.size(-1) && sum.is_floating_point() && bias.is_floating_point(),
+              "[shardwright] ", describe(bias), " is no bias of floating point for the rows of ",
+              describe(sum), ". Compile with promote_linear=False.");
+  Tensor result = sum.to(c10::promoteTypes(sum.scalar_type(), bias.scalar_type()));
+  while (result.dim() < bias.dim()) result = result.unsqueeze(0);
   return at::GradMode::is_enabled() && bias.requires_grad() ? BiasGradient::apply(result, bias) : result;
 }
 

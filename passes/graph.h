@@ -19,6 +19,8 @@ struct Type {
   Shape sizes, strides;
   /// For an input: the mesh axes along which the ranks hold different data.
   std::vector<std::string> varies;
+  /// For an input that is no learned weight, such as a mask: no pass may round it.
+  bool exact = false;
 
   static Type of(const Tensor& tensor);
   static Type dense(at::ScalarType dtype, Shape sizes);

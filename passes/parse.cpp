@@ -134,6 +134,7 @@ class Parser {
     if (takesWord("strides")) type.strides = shape();
     if (type.strides.size() != type.sizes.size()) fail("one stride for each size");
     if (takesWord("varies")) enclosed('(', ')', [&] { type.varies.push_back(quoted()); });
+    type.exact = takesWord("exact");
     const int value = graph_.add(std::move(type));
     if (!values_.emplace(name, value).second) fail(text("another name than %", name));
     return value;

@@ -58,23 +58,26 @@ std::vector<std::string> runPasses(Graph& graph, const PassOptions& options) {
     if (std::ranges::count(kPasses, name, &Pass::name) == 0)
       refuse("there is no pass '", name, "'. Use one of ", c10::Join(", ", passNames()), ".");
   removeDead(graph);
+  graph.verify();
   uint64_t serial = 0;
   for (Node& node : graph.nodes)
     if (node.isCollective()) node.history = ++serial;
 
   std::vector<std::string> effective;
+  size_t digest = operatorsDigest(graph);
   for (const Pass& pass : kPasses) {
     if (std::ranges::count(options.names, pass.name) == 0) continue;
     if (options.log != nullptr) *options.log += text("# before ", pass.name, "\n", graphText(graph));
     std::optional<Graph> original;
     if (options.mesh != nullptr && pass.touchesCollectives) original = graph;
-    const size_t before = operatorsDigest(graph);
     pass.run(graph);
     const bool undone =
         original && !ranksAgree(collectivesDigest(*original), collectivesDigest(graph), *options.mesh);
     if (undone) graph = std::move(*original);
-    graph.verify();
-    if (operatorsDigest(graph) != before) effective.emplace_back(pass.name);
+    if (const size_t after = operatorsDigest(graph); std::exchange(digest, after) != after) {
+      graph.verify();
+      effective.emplace_back(pass.name);
+    }
     if (options.log != nullptr)
       *options.log +=
           text("# after ", pass.name, undone ? " (undone: the ranks disagree)" : "", "\n", graphText(graph));

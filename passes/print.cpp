@@ -41,10 +41,12 @@ class Printer {
     name(value);
     out_ << ": " << c10::getDtypeNames(type.dtype).first << shapeText(type.sizes);
     if (!type.isContiguous()) out_ << " strides" << shapeText(type.strides);
-    if (type.varies.empty()) return;
-    out_ << " varies(";
-    joined(type.varies, [&](const std::string& axis) { out_ << std::quoted(axis); });
-    out_ << ")";
+    if (!type.varies.empty()) {
+      out_ << " varies(";
+      joined(type.varies, [&](const std::string& axis) { out_ << std::quoted(axis); });
+      out_ << ")";
+    }
+    if (type.exact) out_ << " exact";
   }
 
   void declare(const char* word, int value) {

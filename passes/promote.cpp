@@ -16,7 +16,10 @@ struct Bias {
 // A vector from outside, as wide as the rows that it is added to.
 std::optional<Bias> findBias(const Rewrite& graph, int value, int64_t width) {
   Bias bias;
+  if (const int n = graph.producer(value); n != kNone && graph[n].is("aten::expand"))
+    value = graph[n].operand(0);
   for (;; value = graph[graph.producer(value)].operand(0)) {
+    if (value == kNone) return std::nullopt;
     const Type& type = graph.type(value);
     if (type.dims() == 0 || type.sizes.back() != width || product(type.sizes) != width ||
         !at::isFloatingType(type.dtype) || graph.lastWrite(value) != kNone)
@@ -28,6 +31,15 @@ std::optional<Bias> findBias(const Rewrite& graph, int value, int64_t width) {
   }
   bias.input = value;
   return graph.type(value).dims() == 1 ? std::optional(bias) : std::nullopt;
+}
+
+// A transpose that leaves the last dim where it is.
+bool keepsRows(const Node& node, int64_t dims) {
+  const auto isLast = [&](int64_t dim) { return dim == -1 || dim == dims - 1; };
+  if (node.is("aten::transpose.int"))
+    return !isLast(node.constant(1).toInt()) && !isLast(node.constant(2).toInt());
+  const Shape order = node.is("aten::permute") ? node.constant(1).toIntVector() : Shape();
+  return !order.empty() && isLast(order.back());
 }
 
 struct Product {
@@ -49,7 +61,8 @@ std::optional<Product> findProduct(const Rewrite& graph, int value, int64_t widt
                           c10::maybe_wrap_dim(node.constant(3).toInt(), type.dims()) != type.dims() - 1;
     if (scatters || node.is("shardwright::all_reduce")) {
       found.sums.push_back(n);
-    } else if (!node.isReshape() && !node.isCast() && !node.is("aten::clone")) {
+    } else if (!node.isReshape() && !node.isCast() && !node.is("aten::clone") &&
+               !keepsRows(node, type.dims())) {
       return std::nullopt;
     }
     value = node.operand(0);
@@ -70,18 +83,20 @@ bool promote(Rewrite& graph, int add, int side) {
   const auto bias = findBias(graph, addend, type.sizes.back());
   const auto product = bias ? findProduct(graph, sum, type.sizes.back()) : std::nullopt;
   if (!product || graph[product->node].backward) return false;
+  const Type &given = graph.type(bias->input), &made = graph.type(graph[product->node].result());
+  if (given.exact && c10::promoteTypes(given.dtype, made.dtype) != made.dtype) return false;
 
   bool adds = !bias->elsewhere;
   for (const int n : product->sums) {
     const Axis& axis = axisOf(graph[n].constant(1).toStringRef(), graph[n].constant(2).toStringRef());
-    if (bias->elsewhere || std::ranges::count(graph.type(bias->input).varies, axis.name) > 0) return false;
+    if (bias->elsewhere || std::ranges::count(given.varies, axis.name) > 0) return false;
     adds &= axis.coordinate == 0;
   }
   for (const int n : product->sums) graph[n].history = c10::get_hash(graph[n].history, 1);
 
   const int at = product->node, rows = graph[at].result();
   const int weight = graph.emitTranspose(at, graph[at].operand(1));
-  const int cast = adds ? graph.emitCast(at, bias->input, graph.type(rows).dtype) : kNone;
+  const int cast = adds ? graph.emitCast(at, bias->input, made.dtype) : kNone;
   graph.emit(at, "shardwright::fused_linear", {graph[at].args[0], Argument::of(weight), Argument::of(cast)},
              {rows});
   graph.erase(at);

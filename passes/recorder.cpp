@@ -2,6 +2,7 @@
 #include <ATen/ops/empty.h>
 
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/library.h>
 
 #include "passes/collectives.h"
@@ -229,6 +230,7 @@ void Recorder::check(const Node& node, const Stack& arguments, const IValue* res
 void Recorder::record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack) {
   if (unfolds(op, keys)) return op.redispatchBoxed(keys, &stack);
   const Unrecorded inside;
+  if (c10::impl::TorchDispatchModeTLS::stack_len() > 0) cannotRecord("it runs under a dispatch mode");
   const c10::FunctionSchema& schema = op.schema();
   const size_t first = stack.size() - schema.arguments().size();
   const Stack arguments(stack.begin() + static_cast<int64_t>(first), stack.end());

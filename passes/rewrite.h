@@ -12,31 +12,31 @@ class Rewrite {
   explicit Rewrite(Graph& graph);
 
   int size() const { return static_cast<int>(graph_.nodes.size()); }
-  Node& operator[](int n) const { return graph_.nodes[n]; }
-  const Type& type(int value) const { return graph_.types[value]; }
+  Node& operator[](int n) const { return graph_.nodes.at(n); }
+  const Type& type(int value) const { return graph_.types.at(value); }
   int add(Type type) { return graph_.add(std::move(type)); }
   /// Where the forward or the backward part begins and ends.
   int begin(bool backward) const { return backward ? forwardEnd_ : 0; }
   int end(bool backward) const { return backward ? size() : forwardEnd_; }
 
   /// kNone for what comes from outside.
-  int producer(int value) const { return facts_[value].producer; }
-  const Values& users(int value) const { return facts_[value].users; }
+  int producer(int value) const { return facts_.at(value).producer; }
+  const Values& users(int value) const { return facts_.at(value).users; }
   /// Whether one argument of one node is all that reads the value.
-  bool isUsedOnce(int value) const { return users(value).size() == 1 && !facts_[value].returned; }
+  bool isUsedOnce(int value) const { return users(value).size() == 1 && !facts_.at(value).returned; }
   /// Whether that holds for what the value was reshaped from too.
   bool isOnlyPath(int value) const;
   /// The value that `value` is a view of, or itself.
-  int storage(int value) const { return facts_[value].storage; }
+  int storage(int value) const { return facts_.at(value).storage; }
   /// The same, through reshapes only.
   int beforeReshapes(int value) const;
   /// The last node that writes to the value's storage, or kNone.
-  int lastWrite(int value) const { return facts_[storage(value)].lastWrite; }
+  int lastWrite(int value) const { return facts_.at(storage(value)).lastWrite; }
   /// Whether the caller gets the value's storage, as an output or a gradient.
-  bool escapes(int value) const { return facts_[storage(value)].escapes; }
+  bool escapes(int value) const { return facts_.at(storage(value)).escapes; }
   bool isOutside(int value) const { return producer(storage(value)) == kNone; }
   /// Whether some view of the storage depends on its exact strides.
-  bool isRestrided(int value) const { return facts_[storage(value)].restrided; }
+  bool isRestrided(int value) const { return facts_.at(storage(value)).restrided; }
 
   /// Puts `node` before node `n`, and after what has been put there already.
   void insert(int n, Node node);
@@ -48,7 +48,7 @@ class Rewrite {
   int emitTranspose(int n, int value);
   void erase(int n) { erased_[n] = true; }
   bool isErased(int n) const { return erased_[n]; }
-  void replace(int value, int by) { facts_[value].replacement = by; }
+  void replace(int value, int by) { facts_.at(value).replacement = by; }
   bool isReplaced(int value) const {
     return value < std::ssize(facts_) && facts_[value].replacement != kNone;
   }

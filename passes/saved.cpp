@@ -14,6 +14,7 @@ SavedRank::State stateOf(const Step& step, const Tensors& inputs, const Shape& a
   const Graph& recorded = step.executor().graph();
   if (!recorded.cotangents.empty()) refuse("only a forward graph can be saved. Record it under no_grad.");
   Graph graph = recorded;
+  for (Type& type : graph.types) type.exact = false;  // only passes need it, and the format has no such word
   graph.inputs.clear();
   graph.outputs.clear();
   for (const int64_t k : arguments)

@@ -31,6 +31,39 @@ bool hasOneReader(const jit::Value* value) {
          }) == 1;
 }
 
+// A cast to a dtype that is floating, or that only the run will tell, when bias_gradient checks it.
+bool isFloatingCast(const jit::Node* node) {
+  const auto dtype = isKind(node, {"aten::to"}) ? jit::toIValue(node->input(1)) : std::nullopt;
+  return dtype ? dtype->isInt() && at::isFloatingType(dtype->toScalarType())
+               : isKind(node, {"aten::to", "aten::type_as"});
+}
+
+// The sizes that a view or reshape is given, with -1 for those that are no constants. Otherwise none.
+Shape sizesGivenTo(const jit::Node* node) {
+  if (!isKind(node, {"aten::view", "aten::reshape"})) return {};
+  if (const auto all = jit::toIValue(node->input(1))) return all->isIntList() ? all->toIntVector() : Shape();
+  Shape sizes;
+  if (const jit::Node* list = node->input(1)->node(); list->kind() == c10::prim::ListConstruct)
+    for (const jit::Value* size : list->inputs())
+      sizes.push_back(jit::constant_as<int64_t>(size).value_or(-1));
+  return sizes;
+}
+
+// Whether the node only puts dims of one element in front of a vector.
+bool addsLeadingDims(const jit::Node* node) {
+  if (isKind(node, {"aten::unsqueeze"})) return isConstant(node->input(1), 0);
+  const Shape sizes = sizesGivenTo(node);
+  return !sizes.empty() &&
+         std::all_of(sizes.begin(), sizes.end() - 1, [](int64_t size) { return size == 1; });
+}
+
+bool mayWrite(const jit::Node* node) {
+  for (const jit::Block* block : node->blocks())
+    if (std::any_of(block->nodes().begin(), block->nodes().end(), mayWrite)) return true;
+  return isKind(node, {"prim::SetAttr", "prim::PythonOp", "prim::CallMethod", "prim::CallFunction"}) ||
+         (node->maybeSchema() != nullptr && node->schema().is_mutable());
+}
+
 jit::Value* groupOf(const jit::Node* functional) {
   return functional->input(isKind(functional, {"_c10d_functional::all_reduce"}) ? 2 : 3);
 }
@@ -63,8 +96,11 @@ class Promoter {
   // The sizes of a tensor that the module holds, or of a cast or transpose of one. Otherwise none.
   Shape sizesOf(const jit::Value* value) const {
     const jit::Node* node = value->node();
-    if (isKind(node, {"aten::to", "aten::type_as"})) return sizesOf(node->input(0));
-    if (isKind(node, {"aten::t", "aten::numpy_T", "aten::mT"})) {
+    if (isKind(node, {"aten::to", "aten::type_as", "aten::contiguous"})) return sizesOf(node->input(0));
+    const auto parity = [&](size_t k) { return jit::constant_as<int64_t>(node->input(k)).value_or(0) & 1; };
+    const bool swaps = isKind(node, {"aten::transpose"}) && jit::toIValue(node->input(1)) &&
+                       jit::toIValue(node->input(2)) && parity(1) != parity(2);
+    if (swaps || isKind(node, {"aten::t", "aten::numpy_T", "aten::mT"})) {
       Shape sizes = sizesOf(node->input(0));
       std::ranges::reverse(sizes);
       return sizes;
@@ -89,6 +125,8 @@ class Promoter {
 
   struct Chain {
     jit::Node *product = nullptr, *sum = nullptr;
+    /// The rows' length after the last reshape, where the code states it.
+    int64_t width = -1;
   };
 
   // Follows `value` back through one sum over ranks to a product. Nothing else may look at the steps.
@@ -110,12 +148,10 @@ class Promoter {
       const bool reshapes =
           isKind(node, {"aten::view", "aten::reshape", "aten::flatten", "aten::unflatten"}) &&
           !(isKind(node, {"aten::view"}) && node->input(1)->type()->cast<c10::IntType>());
-      const auto dtype = isKind(node, {"aten::to"}) ? jit::toIValue(node->input(1)) : std::nullopt;
-      const bool casts = dtype ? dtype->isInt() && at::isFloatingType(dtype->toScalarType())
-                               : isKind(node, {"aten::to", "aten::type_as"});
+      if (const Shape sizes = sizesGivenTo(node); !reshaped && !sizes.empty()) chain.width = sizes.back();
       if (sums && chain.sum == nullptr) {
         chain.sum = node;
-      } else if (!reshapes && !casts &&
+      } else if (!reshapes && !isFloatingCast(node) &&
                  !isKind(node, {"aten::contiguous", "_c10d_functional::wait_tensor"})) {
         break;
       }
@@ -128,10 +164,13 @@ class Promoter {
     jit::Value *sum = add->input(side), *addend = add->input(1 - side), *bias = addend;
     const Chain chain = chainBehind(sum, add->owningBlock());
     if (chain.sum == nullptr) return false;
-    while (isKind(bias->node(), {"aten::to", "aten::type_as"})) bias = bias->node()->input(0);
+    for (const jit::Node* between = chain.product; between != add; between = between->next())
+      if (mayWrite(between)) return false;
+    while (isFloatingCast(bias->node()) || addsLeadingDims(bias->node())) bias = bias->node()->input(0);
     const bool linear = isKind(chain.product, {"aten::linear"});
     const Shape sizes = sizesOf(chain.product->input(1));
     if (sizes.size() != 2 || !attribute(bias) || sizesOf(bias) != Shape{sizes[linear ? 0 : 1]}) return false;
+    if (chain.width >= 0 && chain.width != sizesOf(bias)[0]) return false;
     const bool ours = std::string_view(chain.sum->kind().toQualString()).starts_with("shardwright");
     const auto group =
         ours ? std::vector{chain.sum->input(1), chain.sum->input(2)} : std::vector{groupOf(chain.sum)};

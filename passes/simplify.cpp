@@ -29,7 +29,9 @@ bool dropCopy(Rewrite& graph, int n, int source) {
     return false;
   const bool unchanging = graph.lastWrite(source) < n && graph.lastWrite(copy) == kNone &&
                           !graph.escapes(copy) && !graph.escapes(source) && !graph.isOutside(source);
-  if (!unchanging && !isPrivate(graph, source)) return false;
+  // What backward gets from forward must last, since backward may run again.
+  const bool samePart = graph.producer(graph.storage(source)) >= graph.begin(graph[n].backward);
+  if (!unchanging && !(samePart && isPrivate(graph, source))) return false;
   graph.replace(copy, source);
   graph.erase(n);
   return true;

@@ -66,7 +66,7 @@ class Step final : public torch::CustomClassHolder {
   struct Form {
     LayoutPtr layout;
     at::DimVector strides;
-    bool present = true, pinned = false, sharesMemory = false;
+    bool present = true, pinned = false, sharesMemory = false, learned = false;
     SumType sumType;
     /// For an output that is one of the inputs.
     int input = kNone;
@@ -74,6 +74,7 @@ class Step final : public torch::CustomClassHolder {
 
   void giveOwnMemory(Graph& graph, std::string& refusal) const;
   void studyEffects(Graph& graph, std::string& refusal);
+  void describeInputs(Graph& graph) const;
   void findRereads();
   Recorder& recorder() const;
 

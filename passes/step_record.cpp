@@ -46,6 +46,8 @@ Step::Step(const Tensors& inputs) : mesh_(&soloMesh()) {
       continue;
     }
     form.sharesMemory = sharing[memoryId(input)] > 1;
+    form.learned =
+        input.requires_grad() || (isSharded(input) && valueOf(input).record().weight == Weight::Parameter);
     if (!isSharded(input)) continue;
     form.layout = valueOf(input).layout();
     form.sharesMemory |=
@@ -244,9 +246,6 @@ void Step::studyEffects(Graph& whole, std::string& refusal) {
         refusal = "it writes to an input that is a view, a pending sum or passed twice";
       if (last >= graph.begin(true)) refusal = "it writes to an input in backward";
     }
-    for (int a = 0; inputs_[k].layout && a < mesh_->rank(); ++a)
-      if (!(*inputs_[k].layout)[a].isWhole())
-        whole.types[whole.inputs[k]].varies.push_back(mesh_->axes[a].name);
   }
   for (const Node& node : whole.nodes) {
     random |= node.isRandom();
@@ -254,6 +253,18 @@ void Step::studyEffects(Graph& whole, std::string& refusal) {
     const Mesh& used = Mesh::named(node.constant(1).toStringRef());
     if (collectiveMesh_ != &soloMesh() && collectiveMesh_ != &used) refusal = "it communicates on two meshes";
     if (collectiveMesh_ == &soloMesh()) collectiveMesh_ = &used;
+  }
+}
+
+void Step::describeInputs(Graph& graph) const {
+  // Around collectives that the function placed by hand, nothing says that plain tensors are replicated.
+  const bool byHand = collectiveMesh_ != mesh_;
+  for (size_t k = 0; k < inputs_.size(); ++k) {
+    Type& type = graph.types[graph.inputs[k]];
+    type.exact = !inputs_[k].learned && type.dims() == 1 && at::isFloatingType(type.dtype);
+    for (int a = 0; a < collectiveMesh_->rank(); ++a)
+      if (byHand || (inputs_[k].layout && !(*inputs_[k].layout)[a].isWhole()))
+        type.varies.push_back(collectiveMesh_->axes[a].name);
   }
 }
 
@@ -275,6 +286,7 @@ std::string Step::finish(std::string refusal, const std::vector<std::string>& pa
   if (refusal.empty()) {
     graph = std::move(recorder().graph());
     studyEffects(graph, refusal);
+    describeInputs(graph);
     giveOwnMemory(graph, refusal);
   }
   abandon();

@@ -6,15 +6,17 @@
 namespace shardwright::passes {
 namespace {
 
-// Equal for two calls that give the same results. `same` maps each value to the first one like it.
-std::string callKey(const Node& node, const std::vector<int>& same) {
-  std::ostringstream key;
-  key << node.op.operator_name() << node.backward;
-  for (const Argument& arg : node.args) {
-    key << '|' << arg.constant;
-    for (const int value : arg.values) key << '%' << (value == kNone ? kNone : same[value]);
-  }
-  return key.str();
+// A value may have thousands of views. Only the latest are compared, which keeps the time linear.
+constexpr size_t kMostCalls = 32;
+
+// Whether two calls give the same results. `same` maps each value to the first one like it.
+bool isSameCall(const Node& a, const Node& b, const std::vector<int>& same) {
+  const auto first = [&](int value) { return value == kNone ? kNone : same[value]; };
+  return a.op == b.op && a.backward == b.backward &&
+         std::ranges::equal(a.args, b.args, [&](const Argument& x, const Argument& y) {
+           return std::ranges::equal(x.values, y.values, {}, first, first) && !x.constant.isTensor() &&
+                  x.constant == y.constant;
+         });
 }
 
 // The dim along which `slice` takes this rank's chunk, if it does.
@@ -35,7 +37,8 @@ void dropRepeats(Graph& whole) {
   Rewrite graph(whole);
   std::vector<int> same(whole.types.size());
   for (size_t value = 0; value < same.size(); ++value) same[value] = static_cast<int>(value);
-  std::unordered_map<std::string, int> seen;
+  // The distinct calls on each value.
+  std::vector<Values> seen(same.size());
   for (int n = 0; n < graph.size(); ++n) {
     const Node& node = graph[n];
     const int result = node.result();
@@ -44,11 +47,16 @@ void dropRepeats(Graph& whole) {
       continue;
     if (graph.lastWrite(node.operand(0)) > n || graph.lastWrite(result) > n) continue;
     if (node.isCollective() && graph.escapes(result)) continue;
-    const auto [first, fresh] = seen.try_emplace(callKey(node, same), n);
-    if (fresh) continue;
-    same[result] = graph[first->second].result();
+    Values& calls = seen[same[node.operand(0)]];
+    const auto* first = std::ranges::find_if(calls, [&](int k) { return isSameCall(graph[k], node, same); });
+    if (first == calls.end()) {
+      if (calls.size() == kMostCalls) calls.erase(calls.begin());
+      calls.push_back(n);
+      continue;
+    }
+    same[result] = graph[*first].result();
     if (!node.isCollective()) continue;
-    graph[first->second].history = c10::get_hash(graph[first->second].history, node.history);
+    graph[*first].history = c10::get_hash(graph[*first].history, node.history);
     graph.replace(result, same[result]);
     graph.erase(n);
   }

@@ -3,6 +3,7 @@
 #include <torch/library.h>
 
 #include "plugin/comm/check.h"
+#include "plugin/comm/crowding.h"
 #include "plugin/comm/members.h"
 #include "plugin/comm/traffic.h"
 #include "plugin/layout/error.h"
@@ -85,6 +86,7 @@ Tensor makeParameter(const Tensor& tensor, const std::string& meshName, const st
   const at::NoGradGuard noGrad;
   const Mesh& mesh = Mesh::named(meshName);
   const LayoutPtr layout = parseLayout(placements, mesh, tensor.sizes().vec());
+  surveyHosts(mesh);
   Tensor result = shard(isSharded(tensor) ? tensor : fromFirstRank(tensor, mesh), layout);
   Record& record = valueOf(result).record();
   record.weight = Weight::Parameter;

@@ -57,8 +57,12 @@ def main() -> None:
     ):
         ours = sw.parallelize(copy.deepcopy(whole), mesh, plan)
         trainers = {peer: Trainer(model, batch), "shardwright": Trainer(ours, split)}
+        if not plan:
+            trainers["compiled"] = Trainer(
+                sw.compile(sw.parallelize(copy.deepcopy(whole), mesh), True), split
+            )
         steps: dict[str, Step] = dict(trainers)
-        seconds = race(steps, warm=3)
+        seconds = race(steps, turns=25, warm=3)
         check_agreement({name: trainer.piece_of_weight for name, trainer in trainers.items()})
         report(f"{workload}, step", seconds, peer)
         if plan:

@@ -22,7 +22,8 @@ std::vector<Shape> fromAllRanks(const Shape& numbers, const Mesh& mesh) {
 }
 
 int64_t checksum(const Tensor& tensor) {
-  if (tensor.is_meta()) return 0;
+  // A subclass, such as a fake tensor, may have no memory to read.
+  if (tensor.is_meta() || tensor.key_set().has(c10::DispatchKey::Python)) return 0;
   const Tensor values = flat(tensor).cpu();
   const std::string_view bytes(static_cast<const char*>(values.const_data_ptr()), values.nbytes());
   return static_cast<int64_t>(std::hash<std::string_view>()(bytes));

@@ -6,6 +6,7 @@
 
 #include <mutex>
 
+#include "plugin/comm/crowding.h"
 #include "plugin/comm/group.h"
 #include "plugin/comm/traffic.h"
 #include "plugin/tensor/bucket_sizes.h"
@@ -28,6 +29,7 @@ class Bucket {
            data.dtype() == options_.dtype() && data.device() == options_.device() &&
            value.record().sumType == sumType_ && last == last_;
   }
+  const Mesh& mesh() const { return *mesh_; }
   bool isLast() const { return last_; }
   bool isFull() const { return nominalBytes_ >= kBucketBytes; }
   static bool isAlone(Value& value) { return travelsAlone(nominalBytes(value), value.piece().data.is_cpu()); }
@@ -176,13 +178,15 @@ class BackwardPass {
   void end() {
     collect();
     while (!open_.empty()) close(open_.begin());
+    for (const std::shared_ptr<Bucket>& bucket : std::exchange(postponed_, {})) bucket->start();
     task_ = -1;
   }
 
   void close(std::vector<std::shared_ptr<Bucket>>::iterator place) {
     const std::shared_ptr<Bucket> bucket = std::move(*place);
     open_.erase(place);
-    if (bucket->isLast()) bucket->start();
+    if (!bucket->isLast()) return;
+    isCrowded(bucket->mesh()) ? postponed_.push_back(bucket) : bucket->start();
   }
 
   void collect() {
@@ -219,6 +223,8 @@ class BackwardPass {
   Tensor latest_;
   std::optional<uint64_t> writesBefore_;
   std::vector<std::shared_ptr<Bucket>> open_;
+  /// Without a spare core, a sum that runs beside backward slows it by more than the sum takes.
+  std::vector<std::shared_ptr<Bucket>> postponed_;
 };
 
 }  // namespace

@@ -264,6 +264,7 @@ def _rehearsal() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
         stack.enter_context(_autocast(_autocast_state()))
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
         if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved))
         yield

@@ -150,7 +150,9 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Explanation:
         for module, name in names.items():
             own = module.named_parameters(recurse=False)
             rows[name].parameters = {n: ops.placements(p) if is_sharded(p) else "plain" for n, p in own}
-            stack.enter_context(module.register_forward_hook(_output_recorder(rows[name], advance)))
+            stack.enter_context(
+                nn.Module.register_forward_hook(module, _output_recorder(rows[name], advance))
+            )
         trained = [p for p in model.parameters() if p.requires_grad]
         for parameter in trained:
             stack.enter_context(parameter.register_post_accumulate_grad_hook(lambda _: advance(1)))

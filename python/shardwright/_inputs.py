@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.nn.utils.rnn import PackedSequence
@@ -71,6 +72,8 @@ class ModelCalls:
         # TorchScript modules hide these methods, but run the hooks.
         nn.Module.register_forward_pre_hook(model, self.before, with_kwargs=True, prepend=True)
         nn.Module.register_forward_hook(model, self.after, always_call=True)
+        if not isinstance(model, torch.jit.ScriptModule):
+            vars(model)["__prepare_scriptable__"] = _refuse_capture
         if callable(getattr(type(model), "generate", None)):
             vars(model)["generate"] = functools.partial(self.generate, model)
 
@@ -93,6 +96,8 @@ class ModelCalls:
     def before(
         self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if torch.compiler.is_exporting() or torch._C._get_tracing_state():
+            _refuse_capture()
         args, kwargs = self.prepare(model, args, kwargs)
         # Comparing generators is a collective, which inference can do without unless it draws numbers.
         ops.enter_shared_random(self.mesh, model.training or self.drew)
@@ -159,6 +164,13 @@ class ModelCalls:
                 f"[shardwright] {late[min(k, len(late) - 1)][0]} was added after sw.parallelize and differs "
                 "between ranks. Seed all ranks alike before adding it, or call sw.parallelize again."
             )
+
+
+def _refuse_capture() -> None:
+    raise RuntimeError(
+        "[shardwright] a parallelized model cannot be scripted, traced or exported. Do that first, and pass "
+        "the script module, or the exported program's module(), to sw.parallelize."
+    )
 
 
 def _parameters_of(forward: Any) -> list[inspect.Parameter]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import _dcp
-from ._compile import as_in_eager
+from ._compile_dynamo import as_in_eager
 from ._ops import ops
 from ._tensors import full, is_sharded
 

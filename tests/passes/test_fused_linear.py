@@ -1,5 +1,7 @@
 """torch.ops.shardwright.fused_linear beside F.linear and an activation."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -86,3 +88,16 @@ def test_the_training_epilogues_on_a_gpu(dtype, activation):
         ]
         for a, b in zip(got, want, strict=True):
             torch.testing.assert_close(a.float(), b, rtol=0, atol=2e-2 * b.abs().max().item())
+
+
+def test_complex_gradients_and_forward_mode_match_linear():
+    operands = [torch.randn(s, dtype=torch.complex128, requires_grad=True) for s in ((2, 3), (4, 3), (4,))]
+    x, weight, tangent = torch.randn(3, 5, 5)
+    outcomes = [
+        (
+            torch.autograd.grad(linear(*operands).abs().sum(), operands),
+            torch.func.jvp(functools.partial(linear, weight=weight), (x,), (tangent,)),
+        )
+        for linear in (torch.ops.shardwright.fused_linear, F.linear)
+    ]
+    torch.testing.assert_close(*outcomes)

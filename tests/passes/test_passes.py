@@ -88,6 +88,7 @@ def test_promotion_follows_data_through_reshapes_casts_and_a_scatter():
         ("%b: float32[6]", "%b: float32[4,6]"),
         ("%b: float32[6]", "%b: float32[1]"),
         ("%b: float32[6]", '%b: float32[6] varies("a")'),
+        ("%b: float32[6]", "%b: float64[6] exact"),
         ("(%s, %b)", "(%s, %b, 2)"),
         ("add.Tensor", "mul.Tensor"),
         ("    %y:", "    aten::relu_(%b)\n    %y:"),
@@ -123,6 +124,17 @@ def test_simplify_keeps_copies_that_someone_could_notice():
     return %y
     """
     unchanged("simplify", written)
+    saved = """
+    input %x: float32[4]
+    %a: float32[4] = aten::exp(%x)
+    %y: float32[4] = aten::sin(%x)
+    return %y
+    cotangent %g: float32[4]
+    %b: float32[4] = aten::clone(%a)
+    aten::mul_.Tensor(%b, %g)
+    gradients %b
+    """
+    unchanged("simplify", saved)
 
 
 TWO_GATHERS = """
@@ -386,3 +398,8 @@ def test_damaged_text_is_read_or_refused():
             assert "[shardwright]" in str(error)
             refused += 1
     assert refused > 100
+
+
+def test_a_number_in_place_of_a_tensor_is_left_alone():
+    text = MLP.replace("addmm(%bias,", "addmm(8,")
+    assert "aten::addmm(8," in ops.run_passes(text, ops.pass_names())[0]

@@ -78,6 +78,36 @@ def test_promotion_in_inference_and_where_the_sum_is_left_to_the_rules(mesh, pla
     assert not bias_adds(compiled) and "fused_linear" in forward_part(compiled)
 
 
+def test_promotion_sees_through_an_expanded_bias_and_a_transpose(mesh):
+    def layer(x, weight, bias):
+        y = sw.reshard(x @ weight, "R").transpose(0, 1)
+        return y + bias.expand_as(y)
+
+    x, weight, bias = (torch.randn(shape, device=mesh.device_type) for shape in [(2, 3, 4), (4, 6), (6,)])
+    compiled = sw.compile(layer, fullgraph=True)
+    got = compiled(sw.shard(x, mesh, "S2"), sw.shard(weight, mesh, "S0"), bias)
+    assert_same(got, (x @ weight).transpose(0, 1) + bias)
+    assert "aten::add" not in forward_part(compiled)
+
+
+def test_a_mask_is_not_rounded_into_a_narrower_product(mesh):
+    x, weight = torch.randn(2, 6, 6, device=mesh.device_type).half()
+    mask = torch.full((6,), -1e9, device=mesh.device_type)
+    compiled = sw.compile(lambda x, weight, mask: (x @ weight).float() + mask, fullgraph=True)
+    assert_same(compiled(sw.shard(x, mesh, "S1"), sw.shard(weight, mesh, "S0"), mask), x @ weight + mask)
+
+
+def test_a_ranks_own_addend_stays_after_a_sum_placed_by_hand(mesh):
+    name = sw.mesh_name(mesh)
+
+    def layer(x, weight, own):
+        return torch.ops.shardwright.all_reduce(x @ weight, name, "tp") + own
+
+    operands = *torch.randn(2, 6, 6), torch.full((6,), float(mesh.get_rank()))
+    operands = [operand.to(mesh.device_type) for operand in operands]
+    assert_same(sw.compile(layer, fullgraph=True)(*operands), layer(*operands))
+
+
 @pytest.mark.mesh((4,))
 def test_a_pass_is_undone_if_a_rank_with_an_empty_shard_cannot_follow(mesh):
     block = Block("R")

@@ -142,6 +142,40 @@ def test_pytorchs_functional_collectives_are_promoted_too(mesh):
         same_step(reference, compiled, x)
 
 
+class Spellings(Megatron):
+    """Only the first sum can be promoted."""
+
+    def __init__(self, mesh):
+        super().__init__(mesh)
+        self.register_buffer("shift", torch.ones(6))
+
+    def summed(self, x):
+        return torch.ops.shardwright.all_reduce(x @ self.weight.transpose(0, 1), self.mesh, "tp")
+
+    def forward(self, x):
+        first = self.summed(x) + self.bias.view(1, 1, -1)
+        rounded = self.summed(x) + self.bias.to(torch.int64)
+        column = self.summed(x).view(-1, 1) + self.bias
+        early = self.summed(x)
+        self.shift.add_(1)
+        return first, rounded, column, early + self.shift
+
+
+def test_other_spellings_are_promoted_only_where_the_result_stays(mesh):
+    x = batch(mesh)
+    reference = Spellings(mesh).to(mesh.device_type)
+    compiled = sw.compile(jit_script(copy.deepcopy(reference)))
+    assert sw.graphs(compiled)[0].count("shardwright::fused_linear") == 1
+    same_step(reference, compiled, x)
+
+
+def test_capturing_a_parallelized_model_names_the_right_order(mesh):
+    model, x = sw.parallelize(MLP().to(mesh.device_type), mesh, MLP_PLAN), batch(mesh)
+    for capture in (jit_script, lambda m: jit_trace(m, x), lambda m: torch.export.export(m, (x,))):
+        with pytest.raises(RuntimeError, match="Do that first"):
+            capture(model)
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -180,6 +214,9 @@ def test_a_saved_rank_runs_in_cpp_and_refuses_another_rank_or_mesh(mesh, tmp_pat
     assert_same(torch.load(tmp_path / f"out{rank}.pt")[0], reference(x))
     done = run("dp=2")
     assert done.returncode == 1 and "saved for the mesh tp=2" in done.stderr, done.stderr
+    (tmp_path / "in1.pt").unlink(missing_ok=True)
+    done = run("tp=2")
+    assert done.returncode == 1 and "rank 1 cannot start: cannot read" in done.stderr, done.stderr
 
 
 def test_a_saved_rank_has_a_version(tmp_path):
