@@ -2,6 +2,7 @@
 // key head that they share. A split sequence is traded for split heads, or else goes round a ring.
 #include <ATen/ops/empty.h>
 #include "ops/ring.h"
+#include "plugin/comm/environment.h"
 
 namespace shardwright {
 namespace {
@@ -61,10 +62,7 @@ Stack attendAroundRing(const Local& local, const std::vector<int>& axes) {
 }
 
 bool prefersRing() {
-  const char* setting = std::getenv("SHARDWRIGHT_ATTENTION");
-  std::string word = setting != nullptr ? setting : "";
-  std::erase_if(word, [](unsigned char c) { return std::isspace(c) != 0; });
-  for (char& c : word) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  const std::string word = environmentWord("SHARDWRIGHT_ATTENTION");
   TORCH_CHECK(word.empty() || word == "auto" || word == "ring", "[shardwright] SHARDWRIGHT_ATTENTION is '",
               word, "'. Set it to auto or ring.");
   return word == "ring";

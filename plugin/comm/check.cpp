@@ -8,6 +8,7 @@
 #include <mutex>
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
+#include "plugin/comm/environment.h"
 #include "plugin/comm/members.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/picture.h"
@@ -26,14 +27,6 @@ constexpr size_t kMaxListed = 8;
 
 std::atomic<bool> onByEnvironment{false};
 std::atomic<double> timeoutInForce{kDefaultTimeout};
-
-std::string setting(const char* name) {
-  const char* value = std::getenv(name);
-  std::string word;
-  for (const unsigned char c : std::string_view(value != nullptr ? value : ""))
-    if (std::isspace(c) == 0) word += static_cast<char>(std::tolower(c));
-  return word;
-}
 
 double validTimeout(double seconds, std::string_view name) {
   if (std::isnan(seconds) || seconds <= 0 || seconds > kMaxTimeout)
@@ -129,13 +122,12 @@ std::string byRanks(const Axis& axis, const Notes& texts) {
 }  // namespace
 
 void readEnvironment() {
-  if (const std::string seconds = setting("SHARDWRIGHT_CHECK_TIMEOUT"); !seconds.empty()) {
+  if (const std::string seconds = environmentWord("SHARDWRIGHT_CHECK_TIMEOUT"); !seconds.empty()) {
     char* end = nullptr;
     const double value = std::strtod(seconds.c_str(), &end);
     timeoutInForce = validTimeout(*end == '\0' ? value : 0, "SHARDWRIGHT_CHECK_TIMEOUT");
   }
-  const std::string word = setting("SHARDWRIGHT_CHECK");
-  const bool on = !word.empty() && word != "0" && word != "false" && word != "no" && word != "off";
+  const bool on = environmentFlag("SHARDWRIGHT_CHECK");
   if (onByEnvironment.exchange(on) != on) detail::reasons += on ? 1 : -1;
 }
 

@@ -2,6 +2,7 @@
 #include <mutex>
 #include <set>
 
+#include "plugin/comm/environment.h"
 #include "plugin/comm/members.h"
 #include "plugin/comm/traffic.h"
 #include "plugin/tensor/blank.h"
@@ -9,14 +10,6 @@
 
 namespace shardwright {
 namespace {
-
-bool strictMode() {
-  const char* setting = std::getenv("SHARDWRIGHT_STRICT");
-  std::string word = setting != nullptr ? setting : "";
-  std::erase_if(word, [](unsigned char c) { return std::isspace(c) != 0; });
-  for (char& c : word) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return !word.empty() && word != "0" && word != "false" && word != "no" && word != "off";
-}
 
 bool firstWarning(const char* name) {
   static std::mutex mutex;
@@ -111,7 +104,7 @@ void runFallback(Invocation& invocation) {
     TORCH_CHECK(!std::string_view(name).starts_with("c10d::"),
                 "[shardwright] torch.distributed was given the split tensor ", operands,
                 ". Pass it sw.local(x), or use sw.reshard.");
-    TORCH_CHECK(!strictMode(), "[shardwright] ", name,
+    TORCH_CHECK(!environmentFlag("SHARDWRIGHT_STRICT"), "[shardwright] ", name,
                 " has no sharding rule for this call and would gather ", bytes, " bytes (", operands,
                 "), which SHARDWRIGHT_STRICT forbids. Gather them yourself with sw.reshard, ",
                 "or give the operator a rule with sw.register_rule.");
