@@ -1,101 +1,11 @@
-// Layer, RMS, group and batch normalisation. Along a split dim, ranks exchange statistics instead of data.
+// The rules of layer, RMS, group and batch normalisation.
 #include <ATen/ops/empty.h>
 #include <ATen/ops/native_batch_norm.h>
 #include <ATen/ops/native_batch_norm_backward.h>
-#include <ATen/ops/ones_like.h>
-#include <ATen/ops/stack.h>
-#include "ops/statistics.h"
+#include "ops/normalise.h"
 
 namespace shardwright {
 namespace {
-
-// Which dims of a piece the statistics span: those that share one weight, and those that the weight spans
-// too.
-struct Span {
-  Dims dims;
-  Shape shared, weighted;
-
-  Shape positions() const {
-    Shape all = weighted;
-    all.insert(all.end(), shared.begin(), shared.end());
-    return all;
-  }
-  double count(const Local& local, const Tensor& piece) const {
-    int64_t total = globalCount(local, pick(dims, positions()));
-    for (const int64_t d : positions()) total *= dims[d].factor < 0 ? piece.size(d) : 1;
-    return static_cast<double>(total);
-  }
-};
-
-struct Normalised {
-  Tensor output, mean, variance, inverseDeviation;
-};
-
-// One entry for each channel of asChannels.
-Tensor perShare(const Tensor& values, const Tensor& piece, const Shape& shared) {
-  return values.to(piece.dtype()).expand(keptShape(piece, shared)).contiguous().view(-1);
-}
-
-// (piece - mean) * scale + shift, in one pass where the three are constant over `shared`.
-Tensor affine(const Tensor& piece, const Shape& shared, const Tensor& mean, const Tensor& scale,
-              const Tensor& shift) {
-  const Tensor channels = asChannels(piece, shared);
-  if (!channels.defined()) return piece.sub(mean).mul_(scale).add_(shift);
-  const Tensor centre = perShare(mean, piece, shared);
-  return std::get<0>(at::native_batch_norm(channels, perShare(scale, piece, shared),
-                                           perShare(shift, piece, shared), centre, at::ones_like(centre),
-                                           false, 0, 0))
-      .view_as(piece);
-}
-
-// The weight and the bias, where defined, broadcast against the piece.
-Normalised normalise(const Local& local, const Span& span, const Tensor& piece, const Tensor& weight,
-                     const Tensor& bias) {
-  const Shape positions = span.positions();
-  const Moments moments = momentsAcross(local, pick(span.dims, positions), piece, positions);
-  const Tensor variance = moments.squares.div(span.count(local, piece));
-  const Tensor inverse = variance.add(local.real("eps")).rsqrt_();
-  // A weight that is as large as a row is not worth folding into the scale.
-  const bool folds = !span.shared.empty();
-  const Tensor scale = folds && weight.defined() ? inverse.mul(weight) : inverse;
-  const Tensor output =
-      affine(piece, span.shared, moments.mean, scale, bias.defined() && folds ? bias : scale.new_zeros({}));
-  if (!folds && weight.defined()) output.mul_(weight);
-  if (!folds && bias.defined()) output.add_(bias);
-  return {output.to(piece.dtype()), moments.mean, variance, inverse};
-}
-
-// The sums over `shared` of the gradient times the piece's deviation from the mean, and of the gradient.
-std::pair<Tensor, Tensor> correlate(const Tensor& gradient, const Tensor& piece, const Shape& shared,
-                                    const Tensor& mean) {
-  const Tensor channels = asChannels(piece, shared), incoming = asChannels(gradient, shared);
-  if (!channels.defined() || !incoming.defined())
-    return {sumOver(piece.sub(mean).mul_(gradient), shared), sumOver(gradient, shared)};
-  const Tensor centre = perShare(mean, piece, shared), ones = at::ones_like(centre);
-  // CUDA's kernel wants the saved statistics even though it reads the running ones.
-  const auto [unused, products, sums] = at::native_batch_norm_backward(
-      incoming, channels, ones, centre, ones, centre, ones, false, 0, {false, true, true});
-  return {products.view(keptShape(piece, shared)), sums.view(keptShape(piece, shared))};
-}
-
-// The gradients of the input, the weight and the bias. The last two are yet to be summed over the batch.
-std::array<Tensor, 3> differentiate(const Local& local, const Span& span, const Tensor& gradient,
-                                    const Tensor& piece, const Tensor& weight, const Tensor& mean,
-                                    const Tensor& inverse) {
-  const Tensor incoming = widened(gradient), data = widened(piece), scale = widened(inverse);
-  const auto [products, plain] = correlate(incoming, data, span.shared, mean);
-  const Tensor sums = sumAcross(local, pick(span.dims, span.shared), at::stack({products.mul(scale), plain}));
-  if (!local.wants(0)) return {Tensor(), sums[0], sums[1]};
-  const auto total = [&](const Tensor& sum) {
-    return sumOver(weight.defined() ? sum.mul(weight) : sum, span.weighted);
-  };
-  const Tensor means =
-      sumAcross(local, pick(span.dims, span.weighted), at::stack({total(sums[0]), total(sums[1])}))
-          .mul(scale.div(-span.count(local, piece)));
-  const Tensor result = affine(data, span.shared, mean, scale.mul(means[0]), means[1]);
-  result.addcmul_(incoming, weight.defined() ? scale.mul(weight) : scale);
-  return {result.to(piece.dtype()), sums[0], sums[1]};
-}
 
 // Statistics are float32 beside half-precision data on a GPU, and wherever the weight is.
 at::ScalarType statisticsType(const Call& call) {
@@ -133,8 +43,8 @@ void layerNorm(Rule& r) {
   r.onPieces = [=, line = Span{dims, {}, span(first, count)}](const Local& local) -> Stack {
     const Tensor input = local.tensor("input"), weight = local.tensor("weight");
     if (backward) {
-      const auto raw = differentiate(local, line, local.tensor("grad_out"), input, weight,
-                                     local.tensor("mean"), local.tensor("rstd"));
+      const auto raw = normaliseBackward(local, line, local.tensor("grad_out"), input, weight,
+                                         local.tensor("mean"), local.tensor("rstd"));
       return gradients(local, raw, span(0, first), input.sizes().slice(first));
     }
     const Normalised n = normalise(local, line, input, weight, local.tensor("bias"));
@@ -174,9 +84,9 @@ void batchNorm(Rule& r) {
   r.in("grad_out", dims).out(dims).out(channel, !backward);
   r.onPieces = [=, line = Span{dims, otherDims({1}, count), {}}](const Local& local) {
     if (!backward) return batchNormOnPieces(local, line);
-    const auto raw = differentiate(local, line, local.tensor("grad_out"), local.tensor("input"),
-                                   perChannel(local, "weight", count), perChannel(local, "save_mean", count),
-                                   perChannel(local, "save_invstd", count));
+    const auto raw = normaliseBackward(
+        local, line, local.tensor("grad_out"), local.tensor("input"), perChannel(local, "weight", count),
+        perChannel(local, "save_mean", count), perChannel(local, "save_invstd", count));
     return gradients(local, raw, {}, {-1});
   };
 }
@@ -202,8 +112,8 @@ Stack groupNormOnPieces(const Local& local, const Dims& dims, bool backward) {
   shape[0] = input.size(0);
   shape[1] = groups;
   const auto raw =
-      differentiate(local, line, grouped(local.tensor("grad_out")), grouped(input), parameter("weight"),
-                    local.tensor("mean").reshape(shape), local.tensor("rstd").reshape(shape));
+      normaliseBackward(local, line, grouped(local.tensor("grad_out")), grouped(input), parameter("weight"),
+                        local.tensor("mean").reshape(shape), local.tensor("rstd").reshape(shape));
   return gradients(local, raw, {0}, {input.size(1)});
 }
 
