@@ -17,7 +17,8 @@ add_library(
   options.cpp
   pages.cpp
   private_pools.cpp
-  stream_ordered.cpp)
+  stream_ordered.cpp
+  text.cpp)
 
 add_library(shardwright_allocator_simulation STATIC simulated_device.cpp replay/pickle.cpp replay/replay.cpp
                                                     replay/snapshot.cpp replay/trace.cpp replay/workload.cpp)
@@ -45,6 +46,7 @@ add_library(
   shardwright_allocator SHARED
   cuda/cuda_device.cpp
   cuda/descriptors.cpp
+  cuda/history.cpp
   cuda/install.cpp
   cuda/ipc.cpp
   cuda/reports.cpp

@@ -1,5 +1,6 @@
 // Allocating, freeing, and recovering when memory runs out.
 #include "allocator/device_allocator.h"
+#include "allocator/text.h"
 
 namespace shardwright::allocator {
 namespace {

@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <limits>
-#include <string>
 #include <string_view>
 
 namespace shardwright::allocator {
@@ -27,13 +26,7 @@ struct Options {
   bool operator==(const Options&) const = default;
 };
 
-// Both throw std::invalid_argument, saying what would be valid. Letter case and outer blanks are ignored.
+// Throws std::invalid_argument, saying what would be valid. Letter case and outer blanks are ignored.
 Options parseOptions(std::string_view text);
-size_t parseBytes(std::string_view text);  // "1048576", "1.5GiB", "80 GB"
-
-std::string formatBytes(size_t bytes);
-
-// Quotes text from a user or a file for a message: shortened, and with control characters escaped.
-std::string quote(std::string_view text);
 
 }  // namespace shardwright::allocator

@@ -5,6 +5,8 @@
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/util/env.h>
 
+#include "allocator/text.h"
+
 namespace shardwright::allocator {
 namespace {
 

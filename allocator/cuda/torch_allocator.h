@@ -1,8 +1,8 @@
 // PyTorch's allocator interface over the policy. Its virtual functions differ from release to release.
 #pragma once
 
+#include "allocator/cuda/history.h"
 #include "allocator/cuda/ipc.h"
-#include "allocator/cuda/reports.h"
 
 namespace shardwright::allocator {
 

@@ -7,6 +7,7 @@
 #include <system_error>
 
 #include "allocator/replay/replay.h"
+#include "allocator/text.h"
 
 namespace shardwright::allocator {
 namespace {

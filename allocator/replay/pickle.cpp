@@ -2,8 +2,8 @@
 
 #include <array>
 
-#include "allocator/options.h"
 #include "allocator/replay/workload.h"
+#include "allocator/text.h"
 
 namespace shardwright::allocator {
 namespace {

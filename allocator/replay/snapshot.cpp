@@ -3,9 +3,9 @@
 #include <map>
 #include <unordered_map>
 
-#include "allocator/options.h"
 #include "allocator/replay/pickle.h"
 #include "allocator/replay/workload.h"
+#include "allocator/text.h"
 
 namespace shardwright::allocator {
 namespace {

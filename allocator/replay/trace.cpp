@@ -3,8 +3,8 @@
 #include <charconv>
 #include <unordered_map>
 
-#include "allocator/options.h"
 #include "allocator/replay/workload.h"
+#include "allocator/text.h"
 
 namespace shardwright::allocator {
 namespace {

@@ -1,6 +1,6 @@
 #include "allocator/replay/workload.h"
 
-#include "allocator/options.h"
+#include "allocator/text.h"
 
 namespace shardwright::allocator {
 
