@@ -7,6 +7,7 @@
 #include "cli/report.h"
 #include "planner/galvatron/convert.h"
 #include "planner/hardware/hardware_file.h"
+#include "planner/hardware/hardware_fit.h"
 #include "planner/model/model_file.h"
 #include "planner/support/error.h"
 #include "planner/support/files.h"

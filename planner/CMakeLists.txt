@@ -22,6 +22,7 @@ add_library(
   galvatron/problem.cpp
   hardware/hardware.cpp
   hardware/hardware_file.cpp
+  hardware/hardware_fit.cpp
   hardware/presets.cpp
   model/model_file.cpp
   model/transformer.cpp

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "planner/galvatron/formulas.h"
-#include "planner/hardware/hardware_file.h"
+#include "planner/hardware/hardware_fit.h"
 #include "planner/support/error.h"
 #include "planner/support/text.h"
 

@@ -8,10 +8,7 @@ namespace shardwright::planner {
 Json hardwareToJson(const Hardware& hardware);
 Hardware hardwareFromJson(const Json& json);
 
-// Fits rates, curves and links to the profiler's readings, which use the file's keys.
-Hardware fitHardware(const Json& readings);
-
-// Sets the two links from the curves, for patterns that have no curve.
-void fitLinks(Hardware& hardware);
+// All that is measured rather than fitted.
+Hardware readMeasured(const Json& json);
 
 }  // namespace shardwright::planner
