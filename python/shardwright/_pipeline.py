@@ -3,19 +3,18 @@
 import collections
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 
 from ._inputs import ModelCalls
-from ._mesh import mesh_name
 from ._model_tools import Arguments, map_arguments, replaced, tensors_in
 from ._ops import ops
 from ._stage import Forms, Stage
+from ._stage_map import StageMap
 from ._tensors import is_sharded
 
 #: Each shape of batch has its own schedule, with its own buffers.
@@ -36,42 +35,19 @@ class _Calling(nn.Module):
 
 
 class Pipeline:
-    def __init__(self, mesh: DeviceMesh, stage_mesh: str, document: dict[str, Any]) -> None:
-        self.mesh, self.stage_mesh, self.document = mesh_name(mesh), stage_mesh, document
-        self.axis = [axis["name"] for axis in document["mesh"]].index(document["pipeline_axis"])
-        self.device_mesh, self.size = mesh, mesh.size(self.axis)
-        self.count = document["blocks"][-1]["stage"] + 1 if document["blocks"] else 1
-        self.stage_of = {entry["name"]: self._stage_of(entry) for entry in document["parameters"]}
+    def __init__(self, stages: StageMap) -> None:
+        self.map = stages
         self.prepared: collections.OrderedDict[str, _Prepared] = collections.OrderedDict()
         #: During a step: the model, and per stage the micro-batches that it has yet to run.
         self.running: tuple[nn.Module, dict[int, Iterator[Arguments]]] | None = None
 
     def __deepcopy__(self, _: Any) -> "Pipeline":
-        return Pipeline(self.device_mesh, self.stage_mesh, self.document)
-
-    def _stage_of(self, entry: dict[str, Any]) -> int | None:
-        if "stage" in entry:
-            return {"first": 0, "last": self.count - 1, "all": None}[entry["stage"]]
-        return next(
-            (b["stage"] for b in self.document["blocks"] if entry["name"].startswith(b["name"] + ".")), None
-        )
-
-    def on_whole_mesh(self, shape: Sequence[int], words: str, stage: int | None) -> str:
-        owner = -1 if stage is None else stage % self.size
-        return str(ops.across_stages(shape, self.stage_mesh, words, self.mesh, self.axis, owner))
-
-    def placements(self) -> dict[str, str]:
-        return {
-            entry["name"]: self.on_whole_mesh(
-                entry["shape"], entry["placements"], self.stage_of[entry["name"]]
-            )
-            for entry in self.document["parameters"]
-        }
+        return Pipeline(self.map)
 
     def step(self, model: nn.Module, calls: ModelCalls, batches: list[Arguments]) -> Tensor:
-        self.group = self.device_mesh.get_group(self.axis)
+        self.group = self.map.device_mesh.get_group(self.map.axis)
         self.here = dist.get_rank(self.group)
-        self.device = torch.empty(0, device=self.device_mesh.device_type).device
+        self.device = torch.empty(0, device=self.map.device_mesh.device_type).device
         batches = [self._on_stage(model, calls, batch) for batch in batches]
         kinds = {_describe(model, batch) for batch in batches}
         if len(kinds) > 1:
@@ -82,7 +58,7 @@ class Pipeline:
         losses: list[Tensor] = []
         with replaced(model, own | foreign), self._calls_on_stage(calls):
             prepared = self._prepare(kinds.pop(), model, batches[0], list(foreign.values()))
-            self.running = model, {stage: iter(batches) for stage in range(self.count)}
+            self.running = model, {stage: iter(batches) for stage in range(self.map.count)}
             try:
                 # The stages take their micro-batches themselves; the schedule only counts them.
                 counter = torch.zeros(len(batches), device=self.device)
@@ -100,32 +76,32 @@ class Pipeline:
         def narrowed(name: str, tensor: Tensor) -> Tensor:
             if not is_sharded(tensor):
                 return tensor
-            if ops.placements(tensor).split(",")[self.axis] != "R":
+            if ops.placements(tensor).split(",")[self.map.axis] != "R":
                 raise ValueError(
                     f"[shardwright] every stage needs {name}. Place it as R on the pipeline's axis."
                 )
-            result: Tensor = ops.stage_parameter(tensor, self.stage_mesh, self.axis)
+            result: Tensor = ops.stage_parameter(tensor, self.map.stage_mesh, self.map.axis)
             return result
 
         return map_arguments(model, batch, narrowed)
 
     @contextlib.contextmanager
     def _calls_on_stage(self, calls: ModelCalls) -> Iterator[None]:
-        calls.mesh = self.stage_mesh
+        calls.mesh = self.map.stage_mesh
         try:
             yield
         finally:
-            calls.mesh = self.mesh
+            calls.mesh = self.map.mesh
 
     def _parameters(self, model: nn.Module) -> tuple[dict[Tensor, Tensor], dict[Tensor, Tensor]]:
         """This rank's parameters on the stage's mesh, and stand-ins without memory for the others."""
         own: dict[Tensor, Tensor] = {}
         foreign: dict[Tensor, Tensor] = {}
         parameters = dict(model.named_parameters())
-        for entry in self.document["parameters"]:
-            parameter, stage = parameters[entry["name"]], self.stage_of[entry["name"]]
-            if stage is None or stage % self.size == self.here:
-                own[parameter] = ops.stage_parameter(parameter.detach(), self.stage_mesh, self.axis)
+        for entry in self.map.document["parameters"]:
+            parameter, stage = parameters[entry["name"]], self.map.stage_of[entry["name"]]
+            if stage is None or stage % self.map.size == self.here:
+                own[parameter] = ops.stage_parameter(parameter.detach(), self.map.stage_mesh, self.map.axis)
                 own[parameter].requires_grad_(parameter.requires_grad)
                 if entry.get("keep_gathered"):
                     ops.keep_gathered(own[parameter])
@@ -135,24 +111,9 @@ class Pipeline:
                 foreign[parameter] = one.expand(parameter.shape).requires_grad_(real)
         return own, foreign
 
-    def _stage(self, index: int, first_only: list[str]) -> Stage:
-        blocks = [(block["name"], block["stage"]) for block in self.document["blocks"]]
-        earlier = [name for name, stage in blocks if stage < index]
-        own = [name for name, stage in blocks if stage == index]
-        skipped, own = (first_only + earlier, own) if index else ([], first_only + own)
-        return Stage(self.stage_mesh, self.device, skipped, own, index == self.count - 1)
-
     def _prepare(self, kind: str, model: nn.Module, batch: Arguments, foreign: list[Tensor]) -> _Prepared:
         if kind not in self.prepared:
-            first = {entry["name"] for entry in self.document["parameters"] if entry.get("stage") == "first"}
-            first_only = [
-                name
-                for name, module in model.named_modules()
-                if module._parameters
-                and not module._modules
-                and all(own in first for own, _ in module.named_parameters(name))
-            ]
-            stages = [self._stage(index, first_only) for index in range(self.count)]
+            stages = self.map.stages(model, self.device)
             forms, buffers = self._rehearse(model, stages, batch, foreign)
             self.prepared[kind] = _Prepared(self._schedule(stages, forms), forms[""][0].dtype, buffers)
             if len(self.prepared) > KEPT_SCHEDULES:
@@ -168,7 +129,7 @@ class Pipeline:
         owners: dict[str, int] = {}
         for index, stage in enumerate(stages):
             report: list[Any] = [None, None, None]
-            if index % self.size == self.here:
+            if index % self.map.size == self.here:
                 spares = {buffer: buffer.clone() for buffer in model.buffers()}
                 named = dict(model.named_buffers())
                 try:
@@ -181,12 +142,12 @@ class Pipeline:
                 except Exception as error:
                     report[2] = f"{type(error).__name__}: {str(error).removeprefix('[shardwright] ')}"
             dist.broadcast_object_list(
-                report, dist.get_global_rank(self.group, index % self.size), self.group
+                report, dist.get_global_rank(self.group, index % self.map.size), self.group
             )
             if report[2] is not None:
                 raise RuntimeError(f"[shardwright] stage {index} of the pipeline cannot run. {report[2]}")
             forms |= report[0]
-            owners = dict.fromkeys(report[1], index % self.size) | owners
+            owners = dict.fromkeys(report[1], index % self.map.size) | owners
         return forms, owners
 
     def _schedule(self, stages: list[Stage], forms: Forms) -> Any:
@@ -205,7 +166,7 @@ class Pipeline:
             return pipelining.PipelineStage(
                 _Calling(forward),
                 index,
-                self.count,
+                self.map.count,
                 self.device,
                 input_args=stage.examples(forms, stage.skipped[-1])
                 if index
@@ -214,13 +175,13 @@ class Pipeline:
                 group=self.group,
             )
 
-        own = [wrapped(index) for index in range(self.here, self.count, self.size)]
-        batches = self.document["micro_batches"]
+        own = [wrapped(index) for index in range(self.here, self.map.count, self.map.size)]
+        batches = self.map.document["micro_batches"]
         options: Any = {"loss_fn": lambda loss, _: loss.sum() / batches, "scale_grads": False}
         if len(own) > 1:
             return pipelining.ScheduleInterleaved1F1B(own, batches, **options)
         # With fewer micro-batches than stages, torch's 1F1B refuses, and GPipe holds no more.
-        if self.document["schedule"] == "gpipe" or batches < self.count:
+        if self.map.document["schedule"] == "gpipe" or batches < self.map.count:
             return pipelining.ScheduleGPipe(own[0], batches, **options)
         return pipelining.Schedule1F1B(own[0], batches, **options)
 
@@ -239,7 +200,9 @@ class Pipeline:
         with torch.no_grad():
             for parameter, gradient, stages in zip(parameters, gradients, totals[1:].tolist(), strict=True):
                 if stages:
-                    whole = ops.whole_mesh_gradient(parameter.detach(), gradient, self.stage_mesh, self.axis)
+                    whole = ops.whole_mesh_gradient(
+                        parameter.detach(), gradient, self.map.stage_mesh, self.map.axis
+                    )
                     parameter.grad = whole if parameter.grad is None else parameter.grad.add_(whole)
         for name, owner in prepared.buffers.items():
             dist.broadcast(model.get_buffer(name), dist.get_global_rank(self.group, owner), self.group)

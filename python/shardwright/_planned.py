@@ -4,18 +4,18 @@ import functools
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.distributed.device_mesh import DeviceMesh
 
 from ._blocks import PlannedForward, planned_forwards
 from ._inputs import ModelCalls
-from ._mesh import is_virtual, mesh_name, virtual_mesh
+from ._mesh import mesh_name
 from ._model_tools import Arguments, map_arguments, micro_batch, require_loss
 from ._ops import ops
 from ._pipeline import Pipeline
 from ._plan import Plan
+from ._stage_map import StageMap
 from ._tensors import full, is_sharded
 
 
@@ -38,10 +38,8 @@ class PlannedModel:
             )
         plan.check(model, mesh)
         self.inputs = {entry["name"]: entry for entry in document["inputs"]}
-        self.pipeline = (
-            Pipeline(mesh, _stage_mesh(mesh, plan), document) if document["pipeline_axis"] else None
-        )
-        self.placements = self.pipeline.placements() if self.pipeline else dict(plan)
+        self.pipeline = Pipeline(StageMap(mesh, document)) if document["pipeline_axis"] else None
+        self.placements = self.pipeline.map.placements() if self.pipeline else dict(plan)
 
     @staticmethod
     def of(model: nn.Module) -> "PlannedModel | None":
@@ -82,21 +80,11 @@ class PlannedModel:
         """Within a step of a pipeline, tensors lie on the stage's mesh."""
         mesh = self.calls.mesh
         if self.pipeline and mesh == self.mesh:
-            words = self.pipeline.on_whole_mesh(tensor.shape, words, None)
+            words = self.pipeline.map.on_whole_mesh(tensor.shape, words, None)
         if ops.placements(tensor) == words if is_sharded(tensor) else set(words) <= set("R,"):
             return tensor
         result: Tensor = ops.shard(tensor, mesh, words)
         return result
-
-
-def _stage_mesh(mesh: DeviceMesh, plan: Plan) -> str:
-    others = {name: size for name, size in plan.axes.items() if name != plan.to_dict()["pipeline_axis"]}
-    if is_virtual(mesh):
-        return mesh_name(virtual_mesh(rank=0, **others or {"stage": 1}))
-    if others:
-        return mesh_name(mesh[tuple(others)])
-    group = mesh.get_group(0).group_name
-    return str(ops.define_mesh(["stage"], [1], [0], [group], [dist.get_rank()], mesh.device_type))
 
 
 def step(model: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:

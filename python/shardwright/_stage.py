@@ -9,12 +9,14 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from shardwright_cli.blocks import forward_replaced
 
 from ._model_tools import Arguments, require_loss, tensors_in
 from ._ops import ops
@@ -76,18 +78,6 @@ class _Anchor(torch.autograd.Function):
         return gradient, *map(torch.zeros_like, context.received)
 
 
-@contextlib.contextmanager
-def _forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    own = vars(module).get("forward")
-    vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        del vars(module)["forward"]
-        if own is not None:
-            vars(module)["forward"] = own
-
-
 @dataclasses.dataclass
 class Stage:
     mesh: str
@@ -129,7 +119,7 @@ class Stage:
 
         with contextlib.ExitStack() as scopes:
             for name in self.skipped:
-                scopes.enter_context(_forward_replaced(model.get_submodule(name), skip(name)))
+                scopes.enter_context(forward_replaced(model.get_submodule(name), skip(name)))
             if not self.is_last:
                 scopes.enter_context(model.get_submodule(self.own[-1]).register_forward_hook(end))
             with contextlib.suppress(_StageEnd):

@@ -1,7 +1,7 @@
 """Finds a module's layers, and cuts a forward pass at them."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
@@ -38,6 +38,18 @@ def find_blocks(module: nn.Module) -> list[nn.Module]:
     """
     found = _repeated(module, isinstance(module, CONTAINERS)) or _repeated(module, True) or [module]
     return list(dict.fromkeys(found))
+
+
+@contextmanager
+def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    own = vars(module).get("forward")
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        if own is not None:
+            vars(module)["forward"] = own
 
 
 class Listener(Protocol):

@@ -3,14 +3,14 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from .blocks import listening, tensors_in
+from .blocks import forward_replaced, listening, tensors_in
 from .exchange import Document, say
 from .job import now
 from .runner import Runner
@@ -79,16 +79,10 @@ def _skipping_repeats(blocks: Sequence[nn.Module], timed: _Pass) -> Iterator[Non
     def skipping(forward: Any) -> Any:
         return lambda *args, **kwargs: forward(*args, **kwargs) if (old := timed.repeated()) is None else old
 
-    own = [vars(block).get("forward") for block in blocks]
-    for block in blocks:
-        vars(block)["forward"] = skipping(block.forward)
-    try:
+    with ExitStack() as scopes:
+        for block in blocks:
+            scopes.enter_context(forward_replaced(block, skipping(block.forward)))
         yield
-    finally:
-        for block, forward in zip(blocks, own, strict=True):
-            del vars(block)["forward"]
-            if forward is not None:
-                vars(block)["forward"] = forward
 
 
 def _time_pass(runner: Runner, blocks: Sequence[nn.Module], layers: Sequence[int], inputs: Any) -> _Pass:
