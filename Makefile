@@ -2,8 +2,12 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 SOURCES = $(shell git ls-files '*.cpp' '*.h' '*.cu')
+JOBS ?= $(or $(CMAKE_BUILD_PARALLEL_LEVEL),$(shell nproc))
+SITE_BUILD ?= build/gpu
+SITE = $(abspath $(SITE_BUILD))/site
+SITE_PYTHON = "$$($(PYTHON) -c 'import sys; print(sys.executable)')"
 
-.PHONY: build test test-gpu lint format demo bench clean
+.PHONY: build test site test-site test-gpu lint format demo bench clean
 
 .venv/.ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -13,7 +17,7 @@ SOURCES = $(shell git ls-files '*.cpp' '*.h' '*.cu')
 	touch $@
 
 build: .venv/.ready
-	CMAKE_BUILD_PARALLEL_LEVEL=$${CMAKE_BUILD_PARALLEL_LEVEL:-$$(nproc)} \
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) \
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-build-isolation --no-deps --editable . \
 	  -Cbuild-dir=build/main -Ccmake.define.SHARDWRIGHT_TESTS=ON
 
@@ -29,15 +33,22 @@ bench: build
 	$(BIN)/python benchmarks/planner/scale.py
 	$(BIN)/python benchmarks/allocator/traces.py
 
-# Uses the torch that $(PYTHON) already has, and no network.
+# These three use the torch that $(PYTHON) already has, and no network.
+site:
+	cmake -S . -B $(SITE_BUILD) -DPython_EXECUTABLE=$(SITE_PYTHON) -DSHARDWRIGHT_UNITY=ON \
+	  -DCMAKE_INSTALL_RPATH_USE_LINK_PATH=ON $(CMAKE_FLAGS)
+	cmake --build $(SITE_BUILD) --parallel $(JOBS)
+	rm -rf $(SITE)
+	cmake --install $(SITE_BUILD) --prefix $(SITE)
+	cp -r python/. $(SITE)
+
+test-site: site
+	PYTHONPATH=$(SITE)$${PYTHONPATH:+:$$PYTHONPATH} SHARDWRIGHT_COMMAND=$(SITE)/bin/shardwright \
+	  SHARDWRIGHT_PYTHON=$(SITE_PYTHON) $(SITE_PYTHON) -m pytest -q $(TESTS)
+
 test-gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'make test-gpu needs a CUDA device'"
-	cmake -S . -B build/gpu -DPython_EXECUTABLE=$$($(PYTHON) -c "import sys; print(sys.executable)")
-	cmake --build build/gpu --parallel $$(nproc)
-	cmake --install build/gpu --prefix build/gpu/site
-	cp -r python/. build/gpu/site
-	PYTHONPATH=$(CURDIR)/build/gpu/site SHARDWRIGHT_COMMAND=$(CURDIR)/build/gpu/site/bin/shardwright \
-	  SHARDWRIGHT_PYTHON=$(PYTHON) $(PYTHON) -m pytest -q -m gpu
+	$(MAKE) test-site TESTS="-m gpu $(TESTS)"
 
 lint: build
 	clang-format --dry-run --Werror $(SOURCES)
