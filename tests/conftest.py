@@ -18,6 +18,12 @@ def has_cuda():
     return torch.cuda.is_available()
 
 
+def count_gpus():
+    import torch
+
+    return torch.cuda.device_count()
+
+
 def pytest_generate_tests(metafunc):
     if "mesh" not in metafunc.fixturenames:
         return
@@ -39,8 +45,12 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not has_cuda():
+    if not item.get_closest_marker("gpu"):
+        return
+    if not has_cuda():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("sends") and count_gpus() < math.prod(item.callspec.params["mesh"][1]):
+        pytest.skip("needs a GPU for each rank: gloo cannot send CUDA tensors from one rank to another")
 
 
 def pytest_pyfunc_call(pyfuncitem):

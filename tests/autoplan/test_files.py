@@ -168,7 +168,14 @@ def test_each_layer_gets_its_own_strategy(tmp_path):
 @pytest.mark.mesh((4,))
 @pytest.mark.parametrize(
     "document",
-    [GALVATRON, SEARCHED, SEARCHED | {"schedule": "interleaved", "interleave": 2, "division": [1, 1, 1, 1]}],
+    [
+        GALVATRON,
+        pytest.param(SEARCHED, marks=pytest.mark.sends),
+        pytest.param(
+            SEARCHED | {"schedule": "interleaved", "interleave": 2, "division": [1, 1, 1, 1]},
+            marks=pytest.mark.sends,
+        ),
+    ],
     ids=["galvatron", "searched", "interleaved"],
 )
 def test_an_imported_plan_matches_one_device(mesh, tmp_path, document):

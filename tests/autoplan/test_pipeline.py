@@ -10,7 +10,7 @@ from torch import nn
 
 import shardwright as sw
 
-pytestmark = needs_planner
+pytestmark = [needs_planner, pytest.mark.sends]
 
 
 def stages_of(plan):
