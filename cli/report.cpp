@@ -83,23 +83,6 @@ Json partsToJson(const AnyParts& parts, std::span<const std::string_view> names)
 
 }  // namespace
 
-std::string formatTable(const Table& rows, std::string_view alignment) {
-  std::vector<size_t> widths(alignment.size());
-  for (const auto& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
-  }
-  std::string text;
-  for (const auto& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i) {
-      const std::string padding(widths[i] - row[i].size(), ' ');
-      text += alignment[i] == 'r' ? cat("  ", padding, row[i]) : cat("  ", row[i], padding);
-    }
-    text.erase(text.find_last_not_of(' ') + 1);
-    text += '\n';
-  }
-  return text;
-}
-
 std::string reportPlan(const RankedPlan& ranked, int64_t budget) {
   const Estimate& estimate = ranked.estimate;
   return cat("\n", describe(ranked.plan.frame), "\n", formatSeconds(estimate.time.total()), " per step, ",

@@ -8,11 +8,6 @@
 
 namespace shardwright::cli {
 
-using Table = std::vector<std::vector<std::string>>;
-
-// Columns padded to one width each; `alignment` has an l or an r for each column.
-std::string formatTable(const Table& rows, std::string_view alignment);
-
 // The plan, and where its time and memory go.
 std::string reportPlan(const planner::RankedPlan& ranked, int64_t budget);
 // All plans but the first.

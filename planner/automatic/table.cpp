@@ -12,7 +12,7 @@ namespace {
 
 using planner::cat;
 using planner::formatBytes;
-using Row = std::array<std::string, 4>;
+using Row = planner::Table::value_type;
 
 // Joins rows such as "h.0.weight" and "h.1.weight" into "h.0-1.weight".
 class Rows {
@@ -41,16 +41,9 @@ class Rows {
   }
 
   std::string text() const {
-    std::array<size_t, 4> widths{};
-    for (const Row& row : rows_)
-      for (size_t k = 0; k < row.size(); ++k) widths[k] = std::max(widths[k], row[k].size());
     std::string all;
-    for (const Row& row : rows_) {
-      std::string line;
-      for (size_t k = 0; k < row.size(); ++k)
-        line += row[k] + std::string(widths[k] + 2 - row[k].size(), ' ');
-      all += cat("\n", planner::trim(line));
-    }
+    for (const std::string& line : planner::split(planner::trim(planner::formatTable(rows_, "llll")), '\n'))
+      all += cat("\n", line);
     return all;
   }
 
@@ -59,7 +52,7 @@ class Rows {
     size_t row;
     int first, last;
   };
-  std::vector<Row> rows_;
+  planner::Table rows_;
   std::map<Row, Numbers> runs_;
 };
 

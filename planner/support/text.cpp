@@ -1,5 +1,6 @@
 #include "planner/support/text.h"
 
+#include <algorithm>
 #include <array>
 #include <cctype>
 #include <charconv>
@@ -122,6 +123,23 @@ std::string formatBytesUp(int64_t bytes) {
 std::string formatSeconds(double seconds) {
   if (seconds >= 1) return fixed(seconds, 3) + " s";
   return seconds >= 1e-3 ? fixed(seconds * 1e3, 2) + " ms" : fixed(seconds * 1e6, 1) + " us";
+}
+
+std::string formatTable(const Table& rows, std::string_view alignment) {
+  std::vector<size_t> widths(alignment.size());
+  for (const auto& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+  }
+  std::string text;
+  for (const auto& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) {
+      const std::string padding(widths[i] - row[i].size(), ' ');
+      text += alignment[i] == 'r' ? cat("  ", padding, row[i]) : cat("  ", row[i], padding);
+    }
+    text.erase(text.find_last_not_of(' ') + 1);
+    text += '\n';
+  }
+  return text;
 }
 
 }  // namespace shardwright::planner

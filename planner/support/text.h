@@ -39,4 +39,9 @@ std::string formatBytes(double bytes);
 std::string formatBytesUp(int64_t bytes);
 std::string formatSeconds(double seconds);
 
+using Table = std::vector<std::vector<std::string>>;
+
+// Columns padded to one width each; `alignment` has an l or an r for each column.
+std::string formatTable(const Table& rows, std::string_view alignment);
+
 }  // namespace shardwright::planner
