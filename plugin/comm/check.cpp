@@ -90,11 +90,11 @@ Notes swapNotes(const Axis& axis, const std::string& note, const std::string& st
     } catch (const std::exception&) {
       absent.clear();  // The store went with the rank that served it.
     }
-    TORCH_CHECK(false, "[shardwright] rank ", members[axis.coordinate], " came to ", step, sourceLine(),
-                ", but ", absent.empty() ? "another rank" : named(absent), " did not within ",
-                static_cast<double>(timeout.count()) / 1000,
-                " s: it took another path, or died. Run this on every rank, or raise "
-                "SHARDWRIGHT_CHECK_TIMEOUT if it is only slow.");
+    C10_THROW_ERROR(Error, text("[shardwright] rank ", members[axis.coordinate], " came to ", step,
+                                sourceLine(), ", but ", absent.empty() ? "another rank" : named(absent),
+                                " did not within ", static_cast<double>(timeout.count()) / 1000,
+                                " s: it took another path, or died. Run this on every rank, or raise "
+                                "SHARDWRIGHT_CHECK_TIMEOUT if it is only slow."));
   }
 }
 
