@@ -64,11 +64,13 @@ Taps interpolate(const Call& call, int64_t k, int64_t dims, int64_t length) {
   TORCH_CHECK(std::ssize(sizes) == dims && sizes[k] > 0);
   const int64_t outputs = sizes[k];
   Shape shape(dims + 2, 1), outputSize(dims, 1);
-  outputSize[k] = outputs;
+  // Antialiasing treats both dims alike, but in torch 2.11 it is wrong for an image of one column.
+  const int64_t along = name.ends_with("_aa") ? dims - 1 : k;
+  outputSize[along] = outputs;
   Call onLines{c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), ""), {Tensor(), outputSize}};
   if (call.given("align_corners")) onLines.args.push_back(call["align_corners"]);
   const IValue& factor = call.args[call.args.size() - dims + k];
-  for (int64_t d = 0; d < dims; ++d) onLines.args.push_back(d == k ? factor : IValue());
+  for (int64_t d = 0; d < dims; ++d) onLines.args.push_back(d == along ? factor : IValue());
 
   const auto real = [](int64_t n) { return static_cast<double>(n); };
   const bool corners = call.flag("align_corners"), scaled = factor.isDouble() && factor.toDouble() > 0;
@@ -83,7 +85,7 @@ Taps interpolate(const Call& call, int64_t k, int64_t dims, int64_t length) {
       static_cast<int64_t>((name.ends_with("_aa") ? 3.5 : 0.5) * std::max(step, 1.0) + slack) + 4;
   const auto apply = [&](const Tensor& lines) {
     shape[1] = lines.size(0);
-    shape[k + 2] = length;
+    shape[along + 2] = length;
     return onLines.with(0, lines.view(shape)).result().reshape({lines.size(0), outputs});
   };
   // Source positions are rounded in the precision of the data.
