@@ -148,6 +148,7 @@ void groupNorm(Rule& r) {
       .sizes("C", {channel})
       .sizes("group", {group});
   r.out(dims).out(backward ? Dims{channel} : Dims{batch, group}).needsTrueSizes = true;
+  r.needsDensePieces = true;  // in torch 2.11
   r.across = [=](const Local& local) { return groupNormAcross(local, dims, backward); };
 }
 

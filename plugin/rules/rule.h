@@ -133,6 +133,8 @@ class Rule {
   bool runsOnEmpty = false;
   /// The other arguments do not suit smaller Exchange factors, as topk's k does not.
   bool needsTrueSizes = false;
+  /// The kernel ignores strides, so each piece must be dense, and in its tensor's order in memory.
+  bool needsDensePieces = false;
   /// The result is the operand in another dtype or place, and a parameter if that is one.
   bool standsForOperand = false;
 

@@ -131,6 +131,8 @@ void runOnPieces(Invocation& invocation, const Plan& plan) {
   }
   for (size_t k = 0; k < slots.size() && plan.padsEmpty; ++k)
     pieces[k] = paddedWithZeros(pieces[k], plan.rule.operands()[k].dims, plan.localSizes);
+  for (size_t k = 0; k < slots.size() && plan.rule.needsDensePieces; ++k)
+    pieces[k] = inOrder(pieces[k], slots[k].tensor.strides());
 
   invocation.substitute(pieces);
   runLocally(invocation, plan);
