@@ -43,7 +43,7 @@ Graph checkedGraph(const SavedRank::State& state) {
     const Mesh* mesh = nullptr;
     try {
       mesh = &Mesh::named(name);
-    } catch (const std::invalid_argument&) {
+    } catch (const Refusal&) {
       refuse("this module was saved for the mesh ", name,
              ", which this job does not have. Create that mesh before "
              "loading it, or save it again on the mesh that you have.");

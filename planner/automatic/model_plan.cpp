@@ -6,6 +6,7 @@
 
 #include "planner/support/error.h"
 #include "planner/support/text.h"
+#include "plugin/layout/error.h"
 #include "plugin/layout/notation.h"
 
 namespace shardwright::automatic {
@@ -57,7 +58,7 @@ std::string readPlacements(const Json& json, const Mesh& mesh, const Shape& shap
       if (word.kind == Placement::Kind::Pending || (word.stored && !mayStore))
         json.reject(mayStore ? "placements made of R, S and F" : "placements made of R and S");
     }
-  } catch (const std::invalid_argument& error) {
+  } catch (const Refusal& error) {
     fail(json.where(), ": ",
          std::string_view(error.what()).substr(std::string_view("[shardwright] ").size()));
   }

@@ -13,10 +13,16 @@ std::string text(const Parts&... parts) {
   return out.str();
 }
 
-/// Reports bad input. A message gives the cause and then the remedy.
+/// Bad input. Python sees a RuntimeError, whereas std::invalid_argument is a ValueError in some releases of
+/// torch.
+struct Refusal : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+/// A message gives the cause and then the remedy.
 template <class... Parts>
 [[noreturn]] void refuse(const Parts&... parts) {
-  throw std::invalid_argument(text("[shardwright] ", parts...));
+  throw Refusal(text("[shardwright] ", parts...));
 }
 
 }  // namespace shardwright

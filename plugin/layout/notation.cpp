@@ -132,7 +132,7 @@ std::string splitSuffix(const Layout& layout, int axis, const Placements& earlie
     try {
       return cut(layout.mesh(), axis, earlier, placement.dim, placement.split.size(), ratios) ==
              placement.split;
-    } catch (const std::invalid_argument&) {
+    } catch (const Refusal&) {
       return false;  // the groups do not divide another piece
     }
   };

@@ -1,6 +1,7 @@
 #include <gtest/gtest.h>
 
 #include "plugin/layout/assemble.h"
+#include "plugin/layout/error.h"
 #include "plugin/layout/reshape.h"
 #include "plugin/layout/route.h"
 #include "tests/plugin/owners.h"
@@ -68,7 +69,7 @@ TEST(Notation, ReadsBackWhatItPrints) {
 TEST(Notation, RefusesWhatIsMalformed) {
   for (const char* text : {"", "R", "R,R,R", "X,R", "S,R", "S2,R", "S0/0,R", "S0/3,R", "S0[4@2],R", "S0[,R",
                            "S99999999999999999999,R", "S0/1000000000,R"})
-    EXPECT_THROW(parseLayout(text, grid(), {8, 4}), std::invalid_argument) << text;
+    EXPECT_THROW(parseLayout(text, grid(), {8, 4}), Refusal) << text;
 }
 
 TEST(Reshape, GivesEachRankTheSameElements) {
@@ -102,7 +103,7 @@ TEST(Assemble, JoinsUnevenPiecesAndRefusesOthers) {
   std::vector<Shape> pieces{{1, 4}, {1, 4}, {1, 4}, {5, 4}, {5, 4}, {5, 4}};
   EXPECT_EQ(assemble(grid(), "S0,R", pieces, "x")->indices(0), IndexSet(Range{1, 6}));
   pieces.back() = {5, 3};
-  EXPECT_THROW(assemble(grid(), "S0,R", pieces, "x"), std::invalid_argument);
+  EXPECT_THROW(assemble(grid(), "S0,R", pieces, "x"), Refusal);
 }
 
 }  // namespace
