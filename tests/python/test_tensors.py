@@ -208,10 +208,15 @@ def test_the_fallback_warns_once_and_strict_mode_forbids_it(mesh):
     middle = getattr(torch.ops.fallback_test, f"middle_{mesh.device_type}")
     whole = on(mesh, 5, 2)
     x = sw.shard(whole, mesh, "S0")
+
+    # In torch 2.11, a warning under a bare call of torch.ops goes to stderr instead of to Python.
+    class Middle(torch.autograd.Function):
+        forward = staticmethod(lambda _, tensor: middle(tensor))
+
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert_same(middle(x), middle(whole))
-        middle(x)
+        assert_same(Middle.apply(x), middle(whole))
+        Middle.apply(x)
     assert ["gathering 80 bytes" in str(warning.message) for warning in caught] == [True]
     strict()
     with pytest.raises(RuntimeError, match=r"fallback_test::middle.*SHARDWRIGHT_STRICT"):
