@@ -113,6 +113,13 @@ def random_window(rng, dims):
     )
 
 
+def antialiases_one_column():
+    """torch 2.11 does not: on one device, a column comes out unlike the same numbers as a row."""
+    row = torch.arange(6.0).view(1, 1, 1, 6)
+    as_row = F.interpolate(row, (1, 3), mode="bilinear", antialias=True)
+    return F.interpolate(row.mT, (3, 1), mode="bilinear", antialias=True).allclose(as_row.mT)
+
+
 def execute(lines, x, new):
     scope = {"torch": torch, "F": F, "x": x, "new": new}
     exec("\n".join(lines), scope)
@@ -165,6 +172,8 @@ def test_random_windows(mesh, seed):
             result = execute(lines, x, randn)
         except (RuntimeError, ValueError):
             continue  # The window does not fit, on one device either.
+        if "antialias=True" in lines[0] and result.shape[-1] == 1 and not antialiases_one_column():
+            continue
         # A dilated window may cover nothing but padding, and its index is then undefined.
         if not isinstance(result, tuple) or result[0].isfinite().all():
             check_lines(rng, mesh, lines, x)
