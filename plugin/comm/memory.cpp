@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 
+#include <bit>
 #include <numeric>
 
 namespace shardwright {
@@ -114,6 +115,13 @@ void put(const Tensor& tensor, const Box& held, const Box& wanted, const Tensor&
   if (values.numel() == 0) return;
   Box positions;
   for (size_t d = 0; d < held.size(); ++d) positions.push_back(held[d].positionsOf(wanted[d]));
+  // index_copy_ has no kernel for these, but a copy needs only their width.
+  const at::ScalarType type = tensor.scalar_type();
+  if (!add && values.scalar_type() == type && (isBarebonesUnsignedType(type) || isFloat8Type(type))) {
+    constexpr std::array kOfWidth{at::kChar, at::kShort, at::kInt, at::kLong};
+    const at::ScalarType bits = kOfWidth.at(std::countr_zero(tensor.itemsize()));
+    return putFrom(0, tensor.view(bits), positions, values.view(bits), false);
+  }
   putFrom(0, tensor, positions, values, add);
 }
 
