@@ -13,6 +13,11 @@ def resident():
     return _status("VmRSS")
 
 
+def anonymous():
+    """The process's own pages. Resident memory also counts libraries, which the kernel may drop."""
+    return _status("RssAnon") + _status("VmSwap")
+
+
 class _MallocInfo(ctypes.Structure):
     _fields_ = (("counts", ctypes.c_size_t * 10),)
 

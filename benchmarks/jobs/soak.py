@@ -9,23 +9,24 @@ import random
 import torch
 import torch.distributed as dist
 import transformers
-from memory import allocated, resident
+from memory import allocated, anonymous, resident
 
 import shardwright as sw
 
-#: Of the resident memory, over the second half of the run.
+#: Of the anonymous memory, over the second half of the run.
 ALLOWED_GROWTH = 0.01
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=5000)
+    parser.add_argument("--layers", type=int, default=1)
     parser.add_argument("--plain", action="store_true", help="the peer: the same steps, not parallelized")
     options = parser.parse_args()
     steps = options.steps
     mesh = sw.mesh(device="cpu", tp=-1)
     sizes = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=1))
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=options.layers))
     if not options.plain:
         sw.parallelize(model, mesh, model.tp_plan)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
@@ -37,13 +38,15 @@ def main():
         optimizer.step()
         optimizer.zero_grad()
         if step % max(steps // 10, 1) == 0:
-            readings.append(resident())
+            readings.append(anonymous())
             if dist.get_rank() == 0:
                 print(
-                    f"step {step}: {readings[-1] / 1e6:.1f} MB resident, {allocated() / 1e6:.1f} allocated",
+                    f"step {step}: {resident() / 1e6:.1f} MB resident, {readings[-1] / 1e6:.1f} anonymous, "
+                    f"{allocated() / 1e6:.1f} allocated",
                     flush=True,
                 )
-    growth = readings[-1] / readings[(len(readings) - 1) // 2] - 1
+    second_half = readings[(len(readings) - 1) // 2 :]
+    growth = max(second_half) / second_half[0] - 1
     print(f"rank {dist.get_rank()} grew by {growth:.2%} over the second half")
     dist.destroy_process_group()
     raise SystemExit(growth > ALLOWED_GROWTH)
