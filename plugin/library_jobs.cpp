@@ -2,6 +2,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/library.h>
 
+#include "plugin/comm/agree.h"
 #include "plugin/comm/check.h"
 #include "plugin/comm/members.h"
 #include "plugin/comm/traffic.h"
@@ -20,8 +21,11 @@ Tensor blankParameter(const Tensor& like, const std::string& mesh, const std::st
                       at::Device device, std::optional<at::ScalarType> reduceType,
                       std::optional<at::ScalarType> gatherType) {
   const LayoutPtr layout = parseLayout(placements, Mesh::named(mesh), like.sizes().vec());
-  Tensor result = wrap(emptyInOrder(layout->localShape(), like.strides(), like.options().device(device)),
-                       layout, like.strides());
+  const Tensor piece = emptyInOrder(layout->localShape(), like.strides(), like.options().device(device));
+  // What escapes the check for blanks, such as a tensor that is filled in part, must not pass for numbers.
+  if (piece.is_floating_point() && piece.element_size() > 1)
+    piece.fill_(std::numeric_limits<double>::quiet_NaN());
+  Tensor result = wrap(piece, layout, like.strides());
   Record& record = valueOf(result).record();
   markBlank(record);
   record.pinned = true;
@@ -66,6 +70,26 @@ std::tuple<Texts, Texts, Texts> remarkColumns(int64_t position) {
   return columns;
 }
 
+void checkWhole(const Tensor& tensor, const std::string& meshName) {
+  if (!check::isOn() || isSharded(tensor) || tensor.layout() != at::kStrided) return;
+  const check::Replica whole{"the whole tensor", checksum(tensor.detach())};
+  std::string fault;
+  for (const Axis& axis : Mesh::named(meshName).axes)
+    fault = check::compare(axis, text("sw.shard(", describe(tensor), ")"), {whole}, fault);
+  TORCH_CHECK(fault.empty(), fault);
+}
+
+void checkArrival(const std::string& step, const std::string& group, int64_t rank, int64_t ranks) {
+  if (!check::isOn()) return;
+  Axis axis;
+  axis.name = "job";
+  axis.size = static_cast<int>(ranks);
+  axis.coordinate = static_cast<int>(rank);
+  axis.group = group;
+  const std::string fault = check::compare(axis, step);
+  TORCH_CHECK(fault.empty(), fault);
+}
+
 c10::FunctionSchema effectful(const char* text) {
   return torch::schema(text, c10::AliasAnalysisKind::CONSERVATIVE);
 }
@@ -93,6 +117,8 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
   m.def(effectful("remark(str kind, str text) -> ()"), traffic::remark);
   m.def(effectful("count_remarks() -> int"), traffic::countRemarks);
   m.def(effectful("remarks_since(int position) -> (str[], str[], str[])"), remarkColumns);
+  m.def(effectful("check_whole(Tensor tensor, str mesh) -> ()"), checkWhole);
+  m.def(effectful("check_arrival(str step, str group, int rank, int ranks) -> ()"), checkArrival);
   m.def(effectful("enter_check(float? timeout) -> float"), check::enter);
   m.def(effectful("leave_check(float timeout) -> ()"), check::leave);
 }

@@ -42,7 +42,15 @@ def write_items(tensor: Tensor, key: str, parts: dict[Offsets, Tensor]) -> list[
     ]
 
 
+def unfilled(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"[shardwright] {what} has no values yet. Call sw.initialize or sw.load_pretrained before saving."
+    )
+
+
 def _write_items(tensor: Tensor, key: str, _: object) -> list[Any]:
+    if ops.is_blank(tensor):
+        raise unfilled(key)
     ops.settle(tensor)
     return write_items(tensor, key, blocks(tensor))
 

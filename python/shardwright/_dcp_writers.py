@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._dcp import Offsets, blocks, write_items
+from ._dcp import Offsets, blocks, unfilled, write_items
 from ._imports import when_loaded
 from ._mesh import meshes
 from ._ops import ops
@@ -22,13 +22,16 @@ class Snapshot(Tensor):
     """A copy of this rank's blocks on the CPU. Another thread or process can write it without a mesh."""
 
     parts: dict[Offsets, Tensor]
+    blank: bool
 
     @staticmethod
-    def __new__(cls, shape: torch.Size, dtype: torch.dtype, parts: dict[Offsets, Tensor]) -> "Snapshot":
+    def __new__(
+        cls, shape: torch.Size, dtype: torch.dtype, parts: dict[Offsets, Tensor], blank: bool
+    ) -> "Snapshot":
         snapshot: Snapshot = Tensor._make_wrapper_subclass(
             cls, shape, dtype=dtype, device=torch.device("cpu")
         )
-        snapshot.parts = parts
+        snapshot.parts, snapshot.blank = parts, blank
         return snapshot
 
     @classmethod
@@ -39,9 +42,11 @@ class Snapshot(Tensor):
         )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return Snapshot, (self.shape, self.dtype, self.parts)
+        return Snapshot, (self.shape, self.dtype, self.parts, self.blank)
 
     def __create_write_items__(self, key: str, _: object) -> list[Any]:
+        if self.blank:
+            raise unfilled(key)
         return write_items(self, key, self.parts)
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
@@ -59,7 +64,7 @@ def _adapt_stager(module: Any) -> None:
         if threading.current_thread() is threading.main_thread():
             ops.settle(tensor)
         parts = {at: part.to("cpu", copy=True) for at, part in blocks(tensor).items()}
-        return Snapshot(tensor.shape, tensor.dtype, parts)
+        return Snapshot(tensor.shape, tensor.dtype, parts, ops.is_blank(tensor))
 
     module.StateDictStager._offload_tensor = offload
 

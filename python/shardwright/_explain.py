@@ -16,6 +16,7 @@ from ._blank import mesh_of_model
 from ._job import progress
 from ._mesh import mesh_name
 from ._ops import ops
+from ._planned import PlannedModel
 from ._rehearsal import WithoutValues, without_effects
 from ._tensors import Placements, as_text, is_sharded, local
 from ._traffic import Collective, module_names, traffic
@@ -56,6 +57,7 @@ class Explanation:
     mesh: str
     parameter_bytes: int  #: on this rank
     guesses: int  #: how many values Python read from meta tensors
+    staged: bool = False  #: the plan has a pipeline, which a direct call does not use
 
     @property
     def bytes(self) -> int:
@@ -93,6 +95,11 @@ class Explanation:
         ]
         if self.guesses:
             lines.append(f"Reads of meta tensors, answered with zero: {self.guesses}.")
+        if self.staged:
+            lines.append(
+                "This is a direct call. sw.step runs the plan's pipeline, with other traffic: "
+                "put it in sw.traffic, or see the plan's predictions."
+            )
         return "\n".join(lines)
 
 
@@ -185,7 +192,9 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Explanation:
         row for row in rows.values() if row.parameters or row.collectives or row.fallbacks or row.rewrites
     ]
     held = sum(local(parameter.detach()).nbytes for parameter in model.parameters())
-    return Explanation(sorted(shown, key=lambda row: -row.bytes), mesh.partition("#")[0], held, mode.guesses)
+    shown.sort(key=lambda row: -row.bytes)
+    planned = PlannedModel.of(model)
+    return Explanation(shown, mesh.partition("#")[0], held, mode.guesses, bool(planned and planned.pipeline))
 
 
 def _output_recorder(row: Row, advance: Any) -> Any:

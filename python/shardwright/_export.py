@@ -34,7 +34,7 @@ def save_pretrained(
 
     The ranks gather one tensor at a time. Every rank must call this.
     """
-    job, folder = Job(group), Path(path)
+    job, folder = Job("sw.save_pretrained", group), Path(path).expanduser()
     tensors: dict[str, Tensor] = {}
     job.together(lambda: tensors.update(_distinct_tensors(model)))
     tensors = as_stored(model, tensors)

@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from ._ops import ops
+
 T = TypeVar("T")
 
 QUIET_SECONDS = 2.0
@@ -25,10 +27,12 @@ class CheckpointError(RuntimeError):
 class Job:
     """The ranks of a process group, by default all; or this process alone if there are none."""
 
-    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
-        self.group = group
+    def __init__(self, step: str, group: dist.ProcessGroup | None = None) -> None:
+        self.step, self.group = step, group
         self.rank = dist.get_rank(group) if dist.is_initialized() else 0
         self.size = dist.get_world_size(group) if dist.is_initialized() else 1
+        if self.size > 1 and (members := group or dist.group.WORLD):
+            ops.check_arrival(step, members.group_name, self.rank, self.size)
 
     def gather(self, value: T) -> list[T]:
         """Unlike all_gather_object, this needs no NumPy."""
@@ -65,7 +69,13 @@ class Job:
         rows = [bytearray(own) for _ in range(self.size)]
         views = [torch.frombuffer(row, dtype=torch.uint8) for row in rows]
         wire = [view.to(device) for view in views]
-        dist.all_gather(wire, wire[self.rank].clone(), self.group)
+        try:
+            dist.all_gather(wire, wire[self.rank].clone(), self.group)
+        except RuntimeError as error:
+            raise dist.DistBackendError(
+                f"[shardwright] all_gather for {self.step} failed on rank {self.rank}. Another rank has "
+                f"probably died, or did not call it, as every rank must. The backend says: {error}"
+            ) from None
         for view, arrived in zip(views, wire, strict=True):
             view.copy_(arrived)
         return rows

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import pickle
+import zipfile
 import zlib
 from collections.abc import Callable, MutableMapping
 from pathlib import Path
@@ -26,7 +27,7 @@ RESTORE = "Restore it from a copy, or load an earlier checkpoint."
 
 def has_checkpoint(path: str | os.PathLike[str]) -> bool:
     """Whether a save to this folder has ever finished."""
-    return (Path(path) / METADATA).is_file()
+    return (Path(path).expanduser() / METADATA).is_file()
 
 
 def load(
@@ -42,16 +43,22 @@ def load(
     Without `strict`, keys that only one side has are passed over. Of values that differed between ranks, this
     rank gets those of `as_rank`; by default its own, if the number of ranks is the same.
     """
-    job = Job(group)
+    job, folder = Job("sw.load", group), Path(path).expanduser()
     opened: list[tuple[_state.State, _Checkpoint]] = []
     plans: list[_Reading] = []
 
-    def list_keys() -> list[str]:
-        checkpoint = _Checkpoint(Path(path))
+    def list_keys() -> tuple[int, list[str]]:
+        checkpoint = _Checkpoint(folder)
         opened.append((_state.State(state, checkpoint.forms()), checkpoint))
-        return list(opened[0][0].values)
+        return checkpoint.crc, list(opened[0][0].values)
 
-    held = {key for own in job.together(list_keys) for key in own}
+    crcs, listed = zip(*job.together(list_keys), strict=True)
+    if others := [rank for rank, crc in enumerate(crcs) if crc != crcs[0]]:
+        raise refusal(
+            f"ranks 0 and {others[0]} find different checkpoints, and this one looked in {folder}. Give all "
+            "the same folder, or pass group= for those that belong together."
+        )
+    held = {key for own in listed for key in own}
 
     def prepare() -> tuple[list[str], list[str]]:
         plans.append(_Reading(*opened[0], job, held, strict, as_rank))
@@ -95,12 +102,12 @@ class _Checkpoint:
             name = str(getattr(metadata.storage_meta, "save_id", ""))
         except Exception:
             raise refusal(f"{folder / METADATA} is damaged. {RESTORE}") from None
-        self.ranks, self.opens_objects = 0, False
+        self.crc, self.ranks, self.opens_objects = zlib.crc32(data), 0, False
         self.checksums: dict[str, dict[str, int]] = {}
         if SAVE_FOLDER.fullmatch(name):
-            self._read_manifest(folder / name / MANIFEST, zlib.crc32(data))
+            self._read_manifest(folder / name / MANIFEST)
 
-    def _read_manifest(self, path: Path, metadata_crc: int) -> None:
+    def _read_manifest(self, path: Path) -> None:
         try:
             manifest = json.loads(path.read_bytes())
             if manifest["version"] > VERSION:
@@ -112,7 +119,7 @@ class _Checkpoint:
             names = {key: int(key.rpartition(".")[2]) for key in manifest["int_keys"]}
             names |= {k: pickle.loads(bytes.fromhex(v)) for k, v in manifest.get("other_keys", {}).items()}
             self.opens_objects = bool(manifest.get("opens_objects"))
-            matches = manifest["metadata_crc32"] == metadata_crc
+            matches = manifest["metadata_crc32"] == self.crc
         except CheckpointError:
             raise
         except Exception:
@@ -158,6 +165,8 @@ class _Checkpoint:
                 f"{path} is damaged or from another save: {index.fqn} fails its checksum. {RESTORE}"
             )
         try:
+            if not self.checksums:
+                _check_archive(data)
             return torch.load(io.BytesIO(data), map_location="cpu", weights_only=weights_only)
         except Exception as error:
             raise refusal(f"{index.fqn} cannot be read from {path}: {error}. {RESTORE}") from None
@@ -293,6 +302,14 @@ class _Reading:
                         _cut(block, item.storage_offsets, item.lengths),
                     )
                 advance(tensor.nbytes)
+
+
+def _check_archive(data: bytes) -> None:
+    """dcp.save keeps no checksums, but torch.save's archives have their own, which torch.load passes over."""
+    if data.startswith(b"PK"):
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
+                raise ValueError("it fails its checksum")
 
 
 def _cut(tensor: Any, offsets: torch.Size, sizes: torch.Size) -> Any:

@@ -35,6 +35,11 @@ def _on_empty(original: Method, tensor: Tensor, *args: Any, **kwargs: Any) -> An
 
 
 def _pickle(original: Method, tensor: Tensor, protocol: int) -> Any:
+    blank = ops.is_blank(tensor)
+    if not set(ops.placements(tensor)) <= set("R,"):  # A rank with an empty piece cannot tell.
+        blank |= ops.first_difference([str(blank)], ops.mesh_of(tensor)) >= 0
+    if blank:
+        raise _dcp.unfilled(ops.describe(tensor))
     return original(full(tensor.detach()).requires_grad_(tensor.requires_grad), protocol)
 
 

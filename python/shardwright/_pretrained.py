@@ -35,7 +35,7 @@ def load_pretrained(
     `rename` turns stored keys into the model's: a function, or parts to replace. Tensors that match a glob in
     `keep`, such as a new head, keep their values. Returns the stored keys that were not used.
     """
-    job = Job(group)
+    job = Job("sw.load_pretrained", group)
     streams: list[_Stream] = []
     globs = [keep] if isinstance(keep, str) else keep
     job.together(
@@ -135,9 +135,12 @@ class _Stream:
     def _check(self, name: str, key: str, shape: Sequence[int], dtype: torch.dtype) -> None:
         tensor = self.tensors[name]
         quantized = (
-            dtype.itemsize == 1 and tensor.is_floating_point() and dtype not in (tensor.dtype, torch.bool)
+            tensor.is_floating_point()
+            and (dtype.itemsize == 1 or not dtype.is_floating_point)
+            and dtype not in (tensor.dtype, torch.bool)
         )
-        if tuple(shape) != tensor.shape or (quantized and isinstance(tensor, nn.Parameter)):
+        unfit = quantized or not torch.can_cast(dtype, tensor.dtype)
+        if tuple(shape) != tensor.shape or (unfit and isinstance(tensor, nn.Parameter)):
             raise refusal(
                 f"{name} is {tensor.dtype} {list(tensor.shape)}, but {key} in {self.stored[key].path} gives "
                 f"{dtype} {list(shape)}. Build the model from that checkpoint's config, or name it in keep=."

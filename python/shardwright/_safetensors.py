@@ -20,6 +20,7 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 MAX_JSON_BYTES = 100_000_000
 SLAB_BYTES = 1 << 20
 AGAIN = "Copy or download it again."
+CONVERT = "Convert it to safetensors, or pass torch.load(file, mmap=True) to load_state_dict."
 DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -32,6 +33,9 @@ DTYPES = {
     "I64": torch.int64,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
     "F32": torch.float32,
@@ -52,7 +56,10 @@ def read_header(path: Path) -> dict[str, Stored]:
         raise refusal(f"{path} is missing. {AGAIN}")
     size = path.stat().st_size
     with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
+        start = file.read(8)
+        length = int.from_bytes(start, "little")
+        if start.startswith(b"PK\x03\x04") and length > MAX_JSON_BYTES:
+            raise refusal(f"{path} is an archive, as from torch.save. {CONVERT}")
         if length > min(MAX_JSON_BYTES, size - 8):
             raise refusal(
                 f"{path} is truncated, or no safetensors file (a Git LFS pointer, perhaps). {AGAIN}"
@@ -111,7 +118,7 @@ def read_headers(source: Path) -> dict[str, Stored]:
         if len(found) != 1:
             raise refusal(
                 f"{source} has neither {SINGLE} nor {INDEX}. Name the safetensors file to read; "
-                "for a folder from sw.save, use sw.load."
+                f"for a folder from sw.save, use sw.load. Is it from torch.save? {CONVERT}"
             )
         source = found[0]
     if source.suffix.lower() != ".json":

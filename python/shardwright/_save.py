@@ -65,7 +65,7 @@ def save(
     Entries are modules, optimizers, generators, other objects with a state_dict, state_dicts or plain
     values. The checkpoint that the folder held stays whole until the new one is.
     """
-    job, folder = Job(group), Path(path)
+    job, folder = Job("sw.save", group), Path(path).expanduser()
     opened: list[_state.State] = []
     job.together(lambda: opened.append(_state.State(state)))
     values = opened[0].values

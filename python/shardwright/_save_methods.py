@@ -54,7 +54,7 @@ def _adapt_transformers(modeling: Any) -> None:
         only_adapters = getattr(self, "_hf_peft_config_loaded", False)
         if not _sharded(self.get_adapter_state_dict(state_dict=state) if only_adapters else state):
             return original(self, *args, **kwargs)
-        job = Job()
+        job = Job("save_pretrained")
         call.arguments["state_dict"] = _gathered(job, state, keeps=job.rank == 0)
         return job.first(lambda: original(*call.args, **call.kwargs))
 
@@ -68,7 +68,7 @@ def _adapt_peft(models: Any) -> None:
     @functools.wraps(original)
     def adapters(*args: Any, **kwargs: Any) -> Any:
         state = original(*args, **kwargs)
-        return _gathered(Job(), state) if _sharded(state) else state
+        return _gathered(Job("save_pretrained"), state) if _sharded(state) else state
 
     models.get_peft_model_state_dict = adapters
 

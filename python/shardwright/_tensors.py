@@ -45,6 +45,8 @@ def is_sharded(tensor: Tensor) -> bool:
 @outside_graphs
 def shard(tensor: Tensor, mesh: DeviceMesh, placements: Placements) -> Tensor:
     """Each rank copies its own part of `tensor`, which all ranks must have. Nothing is sent."""
+    if not torch.compiler.is_compiling():
+        ops.check_whole(tensor, mesh_name(mesh))
     return cast(Tensor, ops.shard(tensor, mesh_name(mesh), as_text(placements)))
 
 

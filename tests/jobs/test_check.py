@@ -39,6 +39,16 @@ def test_a_forgotten_seed_raises_on_every_rank(mesh):
     with sw.check_ranks(), pytest.raises(RuntimeError, match=cause) as caught:
         x + noise
     caught.match(rf"rank 3: values with the hash \w+ {HERE}")
+    with (
+        sw.check_ranks(),
+        pytest.raises(RuntimeError, match=r"in sw.shard\(float32\[3\]\), the whole tensor"),
+    ):
+        sw.shard(noise, mesh, "S0,S0")
+
+
+def test_a_save_on_one_rank_is_another_path(mesh, tmp_path):
+    with sw.check_ranks(), pytest.raises(RuntimeError, match=rf"rank 0: sw.save {HERE}"):
+        sw.load({}, tmp_path) if dist.get_rank() else sw.save({}, tmp_path)
 
 
 def test_a_replicated_model_fed_different_batches(mesh):

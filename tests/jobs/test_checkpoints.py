@@ -1,6 +1,8 @@
 """sw.save and sw.load within one job."""
 
+import io
 import json
+import os
 import random
 
 import pytest
@@ -278,6 +280,58 @@ def test_a_damaged_file_is_named_and_changes_nothing(mesh, tmp_path, name, damag
     assert_equal(wholes(model), before)
     assert not optimizer.state
     assert state["step"] == 0
+
+
+def test_an_altered_file_from_dcp_and_a_mixture_of_checkpoints_are_refused(mesh, tmp_path):
+    state = {"x": sw.shard(torch.ones(10_000), mesh, "S0")}
+    dcp.save(state, checkpoint_id=tmp_path / "0")
+    sw.save(state, tmp_path / "1")
+    with pytest.raises(sw.CheckpointError, match="ranks 0 and 1 find different checkpoints"):
+        sw.load(state, tmp_path / str(dist.get_rank()))
+    on_first_rank(lambda: flip_a_byte(tmp_path / "0" / "__1_0.distcp"))
+    with pytest.raises(sw.CheckpointError, match=r"__1_0.distcp: it fails its checksum"):
+        sw.load(state, tmp_path / "0")
+    assert sw.full(state["x"]).eq(1).all()
+
+
+def test_a_folder_under_the_home_directory(mesh, tmp_path):
+    os.environ["HOME"] = str(tmp_path)
+    sw.save({"step": 3}, "~/run")
+    assert sw.has_checkpoint(tmp_path / "run")
+    state = {"step": 0}
+    sw.load(state, "~/run")
+    assert state == {"step": 3}
+
+
+def test_no_writer_saves_an_unfilled_tensor(mesh, tmp_path):
+    # The second rank's piece is empty.
+    state = sw.parallelize(torch.nn.Linear(4, 1, device="meta"), mesh, {"*": "S0"}).state_dict()
+    for write in (
+        lambda: torch.save(state, io.BytesIO()),
+        lambda: dcp.save(state, checkpoint_id=tmp_path),
+        lambda: dcp.async_save(state, checkpoint_id=tmp_path).result(),
+    ):
+        with pytest.raises((RuntimeError, dcp.CheckpointException), match="has no values yet"):
+            write()
+    state["weight"][:, :3] = 1
+    assert sw.full(state["weight"]).isnan().tolist() == [[False, False, False, True]]
+
+
+def test_safetensors_of_narrow_and_quantized_dtypes(mesh, tmp_path):
+    def layer(dtype, first):
+        model = torch.nn.Module()
+        model.weight = torch.nn.Parameter((torch.arange(72).view(2, 36) % 7 + first).to(dtype), False)
+        return sw.parallelize(model, mesh, {"weight": "S1/18"})
+
+    for dtype in (torch.uint16, torch.float8_e4m3fnuz, torch.int32):
+        sw.save_pretrained(layer(dtype, 1), tmp_path)
+        sw.load_pretrained(model := layer(dtype, 0), tmp_path)
+        assert_equal(sw.full(model.weight).float(), torch.arange(72.0).view(2, 36) % 7 + 1)
+        with pytest.raises(sw.CheckpointError, match=f"gives {dtype}"):
+            sw.load_pretrained(layer(torch.float32, 0), tmp_path)
+    on_first_rank(lambda: torch.save({}, tmp_path / "pytorch_model.bin"))
+    with pytest.raises(sw.CheckpointError, match=r"as from torch\.save"):
+        sw.load_pretrained(model, tmp_path / "pytorch_model.bin")
 
 
 def test_a_state_that_does_not_match_is_refused(mesh, tmp_path):

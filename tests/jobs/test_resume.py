@@ -116,6 +116,7 @@ def save_and_die(mesh, folder, victim, event, count):
 def test_killing_a_rank_in_a_save_leaves_a_whole_checkpoint(tmp_path, victim, event, count, survivor):
     errors = job(2, "save_and_die", folder=tmp_path, victim=victim, event=event, count=count)
     assert f"rank {victim}: the process died" in errors
+    assert any("all_gather for sw.save failed" in error for error in errors)
     state = {"model": Net(), "number": 0}
     sw.load(state, tmp_path)
     assert state["number"] == survivor
