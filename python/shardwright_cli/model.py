@@ -21,7 +21,11 @@ from .trace import describe, trace
 def _shapes_only(subject: sources.Subject) -> Iterator[None]:
     """Tensors hold no data. Attention is fused as on a GPU, so the CPU's kernel must not see dropout or
     narrow values."""
-    attention = torch.nn.functional.scaled_dot_product_attention
+    attention, rand = torch.nn.functional.scaled_dot_product_attention, torch.rand
+
+    def keeping_layers(*size: Any, **options: Any) -> Any:
+        # LayerDrop skips a layer if one random number is small. A constant can be read even here.
+        return torch.tensor(1.0) if size in (([],), ((),)) and not options else rand(*size, **options)
 
     def fused(
         query: Any,
@@ -42,6 +46,7 @@ def _shapes_only(subject: sources.Subject) -> Iterator[None]:
         subject.without_values(),
         FakeTensorMode(allow_non_fake_inputs=True),
         patch("torch.nn.functional.scaled_dot_product_attention", fused),
+        patch("torch.rand", keeping_layers),
     ):
         yield
 
