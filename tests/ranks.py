@@ -8,6 +8,7 @@ import math
 import multiprocessing
 import multiprocessing.connection
 import os
+import sys
 import tempfile
 import time
 import traceback
@@ -67,6 +68,7 @@ class Pool:
 def load(path):
     spec = importlib.util.spec_from_file_location(Path(path).stem, path)
     module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module  # Dynamo in torch 2.11 imports the module of a function that it inlines.
     spec.loader.exec_module(module)
     return module
 
