@@ -15,6 +15,15 @@ from ._compile_step import Compilation, StraightLine
 Forward = Callable[..., Any]
 
 
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """torch 2.11 cannot put ignored logging functions into its metrics, and logs a traceback each time."""
+    ignored = torch._dynamo.config.ignore_logging_functions
+    return not (ignored and record.exc_info and record.exc_info[0] is TypeError)
+
+
+logging.getLogger("torch._dynamo.metrics_context").addFilter(_is_worth_logging)
+
+
 def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
     from torch._dynamo import config, eval_frame, exc
 
