@@ -41,6 +41,7 @@ class Bucket {
 
   // The members become parts of one buffer, and must not be read before finish().
   void start() {
+    if (members_.empty()) return;
     const traffic::Cause cause("gradient");
     const std::vector<Member> members = std::exchange(members_, {});
     int64_t total = 0;
