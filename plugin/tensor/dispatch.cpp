@@ -120,6 +120,10 @@ bool Invocation::handBack(size_t k) {
 
 void dispatch(const c10::OperatorHandle& op, Stack* stack) {
   const Traits& traits = traitsOf(op);
+  // A Python dispatch mode hides every key above its own, but operators that a kernel calls may be new too.
+  std::optional<c10::impl::ForceDispatchKeyGuard> firstUses;
+  if (const auto keys = c10::impl::tls_local_dispatch_key_set(); keys.excluded_.has(kFirstUseKey))
+    firstUses.emplace(keys.included_, keys.excluded_.remove(kFirstUseKey));
   const at::AutoDispatchBelowADInplaceOrView belowAutograd;
   const traffic::Cause cause(traits.name);
   Invocation invocation(traits, *stack);

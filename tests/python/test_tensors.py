@@ -3,6 +3,8 @@
 import copy
 import itertools
 import json
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -172,6 +174,24 @@ def test_inference_mode(mesh):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(mesh, reentrant):
     check(lambda *operands: checkpoint(mlp, *operands, use_reentrant=reentrant), mesh, *mlp_operands())
+
+
+UNDER_A_MODE = """
+import torch, shardwright as sw
+from torch.utils.flop_counter import FlopCounterMode
+
+x = sw.shard(torch.ones(8, 8), sw.virtual_mesh(tp=2), "S0")
+torch.manual_seed(0)
+with FlopCounterMode(display=False):
+    got = torch.dropout(x, 0.5, True)
+torch.manual_seed(0)
+assert torch.equal(sw.local(got), torch.dropout(torch.ones(8, 8), 0.5, True)[:4])
+"""
+
+
+def test_operators_may_have_their_first_use_under_a_dispatch_mode():
+    done = subprocess.run([sys.executable, "-c", UNDER_A_MODE], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
 
 
 def test_double_backward(mesh):
