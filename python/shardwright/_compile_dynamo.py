@@ -65,7 +65,9 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
         except (exc.TorchDynamoException, exc.FailOnRecompileLimitHit) as error:
             too_many = isinstance(error, exc.FailOnRecompileLimitHit)
             cause = "its shapes or Python state keep changing" if too_many else _first_lines(error)
-            raised = isinstance(error, exc.TorchRuntimeError) or cause.startswith("Observed exception")
+            raised = isinstance(error, exc.TorchRuntimeError) or cause.startswith(
+                ("Observed exception", "failed to bind arguments")
+            )
             divisible = not in_pieces and (too_many or isinstance(error, exc.Unsupported | exc.UserError))
         # Running eagerly is forbidden, so new shapes take the place of the old ones.
         if too_many and compilation.fullgraph and 2 * captures[_shapes_of(args, kwargs)] < captures.total():
