@@ -5,19 +5,11 @@
 #include "passes/executor.h"
 #include "passes/passes.h"
 #include "plugin/layout/reshape.h"
+#include "plugin/tensor/ghost.h"
 #include "plugin/tensor/value.h"
 
 namespace shardwright::passes {
 namespace {
-
-// Rules read a tensor's geometry but never its data.
-Tensor geometryOf(const Type& type) {
-  c10::Storage storage(c10::Storage::use_byte_size_t(), size_t{1} << 60, c10::DataPtr(nullptr, at::kCPU));
-  Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), c10::scalarTypeToTypeMeta(type.dtype));
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(type.sizes, type.strides);
-  return tensor;
-}
 
 // An operator's rule in terms of the graph's values.
 struct Ties {
@@ -28,7 +20,10 @@ struct Ties {
 
 Call callOf(const Node& node, const Graph& graph) {
   Call call{node.op};
-  pushArguments(node, call.args, [&](int value) { return geometryOf(graph.types[value]); });
+  pushArguments(node, call.args, [&](int value) {
+    const Type& type = graph.types[value];
+    return ghostOf(type.sizes, type.strides, 0, type.dtype);
+  });
   return call;
 }
 

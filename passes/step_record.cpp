@@ -64,7 +64,7 @@ Recorder& Step::recorder() const {
 }
 
 Tensors Step::begin(const Tensors& inputs, bool global) {
-  if (!cause_.empty()) throw std::invalid_argument(cause_);
+  if (!cause_.empty()) refuse(cause_);
   Tensors pieces = inputPieces(inputs);
   std::unordered_set<const void*> seen;
   standIns_.clear();

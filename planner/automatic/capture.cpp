@@ -6,6 +6,7 @@
 
 #include "plugin/layout/error.h"
 #include "plugin/layout/notation.h"
+#include "plugin/tensor/ghost.h"
 
 namespace shardwright::automatic {
 namespace {
@@ -42,11 +43,7 @@ c10::TypePtr withoutOptional(const c10::TypePtr& type) {
 }  // namespace
 
 Tensor ghostOf(const TensorFacts& facts) {
-  c10::Storage storage(c10::Storage::use_byte_size_t(), size_t{1} << 60, c10::DataPtr(nullptr, at::kCPU));
-  auto impl = c10::make_intrusive<c10::TensorImpl>(
-      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), c10::scalarTypeToTypeMeta(facts.dtype));
-  impl->set_sizes_and_strides(at::IntArrayRef(facts.shape), at::IntArrayRef(facts.strides), facts.offset);
-  return Tensor(std::move(impl));
+  return shardwright::ghostOf(facts.shape, facts.strides, facts.offset, facts.dtype);
 }
 
 int Capture::add(const Tensor& tensor, const Event* maker) {

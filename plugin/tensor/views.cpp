@@ -2,19 +2,10 @@
 #include <c10/core/AutogradState.h>
 
 #include "plugin/tensor/cache.h"
+#include "plugin/tensor/ghost.h"
 
 namespace shardwright {
 namespace {
-
-// A plain tensor with the given geometry and no memory. View operators never touch the data.
-Tensor ghostOf(at::IntArrayRef sizes, at::IntArrayRef strides, int64_t offset, caffe2::TypeMeta dtype,
-               size_t bytes) {
-  c10::Storage storage(c10::Storage::use_byte_size_t(), bytes, c10::DataPtr(nullptr, at::kCPU));
-  auto impl = c10::make_intrusive<c10::TensorImpl>(std::move(storage),
-                                                   c10::DispatchKeySet(c10::DispatchKey::CPU), dtype);
-  impl->set_sizes_and_strides(sizes, strides, offset);
-  return Tensor(std::move(impl));
-}
 
 ViewPlanPtr makePlan(const Invocation& invocation, Value& source) {
   const Tensor& self = invocation.slots[0].tensor;
@@ -26,8 +17,8 @@ ViewPlanPtr makePlan(const Invocation& invocation, Value& source) {
     if (!call.given("storage_offset")) call["storage_offset"] = self.storage_offset();
   }
   const LayoutPtr& layout = source.piece().layout;
-  call[0] =
-      ghostOf(layout->shape(), source.strides(), source.offset(), self.dtype(), self.storage().nbytes());
+  call[0] = ghostOf(layout->shape(), source.strides(), source.offset(), self.scalar_type(),
+                    self.storage().nbytes());
   return planView(entry, call, layout, source.isIrregular(), invocation.hint);
 }
 
