@@ -8,12 +8,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ._dcp import Offsets, blocks, unfilled, write_items
 from ._imports import when_loaded
 from ._mesh import meshes
 from ._ops import ops
-from ._tensors import is_sharded
+from ._tensors import is_ours
 
 DCP = "torch.distributed.checkpoint"
 
@@ -58,7 +59,7 @@ def _adapt_stager(module: Any) -> None:
 
     @functools.wraps(original)
     def offload(self: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if type(tensor) not in (Tensor, torch.nn.Parameter) or not is_sharded(tensor):
+        if not is_ours(tensor):
             return original(self, tensor, *args, **kwargs)
         # A collective from the staging thread would cross those of the training; blocks() refuses instead.
         if threading.current_thread() is threading.main_thread():
@@ -67,6 +68,19 @@ def _adapt_stager(module: Any) -> None:
         return Snapshot(tensor.shape, tensor.dtype, parts, ops.is_blank(tensor))
 
     module.StateDictStager._offload_tensor = offload
+
+
+def _adapt_blocking_stager(module: Any) -> None:
+    """It copies through data pointers, so a state with sharded tensors goes to the stager above."""
+    original = module.BlockingAsyncStager.stage
+
+    @functools.wraps(original)
+    def stage(self: Any, state_dict: Any) -> Any:
+        if any(map(is_ours, tree_leaves(state_dict))):
+            return module.StateDictStager().stage(state_dict)
+        return original(self, state_dict)
+
+    module.BlockingAsyncStager.stage = stage
 
 
 @functools.lru_cache(maxsize=1)
@@ -113,5 +127,6 @@ def _adapt_files(module: Any) -> None:
 
 def install() -> None:
     when_loaded(f"{DCP}._state_dict_stager", _adapt_stager)
+    when_loaded(f"{DCP}.staging", _adapt_blocking_stager)
     when_loaded(f"{DCP}._async_thread_executor", _adapt_thread)
     when_loaded(f"{DCP}.filesystem", _adapt_files)

@@ -10,13 +10,9 @@ from torch import Tensor
 from . import _dcp
 from ._compile_dynamo import as_in_eager
 from ._ops import ops
-from ._tensors import full, is_sharded
+from ._tensors import full, is_ours, is_sharded
 
 Method = Callable[..., Any]
-
-
-def _is_ours(value: Any) -> bool:
-    return type(value) in (Tensor, torch.nn.Parameter) and is_sharded(value)
 
 
 def _on_whole(original: Method, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -68,7 +64,7 @@ def _patch(owner: type, name: str, replacement: Method) -> None:
 
     @functools.wraps(original)
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if _is_ours(self):
+        if is_ours(self):
             return replacement(original, self, *args, **kwargs)
         return original(self, *args, **kwargs)
 
@@ -82,7 +78,7 @@ def _patch_assignment() -> None:
     @functools.wraps(original)
     def assign(self: Tensor, index: Any, value: Any) -> None:
         scalar = isinstance(value, Tensor) and value.dim() == 0 and value.device == self.device
-        original(self, index, value[None] if scalar and (_is_ours(self) or _is_ours(value)) else value)
+        original(self, index, value[None] if scalar and (is_ours(self) or is_ours(value)) else value)
 
     Tensor.__setitem__ = assign  # type: ignore[method-assign, assignment]
 
@@ -94,7 +90,7 @@ def _patch_inductor() -> None:
 
     @functools.wraps(original)
     def call(self: Any, graph: Any, inputs: list[Any], **kwargs: Any) -> Any:
-        if any(map(_is_ours, inputs)):
+        if any(map(is_ours, inputs)):
             return as_in_eager(graph).forward
         return original(self, graph, inputs, **kwargs)
 
@@ -110,7 +106,7 @@ class _OnlyIfOurs:
     def __get__(self, tensor: Any, owner: type) -> Method:
         if tensor is None:
             return self.function
-        if not _is_ours(tensor):
+        if not is_ours(tensor):
             raise AttributeError("only a sharded tensor has this method")
         return functools.partial(self.function, tensor)
 
@@ -123,7 +119,7 @@ def _patch_optimizer_loading() -> None:
     def load_state_dict(self: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
         original(self, state_dict)
         for parameter, moments in self.state.items():
-            for name, value in moments.items() if _is_ours(parameter) else ():
+            for name, value in moments.items() if is_ours(parameter) else ():
                 if not isinstance(value, Tensor) or value.dim() == 0 or value.shape != parameter.shape:
                     continue
                 if not is_sharded(value) or ops.placements(value) != ops.placements(parameter):
@@ -138,7 +134,7 @@ def _patch_to_empty() -> None:
 
     @functools.wraps(original)
     def to_empty(self: Any, *, device: Any, recurse: bool = True) -> Any:
-        if device is None or torch.device(device).type == "meta" or not any(map(_is_ours, self.parameters())):
+        if device is None or torch.device(device).type == "meta" or not any(map(is_ours, self.parameters())):
             return original(self, device=device, recurse=recurse)
         return self._apply(
             lambda t: torch.empty_like(t, device=device) if t.is_meta else t.to(device), recurse=recurse

@@ -42,6 +42,11 @@ def is_sharded(tensor: Tensor) -> bool:
         return bool(ops.is_sharded(tensor))
 
 
+def is_ours(value: Any) -> bool:
+    """For any object. Subclasses, such as fake tensors, are never sharded and are not asked."""
+    return type(value) in (Tensor, torch.nn.Parameter) and is_sharded(value)
+
+
 @outside_graphs
 def shard(tensor: Tensor, mesh: DeviceMesh, placements: Placements) -> Tensor:
     """Each rank copies its own part of `tensor`, which all ranks must have. Nothing is sent."""

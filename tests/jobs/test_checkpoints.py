@@ -141,7 +141,11 @@ def test_a_background_save_holds_the_values_of_its_start(mesh, tmp_path):
     model, optimizer = trained(mesh, NET_PLANS[0])
     pending = sw.from_local(torch.ones(3), mesh, "P")
     for k, options in enumerate(
-        ({"checkpoint_id": tmp_path / "0"}, {"storage_writer": dcp.FileSystemWriter(tmp_path / "1")})
+        (
+            {"checkpoint_id": tmp_path / "0"},
+            {"storage_writer": dcp.FileSystemWriter(tmp_path / "1")},
+            {"checkpoint_id": tmp_path / "2", "async_stager": dcp.staging.BlockingAsyncStager()},
+        )
     ):
         before = wholes(model), moments(optimizer)
         saving = dcp.async_save({"model": model, "optimizer": optimizer, "sum": pending}, **options)
