@@ -7,6 +7,7 @@
 
 #include "plugin/comm/check.h"
 #include "plugin/comm/members.h"
+#include "plugin/comm/messages.h"
 #include "plugin/comm/observer.h"
 #include "plugin/comm/traffic.h"
 #include "plugin/layout/error.h"
@@ -105,7 +106,7 @@ at::Tensor Group::allToAll(const at::Tensor& input, std::vector<int64_t> send, s
   for (auto* counts : {&send, &receive})
     for (int64_t& count : *counts) count *= input.element_size();
   at::Tensor from = bytesOf(source), to = bytesOf(output);
-  const auto start = [&](c10d::ProcessGroup& group) { return group.alltoall_base(to, from, receive, send); };
+  const auto start = [&](c10d::ProcessGroup& group) { return startAllToAll(group, to, from, receive, send); };
   if (!communicate(axis_, kind, to.numel() - receive[axis_.coordinate], start)) output.zero_();
   return offWire(output, input);
 }

@@ -1,0 +1,53 @@
+#include "plugin/comm/messages.h"
+
+#include <mutex>
+
+// Later releases rename alltoall_base but keep the old name, which every supported release has.
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+
+namespace shardwright {
+namespace {
+
+// Messages with one tag arrive in order. Pipelines, and most users, take tag 0.
+constexpr int kMessageTag = 0x53574D;
+
+struct Messages final : c10d::Work {
+  std::vector<c10::intrusive_ptr<c10d::Work>> pending;
+
+  bool wait(std::chrono::milliseconds timeout) override {
+    const auto works = std::exchange(pending, {});
+    for (const auto& work : works) work->wait(timeout);
+    return true;
+  }
+
+  // After an error elsewhere nobody waits, and gloo would stall on a message whose buffer has gone.
+  ~Messages() override {
+    if (pending.empty()) return;
+    static std::mutex mutex;
+    static auto* const abandoned = new std::vector<c10::intrusive_ptr<c10d::Work>>;
+    const std::lock_guard lock(mutex);
+    abandoned->insert(abandoned->end(), pending.begin(), pending.end());
+  }
+};
+
+}  // namespace
+
+c10::intrusive_ptr<c10d::Work> startAllToAll(c10d::ProcessGroup& group, at::Tensor& to, at::Tensor& from,
+                                             std::vector<int64_t>& receive, std::vector<int64_t>& send) {
+  const auto backend = to.is_cpu() ? group.getBackend(at::kCPU) : nullptr;
+  if (!backend || backend->getBackendName() != "gloo") return group.alltoall_base(to, from, receive, send);
+  const std::vector<at::Tensor> incoming = to.split_with_sizes(receive),
+                                outgoing = from.split_with_sizes(send);
+  const int ranks = group.getSize(), me = group.getRank();
+  const auto messages = c10::make_intrusive<Messages>();
+  for (int step = 1; step < ranks; ++step) {
+    const int source = (me + ranks - step) % ranks, target = (me + step) % ranks;
+    std::vector in{incoming[source]}, out{outgoing[target]};
+    if (receive[source] > 0) messages->pending.push_back(backend->recv(in, source, kMessageTag));
+    if (send[target] > 0) messages->pending.push_back(backend->send(out, target, kMessageTag));
+  }
+  if (send[me] > 0) incoming[me].copy_(outgoing[me]);
+  return messages;
+}
+
+}  // namespace shardwright
