@@ -15,6 +15,8 @@ class StoreBackend final : public c10d::Backend {
   StoreBackend(c10::intrusive_ptr<c10d::Store> store, int rank, int size)
       : Backend(rank, size), messages_(std::move(store)) {}
 
+  const std::string getBackendName() const override { return "store"; }
+
   Done alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& receive,
                      std::vector<int64_t>& send, const c10d::AllToAllOptions& /*options*/) override {
     return trade(input.split_with_sizes(send), output.split_with_sizes(receive));

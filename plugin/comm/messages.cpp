@@ -13,10 +13,12 @@ constexpr int kMessageTag = 0x53574D;
 
 struct Messages final : c10d::Work {
   std::vector<c10::intrusive_ptr<c10d::Work>> pending;
+  // Left to themselves, gloo's messages keep the timeout that the group was made with, and miss a later one.
+  std::chrono::milliseconds groupTimeout{};
 
   bool wait(std::chrono::milliseconds timeout) override {
     const auto works = std::exchange(pending, {});
-    for (const auto& work : works) work->wait(timeout);
+    for (const auto& work : works) work->wait(timeout == kNoTimeout ? groupTimeout : timeout);
     return true;
   }
 
@@ -40,6 +42,7 @@ c10::intrusive_ptr<c10d::Work> startAllToAll(c10d::ProcessGroup& group, at::Tens
                                 outgoing = from.split_with_sizes(send);
   const int ranks = group.getSize(), me = group.getRank();
   const auto messages = c10::make_intrusive<Messages>();
+  messages->groupTimeout = backend->getBackendOptions()->timeout;
   for (int step = 1; step < ranks; ++step) {
     const int source = (me + ranks - step) % ranks, target = (me + step) % ranks;
     std::vector in{incoming[source]}, out{outgoing[target]};
