@@ -64,6 +64,12 @@ class Pool:
         self.folder.cleanup()
 
 
+def job(function, size, **arguments):
+    """Runs a test file's function on fresh CPU ranks. Returns their errors."""
+    with contextlib.closing(Pool(size, "cpu")) as pool:
+        return pool.run(function.__code__.co_filename, function.__name__, (size,), arguments)
+
+
 @functools.cache
 def load(path):
     spec = importlib.util.spec_from_file_location(Path(path).stem, path)

@@ -3,10 +3,11 @@
 import datetime
 import math
 import os
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore
+from torch._C._distributed_c10d import Backend, HashStore
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ._ops import ops
@@ -36,12 +37,27 @@ def mesh(*, device: str | None = None, timeout: float | None = None, **axes: int
             dist.init_process_group(backend)
         else:
             dist.init_process_group(backend, store=HashStore(), rank=0, world_size=1)
-    result = init_device_mesh(device, sizes, mesh_dim_names=tuple(axes))
-    if timeout is not None:
-        set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
-        for group in (dist.group.WORLD, *result.get_all_groups()):
-            set_timeout(datetime.timedelta(seconds=timeout), group)
+    if timeout is None:
+        result = init_device_mesh(device, sizes, mesh_dim_names=tuple(axes))
+    else:
+        result = _mesh_with_timeout(device, sizes, tuple(axes), datetime.timedelta(seconds=timeout))
     mesh_name(result)
+    return result
+
+
+def _mesh_with_timeout(
+    device: str, sizes: tuple[int, ...], names: tuple[str, ...], timeout: datetime.timedelta
+) -> DeviceMesh:
+    overrides: Any = None
+    if device == "cpu" and "gloo" in dist.get_backend_config():
+        # A pipeline's sends and receives keep the timeout that gloo's group was made with. That also bounds
+        # the making, so the ranks meet first.
+        dist.all_reduce(torch.zeros(1, device="cpu"))
+        overrides = {name: ("gloo", Backend.Options("gloo", timeout)) for name in names}
+    result = init_device_mesh(device, sizes, mesh_dim_names=names, backend_override=overrides)
+    set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+    for group in (dist.group.WORLD, *result.get_all_groups()):
+        set_timeout(timeout, group)
     return result
 
 

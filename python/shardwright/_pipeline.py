@@ -45,6 +45,20 @@ class Pipeline:
         return Pipeline(self.map)
 
     def step(self, model: nn.Module, calls: ModelCalls, batches: list[Arguments]) -> Tensor:
+        try:
+            return self._step(model, calls, batches)
+        except RuntimeError as error:
+            # gloo's errors have no type of their own, but name its source file.
+            if "gloo/transport/" not in str(error) or str(error).startswith("[shardwright]"):
+                raise
+            axis = self.map.document["pipeline_axis"]
+            raise dist.DistBackendError(
+                f"[shardwright] a message of the pipeline over {axis} failed on rank {dist.get_rank()}. "
+                "Another stage has probably died or taken another path: look at the first error in its log. "
+                f"The backend says: {error}"
+            ) from None
+
+    def _step(self, model: nn.Module, calls: ModelCalls, batches: list[Arguments]) -> Tensor:
         self.group = self.map.device_mesh.get_group(self.map.axis)
         self.here = dist.get_rank(self.group)
         self.device = torch.empty(0, device=self.map.device_mesh.device_type).device

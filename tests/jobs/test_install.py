@@ -88,12 +88,7 @@ def finetune(mesh, folder, out, tp, steps):
 def test_the_example_loop_resumes_on_other_ranks(tmp_path):
     pytest.importorskip("transformers")
     for size, out, tp, steps in ((1, "unbroken", 1, 4), (2, "resumed", 2, 2), (3, "resumed", 1, 4)):
-        arguments = {"folder": tmp_path, "out": out, "tp": tp, "steps": steps}
-        pool = ranks.Pool(size, "cpu")
-        try:
-            assert not pool.run(__file__, "finetune", (size,), arguments)
-        finally:
-            pool.close()
+        assert not ranks.job(finetune, size, folder=tmp_path, out=out, tp=tp, steps=steps)
     unbroken, resumed = ((tmp_path / f"{out}0.log").read_text() for out in ("unbroken", "resumed"))
     assert "resumed after step 2" in resumed
     losses = [list(map(float, re.findall(r": loss ([\d.]+)", log))) for log in (unbroken, resumed)]

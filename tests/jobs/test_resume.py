@@ -6,20 +6,13 @@ import sys
 import time
 
 import pytest
-import ranks
 import torch
 import torch.distributed as dist
+from plans import Transformer, needs_planner, tokens
+from ranks import job
 from tiny import NET_PLANS, Net, assert_equal, wholes
 
 import shardwright as sw
-
-
-def job(size, name, **arguments):
-    pool = ranks.Pool(size, "cpu")
-    try:
-        return pool.run(__file__, name, (size,), arguments)
-    finally:
-        pool.close()
 
 
 def training_state(model):
@@ -65,8 +58,8 @@ def second_half(mesh, folder, expected):
 def test_resuming_on_more_ranks_or_none_continues_the_single_device_run(tmp_path):
     torch.manual_seed(0)
     expected = train(training_state(Net().double()), 6)[3:]
-    assert not job(2, "first_half", folder=tmp_path)
-    assert not job(3, "second_half", folder=tmp_path, expected=expected)
+    assert not job(first_half, 2, folder=tmp_path)
+    assert not job(second_half, 3, folder=tmp_path, expected=expected)
     state = training_state(Net().double())
     sw.load(state, tmp_path)
     assert train(state, 3) == pytest.approx(expected, rel=1e-9)
@@ -114,7 +107,7 @@ def save_and_die(mesh, folder, victim, event, count):
     ],
 )
 def test_killing_a_rank_in_a_save_leaves_a_whole_checkpoint(tmp_path, victim, event, count, survivor):
-    errors = job(2, "save_and_die", folder=tmp_path, victim=victim, event=event, count=count)
+    errors = job(save_and_die, 2, folder=tmp_path, victim=victim, event=event, count=count)
     assert f"rank {victim}: the process died" in errors
     assert any("all_gather for sw.save failed" in error for error in errors)
     state = {"model": Net(), "number": 0}
@@ -125,17 +118,38 @@ def test_killing_a_rank_in_a_save_leaves_a_whole_checkpoint(tmp_path, victim, ev
     assert len(list(tmp_path.iterdir())) == 2, "the next save removes what the dead one left"
 
 
+def get_lost(stalls):
+    time.sleep(30) if stalls else os.kill(os.getpid(), signal.SIGKILL)
+
+
 def lose_a_rank(mesh, stalls):
     mesh = sw.mesh(tp=2, timeout=1)
     x = sw.shard(torch.ones(4), mesh, "S0")
     dist.barrier()
     if dist.get_rank() == 1:
-        time.sleep(30) if stalls else os.kill(os.getpid(), signal.SIGKILL)
+        get_lost(stalls)
     x.sum()
 
 
 @pytest.mark.parametrize("stalls", [False, True])
 def test_a_lost_rank_makes_the_others_name_the_collective(stalls):
-    errors = "\n".join(job(2, "lose_a_rank", stalls=stalls))
+    errors = "\n".join(job(lose_a_rank, 2, stalls=stalls))
     assert "all_reduce over tp for aten::sum" in errors
     assert "failed on rank 0" in errors
+
+
+def lose_a_stage(mesh, stalls):
+    mesh, model, batch = sw.mesh(pp=2, timeout=10), Transformer(), tokens()
+    sw.parallelize(model, mesh, sw.plan(model, mesh, batch, micro_batches=2))
+    sw.step(model, *batch)
+    if dist.get_rank() == 1:
+        model.head.register_forward_pre_hook(lambda *_: get_lost(stalls))
+    sw.step(model, *batch)
+
+
+@needs_planner
+@pytest.mark.parametrize("stalls", [False, True])
+def test_a_lost_stage_makes_the_others_name_the_pipeline(stalls):
+    errors = "\n".join(job(lose_a_stage, 2, stalls=stalls))
+    assert "the pipeline over pp failed on rank 0" in errors
+    assert ("Timed out" in errors) == stalls
