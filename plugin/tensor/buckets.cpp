@@ -10,6 +10,7 @@
 #include "plugin/comm/group.h"
 #include "plugin/comm/traffic.h"
 #include "plugin/tensor/bucket_sizes.h"
+#include "plugin/tensor/heap.h"
 #include "plugin/tensor/parameter.h"
 
 namespace shardwright {
@@ -180,6 +181,7 @@ class BackwardPass {
     collect();
     while (!open_.empty()) close(open_.begin());
     for (const std::shared_ptr<Bucket>& bucket : std::exchange(postponed_, {})) bucket->start();
+    keepRoomInHeap(std::exchange(hostBytes_, 0));
     task_ = -1;
   }
 
@@ -198,6 +200,7 @@ class BackwardPass {
     Value& gradient = valueOf(parameter.grad());
     const bool last = countPass(stateOf(valueOf(parameter)), gradient.record().writes);
     if (!gradient.isRoot() || !gradient.lastLayout()->hasPending()) return;
+    if (const Tensor& piece = gradient.piece().data; piece.is_cpu()) hostBytes_ += piece.nbytes();
 
     const bool alone = Bucket::isAlone(gradient);
     auto place = std::ranges::find_if(
@@ -223,6 +226,7 @@ class BackwardPass {
   int task_ = -1;
   Tensor latest_;
   std::optional<uint64_t> writesBefore_;
+  size_t hostBytes_ = 0;
   std::vector<std::shared_ptr<Bucket>> open_;
   /// Without a spare core, a sum that runs beside backward slows it by more than the sum takes.
   std::vector<std::shared_ptr<Bucket>> postponed_;
