@@ -18,9 +18,9 @@ constexpr int kMapThreshold = 32 << 20;
 constexpr size_t kTrimThreshold = size_t{64} << 20;
 
 bool isTunedByUser() {
-  return std::ranges::any_of(
-             std::array{"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TOP_PAD_", "MALLOC_MMAP_MAX_"},
-             [](const char* name) { return !environmentWord(name).empty(); }) ||
+  return std::ranges::any_of(std::array{"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TOP_PAD_",
+                                        "MALLOC_MMAP_MAX_"},
+                             [](const char* name) { return !environmentWord(name).empty(); }) ||
          environmentWord("GLIBC_TUNABLES").find("glibc.malloc.") != std::string::npos;
 }
 

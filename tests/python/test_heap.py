@@ -43,7 +43,8 @@ def train_and_free(mesh, layers, setting, shrinks):
 
 
 @pytest.mark.parametrize(
-    ("layers", "setting", "shrinks"), [(4, {}, False), (1, {}, True), (4, {"MALLOC_TOP_PAD_": "131072"}, True)]
+    ("layers", "setting", "shrinks"),
+    [(4, {}, False), (1, {}, True), (4, {"MALLOC_TOP_PAD_": "131072"}, True)],
 )
 def test_the_heap_keeps_room_for_large_gradients_unless_the_user_tunes_it(layers, setting, shrinks):
     assert not ranks.job(train_and_free, 2, layers=layers, setting=setting, shrinks=shrinks)
