@@ -1,4 +1,4 @@
-"""Data-parallel training on the CPU keeps the gradients' room in glibc's heap. Each case needs fresh ranks."""
+"""Data parallelism on the CPU keeps the gradients' room in glibc's heap. Each case needs fresh ranks."""
 
 import ctypes
 import os
