@@ -2,7 +2,7 @@
 // into the product. Only the first rank of a summed axis adds it. The backward part stays as it is.
 #include "passes/collectives.h"
 #include "passes/passes.h"
-#include "passes/rewrite.h"
+#include "passes/product.h"
 
 namespace shardwright::passes {
 namespace {
@@ -33,13 +33,28 @@ std::optional<Bias> findBias(const Rewrite& graph, int value, int64_t width) {
   return graph.type(value).dims() == 1 ? std::optional(bias) : std::nullopt;
 }
 
-// A transpose that leaves the last dim where it is.
-bool keepsRows(const Node& node, int64_t dims) {
-  const auto isLast = [&](int64_t dim) { return dim == -1 || dim == dims - 1; };
-  if (node.is("aten::transpose.int"))
-    return !isLast(node.constant(1).toInt()) && !isLast(node.constant(2).toInt());
-  const Shape order = node.is("aten::permute") ? node.constant(1).toIntVector() : Shape();
-  return !order.empty() && isLast(order.back());
+// The dim that runs along a row of `width` numbers: the last one, but for dims of size 1 after it.
+std::optional<int64_t> columnDim(const Type& type, int64_t width) {
+  int64_t dim = type.dims() - 1;
+  while (dim > 0 && width != 1 && type.sizes[dim] == 1) --dim;
+  return dim >= 0 && type.sizes[dim] == width ? std::optional(dim) : std::nullopt;
+}
+
+// The operand's dim that a transpose puts at `dim`, or nothing for another operator.
+std::optional<int64_t> dimBefore(const Node& node, int64_t dim, int64_t dims) {
+  const auto wrapped = [&](int64_t given) { return c10::maybe_wrap_dim(given, dims); };
+  if (node.is("aten::permute")) return wrapped(node.constant(1).toIntVector().at(dim));
+  if (!node.is("aten::transpose.int")) return std::nullopt;
+  const int64_t a = wrapped(node.constant(1).toInt()), b = wrapped(node.constant(2).toInt());
+  return dim == a ? b : dim == b ? a : dim;
+}
+
+// A bmm with one matrix for the whole batch, which einsum makes, and matmul of rows that are not contiguous.
+bool sharesWeight(const Rewrite& graph, const Node& node) {
+  if (!node.is("aten::bmm") || node.operand(0) == kNone || node.operand(1) == kNone) return false;
+  const Type& weights = graph.type(node.operand(1));
+  return weights.dims() == 3 && graph.type(node.operand(0)).dims() == 3 &&
+         (weights.sizes[0] == 1 || (weights.sizes[0] > 1 && weights.strides[0] == 0));
 }
 
 struct Product {
@@ -53,21 +68,58 @@ std::optional<Product> findProduct(const Rewrite& graph, int value, int64_t widt
   for (;;) {
     const Type& type = graph.type(value);
     const int n = graph.producer(value);
-    if (n == kNone || type.dims() == 0 || type.sizes.back() != width || !at::isFloatingType(type.dtype))
-      return std::nullopt;
+    const auto column = columnDim(type, width);
+    if (n == kNone || !column || !at::isFloatingType(type.dtype)) return std::nullopt;
     const Node& node = graph[n];
-    if (node.is("aten::mm")) return found.node = n, found;
+    if (node.is("aten::mm") || sharesWeight(graph, node)) {
+      if (*column != type.dims() - 1 || (type.dims() == 3 && !type.isContiguous())) return std::nullopt;
+      return found.node = n, found;
+    }
+    value = node.args.empty() ? kNone : node.operand(0);
+    if (value == kNone || !graph.isUsedOnce(value)) return std::nullopt;
     const bool scatters = node.is("shardwright::reduce_scatter") &&
-                          c10::maybe_wrap_dim(node.constant(3).toInt(), type.dims()) != type.dims() - 1;
+                          c10::maybe_wrap_dim(node.constant(3).toInt(), type.dims()) < *column;
     if (scatters || node.is("shardwright::all_reduce")) {
       found.sums.push_back(n);
-    } else if (!node.isReshape() && !node.isCast() && !node.is("aten::clone") &&
-               !keepsRows(node, type.dims())) {
+    } else if (const auto before = dimBefore(node, *column, type.dims())) {
+      if (before != columnDim(graph.type(value), width)) return std::nullopt;
+    } else if (!node.isReshape() && !node.isCast() && !node.is("aten::clone")) {
       return std::nullopt;
     }
-    value = node.operand(0);
-    if (value == kNone || !graph.isUsedOnce(value)) return std::nullopt;
   }
+}
+
+// The operands of such a bmm as two matrices, made before it.
+std::pair<int, int> flattenBatch(Rewrite& graph, int bmm) {
+  int input = graph[bmm].operand(0);
+  const Type &rows = graph.type(input), &weights = graph.type(graph[bmm].operand(1));
+  if (!rows.isContiguous())
+    input =
+        graph.emit(bmm, "aten::clone", {Argument::of(input), Argument::fixed(at::MemoryFormat::Contiguous)},
+                   {graph.add(Type::dense(rows.dtype, rows.sizes))});
+  input = graph.emitView(bmm, input, {rows.sizes[0] * rows.sizes[1], rows.sizes[2]});
+  const Type matrix{
+      weights.dtype, {weights.sizes[1], weights.sizes[2]}, {weights.strides[1], weights.strides[2]}};
+  return {input,
+          graph.emit(bmm, "aten::select.int", {graph[bmm].args[1], Argument::fixed(0), Argument::fixed(0)},
+                     {graph.add(matrix)})};
+}
+
+// Puts a fused linear in the place of the product at node `n`. `bias` may be kNone.
+void replaceProduct(Rewrite& graph, int n, int bias) {
+  const bool batched = graph[n].is("aten::bmm");
+  const int result = graph[n].result();
+  const Type& made = graph.type(result);
+  const auto [input, matrix] =
+      batched ? flattenBatch(graph, n) : std::pair(graph[n].operand(0), graph[n].operand(1));
+  const Linear linear{input, graph.emitTranspose(n, matrix),
+                      bias == kNone ? kNone : graph.emitCast(n, bias, made.dtype)};
+  if (batched) {
+    graph.emitView(n, emitLinear(graph, n, linear), made.sizes, result);
+  } else {
+    graph.emit(n, "shardwright::fused_linear", linear.arguments(), {result});
+  }
+  graph.erase(n);
 }
 
 bool promote(Rewrite& graph, int add, int side) {
@@ -94,12 +146,7 @@ bool promote(Rewrite& graph, int add, int side) {
   }
   for (const int n : product->sums) graph[n].history = c10::get_hash(graph[n].history, 1);
 
-  const int at = product->node, rows = graph[at].result();
-  const int weight = graph.emitTranspose(at, graph[at].operand(1));
-  const int cast = adds ? graph.emitCast(at, bias->input, made.dtype) : kNone;
-  graph.emit(at, "shardwright::fused_linear", {graph[at].args[0], Argument::of(weight), Argument::of(cast)},
-             {rows});
-  graph.erase(at);
+  replaceProduct(graph, product->node, adds ? bias->input : kNone);
   graph.erase(add);
   if (wanted.dtype != type.dtype) {
     graph.emitCast(add, sum, wanted.dtype, result);

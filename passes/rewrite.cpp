@@ -64,7 +64,7 @@ int Rewrite::emitCast(int n, int value, at::ScalarType dtype, int result) {
 }
 
 int Rewrite::emitTranspose(int n, int value) {
-  if (producer(value) != kNone && (*this)[producer(value)].is("aten::t"))
+  if (value < std::ssize(facts_) && producer(value) != kNone && (*this)[producer(value)].is("aten::t"))
     return (*this)[producer(value)].operand(0);
   Type turned = type(value);
   std::ranges::reverse(turned.sizes);

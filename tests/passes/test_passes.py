@@ -80,6 +80,51 @@ def test_promotion_follows_data_through_reshapes_casts_and_a_scatter():
     check("promote_linear", before, expected)
 
 
+BATCH_INPUTS = """
+    input %x: float32[3,6,8] strides[8,24,1]
+    input %w: float32[8,6]
+    input %b: float32[6]
+    %e: float32[3,8,6] strides[0,6,1] = aten::expand(%w, [3, 8, 6])
+"""
+BATCH_SUM = """
+    %s: float32[3,6,6] = shardwright::all_reduce(%p, @)
+    %u: float32[3,6,1,6] = aten::view(%s, [3, 6, 1, 6])
+    %m: float32[3,6,6,1] = aten::permute(%u, [0, 1, 3, 2])
+    %v: float32[3,6,6] = aten::view(%m, [3, 6, 6])
+"""
+BATCHED = f"""{BATCH_INPUTS}
+    %p: float32[3,6,6] = aten::bmm(%x, %e){BATCH_SUM}
+    %y: float32[3,6,6] = aten::add.Tensor(%v, %b)
+    return %y
+"""
+
+
+def test_promotion_flattens_a_batch_that_shares_its_weight():
+    expected = f"""{BATCH_INPUTS}
+    %c: float32[3,6,8] = aten::clone(%x, 0)
+    %rows: float32[18,8] = aten::view(%c, [18, 8])
+    %one: float32[8,6] = aten::select.int(%e, 0, 0)
+    %t: float32[6,8] strides[1,6] = aten::t(%one)
+    %l: float32[18,6] = shardwright::fused_linear(%rows, %t, %b)
+    %p: float32[3,6,6] = aten::view(%l, [3, 6, 6]){BATCH_SUM}
+    return %v
+    """
+    check("promote_linear", BATCHED, expected)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (" strides[0,6,1] = aten::expand(%w, [3, 8, 6])", " = aten::repeat(%w, [3, 1, 1])"),
+        ("[0, 1, 3, 2]", "[0, 3, 1, 2]"),
+    ],
+    ids=["a weight for each", "rows become columns"],
+)
+def test_promotion_leaves_other_batches_alone(old, new):
+    assert old in BATCHED
+    unchanged("promote_linear", BATCHED.replace(old, new))
+
+
 @pytest.mark.parametrize(
     ("old", "new"),
     [

@@ -90,6 +90,35 @@ def test_promotion_sees_through_an_expanded_bias_and_a_transpose(mesh):
     assert "aten::add" not in forward_part(compiled)
 
 
+SPELLINGS = {
+    "einsum": lambda x, weight: torch.einsum("bsk,nk->bsn", x, weight),
+    "einsum over heads": lambda x, weight: torch.einsum(
+        "bshd,nhd->sbn", x.unflatten(-1, (3, 2)), weight.unflatten(-1, (3, 2))
+    ),
+    "frozen weight": lambda x, weight: x.transpose(0, 1) @ weight.detach().t(),
+    "not promoted": lambda x, weight: torch.einsum("bsk,nk->bns", x, weight),
+}
+
+
+class Spelled(nn.Linear):
+    def __init__(self, spelling, placements):
+        super().__init__(6, 6)
+        self.product, self.placements = SPELLINGS[spelling], placements
+
+    def forward(self, x):
+        product = self.product(x, self.weight)
+        return (sw.reshard(product, self.placements) if self.placements else product) + self.bias
+
+
+@pytest.mark.parametrize("placements", [None, "R", "S0"])
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_promotion_of_batched_products(mesh, spelling, placements):
+    reference, compiled = pair(Spelled(spelling, placements), mesh, {"weight": "S1"}, fullgraph=True)
+    reference.placements = None
+    same_step(reference, compiled, torch.randn(6, 6, 6, device=mesh.device_type))
+    assert ("fused_linear" in forward_part(compiled)) == (spelling != "not promoted")
+
+
 def test_a_mask_is_not_rounded_into_a_narrower_product(mesh):
     x, weight = torch.randn(2, 6, 6, device=mesh.device_type).half()
     mask = torch.full((6,), -1e9, device=mesh.device_type)
