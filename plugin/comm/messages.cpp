@@ -11,8 +11,17 @@ namespace {
 // Messages with one tag arrive in order. Pipelines, and most users, take tag 0.
 constexpr int kMessageTag = 0x53574D;
 
+using Works = std::vector<c10::intrusive_ptr<c10d::Work>>;
+
+void keepForever(const Works& works) {
+  static std::mutex mutex;
+  static auto* const kept = new Works;
+  const std::lock_guard lock(mutex);
+  kept->insert(kept->end(), works.begin(), works.end());
+}
+
 struct Messages final : c10d::Work {
-  std::vector<c10::intrusive_ptr<c10d::Work>> pending;
+  Works pending;
   // Left to themselves, gloo's messages keep the timeout that the group was made with, and miss a later one.
   std::chrono::milliseconds groupTimeout{};
 
@@ -24,11 +33,7 @@ struct Messages final : c10d::Work {
 
   // After an error elsewhere nobody waits, and gloo would stall on a message whose buffer has gone.
   ~Messages() override {
-    if (pending.empty()) return;
-    static std::mutex mutex;
-    static auto* const abandoned = new std::vector<c10::intrusive_ptr<c10d::Work>>;
-    const std::lock_guard lock(mutex);
-    abandoned->insert(abandoned->end(), pending.begin(), pending.end());
+    if (!pending.empty()) keepForever(pending);
   }
 };
 
