@@ -54,7 +54,7 @@ def decode(model: nn.Module, token: Tensor) -> Tensor:
 
 def main() -> None:
     mesh = start()
-    for width, turns in ((256, 25), (832, 9)):
+    for width in (256, 832):
         models = contenders(width, mesh)
         batch, token = (torch.randn(*shape, width).to(mesh.device_type) for shape in ((2, 32), (1, 1)))
         workloads: dict[str, tuple[dict[str, Step], int]] = {
@@ -66,7 +66,7 @@ def main() -> None:
         }
         for workload, (steps, repeats) in workloads.items():
             check_agreement(steps)
-            report(f"Llama of width {width}, {workload}", race(steps, repeats, turns), "by hand")
+            report(f"Llama of width {width}, {workload}", race(steps, repeats, turns=25), "by hand")
     dist.destroy_process_group()
 
 

@@ -199,8 +199,8 @@ class BackwardPass {
     if (!writesBefore_) makeRoot(parameter.grad());
     Value& gradient = valueOf(parameter.grad());
     const bool last = countPass(stateOf(valueOf(parameter)), gradient.record().writes);
+    if (parameter.is_cpu()) hostBytes_ += product(gradient.lastLayout()->localShape()) * parameter.itemsize();
     if (!gradient.isRoot() || !gradient.lastLayout()->hasPending()) return;
-    if (const Tensor& piece = gradient.piece().data; piece.is_cpu()) hostBytes_ += piece.nbytes();
 
     const bool alone = Bucket::isAlone(gradient);
     auto place = std::ranges::find_if(

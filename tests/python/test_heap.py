@@ -1,4 +1,4 @@
-"""Data parallelism on the CPU keeps the gradients' room in glibc's heap. Each case needs fresh ranks."""
+"""Training on the CPU keeps the gradients' room in glibc's heap. Each case needs fresh ranks."""
 
 import ctypes
 import os
@@ -34,17 +34,22 @@ def heap_shrinks_after_freeing(count):
     return libc.sbrk(0) < top
 
 
-def train_and_free(mesh, layers, setting, shrinks):
+def train_and_free(mesh, layers, plan, setting, shrinks):
     os.environ.update(setting)
-    model = sw.parallelize(nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(layers))), mesh)
+    model = sw.parallelize(nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(layers))), mesh, plan)
     model(sw.shard(torch.ones(2, 1024), mesh, "S0")).sum().backward()
     assert heap_shrinks_after_freeing(72) == shrinks
     assert heap_shrinks_after_freeing(96)
 
 
 @pytest.mark.parametrize(
-    ("layers", "setting", "shrinks"),
-    [(4, {}, False), (1, {}, True), (4, {"MALLOC_TOP_PAD_": "131072"}, True)],
+    ("layers", "plan", "setting", "shrinks"),
+    [
+        (4, {}, {}, False),
+        (8, {"*": "S0"}, {}, False),
+        (3, {"*": "S0"}, {}, True),
+        (4, {}, {"MALLOC_TOP_PAD_": "131072"}, True),
+    ],
 )
-def test_the_heap_keeps_room_for_large_gradients_unless_the_user_tunes_it(layers, setting, shrinks):
-    assert not ranks.job(train_and_free, 2, layers=layers, setting=setting, shrinks=shrinks)
+def test_the_heap_keeps_room_for_large_gradients_unless_the_user_tunes_it(layers, plan, setting, shrinks):
+    assert not ranks.job(train_and_free, 2, layers=layers, plan=plan, setting=setting, shrinks=shrinks)
