@@ -117,7 +117,7 @@ at::Tensor Group::allGather(const at::Tensor& input, std::string_view kind) cons
   const at::Tensor source = onWire(input, axis_);
   const at::Tensor output = source.new_empty({input.numel() * axis_.size});
   at::Tensor from = bytesOf(source), to = bytesOf(output);
-  const auto start = [&](c10d::ProcessGroup& group) { return group._allgather_base(to, from); };
+  const auto start = [&](c10d::ProcessGroup& group) { return startAllGather(group, to, from); };
   if (!communicate(axis_, kind, to.numel() - from.numel(), start))
     output.view({axis_.size, input.numel()}).copy_(source);
   return offWire(output, input);

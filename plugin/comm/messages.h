@@ -1,4 +1,4 @@
-// gloo's all-to-all as sends and receives from the caller's thread. gloo's own posts the same messages from a
+// gloo's exchanges as sends and receives from the caller's thread. gloo's own post as many messages from a
 // worker, and waking that and then the caller takes a third of a small exchange's time.
 #pragma once
 
@@ -9,5 +9,8 @@ namespace shardwright {
 /// Like alltoall_base on flat tensors of bytes, which it calls unless the backend is gloo.
 c10::intrusive_ptr<c10d::Work> startAllToAll(c10d::ProcessGroup& group, at::Tensor& to, at::Tensor& from,
                                              std::vector<int64_t>& receive, std::vector<int64_t>& send);
+
+/// Like _allgather_base on flat tensors of bytes, which it calls unless they are few and the backend is gloo.
+c10::intrusive_ptr<c10d::Work> startAllGather(c10d::ProcessGroup& group, at::Tensor& to, at::Tensor& from);
 
 }  // namespace shardwright

@@ -8,6 +8,7 @@
 #include "plugin/tensor/checked_call.h"
 #include "plugin/tensor/gradient.h"
 #include "plugin/tensor/invocation.h"
+#include "plugin/tensor/numbers.h"
 #include "plugin/tensor/shared_random.h"
 
 namespace shardwright {
@@ -104,6 +105,11 @@ Invocation::Invocation(const Traits& of, Stack& onStack)
 void Invocation::substitute(c10::SmallVectorImpl<Tensor>& tensors) {
   for (size_t k = 0; k < slots.size();)
     mapTensors(args()[slots[k].arg], [&](const Tensor&) { return std::move(tensors[k++]); });
+}
+
+void Invocation::runOperator() {
+  if (traits.arithmetic) castNumber(args()[0].toTensor(), args()[1]);
+  traits.op.callBoxed(stack);
 }
 
 void Invocation::finish(Stack results) {

@@ -84,7 +84,7 @@ Tensor paddedWithZeros(const Tensor& piece, const Dims& dims, const Shape& local
 void runLocally(Invocation& invocation, const Plan& plan) {
   if (plan.way == Plan::Way::Zeros) return invocation.finish(zeroResults(plan));
   plan.rule.resize(invocation.args(), plan.localSizes);
-  if (plan.way == Plan::Way::Operator) return invocation.traits.op.callBoxed(invocation.stack);
+  if (plan.way == Plan::Way::Operator) return invocation.runOperator();
   const InsideHook inside;
   const Plan::Output& first =
       *std::ranges::find_if(plan.outputs, [](const Plan::Output& o) { return o.layout != nullptr; });

@@ -67,7 +67,7 @@ void runWhole(Invocation& invocation) {
     writes.push_back({&slot, wholes[k].is_alias_of(before) ? before : wholes[k].alias(), wholes[k]});
   }
   invocation.substitute(wholes);
-  traits.op.callBoxed(invocation.stack);
+  invocation.runOperator();
 
   for (const auto& [slot, before, after] : writes) {
     if (!sameGeometry(before, after) && (traits.reshapesInPlace || before.sizes() != after.sizes())) {

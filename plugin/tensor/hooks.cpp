@@ -3,6 +3,7 @@
 // A fallback on the sharded key is not enough: an explicit composite kernel outranks it, and operators can be
 // defined at any time. So a sharded tensor also has a key above all others. An operator lands there at its
 // first use; it is then given the sharded kernel, and a fallthrough so that it does not land there again.
+#include <c10/util/flat_hash_map.h>
 #include <torch/library.h>
 
 #include <mutex>
@@ -66,7 +67,7 @@ void runPlain(const c10::OperatorHandle& op, Stack& stack) {
 }
 
 void firstUse(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-  thread_local std::unordered_map<c10::OperatorHandle, bool> buildsSparse;
+  thread_local ska::flat_hash_map<c10::OperatorHandle, bool> buildsSparse;
   auto known = buildsSparse.find(op);
   if (known == buildsSparse.end()) {
     adopt(op);

@@ -34,6 +34,8 @@ struct Invocation {
   Call call() const { return {traits.op, Stack(stack.begin() + static_cast<int64_t>(first), stack.end())}; }
   /// Moves one tensor per slot into the arguments.
   void substitute(c10::SmallVectorImpl<Tensor>& tensors);
+  /// Calls the operator on the arguments as they now stand.
+  void runOperator();
   void finish(Stack results);
   /// Whether result `k` is an argument that the operator hands back. If so, puts the caller's tensor there.
   bool handBack(size_t k);

@@ -1,7 +1,11 @@
 #include "plugin/tensor/traits.h"
 
+#include <c10/util/flat_hash_map.h>
+
 #include <deque>
 #include <mutex>
+
+#include "plugin/tensor/numbers.h"
 
 namespace shardwright {
 namespace {
@@ -50,6 +54,7 @@ Traits study(const c10::OperatorHandle& op) {
     traits.returned.push_back(source);
     traits.isView |= result.alias_info() != nullptr && !isWrite(result.alias_info());
   }
+  traits.arithmetic = isArithmetic(schema);
   traits.seeded = op.hasTag(at::Tag::nondeterministic_seeded);
   traits.reshapesInPlace = op.hasTag(at::Tag::inplace_view);
   if (traits.hasOut) traits.functional = findFunctional(schema, name);
@@ -71,7 +76,7 @@ const Traits& studyAndKeep(const c10::OperatorHandle& op) {
 }  // namespace
 
 const Traits& traitsOf(const c10::OperatorHandle& op) {
-  thread_local std::unordered_map<c10::OperatorHandle, const Traits*> known;
+  thread_local ska::flat_hash_map<c10::OperatorHandle, const Traits*> known;
   thread_local uint64_t version = 0;
   if (version != registryVersion()) {
     known.clear();

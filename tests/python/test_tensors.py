@@ -43,6 +43,25 @@ def test_every_dtype_travels(mesh, dtype):
 
 
 @pytest.mark.mesh((3,))
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16", "complex64", "int64"])
+def test_arithmetic_with_a_number_gives_the_same_bits(mesh, dtype):
+    whole = (9 * on(mesh, 3, 32)).to(getattr(torch, dtype))
+    names = ["add", "sub", "mul", "div"] + ["add_", "sub_", "mul_", "div_"] * (dtype != "int64")
+    numbers = [0.1, -0.0, 1 - 1e-9, 1e-50, 1e300, 2**24 + 1]
+    for name, number, placements in itertools.product(names, numbers, ["S0", "R"]):
+        got = getattr(sw.shard(whole.clone(), mesh, placements), name)(number)
+        wanted = getattr(whole.clone(), name)(number)
+        torch.testing.assert_close(sw.full(got), wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.mesh((3,), (2, 2))
+@pytest.mark.parametrize("length", [1, 1024, 1025])
+def test_small_and_large_gathers_keep_the_ranks_in_order(mesh, length):
+    whole = on(mesh, mesh.size(), length)
+    assert torch.equal(sw.full(sw.shard(whole, mesh, ["S0"] * mesh.ndim)), whole)
+
+
+@pytest.mark.mesh((3,))
 def test_half_precision_sums_accumulate_in_float32(mesh):
     piece = torch.full(
         (6,), [256.0, 1.0, 1.0][dist.get_rank()], dtype=torch.bfloat16, device=mesh.device_type
