@@ -111,13 +111,15 @@ at::Tensor Group::allToAll(const at::Tensor& input, std::vector<int64_t> send, s
   return offWire(output, input);
 }
 
-at::Tensor Group::allGather(const at::Tensor& input, std::string_view kind) const {
+at::Tensor Group::allGather(const at::Tensor& input, std::string_view kind, Wait wait) const {
   if (Observer* observer = Observer::active())
     return observer->gather(input, axis_, 0, Split::chunk(input.numel() * axis_.size, axis_.size));
   const at::Tensor source = onWire(input, axis_);
   const at::Tensor output = source.new_empty({input.numel() * axis_.size});
   at::Tensor from = bytesOf(source), to = bytesOf(output);
-  const auto start = [&](c10d::ProcessGroup& group) { return startAllGather(group, to, from); };
+  const auto start = [&](c10d::ProcessGroup& group) {
+    return wait == Wait::Certain ? startAllGather(group, to, from) : group._allgather_base(to, from);
+  };
   if (!communicate(axis_, kind, to.numel() - from.numel(), start))
     output.view({axis_.size, input.numel()}).copy_(source);
   return offWire(output, input);

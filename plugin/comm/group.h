@@ -10,6 +10,8 @@ namespace shardwright {
 /// All tensors are flat and contiguous. Calls that only move data take any dtype.
 class Group {
  public:
+  enum class Wait : uint8_t { Certain, Optional };
+
   explicit Group(const Axis& axis) : axis_(axis) {}
 
   /// gloo's reduce-scatter costs a whole all-reduce, and its all-reduce takes several round trips.
@@ -21,7 +23,8 @@ class Group {
   /// Counts are in elements, one per rank. `kind` is the name in the traffic log.
   at::Tensor allToAll(const at::Tensor& input, std::vector<int64_t> send, std::vector<int64_t> receive,
                       std::string_view kind) const;
-  at::Tensor allGather(const at::Tensor& input, std::string_view kind) const;
+  /// Inside a Deferral, only an `Optional` gather frees its buffers if nobody waits for it.
+  at::Tensor allGather(const at::Tensor& input, std::string_view kind, Wait wait = Wait::Certain) const;
   /// Coordinate 0's values. These two may overwrite `buffer`.
   at::Tensor broadcast(const at::Tensor& buffer) const;
   at::Tensor allReduce(const at::Tensor& buffer) const;

@@ -34,8 +34,9 @@ void startGather(ParameterState::Copy& copy, const Piece& piece, int axis) {
   const Tensor mine = flat(piece.data);
   copy.stacked = mine;
   if (mine.numel() == 0) return;
-  copy.flight.start(
-      [&] { copy.stacked = Group(piece.layout->mesh().axes[axis]).allGather(mine, "all_gather"); });
+  const Group group(piece.layout->mesh().axes[axis]);
+  // A copy that was fetched ahead may go stale, and is then dropped without a wait.
+  copy.flight.start([&] { copy.stacked = group.allGather(mine, "all_gather", Group::Wait::Optional); });
 }
 
 Tensor putTogether(const Tensor& stacked, const Layout& from, const Layout& to, int axis) {

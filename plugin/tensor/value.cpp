@@ -63,6 +63,14 @@ Value::Value(ValuePtr source, ViewPlanPtr plan, size_t output, Tensor copy)
   derive();
 }
 
+void Value::release_resources() {
+  piece_ = {};
+  record_ = {};
+  source_.reset();
+  plan_.reset();
+  copy_.reset();
+}
+
 void Value::derive() {
   const ViewRule::Output& output = plan_->outputs[output_];
   piece_ = {output.local(plan_->read ? copy_ : source_->piece_.data), output.layout};

@@ -50,6 +50,8 @@ class Value final : public c10::BackendMeta {
   Value(Piece piece, at::IntArrayRef strides, int64_t offset);
   /// `copy` is what the plan read, if it reads.
   Value(ValuePtr source, ViewPlanPtr plan, size_t output, Tensor copy);
+  /// A weak pointer puts off the destructor, and parameters and buckets hold those in cycles.
+  void release_resources() override;
 
   /// Brings a view up to date first, which is a collective if it reads from a copy.
   const Piece& piece() {

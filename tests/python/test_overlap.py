@@ -1,11 +1,14 @@
 """Gradient buckets, and fetching F parameters ahead."""
 
 import copy
+import gc
+import time
 
 import pytest
 import torch
 from support import assert_same
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import shardwright as sw
 
@@ -87,6 +90,40 @@ def test_stored_parameters_are_fetched_ahead_at_no_extra_traffic(mesh, placement
     assert [event.module for event in gathers[0][:4]] == ["0", "2", "4", "6"]
     if "[" not in placements:
         assert [event.module for event in gathers[-1][:4]] == ["0", "0", "2", "4"]
+
+
+def watch(tensors):
+    return [StorageWeakRef(sw.local(tensor.data).untyped_storage()) for tensor in tensors]
+
+
+def assert_freed(pieces):
+    gc.collect()
+    deadline = time.monotonic() + 10  # the backend's worker lets go in its own time
+    while not all(piece.expired() for piece in pieces) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert [piece.expired() for piece in pieces] == [True] * len(pieces)
+
+
+@pytest.mark.mesh((2,), (3,))
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_deleted_model_is_freed_whatever_it_fetched_ahead(mesh, trained):
+    model = pair(mesh, {"*.weight": "F0"})[1].requires_grad_(trained)
+    for _ in range(4):  # without backward, the last layer learns to fetch the first
+        output = model(torch.ones(3, 12, dtype=torch.float64).to(mesh.device_type))
+        if trained:
+            output.sum().backward()
+    pieces = watch(layer.weight for layer in model[::2])
+    del model, output
+    assert_freed(pieces)
+
+
+@pytest.mark.mesh((2,))
+def test_a_gradient_that_is_dropped_before_its_sum_is_freed(mesh):
+    model = pair(mesh)[1]
+    model(sw.shard(torch.ones(4, 12, dtype=torch.float64).to(mesh.device_type), mesh, "S0")).sum().backward()
+    pieces = watch(parameter.grad for parameter in model.parameters())
+    model.zero_grad()
+    assert_freed(pieces)
 
 
 def test_a_kept_copy_is_gathered_once_a_step(mesh):
