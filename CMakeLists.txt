@@ -30,7 +30,7 @@ set(SHARDWRIGHT_PARTS plugin allocator planner cli CACHE STRING "The folders to 
 set(parts ${SHARDWRIGHT_PARTS})
 if(SHARDWRIGHT_TESTS)
   list(TRANSFORM SHARDWRIGHT_PARTS PREPEND tests/ OUTPUT_VARIABLE tests)
-  list(APPEND parts ${tests})
+  list(APPEND parts ${tests} tests/simgpu)
 endif()
 foreach(part IN LISTS parts)
   if(EXISTS ${PROJECT_SOURCE_DIR}/${part}/CMakeLists.txt)

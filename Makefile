@@ -6,8 +6,10 @@ JOBS ?= $(or $(CMAKE_BUILD_PARALLEL_LEVEL),$(shell nproc))
 SITE_BUILD ?= build/gpu
 SITE = $(abspath $(SITE_BUILD))/site
 SITE_PYTHON = "$$($(PYTHON) -c 'import sys; print(sys.executable)')"
+SIMULATE = tests/simgpu/run --gpus 4 --
+SIMULATION = build/main/tests/simgpu/libsimgpu_operators.so
 
-.PHONY: build test site test-site test-gpu lint format demo bench clean
+.PHONY: build test test-simulated site test-site test-gpu lint format demo bench clean
 
 .venv/.ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -23,7 +25,15 @@ build: .venv/.ready
 
 test: build
 	ctest --test-dir build/main --verbose --parallel 2
-	$(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile -m "not gpu"
+	$(MAKE) --old-file=build test-simulated
+
+test-simulated: build
+ifneq ($(wildcard $(SIMULATION)),)
+	$(SIMULATE) $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile -m gpu $(TESTS)
+else
+	@echo "The tests marked gpu are skipped: the simulated GPUs were not built. See docs/simulation.md."
+endif
 
 demo: build
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 -m shardwright.demo

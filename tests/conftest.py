@@ -1,10 +1,13 @@
 """A test that takes `mesh` runs on every rank of a pool: once on the CPU and, marked gpu, once on CUDA.
 
 `@pytest.mark.mesh((2,), (2, 2))` names the shapes; a `case` argument may bring its own under "mesh".
+pyproject.toml describes the other markers.
 """
 
 import inspect
 import math
+import os
+import tempfile
 
 import pytest
 import ranks
@@ -18,39 +21,67 @@ def has_cuda():
     return torch.cuda.is_available()
 
 
-def count_gpus():
-    import torch
-
-    return torch.cuda.device_count()
+def pytest_configure():
+    if ranks.SIMULATED:
+        # Each worker and the processes that it starts report apart, so that a fault belongs to one test.
+        os.environ["SIMGPU_FOLDER"] = tempfile.mkdtemp(dir=os.environ["SIMGPU_FOLDER"])
 
 
 def pytest_generate_tests(metafunc):
     if "mesh" not in metafunc.fixturenames:
         return
-    marker = metafunc.definition.get_closest_marker("mesh")
-    shapes = marker.args if marker else [None if "case" in metafunc.fixturenames else (2,)]
-    devices = (
-        ["cpu", "cuda"] if has_cuda() and not metafunc.definition.get_closest_marker("cpu_only") else ["cpu"]
-    )
+    marked = metafunc.definition.get_closest_marker
+    shapes = marked("mesh").args if marked("mesh") else [None if "case" in metafunc.fixturenames else (2,)]
+    kinds = [] if marked("gpu_only") else [("cpu", None)]
+    if marked("gpu_only") or (has_cuda() and not marked("cpu_only")):
+        kinds += [("cuda", name) for name in (marked("allocator").args if marked("allocator") else [None])]
     choices = [
         pytest.param(
-            (device, shape),
-            id="-".join([device, *map(str, shape or ())]),
+            (device, shape, allocator or "native"),
+            id="-".join(map(str, filter(None, [device, *(shape or ()), allocator]))),
             marks=[pytest.mark.gpu] if device == "cuda" else [],
         )
-        for device in devices
+        for device, allocator in kinds
         for shape in shapes
     ]
     metafunc.parametrize("mesh", choices)
 
 
 def pytest_runtest_setup(item):
-    if not item.get_closest_marker("gpu"):
+    marked = item.get_closest_marker
+    if not marked("gpu"):
         return
     if not has_cuda():
         pytest.skip("needs a CUDA device")
-    if item.get_closest_marker("sends") and count_gpus() < math.prod(item.callspec.params["mesh"][1]):
-        pytest.skip("needs a GPU for each rank: gloo cannot send CUDA tensors from one rank to another")
+    if marked("hardware") and ranks.SIMULATED:
+        pytest.skip("needs a real GPU")
+    if marked("simulated") and not ranks.SIMULATED:
+        pytest.skip("needs the simulated GPUs")
+    if marked("sends") and "nccl" not in ranks.cuda_backend(math.prod(item.callspec.params["mesh"][1])):
+        pytest.skip("NCCL cannot share a GPU here, and gloo cannot send CUDA tensors")
+
+
+def close_pools():
+    while pools:
+        pools.popitem()[1].close()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A fault that the simulation reports fails the test, even if the program swallowed the exception."""
+    if not ranks.SIMULATED:
+        return (yield)
+    import simgpu
+
+    try:
+        yield
+    finally:
+        if faults := dict.fromkeys(simgpu.take_faults(everywhere=True)):
+            close_pools()
+            simgpu.take_faults(everywhere=True)
+            item.add_report_section("call", "simgpu", "\n".join(faults))
+    if faults:
+        pytest.fail("\n".join(f"[simgpu] {fault}" for fault in faults), pytrace=False)
 
 
 def pytest_pyfunc_call(pyfuncitem):
@@ -58,9 +89,9 @@ def pytest_pyfunc_call(pyfuncitem):
     if "mesh" not in names:
         return None
     arguments = {name: pyfuncitem.funcargs[name] for name in names}
-    device, shape = arguments.pop("mesh")
+    device, shape, allocator = arguments.pop("mesh")
     shape = tuple(shape or arguments["case"]["mesh"])
-    key = (math.prod(shape), device)
+    key = (math.prod(shape), device, allocator)
     if key not in pools:
         pools[key] = ranks.Pool(*key)
     if errors := pools[key].run(str(pyfuncitem.path), pyfuncitem.obj.__name__, shape, arguments):
@@ -70,5 +101,4 @@ def pytest_pyfunc_call(pyfuncitem):
 
 
 def pytest_sessionfinish():
-    while pools:
-        pools.popitem()[1].close()
+    close_pools()

@@ -15,7 +15,10 @@ import traceback
 import warnings
 from pathlib import Path
 
+SIMULATED = "SIMGPU_BUILD" in os.environ
+NCCL, FALLBACK = "cpu:gloo,cuda:nccl", "cpu:gloo,cuda:gloo"
 TIMEOUT_SECONDS = 240
+PROBE_SECONDS = 60
 GRACE_SECONDS = 3
 # Imported once for all ranks of all pools. Any that is not installed is passed over.
 PRELOADED = [
@@ -27,24 +30,25 @@ PRELOADED = [
 
 
 class Pool:
-    def __init__(self, size, device):
+    def __init__(self, size, device, allocator="native", backend=None):
+        backend = backend or ("gloo" if device == "cpu" else cuda_backend(size))
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(PRELOADED)
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
-            arguments = (theirs, rank, size, device, f"{self.folder.name}/store")
+            arguments = (theirs, rank, size, device, allocator, backend, f"{self.folder.name}/store")
             self.processes.append(context.Process(target=serve, args=arguments, daemon=True))
             self.processes[-1].start()
             self.pipes.append(ours)
             theirs.close()
 
-    def run(self, path, name, shape, arguments):
-        """Calls a function of that file on every rank. Returns the ranks' errors."""
+    def run(self, path, name, shape, arguments, seconds=TIMEOUT_SECONDS):
+        """Calls a function of that file on every rank, with a mesh of that shape. Returns their errors."""
         for pipe in self.pipes:
             pipe.send((path, name, shape, arguments))
-        errors, waiting, deadline = [], list(self.pipes), time.monotonic() + TIMEOUT_SECONDS
+        errors, waiting, deadline = [], list(self.pipes), time.monotonic() + seconds
         while waiting and (ready := multiprocessing.connection.wait(waiting, deadline - time.monotonic())):
             for pipe in ready:
                 waiting.remove(pipe)
@@ -60,6 +64,7 @@ class Pool:
     def close(self):
         for process in self.processes:
             process.kill()
+        for process in self.processes:
             process.join()
         self.folder.cleanup()
 
@@ -68,6 +73,53 @@ def job(function, size, **arguments):
     """Runs a test file's function on fresh CPU ranks. Returns their errors."""
     with contextlib.closing(Pool(size, "cpu")) as pool:
         return pool.run(function.__code__.co_filename, function.__name__, (size,), arguments)
+
+
+def cuda_backend(size):
+    import torch
+
+    return NCCL if size <= torch.cuda.device_count() or nccl_shares_gpus() else FALLBACK
+
+
+def as_own_host(rank):
+    """NCCL refuses two ranks on one GPU only if they are on one host. Apart, they meet over sockets."""
+    return {
+        "NCCL_HOSTID": f"shardwright-rank-{rank}",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_NET": "Socket",
+        "NCCL_IB_DISABLE": "1",
+        # With these, NCCL would join the hosts again wherever the GPU has an NVLink fabric.
+        "NCCL_MNNVL_ENABLE": "0",
+        "NCCL_NVLS_ENABLE": "0",
+    }
+
+
+@functools.cache
+def nccl_shares_gpus():
+    import torch
+
+    size = torch.cuda.device_count() + 1
+    with contextlib.closing(Pool(size, "cuda", backend=NCCL)) as pool:
+        errors = pool.run(__file__, sum_and_pass_on.__name__, None, {}, PROBE_SECONDS)
+    if errors:
+        warnings.warn(f"ranks that share a GPU use gloo, since NCCL failed: {errors[0]}", stacklevel=1)
+    return not errors
+
+
+def sum_and_pass_on(mesh):
+    import torch
+    import torch.distributed as dist
+
+    rank, size = dist.get_rank(), dist.get_world_size()
+    total, arrived = torch.ones(4, device="cuda"), torch.zeros(4, device="cuda")
+    dist.all_reduce(total)
+    ring = [
+        dist.P2POp(dist.isend, total, (rank + 1) % size),
+        dist.P2POp(dist.irecv, arrived, (rank - 1) % size),
+    ]
+    for work in dist.batch_isend_irecv(ring):
+        work.wait()
+    assert arrived.tolist() == [size] * 4
 
 
 @functools.cache
@@ -79,7 +131,7 @@ def load(path):
     return module
 
 
-def serve(pipe, rank, size, device, store):
+def join(rank, size, device, allocator, backend, store):
     import torch
     import torch.distributed as dist
 
@@ -87,14 +139,23 @@ def serve(pipe, rank, size, device, store):
 
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
-    backend = "gloo"
+    if allocator != "native":
+        sw.allocator.install(allocator)
     if device == "cuda":
-        torch.cuda.set_device(rank % torch.cuda.device_count())
+        gpus = torch.cuda.device_count()
+        os.environ.update(as_own_host(rank) if gpus < size else {}, LOCAL_RANK=str(rank % gpus))
+        torch.cuda.set_device(rank % gpus)
         torch.backends.cudnn.allow_tf32 = False
-        # NCCL wants a GPU for each rank; gloo lets ranks share one.
-        backend = "cpu:gloo,cuda:nccl" if torch.cuda.device_count() >= size else "gloo"
     timeout = datetime.timedelta(seconds=TIMEOUT_SECONDS)
     dist.init_process_group(backend, f"file://{store}", timeout, size, rank)
+
+
+def serve(pipe, rank, size, device, *rest):
+    import torch
+
+    import shardwright as sw
+
+    join(rank, size, device, *rest)
 
     @functools.cache
     def mesh_of(shape):
@@ -109,7 +170,9 @@ def serve(pipe, rank, size, device, store):
                 torch.manual_seed(0)
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore")
-                    getattr(load(path), name)(mesh=mesh_of(shape), **arguments)
+                    getattr(load(path), name)(mesh=shape and mesh_of(shape), **arguments)
+                if device == "cuda":
+                    torch.cuda.synchronize()  # or a fault in a collective would show in the next test
                 pipe.send(None)
             except BaseException:
                 pipe.send(traceback.format_exc())

@@ -77,6 +77,7 @@ def test_only_a_valid_call_installs_it(simulated):
 
 
 @pytest.mark.gpu
+@pytest.mark.hardware
 @pytest.mark.parametrize("settings", ["caching", "async,ipc=true"])
 @pytest.mark.parametrize("name", ["interface_checks.py", "gpu_checks.py"])
 def test_on_a_gpu(name, settings):
@@ -84,11 +85,13 @@ def test_on_a_gpu(name, settings):
 
 
 @pytest.mark.gpu
+@pytest.mark.hardware
 def test_a_gpu_refuses_to_relaunch_without_auto_free():
     assert " passed" in run_checks("interface_checks.py", "async,auto_free_on_launch=false")
 
 
 @pytest.mark.gpu
+@pytest.mark.hardware
 def test_every_allocator_trains_alike(capsys):
     """The benchmark fails if the losses differ. Its times and sizes are shown, not judged."""
     table = python(BENCHMARK, timeout=1800)

@@ -90,6 +90,7 @@ def test_a_failure_leaves_the_old_profile(shell):
 
 
 @pytest.mark.gpu
+@pytest.mark.hardware
 def test_a_gpu_multiplies_faster_in_half_precision(shell):
     import torch
 
