@@ -53,7 +53,7 @@ Tensor transformReal(const Tensor& self, at::IntArrayRef dims, int64_t normaliza
 
 // The lengths, and the batch sizes that come of them, are read on the host.
 std::tuple<Tensor, Tensor> pack(const Tensor& input, const Tensor& lengths, bool batchFirst) {
-  const auto [data, batchSizes] = at::_pack_padded_sequence(full(input), full(lengths), batchFirst);
+  const auto [data, batchSizes] = at::_pack_padded_sequence(full(input), full(lengths).cpu(), batchFirst);
   if (!isSharded(input)) return {data, batchSizes};
   return {moved(data, Layout::whole(layoutOf(input)->mesh(), data.sizes().vec())), batchSizes};
 }

@@ -1,5 +1,6 @@
 // Convolution. Batch, groups and output channels split freely, input channels give a pending sum, and spatial
 // splits exchange halos.
+#include <ATen/ops/convolution.h>
 #include <ATen/ops/zeros_like.h>
 #include "ops/halo.h"
 #include "plugin/comm/in_flight.h"
@@ -217,7 +218,24 @@ std::optional<Stack> biasApart(const Call& call) {
   return results;
 }
 
+// Frozen TorchScript modules call cuDNN's operators by name.
+std::optional<Stack> asPlainConvolution(const Call& call) {
+  const std::string name = baseName(call.op);
+  const Shape stride = call.ints("stride");
+  Tensor result =
+      at::convolution(call.tensor(0), call.tensor("weight"),
+                      call.given("bias") ? std::optional(call.tensor("bias")) : std::nullopt, stride,
+                      call.ints("padding"), call.ints("dilation"), name.ends_with("transpose"),
+                      call.given("output_padding") ? call.ints("output_padding") : Shape(stride.size()),
+                      call.integer("groups"));
+  if (call.given("z")) result = result.add(call.tensor("z"), call.real("alpha", 1));
+  return Stack{name.ends_with("relu") ? result.relu() : result};
+}
+
 SHARDWRIGHT_RULES(convolution) {
+  kernel({"cudnn_convolution", "cudnn_convolution_transpose", "cudnn_convolution_relu",
+          "cudnn_convolution_add_relu"},
+         asPlainConvolution);
   rule({"convolution", "_convolution"}, convolution);
   kernel({"convolution_backward"}, biasApart).then(convolution);
 }

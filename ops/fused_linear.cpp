@@ -1,4 +1,5 @@
-// The products of a linear layer: described for an engine, written in ATen, and run the faster way.
+// The products of a linear layer: described for an engine, written in ATen, and run on the engine
+// wherever it has an algorithm. Nothing is timed, so all ranks choose alike and a new shape costs no wait.
 #include "ops/fused_linear.h"
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/gelu.h>
@@ -11,8 +12,6 @@
 #include <torch/library.h>
 
 #include <bit>
-#include <map>
-#include <mutex>
 
 #include "plugin/layout/error.h"
 #include "plugin/layout/index_set.h"
@@ -25,26 +24,14 @@ using Pair = std::tuple<Tensor, Tensor>;
 
 // cuBLASLt wants the aux buffer's leading dim to be a multiple of these.
 constexpr int64_t kMaskBits = 128, kAuxElements = 8;
-constexpr size_t kMaxVerdicts = 4096;
 
-struct Engines {
-  std::mutex mutex;
-  std::array<std::atomic<Engine*>, static_cast<size_t>(c10::DeviceType::COMPILE_TIME_MAX_DEVICE_TYPES)>
-      byDevice{};
-  /// Whether the engine was faster, by Gemm::key.
-  std::map<std::vector<int64_t>, bool> verdicts;
-};
-
-Engines& engines() {
-  static auto* const all = new Engines;
-  return *all;
-}
+std::array<std::atomic<Engine*>, static_cast<size_t>(c10::DeviceType::COMPILE_TIME_MAX_DEVICE_TYPES)>
+    engines{};
 
 Engine* engineFor(const Tensor& a, const Tensor& b) {
-  // A choice by timing may differ from run to run.
   const bool suits = a.is_floating_point() && a.dtype() == b.dtype() && a.device() == b.device() &&
-                     a.numel() > 0 && b.numel() > 0 && !at::globalContext().deterministicAlgorithms();
-  return suits ? engines().byDevice[static_cast<size_t>(a.device().type())].load() : nullptr;
+                     a.numel() > 0 && b.numel() > 0;
+  return suits ? engines[static_cast<size_t>(a.device().type())].load() : nullptr;
 }
 
 // Makes the row-major `left` [n,k] times `right` [k,m], whose column-major reading is D = op(A) op(B).
@@ -62,25 +49,9 @@ Gemm productOf(Gemm::Kind kind, Activation activation, const Tensor& left, const
   return gemm;
 }
 
-// Runs the product on the engine if that beat `unfused` the first time that this shape was seen.
-bool ranFused(Engine& engine, const Gemm& gemm, const std::function<void()>& unfused) {
-  Engines& all = engines();
+bool ranFused(Engine& engine, const Gemm& gemm) {
   const c10::DeviceGuard onDevice(gemm.d.device());
-  const std::vector<int64_t> key = gemm.key();
-  std::unique_lock lock(all.mutex);
-  const auto known = all.verdicts.find(key);
-  const std::optional<bool> verdict =
-      known == all.verdicts.end() ? std::nullopt : std::optional(known->second);
-  lock.unlock();
-  if (verdict) return *verdict && engine.run(gemm);
-
-  const std::optional<double> plain = engine.seconds(unfused);
-  if (!plain) return false;
-  const bool faster = engine.run(gemm) && engine.seconds([&] { engine.run(gemm); }).value_or(*plain) < *plain;
-  lock.lock();
-  if (all.verdicts.size() >= kMaxVerdicts) all.verdicts.clear();
-  all.verdicts[key] = faster;
-  return faster;
+  return engine.run(gemm);
 }
 
 Tensor rowsOf(const Tensor& tensor) {
@@ -113,7 +84,7 @@ Pair forwardOnRows(const Tensor& x, const Tensor& weight, const Tensor& bias, Ac
     gemm.ldAux = mask ? ceilDiv(gemm.m, kMaskBits) * kMaskBits : gemm.m;
     gemm.aux = mask ? x.new_empty({gemm.n, gemm.ldAux / 8}, at::kByte) : x.new_empty({gemm.n, gemm.m});
   }
-  return ranFused(*engine, gemm, unfused) ? Pair{gemm.d, gemm.aux} : unfused();
+  return ranFused(*engine, gemm) ? Pair{gemm.d, gemm.aux} : unfused();
 }
 
 Pair forward(const Tensor& input, const Tensor& weight, const std::optional<Tensor>& given,
@@ -156,7 +127,7 @@ Pair inputGradient(const Tensor& gradient, const Tensor& weight, const Tensor& s
   gemm.aux = (relu ? *mask : saved).contiguous();
   gemm.ldAux = relu ? bits : width;
   gemm.bias = gradient.new_empty({width});
-  return ranFused(*engine, gemm, unfused) ? Pair{gemm.d, gemm.bias} : unfused();
+  return ranFused(*engine, gemm) ? Pair{gemm.d, gemm.bias} : unfused();
 }
 
 Pair weightGradient(const Tensor& gradient, const Tensor& input) {
@@ -167,7 +138,7 @@ Pair weightGradient(const Tensor& gradient, const Tensor& input) {
   if (engine == nullptr) return unfused();
   Gemm gemm = productOf(Gemm::Kind::WeightGradient, Activation::None, gradient.t(), input);
   gemm.bias = gradient.new_empty({gemm.n});
-  return ranFused(*engine, gemm, unfused) ? Pair{gemm.d, gemm.bias} : unfused();
+  return ranFused(*engine, gemm) ? Pair{gemm.d, gemm.bias} : unfused();
 }
 
 Tensor linearOnly(const Tensor& input, const Tensor& weight, const std::optional<Tensor>& bias,
@@ -199,9 +170,16 @@ std::vector<int64_t> Gemm::key() const {
   words.insert(words.end(), {static_cast<int64_t>(kind), static_cast<int64_t>(activation),
                              static_cast<int64_t>(d.scalar_type()), d.get_device()});
   if (d.is_cuda() && d.scalar_type() == at::kFloat) words.push_back(allowsTf32());
+  words.push_back(static_cast<int64_t>(reductionFor(d.scalar_type())));
   for (const Tensor* tensor : {&a, &b, &d, &bias, &aux})
     words.push_back(tensor->defined() ? alignmentOf(*tensor) : 0);
   return words;
+}
+
+at::CuBLASReductionOption reductionFor(at::ScalarType dtype) {
+  if (dtype == at::kHalf) return at::globalContext().allowFP16ReductionCuBLAS();
+  if (dtype == at::kBFloat16) return at::globalContext().allowBF16ReductionCuBLAS();
+  return at::CuBLASReductionOption::AllowReducedPrecisionWithSplitK;
 }
 
 bool allowsTf32() {
@@ -209,12 +187,7 @@ bool allowsTf32() {
          at::Float32Precision::TF32;
 }
 
-void setEngine(c10::DeviceType device, Engine* engine) {
-  Engines& all = engines();
-  const std::lock_guard lock(all.mutex);
-  all.byDevice.at(static_cast<size_t>(device)) = engine;
-  all.verdicts.clear();
-}
+void setEngine(c10::DeviceType device, Engine* engine) { engines.at(static_cast<size_t>(device)) = engine; }
 
 TORCH_LIBRARY_FRAGMENT(shardwright, m) {
   m.def("fused_linear(Tensor input, Tensor weight, Tensor? bias=None, str activation='none') -> Tensor");

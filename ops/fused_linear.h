@@ -1,9 +1,8 @@
 // Linear layers whose bias, activation and their gradients ride on the matrix product.
 #pragma once
 
+#include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
-
-#include <functional>
 
 namespace shardwright::fused {
 
@@ -38,6 +37,8 @@ uint32_t alignmentOf(const at::Tensor& tensor);
 
 /// Whether PyTorch lets float32 products on CUDA use TF32.
 bool allowsTf32();
+/// How PyTorch lets products of that dtype on CUDA add up their partial sums.
+at::CuBLASReductionOption reductionFor(at::ScalarType dtype);
 
 /// A vendor's library.
 class Engine {
@@ -45,11 +46,9 @@ class Engine {
   virtual ~Engine() = default;
   /// Returns false, having done nothing, if it has no algorithm for this product.
   virtual bool run(const Gemm& gemm) = 0;
-  /// How long the device takes for `work`, or nothing if it cannot be timed just now.
-  virtual std::optional<double> seconds(const std::function<void()>& work) = 0;
 };
 
-/// The engine must outlive its use; null removes it. Either way, earlier timings are forgotten.
+/// The engine must outlive its use; null removes it.
 void setEngine(c10::DeviceType device, Engine* engine);
 
 }  // namespace shardwright::fused

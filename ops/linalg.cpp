@@ -36,8 +36,12 @@ SHARDWRIGHT_RULES(linalg) {
   rule({"_linalg_solve_ex", "triangular_solve"}, solve);
   rule({"linalg_solve_triangular"}, triangularSolve);
   rule({"cholesky_solve", "_cholesky_solve_helper"}, "... _ n, ... _ _ -> ... _ n");
-  rule({"linalg_lu_solve", "linalg_ldl_solve", "ormqr"}, "... _ _, ... _, ... _ _ -> ...");
-  rule({"linalg_householder_product", "lu_unpack"}, "... _ _, ... _ -> ...");
+  rule({"ormqr"}, "... _ _, ... _, ... _ _ -> ...");
+  rule({"linalg_householder_product"}, "... _ _, ... _ -> ...");
+  // Pivots count from 1, and CUDA's kernels do not check them.
+  rule({"linalg_lu_solve", "linalg_ldl_solve"},
+       [](Rule& r) { r.fills(1, 1).einsum("... _ _, ... _, ... _ _ -> ..."); });
+  rule({"lu_unpack"}, [](Rule& r) { r.fills(1, 1).einsum("... _ _, ... _ -> ..."); });
   // Every rank must raise, so every rank reads all the status codes.
   kernel({"_linalg_check_errors"},
          [](const Call& call) { return call.with(0, gathered(call.tensor(0))).run(); });

@@ -103,18 +103,18 @@ std::optional<Stack> norms(const Call& call) {
     const Tensor piece = obtain(tensor, layouts.back());
     pieces.push_back(piece.numel() > 0 ? piece : piece.new_zeros({1}));
   }
-  const Tensor all = at::stack(call.with(0, pieces).run()[0].toTensorVector());
+  Tensor all = at::stack(call.with(0, pieces).run()[0].toTensorVector());
   for (int a = 0; a < mesh.rank(); ++a) {
     IndexSet split;
     for (int64_t k = 0; k < std::ssize(layouts); ++k)
       if ((*layouts[k])[a].isSplit()) split.append({k, k + 1});
     if (split.empty()) continue;
-    const Tensor index = indexTensor(split, all.device());
-    all.index_copy_(0, index,
-                    at::linalg_vector_norm(stackAcross(all.index_select(0, index), mesh.axes[a]), order, 0));
+    const Box held{IndexSet(Range{0, all.size(0)})}, own{split};
+    const Tensor norms = at::linalg_vector_norm(stackAcross(take(all, held, own), mesh.axes[a]), order, 0);
+    split == held[0] ? static_cast<void>(all = norms) : put(all, held, own, norms, false);
   }
   std::vector<Tensor> results;
-  for (const Tensor& norm : all.unbind()) results.push_back(wrapWhole(norm.clone(), mesh));
+  for (const Tensor& norm : all.unbind()) results.push_back(wrap(norm, Layout::whole(mesh, {})));
   return Stack{results};
 }
 

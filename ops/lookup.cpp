@@ -8,7 +8,7 @@ namespace {
 
 Lookup checkedLookUp(const Local& local, Dim dim, const Tensor& indices) {
   const int64_t size = globalCount(local, {dim});
-  checkIndices(indices.ge(0).logical_and_(indices.lt(size)).all(),
+  checkIndices(indices.clamp(0, size - 1).eq(indices).all(),
                "index out of range in self, whose indexed dim has size " + std::to_string(size));
   return lookUp(indices, local.indices(dim, local.mesh.here()));
 }
@@ -24,7 +24,7 @@ void answerOwnIndices(Rule& r, Dim dim, const char* index, const LocalView& spre
 }
 
 void embedding(Rule& r) {
-  r.einsum("v h, ... -> ... h");
+  r.einsum("v h, ... -> ... h").lendsSplit = 1;
   answerOwnIndices(r, r.named("v"), "indices", [](const Tensor& mask) { return mask.unsqueeze(-1); });
 }
 

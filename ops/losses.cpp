@@ -1,6 +1,7 @@
 // Losses. A mean divides by the global count, whatever share a rank has.
 #include <ATen/core/Reduction.h>
 #include <ATen/ops/stack.h>
+#include <ATen/ops/where.h>
 
 #include "ops/statistics.h"
 
@@ -37,42 +38,52 @@ void marginLoss(Rule& r) {
   if (r.call().op.schema().returns().size() == 2) r.out(batch);
 }
 
-struct Targets {
-  Lookup classes;
-  /// Whether the target is neither ignored nor a class.
-  Tensor invalid;
-};
+// The call with targets that count among this rank's classes, and that ignores all others.
+Call onOwnClasses(const Local& local, Dim classes) {
+  const Tensor target = local.tensor("target");
+  const Lookup lookup = lookUp(target, local.indices(classes, local.mesh.here()));
+  const Tensor counts = lookup.found.logical_and_(target.ne(local.integer("ignore_index")));
+  return local.with("target", at::where(counts, lookup.positions, -1)).with("ignore_index", -1);
+}
 
-Targets findTargets(const Local& local, Dim classes) {
-  const Tensor target = local.tensor("target").to(at::kLong),
-               counts = target.ne(local.integer("ignore_index"));
-  Lookup lookup = lookUp(target, local.indices(classes, local.mesh.here()));
-  lookup.found.logical_and_(counts);
-  return {lookup, target.lt(0).logical_or_(target.ge(globalCount(local, {classes}))).logical_and_(counts)};
+// The sum of the losses, and that of their weights.
+std::vector<Tensor> totalsOf(const Call& call) {
+  const Tensor self = call.tensor("self"), target = call.tensor("target");
+  if (self.numel() == 0) return std::vector(2, widened(self.new_zeros({})));
+  if (!at::isReducedFloatingType(self.scalar_type())) {
+    const Stack totals = call.with("reduction", at::Reduction::Sum).run();
+    return {totals[0].toTensor(), totals[1].toTensor()};
+  }
+  // The kernel's own totals could overflow in half precision.
+  Tensor weights = target.ne(call.integer("ignore_index"));
+  if (call.given("weight"))
+    weights = call.tensor("weight").take(target.mul(weights).to(at::kLong)).mul_(weights);
+  return {call.with("reduction", at::Reduction::None).result().sum(at::kFloat), weights.sum(at::kFloat)};
 }
 
 Stack likelihoodOnPieces(const Local& local, const Dims& dims) {
-  const Tensor self = local.tensor("self");
-  const auto [lookup, invalid] = findTargets(local, dims[1]);
-  Tensor weights = widened(lookup.found.to(self.dtype())), losses = weights;
-  if (self.numel() > 0) {
-    if (local.given("weight")) weights.mul_(local.tensor("weight").take(lookup.positions));
-    losses = self.gather(1, lookup.positions.unsqueeze(1)).squeeze(1).mul(weights).neg_();
-    losses.masked_fill_(lookup.found.logical_not(), 0);
-  }
-  const std::string message =
-      "a target is out of bounds for " + std::to_string(globalCount(local, {dims[1]})) + " classes";
-  const int64_t reduction = local.integer("reduction");
+  const Tensor self = local.tensor("self"), target = local.tensor("target");
+  const int64_t classes = globalCount(local, {dims[1]}), reduction = local.integer("reduction");
+  // An accelerator's kernel checks the targets as well as we could, if it sees all the classes.
+  const bool checks = self.is_cpu() || !local.axes({dims[1]}).empty();
+  const Call own = checks ? onOwnClasses(local, dims[1]) : Call(local);
+  const Tensor invalid = checks ? target.to(at::kLong)
+                                      .clamp(0, classes - 1)
+                                      .ne(target)
+                                      .logical_and_(target.ne(local.integer("ignore_index")))
+                                : Tensor();
+  const std::string message = "a target is out of bounds for " + std::to_string(classes) + " classes";
   if (reduction == at::Reduction::None) {
-    checkIndices(invalid.any().logical_not(), message);
-    return {losses.to(self.dtype()), self.new_zeros({})};
+    if (checks) checkIndices(invalid.any().logical_not(), message);
+    return self.numel() > 0 ? own.run() : Stack{self.new_zeros(target.sizes()), self.new_zeros({})};
   }
   // A bad target travels with the totals, so that every rank raises.
-  const Tensor totals =
-      sumAcross(local, dims, at::stack({losses.sum(), weights.sum(), invalid.sum(losses.scalar_type())}));
-  checkIndices(totals[2].eq(0), message);
-  const Tensor loss = reduction == at::Reduction::Mean ? totals[0].div(totals[1]) : totals[0];
-  return {loss.to(self.dtype(), false, true), totals[1].to(self.dtype(), false, true)};
+  std::vector<Tensor> parts = totalsOf(own);
+  if (checks) parts.push_back(invalid.sum(parts[0].scalar_type()));
+  const Tensor totals = sumAcross(local, dims, at::stack(parts));
+  if (checks) checkIndices(totals[2].eq(0), message);
+  const Tensor loss = reduction == at::Reduction::Mean ? totals[0].div(totals[1]) : totals[0].clone();
+  return {loss.to(self.dtype()), totals[1].to(self.dtype())};
 }
 
 void likelihood(Rule& r) {
@@ -86,11 +97,7 @@ void likelihood(Rule& r) {
   if (!reduces) r.in("grad_output", samples);
   r.out(backward ? dims : reduces ? Dims() : samples).out({}, true);
   r.onPieces = [=](const Local& local) {
-    if (!backward) return likelihoodOnPieces(local, dims);
-    const Lookup lookup = findTargets(local, dims[1]).classes;
-    return local.with("target", lookup.positions.masked_fill(lookup.found.logical_not(), -1))
-        .with("ignore_index", -1)
-        .run();
+    return backward ? onOwnClasses(local, dims[1]).run() : likelihoodOnPieces(local, dims);
   };
 }
 

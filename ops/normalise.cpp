@@ -4,12 +4,17 @@
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/stack.h>
 
+#include <ATen/OpMathType.h>
+
 namespace shardwright {
 namespace {
 
 // One entry for each channel of asChannels.
 Tensor perShare(const Tensor& values, const Tensor& piece, const Shape& shared) {
-  return values.to(piece.dtype()).expand(keptShape(piece, shared)).contiguous().view(-1);
+  return values.to(at::toOpMathType(piece.scalar_type()))
+      .expand(keptShape(piece, shared))
+      .contiguous()
+      .view(-1);
 }
 
 // (piece - mean) * scale + shift, in one pass where the three are constant over `shared`.
@@ -29,7 +34,7 @@ std::pair<Tensor, Tensor> correlate(const Tensor& gradient, const Tensor& piece,
                                     const Tensor& mean) {
   const Tensor channels = asChannels(piece, shared), incoming = asChannels(gradient, shared);
   if (!channels.defined() || !incoming.defined())
-    return {sumOver(piece.sub(mean).mul_(gradient), shared), sumOver(gradient, shared)};
+    return {sumOver(piece.sub(mean).mul_(gradient), shared), sumOver(widened(gradient), shared)};
   const Tensor centre = perShare(mean, piece, shared), ones = at::ones_like(centre);
   // CUDA's kernel wants the saved statistics even though it reads the running ones.
   const auto [unused, products, sums] = at::native_batch_norm_backward(
@@ -55,8 +60,7 @@ Normalised normalise(const Local& local, const Span& span, const Tensor& piece, 
                      const Tensor& bias) {
   const Shape positions = span.positions();
   const Moments moments = momentsAcross(local, pick(span.dims, positions), piece, positions);
-  const Tensor variance = moments.squares.div(span.count(local, piece));
-  const Tensor inverse = variance.add(local.real("eps")).rsqrt_();
+  const Tensor inverse = moments.variance.add(local.real("eps")).rsqrt_();
   // A weight that is as large as a row is not worth folding into the scale.
   const bool folds = !span.shared.empty();
   const Tensor scale = folds && weight.defined() ? inverse.mul(weight) : inverse;
@@ -64,23 +68,24 @@ Normalised normalise(const Local& local, const Span& span, const Tensor& piece, 
       affine(piece, span.shared, moments.mean, scale, bias.defined() && folds ? bias : scale.new_zeros({}));
   if (!folds && weight.defined()) output.mul_(weight);
   if (!folds && bias.defined()) output.add_(bias);
-  return {output.to(piece.dtype()), moments.mean, variance, inverse};
+  return {output.to(piece.dtype()), moments.mean, moments.variance, inverse};
 }
 
 std::array<Tensor, 3> normaliseBackward(const Local& local, const Span& span, const Tensor& gradient,
                                         const Tensor& piece, const Tensor& weight, const Tensor& mean,
                                         const Tensor& inverse) {
-  const Tensor incoming = widened(gradient), data = widened(piece), scale = widened(inverse);
-  const auto [products, plain] = correlate(incoming, data, span.shared, mean);
+  const Tensor incoming = forNormKernels(gradient), data = forNormKernels(piece), scale = widened(inverse),
+               centre = widened(mean);
+  const auto [products, plain] = correlate(incoming, data, span.shared, centre);
   const Tensor sums = sumAcross(local, pick(span.dims, span.shared), at::stack({products.mul(scale), plain}));
   if (!local.wants(0)) return {Tensor(), sums[0], sums[1]};
-  const auto total = [&](const Tensor& sum) {
-    return sumOver(weight.defined() ? sum.mul(weight) : sum, span.weighted);
-  };
+  Shape weighted = span.weighted;
+  for (int64_t& d : weighted) ++d;
+  // It is a new tensor either way, which the sum may overwrite.
+  const Tensor totals = sumOver(sums.mul(weight.defined() ? weight : sums.new_ones({})), weighted);
   const Tensor means =
-      sumAcross(local, pick(span.dims, span.weighted), at::stack({total(sums[0]), total(sums[1])}))
-          .mul(scale.div(-span.count(local, piece)));
-  const Tensor result = affine(data, span.shared, mean, scale.mul(means[0]), means[1]);
+      sumAcross(local, pick(span.dims, span.weighted), totals).mul_(scale.div(-span.count(local, piece)));
+  const Tensor result = affine(data, span.shared, centre, scale.mul(means[0]), means[1]);
   result.addcmul_(incoming, weight.defined() ? scale.mul(weight) : scale);
   return {result.to(piece.dtype()), sums[0], sums[1]};
 }

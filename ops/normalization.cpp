@@ -62,7 +62,7 @@ Stack batchNormOnPieces(const Local& local, const Span& line) {
                                  perChannel(local, "bias", input.dim()));
   const double count = line.count(local, input), momentum = local.real("momentum");
   const auto update = [&](Arg arg, const Tensor& value) {
-    if (local.given(arg)) local.tensor(arg).mul_(1 - momentum).add_(value.view(-1), momentum);
+    if (local.given(arg)) local.tensor(arg).lerp_(value.view(-1).to(local.tensor(arg).dtype()), momentum);
   };
   update("running_mean", n.mean);
   update("running_var", n.variance.mul(count / (count - 1)));

@@ -58,7 +58,7 @@ Key kindOf(const Request& request, const Plan& plan) {
                        [&](int64_t d) { return request.sizes[d] > 1; });
   key.insert(key.end(), {request.options.device().index(), plan.launch.grid.threads,
                          std::bit_cast<int64_t>(request.first), std::bit_cast<int64_t>(request.second),
-                         std::ranges::is_sorted(longDims)});
+                         std::ranges::is_sorted(longDims), plan.segments.size() > 1});
   if (request.op == Op::Dropout)
     for (const uint64_t n : {plan.numel, request.storageOffset}) key.push_back(std::countr_zero(n | 8));
   return key;

@@ -113,6 +113,8 @@ struct Launch {
   uint64_t seed = 0, offset = 0;
   /// `limit` is the chance of a one, or the end that a uniform range leaves out.
   float scale = 1, shift = 0, limit = 0;
+  /// The positions that this launch of PyTorch's covers, and from whose first it counts.
+  uint32_t begin = 0, count = 0xFFFFFFFF;
   Block block;
   /// Laid out alike. Only dropout has an input and a mask.
   void* values = nullptr;
@@ -125,10 +127,14 @@ SHARDWRIGHT_ON_BOTH void drawItem(const Launch& launch, uint32_t index) {
   Item item = itemAt(launch.block, index);
   Source last{};
   Words words{};
-  for (uint32_t k = 0; k < item.length; ++k) {
-    const Source source = sourceOf(launch.grid, item.position);
-    if (k == 0 || source.thread != last.thread || source.call != last.call)
+  bool drawn = false;
+  for (uint32_t k = 0; k < item.length;
+       ++k, item.start += launch.block.strides[0], item.position += launch.block.steps[0]) {
+    if (item.position - launch.begin >= launch.count) continue;
+    const Source source = sourceOf(launch.grid, item.position - launch.begin);
+    if (!drawn || source.thread != last.thread || source.call != last.call)
       words = wordsOf(launch.seed, source.thread, launch.offset / 4 + source.call);
+    drawn = true;
     last = source;
     const bool odd = source.lane % 2 == 1;
     const uint32_t first = source.lane < 2 ? words.a : words.c, second = source.lane < 2 ? words.b : words.d;
@@ -144,8 +150,6 @@ SHARDWRIGHT_ON_BOTH void drawItem(const Launch& launch, uint32_t index) {
       if (static_cast<float>(T(value)) == launch.limit) value = launch.shift;
     }
     static_cast<T*>(launch.values)[item.start] = T(value);
-    item.start += launch.block.strides[0];
-    item.position += launch.block.steps[0];
   }
 }
 

@@ -104,6 +104,19 @@ void setNumbers(Launch& launch, const Request& request, at::ScalarType dtype) {
   }
 }
 
+int64_t wordsFor(int64_t elements, uint32_t threads) { return 4 * ceilDiv(elements, int64_t{4} * threads); }
+
+// Past 32-bit offsets in bytes, PyTorch halves a tensor until each part fits, and draws the parts in order.
+void addSegments(Plan& plan, Range positions, int64_t most, uint32_t threads) {
+  if (positions.size() > most) {
+    const int64_t middle = positions.begin + positions.size() / 2;
+    addSegments(plan, {positions.begin, middle}, most, threads);
+    return addSegments(plan, {middle, positions.end}, most, threads);
+  }
+  plan.segments.push_back({positions, plan.advance});
+  plan.advance += wordsFor(positions.size(), threads);
+}
+
 }  // namespace
 
 std::optional<Plan> planOf(const Request& request, uint32_t threads) {
@@ -113,10 +126,13 @@ std::optional<Plan> planOf(const Request& request, uint32_t threads) {
   const bool drops = request.op == Op::Dropout;
   Plan plan;
   plan.numel = c10::multiply_integers(request.sizes);
-  // Past 32-bit offsets in bytes, PyTorch draws a tensor in several launches.
-  if (threads == 0 || plan.numel == 0 || plan.numel > INT32_MAX / bytes) return std::nullopt;
+  if (threads == 0 || plan.numel == 0 || plan.numel >= UINT32_MAX) return std::nullopt;
   if (drops && (request.first < 0 || request.first >= 1)) return std::nullopt;
-  plan.advance = 4 * ceilDiv(plan.numel, int64_t{4} * threads);
+  // Dropout has a kernel of its own, for any size. The others reserve for the whole even if they then cut it
+  // up.
+  const int64_t most = drops ? plan.numel : (INT32_MAX - 1) / bytes + 1;
+  if (plan.numel > most) plan.advance = wordsFor(plan.numel, threads);
+  addSegments(plan, {0, plan.numel}, most, threads);
 
   // Dropout loads the widest vector, up to 16 bytes, that is aligned and leaves no remainder.
   const uint64_t widths = drops ? plan.numel | request.storageOffset | 16 / bytes : 1;
@@ -141,7 +157,6 @@ Pieces carryOut(const Plan& plan, const Request& request, Engine& engine, uint64
   Pieces pieces{at::empty_strided(plan.sizes, plan.strides, request.options)};
   Launch launch = plan.launch;
   launch.seed = seed;
-  launch.offset = offset;
   launch.values = pieces[0].mutable_data_ptr();
   at::Tensor input;
   if (request.op == Op::Dropout) {
@@ -152,7 +167,15 @@ Pieces carryOut(const Plan& plan, const Request& request, Engine& engine, uint64
   }
   for (const Block& block : plan.blocks) {
     launch.block = block;
-    engine.run(launch, pieces[0].scalar_type(), pieces[0].device());
+    int64_t last = block.position;
+    for (int d = 0; d < block.dims; ++d) last += int64_t{block.sizes[d] - 1} * block.steps[d];
+    for (const auto& [positions, before] : plan.segments) {
+      if (positions.end <= block.position || positions.begin > last) continue;
+      launch.begin = positions.begin;
+      launch.count = positions.size();
+      launch.offset = offset + before;
+      engine.run(launch, pieces[0].scalar_type(), pieces[0].device());
+    }
   }
   return pieces;
 }

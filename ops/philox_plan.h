@@ -8,6 +8,12 @@ namespace shardwright::philox {
 struct Plan {
   /// Lacks the block, the addresses and the generator's state.
   Launch launch;
+  /// PyTorch's launches: the elements of each, and how far the generator's offset has moved before it.
+  struct Segment {
+    Range positions;
+    int64_t offset;
+  };
+  std::vector<Segment> segments;
   /// None for an empty piece.
   std::vector<Block> blocks;
   /// The dims from the outermost in memory to the innermost, and the piece's geometry.

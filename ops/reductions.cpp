@@ -80,7 +80,8 @@ void variance(Rule& r) {
   r.onPieces = [reduced = reduce(r, Kind::Exchange)](const Local& local) {
     const Moments moments = momentsAcross(local, reduced.dims, local.tensor(0), reduced.positions);
     const auto count = static_cast<double>(globalCount(local, reduced.dims));
-    const Tensor spread = moments.squares.div(std::max(count - local.real("correction", 1), 0.0));
+    const Tensor spread =
+        moments.variance.mul(count).div_(std::max(count - local.real("correction", 1), 0.0));
     Stack results{baseName(local.op).starts_with("std") ? spread.sqrt() : spread, moments.mean};
     results.resize(local.op.schema().returns().size());
     for (IValue& result : results) result = result.toTensor().reshape(local.resultShape).to(local.resultType);

@@ -1,4 +1,5 @@
 // Operators whose result has the dim that they work along: softmax, running totals, top-k and sorting.
+#include <ATen/ops/addcmul.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>
 #include "ops/statistics.h"
@@ -32,7 +33,7 @@ Stack softmaxOnPieces(const Local& local, const Line& line) {
   constexpr double kLowest = -std::numeric_limits<double>::infinity();
   const Tensor ownPeak =
       data.size(line.position) > 0 ? data.amax(line.position, true) : data.sum(line.position, true);
-  const Tensor ownSum = data.sub(ownPeak.masked_fill(ownPeak.eq(kLowest), 0)).exp_().sum(line.position, true);
+  const Tensor ownSum = data.sub(ownPeak.nan_to_num(0, 0, 0)).exp_().sum(line.position, true);
   const Tensor shares = shareAcross(local, {line.dim}, at::stack({ownPeak, ownSum})).values;
   const Tensor peak = shares.select(1, 0).amax(0);
   const Tensor total = shares.select(1, 0).sub(peak).exp_().mul_(shares.select(1, 1)).sum(0);
@@ -47,7 +48,9 @@ Stack softmaxBackwardOnPieces(const Local& local, const Line& line) {
   const bool logarithmic = baseName(local.op).starts_with("_log");
   const Tensor terms = logarithmic ? gradient : gradient.mul(output);
   const Tensor total = sumAcross(local, {line.dim}, terms.sum(line.position, true));
-  return {terms.addcmul(logarithmic ? output.exp() : output, total, -1).to(local.resultType)};
+  // Logits are large, so the one temporary becomes the result.
+  Tensor result = logarithmic ? output.exp() : terms;
+  return {at::addcmul_out(result, terms, logarithmic ? result : output, total, -1).to(local.resultType)};
 }
 
 // Each rank scans its own range, and then takes in the totals of the ranges before it.

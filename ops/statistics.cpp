@@ -2,6 +2,7 @@
 #include <ATen/ops/batch_norm_update_stats.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
+#include <ATen/ops/var_mean.h>
 
 namespace shardwright {
 
@@ -33,7 +34,7 @@ Shares shareAcross(const Local& local, const Dims& dims, const Tensor& mine) {
 }
 
 Tensor sumAcross(const Local& local, const Dims& dims, Tensor mine) {
-  for (const Axis* axis : local.axes(dims)) mine = sumAcross(mine, *axis);
+  for (const Axis* axis : local.axes(dims)) mine = sumAcross(mine, *axis, {}, Memory::Spare);
   return mine;
 }
 
@@ -50,8 +51,10 @@ Shape keptShape(const Tensor& tensor, const Shape& positions) {
   return kept;
 }
 
+Tensor forNormKernels(const Tensor& tensor) { return tensor.is_cpu() ? widened(tensor) : tensor; }
+
 Tensor asChannels(const Tensor& tensor, const Shape& positions) {
-  const bool suits = tensor.scalar_type() == at::kFloat || tensor.scalar_type() == at::kDouble;
+  const bool suits = tensor.is_floating_point() && (tensor.element_size() >= 4 || !tensor.is_cpu());
   if (!suits || tensor.numel() == 0 || positions.empty()) return {};
   if (tensor.dim() > 1 && positions == otherDims({1}, tensor.dim())) return tensor;
   if (positions != span(positions[0], tensor.dim()) || !tensor.is_contiguous()) return {};
@@ -63,29 +66,29 @@ Tensor sumOver(const Tensor& tensor, const Shape& positions) {
 }
 
 Moments momentsAcross(const Local& local, const Dims& dims, const Tensor& piece, const Shape& positions) {
-  const Tensor data = widened(piece);
-  // Whole dims among the positions add the same number of elements on every rank.
-  int64_t here = 1, whole = 1;
-  for (size_t k = 0; k < positions.size(); ++k) {
-    here *= data.size(positions[k]);
-    if (dims[k].factor < 0) whole *= data.size(positions[k]);
-  }
-  Tensor ownMean, ownSquares;
+  const Tensor data = forNormKernels(piece);
+  Tensor ownMean, ownVariance;
   if (const Tensor channels = asChannels(data, positions); channels.defined()) {
-    const Shape kept = keptShape(data, positions);
     const auto [mean, variance] = at::batch_norm_update_stats(channels, {}, {}, 0);
-    ownMean = mean.view(kept);
-    ownSquares = variance.mul(here).view(kept);
+    ownMean = widened(mean).view(keptShape(data, positions));
+    ownVariance = widened(variance).view_as(ownMean);
   } else {
-    ownMean = sumOver(data, positions).div(std::max<int64_t>(here, 1));
-    ownSquares = sumOver(data.sub(ownMean).square_(), positions);
+    const Tensor wide = widened(data);
+    int64_t count = 1;
+    for (const int64_t d : positions) count *= std::max<int64_t>(data.size(d), 1);
+    ownMean = sumOver(wide, positions).div(count);
+    ownVariance = sumOver(wide.sub(ownMean).square_(), positions).div_(count);
   }
-  const Shares shares = shareAcross(local, dims, at::stack({ownMean, ownSquares}));
-
-  const Tensor counts = alongDim(at::tensor(shares.counts).mul_(whole).to(data.options()), 0, data.dim() + 1);
-  const Tensor means = shares.values.select(1, 0), squares = shares.values.select(1, 1);
-  const Tensor mean = means.mul(counts.div(counts.sum())).sum(0);
-  return {mean, squares.addcmul(means.sub(mean).square_(), counts).sum(0)};
+  const Shares shares = shareAcross(local, dims, at::stack({ownMean, ownVariance}));
+  const auto& counts = shares.counts;
+  if (!counts.empty() && std::ranges::count(counts, counts[0]) == std::ssize(counts) && ownMean.numel() > 0) {
+    const auto [spreads, averages] = at::var_mean(shares.values, at::IntArrayRef{0}, false);
+    return {averages[0], averages[1].add(spreads[0])};
+  }
+  const Tensor onHost = at::tensor(counts).to(ownMean.scalar_type()).div_(c10::sum_integers(counts));
+  const Tensor weights = alongDim(streams::upload(onHost, data.device()), 0, data.dim() + 1);
+  const Tensor means = shares.values.select(1, 0), mean = means.mul(weights).sum(0);
+  return {mean, means.sub(mean).square_().add_(shares.values.select(1, 1)).mul_(weights).sum(0)};
 }
 
 }  // namespace shardwright

@@ -19,14 +19,17 @@ Tensor sumAcross(const Local& local, const Dims& dims, Tensor mine);
 /// The number of elements that the factors of `dims` span.
 int64_t globalCount(const Local& local, const Dims& dims);
 
-/// The mean and the sum of squared deviations over all ranks, with the reduced dims kept, in at least
+/// The mean and the mean squared deviation over all ranks, with the reduced dims kept, in at least
 /// float32. `dims` are the factors among `positions` of the piece. Ranks' shares are merged as Chan et al.
 /// do, so no large squares cancel.
 struct Moments {
-  Tensor mean, squares;
+  Tensor mean, variance;
 };
 Moments momentsAcross(const Local& local, const Dims& dims, const Tensor& piece, const Shape& positions);
 
+/// Batch norm's kernels take half precision beside float32 statistics on accelerators. Elsewhere it is
+/// widened.
+Tensor forNormKernels(const Tensor& tensor);
 /// The tensor as [batch, channel, ...] with everything but `positions` in the channel, so that batch norm's
 /// kernels, which make no temporaries, can work on it. Undefined if there is no such view, or the dtype is
 /// not theirs.

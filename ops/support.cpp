@@ -94,17 +94,15 @@ void checkIndices(const Tensor& valid, const std::string& message) {
 }
 
 Lookup lookUp(const Tensor& indices, const IndexSet& held) {
-  const Range hull = held.hull();
-  Tensor positions, found;
-  if (held.ranges().size() <= 1) {
-    positions = indices.to(at::kLong).sub(hull.begin);
-    found = positions.ge(0).logical_and_(positions.lt(hull.size()));
-  } else {
-    const Tensor members = indexTensor(held, indices.device());
-    positions = at::searchsorted(members, indices.to(at::kLong).contiguous()).clamp_max_(held.size() - 1);
-    found = members.take(positions).eq(indices);
+  const Tensor wide = indices.to(at::kLong);
+  if (held.empty()) return {wide.new_zeros(wide.sizes()), wide.new_zeros(wide.sizes(), at::kBool)};
+  if (held.ranges().size() == 1) {
+    const Tensor shifted = wide.sub(held.hull().begin), positions = shifted.clamp(0, held.size() - 1);
+    return {positions, positions.eq(shifted)};
   }
-  return {positions.mul_(found), found};
+  const Tensor members = indexTensor(held, indices.device());
+  const Tensor positions = at::searchsorted(members, wide.contiguous()).clamp_max_(held.size() - 1);
+  return {positions, members.take(positions).eq(wide)};
 }
 
 }  // namespace shardwright

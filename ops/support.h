@@ -38,7 +38,7 @@ Tensor alongDim(const Tensor& vector, int64_t dim, int64_t dims);
 /// Raises unless the one-element tensor is true. A GPU checks it without stalling the stream.
 void checkIndices(const Tensor& valid, const std::string& message);
 
-/// Where global indices stand in a piece that holds `held`; 0 for those that it does not hold.
+/// Where global indices stand in a piece that holds `held`. One that it lacks gets some valid position.
 struct Lookup {
   Tensor positions, found;
 };

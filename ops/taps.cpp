@@ -21,10 +21,12 @@ Halos halosOf(const LayoutPtr& layout, const std::vector<Taps>& all) {
 // The taps of this rank's outputs, counted from the start of its grown piece.
 Taps ownTaps(const Taps& taps, const Halos& halos, const Window& window, const Tensor& like) {
   const Range own = halos.outputs(window);
-  Taps result{taps.indices.slice(1, own.begin, own.end).sub(halos.reads(window).begin).to(like.device())};
+  Taps result{streams::upload(taps.indices.slice(1, own.begin, own.end).sub(halos.reads(window).begin),
+                              like.device())};
   if (taps.weights.defined())
-    result.weights =
-        taps.weights.slice(1, own.begin, own.end).to(like.device(), c10::toRealValueType(like.scalar_type()));
+    result.weights = streams::upload(
+        taps.weights.slice(1, own.begin, own.end).to(c10::toRealValueType(like.scalar_type())),
+        like.device());
   return result;
 }
 

@@ -2,10 +2,12 @@
 #include <ATen/ops/cat.h>
 
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <torch/custom_class.h>
 #include <torch/library.h>
 
-#include "plugin/comm/collectives.h"
 #include "plugin/comm/group.h"
+#include "plugin/comm/observer.h"
+#include "plugin/comm/parcels.h"
 #include "plugin/layout/error.h"
 #include "plugin/tensor/differentiable.h"
 #include "plugin/tensor/tensor.h"
@@ -49,7 +51,7 @@ std::vector<Tensor> allReduceMany(at::TensorList tensors, Name mesh, Name axis, 
   for (const Tensor& tensor : tensors)
     parts.push_back(tensor.is_meta() ? tensor.new_empty(tensor.sizes()) : flat(tensor));
   if (parts.empty() || parts[0].is_meta()) return parts;
-  const Tensor sums = sumAcross(at::cat(parts), axisOf(mesh, axis), sumType);
+  const Tensor sums = sumAcross(at::cat(parts), axisOf(mesh, axis), sumType, Memory::Spare);
   int64_t done = 0;
   for (size_t k = 0; k < parts.size(); ++k) {
     parts[k] = sums.narrow(0, done, tensors[k].numel()).view(tensors[k].sizes());
@@ -83,6 +85,65 @@ Tensor allGather(const Tensor& tensor, Name mesh, Name name, int64_t dim, at::In
              "all_gather");
   return whole;
 }
+
+// Each tensor is cut as torch.chunk would cut its dim, which has the given size in the whole.
+std::vector<Parcel> parcelsFor(at::TensorList tensors, const Axis& axis, at::IntArrayRef dims,
+                               at::IntArrayRef sizes, at::IntArrayRef dtypes) {
+  if (tensors.empty() || dims.size() != tensors.size() || sizes.size() != tensors.size() ||
+      dtypes.size() != tensors.size())
+    refuse("a bundle needs a dim, a size and a dtype for each of its tensors. Make the lists equally long.");
+  std::vector<Parcel> parcels;
+  for (size_t k = 0; k < tensors.size(); ++k) {
+    const int64_t dim = c10::maybe_wrap_dim(dims[k], tensors[k].dim(), false);
+    Parcel& parcel = parcels.emplace_back(tensors[k].sizes().vec(), dim, Split::chunk(sizes[k], axis.size),
+                                          static_cast<at::ScalarType>(dtypes[k]));
+    parcel.sizes[dim] = sizes[k];
+  }
+  return parcels;
+}
+
+Tensor allGatherMany(at::TensorList tensors, Name mesh, Name name, at::IntArrayRef dims,
+                     at::IntArrayRef sizes, at::IntArrayRef dtypes) {
+  const Axis& axis = axisOf(mesh, name);
+  const std::vector<Parcel> parcels = parcelsFor(tensors, axis, dims, sizes, dtypes);
+  for (size_t k = 0; k < tensors.size(); ++k)
+    if (tensors[k].sizes() != at::IntArrayRef(parcels[k].sizesAt(axis.coordinate)))
+      refuse("all_gather_many got ", tensors[k].sizes(), ", which is not this rank's part. Correct sizes=.");
+  if (tensors[0].is_meta()) return tensors[0].new_empty({gatheredBytes(parcels, axis.size)}, at::kByte);
+  return gatherParcels(tensors, parcels, axis, tensors[0].device());
+}
+
+std::vector<Tensor> openGathered(const Tensor& message, at::TensorList tensors, Name mesh, Name name,
+                                 at::IntArrayRef dims, at::IntArrayRef sizes, at::IntArrayRef dtypes) {
+  const Axis& axis = axisOf(mesh, name);
+  const std::vector<Parcel> parcels = parcelsFor(tensors, axis, dims, sizes, dtypes);
+  if (!message.is_meta())
+    return openParcels(parcels.size() == 1 ? message.clone() : message, parcels, axis.size);
+  std::vector<Tensor> wholes;
+  wholes.reserve(parcels.size());
+  for (const Parcel& parcel : parcels) wholes.push_back(message.new_empty(parcel.sizes, parcel.dtype));
+  return wholes;
+}
+
+std::vector<Tensor> reduceScatterMany(at::TensorList tensors, Name mesh, Name name, at::IntArrayRef dims,
+                                      SumType sumType) {
+  const Axis& axis = axisOf(mesh, name);
+  Shape sizes;
+  for (size_t k = 0; k < std::min(tensors.size(), dims.size()); ++k)
+    sizes.push_back(tensors[k].size(dims[k]));
+  const std::vector<Parcel> parcels = parcelsFor(tensors, axis, dims, sizes, Shape(tensors.size()));
+  if (!tensors[0].is_meta()) return scatterParcels(tensors, parcels, axis, sumType);
+  std::vector<Tensor> parts;
+  parts.reserve(parcels.size());
+  for (const Parcel& parcel : parcels) parts.push_back(tensors[0].new_empty(parcel.sizesAt(axis.coordinate)));
+  return parts;
+}
+
+// For code that runs a graph by other means: collectives between begin() and end() only start.
+struct Flight : torch::CustomClassHolder {
+  Deferral::Steps steps;
+  std::optional<Deferral> open;
+};
 
 Tensor exchangeFlat(const Tensor& tensor, Name mesh, Name name, at::IntArrayRef send, at::IntArrayRef receive,
                     Name kind) {
@@ -167,7 +228,7 @@ Shape runsOf(const Split& parts, int ranks) {
 TORCH_LIBRARY_FRAGMENT(shardwright, m) {
   // TorchScript must neither drop nor reorder a collective.
   const auto collective = [&](const char* name, const char* rest, const char* result, auto kernel) {
-    const bool many = std::string_view(result).ends_with("[]");
+    const bool many = std::string_view(name).ends_with("_many");
     const std::string schema = text(name, many ? "(Tensor[] tensors" : "(Tensor tensor",
                                     ", str mesh, str axis", rest, ") -> ", result);
     m.def(torch::schema(schema.c_str(), c10::AliasAnalysisKind::CONSERVATIVE));
@@ -178,6 +239,12 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
   collective("reduce_scatter", ", int dim=0, int[] runs=[], ScalarType? sum_type=None", "Tensor",
              reduceScatter);
   collective("all_gather", ", int dim=0, int[] runs=[], int size=-1", "Tensor", allGather);
+  collective("all_gather_many", ", int[] dims, int[] sizes, int[] dtypes", "Tensor", allGatherMany);
+  m.def(
+      "open_gathered(Tensor message, Tensor[] tensors, str mesh, str axis, int[] dims, int[] sizes, int[] "
+      "dtypes) -> Tensor[]");
+  m.impl("open_gathered", c10::DispatchKey::CompositeExplicitAutograd, openGathered);
+  collective("reduce_scatter_many", ", int[] dims, ScalarType? sum_type=None", "Tensor[]", reduceScatterMany);
   collective("exchange", ", int[] send, int[] receive, str kind", "Tensor", exchangeFlat);
   m.impl("all_reduce", c10::DispatchKey::Autograd, trackedAllReduce);
   m.impl("reduce_scatter", c10::DispatchKey::Autograd, trackedReduceScatter);
@@ -187,7 +254,14 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
         sumGradient);
 
   // The executor does the waiting; outside it, collectives have finished when they return.
-  m.def("wait(Tensor[] tensors) -> ()", [](at::TensorList) {});
+  m.def("wait(Tensor[] tensors) -> ()");
+  m.impl("wait", c10::DispatchKey::CompositeExplicitAutograd, [](at::TensorList) {});
+  using Held = const c10::intrusive_ptr<Flight>&;
+  m.class_<Flight>("Flight")
+      .def(torch::init<>())
+      .def("begin", [](Held flight) { flight->open.emplace(flight->steps); })
+      .def("end", [](Held flight) { flight->open.reset(); })
+      .def("wait", [](Held flight) { Deferral::run(flight->steps); });
   m.def("restride(Tensor(a) tensor, int[] sizes, int[] strides, int shift) -> Tensor(a)", restride);
 }
 

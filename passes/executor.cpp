@@ -2,6 +2,8 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 
+#include "passes/collectives.h"
+#include "plugin/comm/collectives.h"
 #include "plugin/comm/observer.h"
 #include "plugin/comm/traffic.h"
 #include "plugin/layout/error.h"
@@ -11,6 +13,13 @@ namespace {
 
 void appendDefined(std::vector<int>& to, const std::vector<int>& values) {
   std::ranges::copy_if(values, std::back_inserter(to), [](int value) { return value != kNone; });
+}
+
+bool isTraced(const Tensor& tensor) { return tensor.key_set().has(c10::DispatchKey::Python); }
+
+bool isSpare(const Tensor& tensor) {
+  return tensor.use_count() == 1 && !tensor.is_meta() && !isTraced(tensor) &&
+         tensor.storage().use_count() == 1 && tensor.is_contiguous();
 }
 
 }  // namespace
@@ -43,6 +52,11 @@ Executor::Executor(Graph graph) : graph_(std::move(graph)), dying_(graph_.nodes.
   appendDefined(backward_.gives, graph_.gradients);
   findLastUses(forward_);
   findLastUses(backward_);
+  for (size_t n = 0; n < graph_.nodes.size(); ++n) {
+    const Node& node = graph_.nodes[n];
+    endsInSum_.push_back(node.is("shardwright::all_reduce") && node.result() != kNone &&
+                         std::ranges::count(dying_[n], node.operand(0)) > 0);
+  }
 }
 
 void Executor::findLastUses(const Part& part) {
@@ -74,13 +88,16 @@ Tensors Executor::run(const Part& part, Tensors inputs) const {
   Stack stack;
   for (size_t n = part.begin; n < part.end; ++n) {
     const Node& node = graph_.nodes[n];
-    if (waits_[n]) {
-      node.forEachUse([&](int value) { Deferral::run(started[value]); });
-    } else {
-      stack.clear();
+    stack.clear();
+    std::optional<Deferral> deferral;
+    if (node.starts) deferral.emplace(started[node.result()]);
+    if (waits_[n]) node.forEachUse([&](int value) { Deferral::run(started[value]); });
+    if (endsInSum_[n] && isSpare(values[node.operand(0)])) {
+      values[node.result()] = sumAcross(
+          values[node.operand(0)], axisOf(node.constant(1).toStringRef(), node.constant(2).toStringRef()),
+          node.constant(3).toOptional<at::ScalarType>(), Memory::Spare);
+    } else if (!waits_[n] || isTraced(values[node.args[0].values[0]])) {
       pushArguments(node, stack, [&](int value) -> const Tensor& { return values[value]; });
-      std::optional<Deferral> deferral;
-      if (node.starts) deferral.emplace(started[node.result()]);
       node.op.callBoxed(stack);
       size_t k = 0;
       for (const IValue& result : stack)

@@ -35,6 +35,8 @@ class Executor {
   /// Per node: the values to free after it.
   std::vector<std::vector<int>> dying_;
   std::vector<bool> waits_;
+  /// Per node: it is an all-reduce and the last use of its operand, in whose memory it may therefore sum.
+  std::vector<bool> endsInSum_;
 };
 
 /// The node's operator with the tensor `tensorOf(value)` for each value.

@@ -61,7 +61,8 @@ bool Node::isCast() const {
 bool Node::isCollective() const {
   return op.operator_name().name[0] == 's' &&
          isAnyOf(*this, {"shardwright::all_reduce", "shardwright::all_reduce_many", "shardwright::all_gather",
-                         "shardwright::reduce_scatter", "shardwright::exchange"});
+                         "shardwright::all_gather_many", "shardwright::reduce_scatter",
+                         "shardwright::reduce_scatter_many", "shardwright::exchange"});
 }
 
 bool Node::isRandom() const {

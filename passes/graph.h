@@ -21,6 +21,9 @@ struct Type {
   std::vector<std::string> varies;
   /// For an input that is no learned weight, such as a mask: no pass may round it.
   bool exact = false;
+  /// For an `F` parameter that is gathered with others: a number that they share, which is negative for those
+  /// around the blocks. Otherwise 0.
+  int bundle = 0;
 
   static Type of(const Tensor& tensor);
   static Type dense(at::ScalarType dtype, Shape sizes);

@@ -9,6 +9,7 @@ void promoteLinear(Graph& graph);
 void simplify(Graph& graph);
 void dropRepeats(Graph& graph);
 void scatterSums(Graph& graph);
+void bundleStored(Graph& graph);
 void mergeProducts(Graph& graph);
 void fuseEpilogues(Graph& graph);
 void mergeSums(Graph& graph);

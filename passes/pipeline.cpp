@@ -17,6 +17,7 @@ constexpr std::array kPasses{
     Pass{"simplify", simplify, false},
     Pass{"drop_repeats", dropRepeats, true},
     Pass{"scatter_sums", scatterSums, true},
+    Pass{"bundle_parameters", bundleStored, true},
     Pass{"merge_products", mergeProducts, false},
     Pass{"fuse_epilogue", fuseEpilogues, false},
     Pass{"merge_sums", mergeSums, true},

@@ -52,6 +52,15 @@ bool picksByMask(const IValue& indices) {
   return mask;
 }
 
+// Whether the numbers among the operator's results depend on its operands' shapes alone.
+bool returnsFactsOfShapes(const Node& node) {
+  constexpr std::array kNames{"aten::is_same_size", "aten::_has_same_storage_numel",
+                              "aten::_fused_sdp_choice", "aten::_use_cudnn_ctc_loss"};
+  // The fused attention kernels return the lengths of their sequences.
+  return node.op.operator_name().name.find("::_scaled_dot_product_") != std::string::npos ||
+         std::ranges::any_of(kNames, [&](const char* name) { return node.is(name); });
+}
+
 void recordCall(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kRecordKey);
   auto* recorder = static_cast<Recorder*>(Observer::active());
@@ -217,10 +226,7 @@ void Recorder::check(const Node& node, const Stack& arguments, const IValue* res
   }
   if (!varies) return;
   for (size_t k = 0; k < node.op.schema().returns().size(); ++k)
-    refuseIf(results[k].isScalar() && !node.is("aten::is_same_size") &&
-                 !node.is("aten::_has_same_storage_numel") && !node.is("aten::_fused_sdp_choice") &&
-                 !node.is("aten::_use_cudnn_ctc_loss"),
-             "it reads a tensor's value on the host");
+    refuseIf(results[k].isScalar() && !returnsFactsOfShapes(node), "it reads a tensor's value on the host");
   if (!node.op.hasTag(at::Tag::dynamic_output_shape)) return;
   const std::optional<int> told = node.op.schema().argumentIndexWithName("output_size");
   refuseIf(node.is("aten::index.Tensor") ? picksByMask(arguments[1]) : !told || arguments[*told].isNone(),

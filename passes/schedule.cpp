@@ -16,27 +16,6 @@ int firstUse(const Rewrite& graph, int n, int value) {
   return value == kNone || graph.users(value).empty() ? end : std::min(end, graph.users(value).front());
 }
 
-// Views read no data, so those of a collective's result can wait until they are used.
-void sinkViews(Graph& whole) {
-  Rewrite graph(whole);
-  std::vector<int> places(graph.size(), kNone);
-  for (int n = graph.size() - 1; n >= 0; --n) {
-    const Node& node = graph[n];
-    if (!node.isView() || node.results.size() != 1 || node.result() == kNone ||
-        graph.isOutside(node.result()) || !graph[graph.producer(graph.storage(node.result()))].isCollective())
-      continue;
-    places[n] = graph.end(node.backward);
-    for (const int user : graph.users(node.result()))
-      places[n] = std::min(places[n], places[user] == kNone ? user : places[user]);
-  }
-  for (int n = 0; n < graph.size(); ++n) {
-    if (places[n] == kNone) continue;
-    graph.insert(places[n], graph[n]);
-    graph.erase(n);
-  }
-  graph.commit();
-}
-
 // The first position at which the operands of collective `n` have their final values.
 int readyAt(const Rewrite& graph, int n) {
   int ready = graph.begin(graph[n].backward);
@@ -73,6 +52,26 @@ void mergeBucket(Rewrite& graph, const Bucket& bucket) {
 
 }  // namespace
 
+void sinkViews(Graph& whole) {
+  Rewrite graph(whole);
+  std::vector<int> places(graph.size(), kNone);
+  for (int n = graph.size() - 1; n >= 0; --n) {
+    const Node& node = graph[n];
+    if (!node.isView() || node.results.size() != 1 || node.result() == kNone ||
+        graph.isOutside(node.result()) || !graph[graph.producer(graph.storage(node.result()))].isCollective())
+      continue;
+    places[n] = graph.end(node.backward);
+    for (const int user : graph.users(node.result()))
+      places[n] = std::min(places[n], places[user] == kNone ? user : places[user]);
+  }
+  for (int n = 0; n < graph.size(); ++n) {
+    if (places[n] == kNone) continue;
+    graph.insert(places[n], graph[n]);
+    graph.erase(n);
+  }
+  graph.commit();
+}
+
 void mergeSums(Graph& whole) {
   sinkViews(whole);
   Rewrite graph(whole);
@@ -106,7 +105,11 @@ void overlap(Graph& whole) {
   Rewrite graph(whole);
   std::vector<int> workBefore{0}, nextOpaque(graph.size() + 1, graph.size());
   for (const Node& node : whole.nodes) workBefore.push_back(workBefore.back() + (node.isView() ? 0 : 1));
-  for (int n = graph.size() - 1; n >= 0; --n) nextOpaque[n] = graph[n].isOpaque() ? n : nextOpaque[n + 1];
+  std::vector<int> nextScatter = nextOpaque;
+  for (int n = graph.size() - 1; n >= 0; --n) {
+    nextOpaque[n] = graph[n].isOpaque() ? n : nextOpaque[n + 1];
+    nextScatter[n] = graph[n].is("shardwright::reduce_scatter_many") ? readyAt(graph, n) : nextScatter[n + 1];
+  }
 
   // A collective starts no earlier than the place that the one before it had. That keeps their order the same
   // on all ranks, and the memory that early gathers hold small.
@@ -114,9 +117,14 @@ void overlap(Graph& whole) {
   for (int n = 0; n < graph.size(); ++n) {
     Node node = graph[n];
     if (!node.isCollective() && !node.isOpaque()) continue;
-    const int start = std::max(readyAt(graph, n), std::exchange(earliest, n + 1));
+    // A bundle's gather has been put a block ahead already.
+    const int ready = node.is("shardwright::all_gather_many") ? n : readyAt(graph, n);
+    const int start = std::max(ready, std::exchange(earliest, n + 1));
     if (node.isOpaque() || node.starts || start > n || node.result() == kNone) continue;
     int wait = nextOpaque[n];
+    // Until it is waited for, a scatter holds all that it sums.
+    if (node.is("shardwright::reduce_scatter_many"))
+      wait = std::min(wait, std::max(nextScatter[n + 1], n + 1));
     for (const int value : node.results) wait = std::min(wait, firstUse(graph, n, value));
     if (workBefore[wait] - workBefore[start] <= 1) continue;
     Node waiting = makeNode("shardwright::wait", {{Argument::Kind::List, {}, node.results}}, {});

@@ -70,6 +70,8 @@ class Step final : public torch::CustomClassHolder {
     SumType sumType;
     /// For an output that is one of the inputs.
     int input = kNone;
+    /// For an input: see Type::bundle.
+    int bundle = 0;
   };
 
   void giveOwnMemory(Graph& graph, std::string& refusal) const;

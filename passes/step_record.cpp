@@ -12,6 +12,7 @@
 #include "plugin/layout/error.h"
 #include "plugin/layout/notation.h"
 #include "plugin/tensor/api.h"
+#include "plugin/tensor/bundle.h"
 #include "plugin/tensor/gradient.h"
 #include "plugin/tensor/shared_random.h"
 
@@ -38,6 +39,7 @@ std::unordered_map<const void*, int> countByMemory(const Tensors& tensors) {
 
 Step::Step(const Tensors& inputs) : mesh_(&soloMesh()) {
   auto sharing = countByMemory(inputs);
+  std::unordered_map<const Bundle*, int> bundles;
   for (const Tensor& input : inputs) {
     Form& form = inputs_.emplace_back();
     if (input.layout() != at::kStrided || input.is_nested() || input.is_quantized() || input.is_meta() ||
@@ -50,6 +52,11 @@ Step::Step(const Tensors& inputs) : mesh_(&soloMesh()) {
         input.requires_grad() || (isSharded(input) && valueOf(input).record().weight == Weight::Parameter);
     if (!isSharded(input)) continue;
     form.layout = valueOf(input).layout();
+    if (const auto& state = valueOf(input).record().parameter;
+        state && state->bundle && state->bundle->size() > 1) {
+      const int number = bundles.try_emplace(state->bundle.get(), bundles.size() + 1).first->second;
+      form.bundle = state->bundle->role() == Bundle::Role::Outer ? -number : number;
+    }
     form.sharesMemory |=
         !valueOf(input).isRoot() || form.layout->hasPending() || !input.is_non_overlapping_and_dense();
     if (mesh_ != &soloMesh() && mesh_ != &form.layout->mesh()) cause_ = "its inputs are on different meshes";
@@ -261,6 +268,7 @@ void Step::describeInputs(Graph& graph) const {
   const bool byHand = collectiveMesh_ != mesh_;
   for (size_t k = 0; k < inputs_.size(); ++k) {
     Type& type = graph.types[graph.inputs[k]];
+    type.bundle = inputs_[k].bundle;
     type.exact = !inputs_[k].learned && type.dims() == 1 && at::isFloatingType(type.dtype);
     for (int a = 0; a < collectiveMesh_->rank(); ++a)
       if (byHand || (inputs_[k].layout && !(*inputs_[k].layout)[a].isWhole()))

@@ -2,13 +2,16 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/library.h>
 
+#include "plugin/comm/agree.h"
 #include "plugin/comm/check.h"
 #include "plugin/comm/crowding.h"
+#include "plugin/comm/group.h"
 #include "plugin/comm/members.h"
 #include "plugin/comm/traffic.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/notation.h"
 #include "plugin/tensor/local_map.h"
+#include "plugin/tensor/parameter.h"
 #include "plugin/tensor/pieces.h"
 #include "plugin/tensor/shared_random.h"
 #include "plugin/tensor/stored.h"
@@ -26,8 +29,8 @@ std::string defineMesh(const Strings& names, const Shape& sizes, const Shape& co
   std::vector<Axis> axes;
   axes.reserve(names.size());
   for (size_t a = 0; a < names.size(); ++a)
-    axes.push_back(
-        {names[a], static_cast<int>(sizes[a]), static_cast<int>(coordinates[a]), groups[a], device});
+    axes.push_back({names[a], static_cast<int>(sizes[a]), static_cast<int>(coordinates[a]), groups[a], device,
+                    Group::backendOf(groups[a], device)});
   check::readEnvironment();
   const Mesh& mesh = Mesh::define(std::move(axes), ranks);
   rememberMembers(mesh, ranks);
@@ -66,6 +69,22 @@ Tensor fromLocalOn(const Tensor& piece, const std::string& meshName, const std::
   if (shape) return fromLocal(piece, parseLayout(placements, mesh, *shape));
   const Piece joined = join(piece, mesh, placements, {name, pad});
   return fromLocal(joined.data, joined.layout);
+}
+
+Tensor onDeviceOf(const Tensor& tensor, const Mesh& mesh) {
+  const at::Device device(mesh.axes[0].device);
+  if (device.is_cpu() || isSharded(tensor) || tensor.is_meta()) return tensor;
+  const at::Device own = streams::current(device)->device();
+  return tensor.device() == own ? tensor : streams::upload(tensor, own);
+}
+
+// Replicas are compared before they leave the host, where that costs no wait.
+Tensor joinInput(const Tensor& piece, const std::string& meshName, const std::string& placements,
+                 const std::optional<at::Scalar>& pad, const std::string& name, bool first) {
+  const traffic::Cause cause("shardwright::from_local");
+  const Mesh& mesh = Mesh::named(meshName);
+  const Piece joined = join(piece, mesh, placements, {.name = name, .pad = pad, .first = first});
+  return fromLocal(onDeviceOf(joined.data, mesh), joined.layout);
 }
 
 // Per dim, the begin and end of each range in turn.
@@ -148,6 +167,12 @@ TORCH_LIBRARY(shardwright, m) {
   m.def(schema("from_local(Tensor piece, str mesh, str placements, int[]? shape=None, Scalar? pad=None, str "
                "name='the tensor') -> Tensor"),
         fromLocalOn);
+  m.def(
+      schema(
+          "join_input(Tensor piece, str mesh, str placements, Scalar? pad, str name, bool first) -> Tensor"),
+      joinInput);
+  m.def(schema("move_input(Tensor tensor, str mesh) -> Tensor"),
+        [](const Tensor& tensor, const std::string& mesh) { return onDeviceOf(tensor, Mesh::named(mesh)); });
   m.def(schema("local(Tensor tensor) -> Tensor"), [](const Tensor& tensor) { return local(tensor); });
   m.def(schema("full(Tensor tensor) -> Tensor"), [](const Tensor& tensor) {
     const traffic::Cause cause("shardwright::full");
@@ -189,6 +214,16 @@ TORCH_LIBRARY(shardwright, m) {
                "ScalarType? gather_dtype=None) -> Tensor"),
         makeParameter);
   m.def(schema("keep_gathered(Tensor parameter, bool keep=True) -> ()"), keepGathered);
+  m.def(schema("bundle_parameters(Tensor[] parameters, int[] blocks) -> ()"), bundleParameters);
+  m.def(schema("equalize_gradients(Tensor[] parameters, bool on) -> ()"),
+        [](at::TensorList parameters, bool on) {
+          for (const Tensor& parameter : parameters)
+            if (isSharded(parameter)) stateOf(valueOf(parameter)).equalizes = on;
+        });
+  m.def(schema("numbers_along(int[] numbers, str mesh, int axis) -> int[][]"),
+        [](const Shape& numbers, const std::string& mesh, int64_t axis) {
+          return fromAllRanks(numbers, Mesh{"", {Mesh::named(mesh).axes.at(axis)}});
+        });
   m.def(schema("fingerprint(Tensor tensor) -> str"),
         [](const Tensor& tensor) { return fingerprint(tensor); });
   m.def(schema("first_difference(str[] texts, str mesh) -> int"),

@@ -1,9 +1,7 @@
 // The engine for CUDA: cuBLASLt, with one set of descriptors and one algorithm kept for each shape.
-#include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAStream.h>
 #include <cublasLt.h>
 
-#include <chrono>
 #include <map>
 
 #include "ops/fused_linear.h"
@@ -12,7 +10,6 @@ namespace shardwright::fused {
 namespace {
 
 constexpr size_t kWorkspaceBytes = size_t{32} << 20, kMaxPrepared = 1024;
-constexpr int kTimedRuns = 8;
 
 void checkLt(cublasStatus_t status) {
   TORCH_CHECK(status == CUBLAS_STATUS_SUCCESS,
@@ -81,6 +78,14 @@ class Prepared {
     wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignmentOf(gemm.b));
     wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignmentOf(gemm.d));
     wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignmentOf(gemm.d));
+    // Unless told otherwise, it may keep partial sums in the output's dtype.
+    using Reduction = at::CuBLASReductionOption;
+    if (const Reduction allowed = reductionFor(gemm.d.scalar_type());
+        allowed != Reduction::AllowReducedPrecisionWithSplitK)
+      wish(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+           uint32_t{allowed == Reduction::DisallowReducedPrecisionAllowSplitK
+                        ? CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE
+                        : CUBLASLT_REDUCTION_SCHEME_NONE});
     int count = 0;
     const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
         handle, operation_.get(), a_.get(), b_.get(), d_.get(), d_.get(), wishes.get(), 1, &choice_, &count);
@@ -132,18 +137,6 @@ class LtEngine final : public Engine {
     if (handle == nullptr) checkLt(cublasLtCreate(&handle));
     if (prepared.size() >= kMaxPrepared) prepared.clear();
     return prepared.try_emplace(gemm.key(), handle, gemm).first->second.run(handle, gemm);
-  }
-
-  std::optional<double> seconds(const std::function<void()>& work) override {
-    if (c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None)
-      return std::nullopt;
-    const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
-    work();
-    stream.synchronize();
-    const auto start = std::chrono::steady_clock::now();
-    for (int k = 0; k < kTimedRuns; ++k) work();
-    stream.synchronize();
-    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / kTimedRuns;
   }
 };
 

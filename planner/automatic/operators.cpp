@@ -157,7 +157,9 @@ class Foresight {
       outcome_.price += byHeads ? machine_.collective(planner::Collective::kAllToAll, axis, bytes)
                                 : machine_.collective(planner::Collective::kAllGather, axis, bytes * ranks);
     };
-    std::ranges::for_each(outcome_.operands, send);
+    // Backward finds all but the incoming gradient saved by heads.
+    const bool saved = byHeads && signature_.backward;
+    std::for_each_n(outcome_.operands.begin(), saved ? 1 : outcome_.operands.size(), send);
     std::ranges::for_each(outcome_.results, send);
   }
 
@@ -176,7 +178,7 @@ class Foresight {
 
   // What the hook of a rule does when the axis splits a window, or a dim that statistics span.
   void exchange(int axis, bool loose) {
-    if (isAttention(signature_)) return exchangeForAttention(axis);
+    if (isAttention(signature_)) return loose ? exchangeForAttention(axis) : void();
     if (signature_.name == "cat") return concatenate(axis);
     const auto largest = static_cast<size_t>(
         std::ranges::max_element(facts_, {}, [](const auto& f) { return f.layout->numel(); }) -
@@ -222,6 +224,7 @@ class Foresight {
     for (k = 0; k < facts_.size(); ++k) {
       facts_[k].written = traits_.written[rule->operands()[k].arg] && !rule->operands()[k].untouched;
       facts_[k].movable &= facts_[k].written;
+      facts_[k].inBackward = signature_.backward;
     }
     const Choice choice = choose(*rule, facts_);
     outcome_.operands = choice.operands;
@@ -241,6 +244,13 @@ class Foresight {
       }
       return placements;
     });
+    for (int a = 0; a < std::ssize(choice.scatters); ++a) {
+      if (!choice.scatters[a].isSplit() || !(*outcome_.results[0])[a].isPending()) continue;
+      const LayoutPtr pending =
+          std::exchange(outcome_.results[0], outcome_.results[0]->with(a, choice.scatters[a]));
+      outcome_.price += machine_.transfer(*pending, *outcome_.results[0],
+                                          static_cast<double>(signature_.results[0]->elementBytes()));
+    }
     for (int a = 0; a < mesh_.rank(); ++a) {
       const Placement& option = choice.factors[a];
       if (!option.isSplit()) continue;

@@ -26,6 +26,7 @@ struct Machine {
   /// Per mesh axis.
   std::vector<planner::Group> groups;
 
+  Backend backend() const { return Backend::named(isHost ? "gloo" : "nccl", isHost); }
   /// `bytes` are those of the rank's whole buffer.
   Price collective(planner::Collective kind, int axis, double bytes) const;
   Price transfer(const Layout& from, const Layout& to, double elementBytes) const;

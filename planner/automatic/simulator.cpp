@@ -3,7 +3,6 @@
 #include <bit>
 
 #include "plugin/layout/notation.h"
-#include "plugin/tensor/bucket_sizes.h"
 
 namespace shardwright::automatic {
 namespace {
@@ -276,11 +275,11 @@ void Simulator::conform(const Event& event) {
   // From here on the gradient belongs to the parameter, whether autograd copies it or takes it over.
   grow(segment.backward, bytes - std::exchange(states_[facts.root].bytes, 0));
   segment.gradientGrowth += bytes;
-  const bool alone = travelsAlone(bytes, machine_.isHost);
+  const bool alone = bytes >= static_cast<double>(machine_.backend().aloneBytes);
   if (wanted->hasPending() && !alone) segment.pendingGradients += bytes;
   for (int a = 0; a < mesh_.rank(); ++a) {
     if (!(*wanted)[a].isPending()) continue;
-    const double bucket = alone ? bytes : kBucketBytes;
+    const double bucket = alone ? bytes : static_cast<double>(kBucketBytes);
     const Price price = machine_.collective(planner::Collective::kAllReduce, a, bucket);
     segment.once.background += price.seconds * bytes / bucket;
     segment.once.traffic += price.traffic * bytes / bucket;
@@ -298,11 +297,13 @@ void Simulator::countParameters() {
     const Layout& layout = *familyLayouts_[family];
     const double bytes = bytesOf(&layout, step_.parameters[p].tensor);
     home.parameters += bytes;
-    if (candidate_->families[family].keepGathered &&
-        std::ranges::any_of(layout.placements(), &Placement::stored)) {
+    if (std::ranges::any_of(layout.placements(), &Placement::stored)) {
       const Layout*& gathered = settled_[(Digest() << &layout).value];
       if (gathered == nullptr) gathered = keep(withoutStored(layout));
-      home.parameters += bytesOf(gathered, step_.parameters[p].tensor);
+      const double whole = bytesOf(gathered, step_.parameters[p].tensor);
+      const bool kept = candidate_->families[family].keepGathered;
+      if (kept) home.parameters += whole;
+      if (machine_.backend().bundles) home.bundled += kept ? whole / 2 : whole;
     }
     if (!structure_.trained[p]) continue;
     home.gradients += bytes;

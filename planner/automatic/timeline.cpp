@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <span>
 
-#include "plugin/tensor/bucket_sizes.h"
+#include "plugin/layout/backend.h"
 
 namespace shardwright::automatic {
 namespace {
@@ -89,13 +89,19 @@ class StagePricer {
       // A bucket's buffer is made while its members still have their own.
       bucket += own.pendingGradients;
       if (bucket < kBucketBytes && s > begin) continue;
-      peak = std::max(peak, level + std::min(bucket, kBucketBytes + largest));
+      peak = std::max(peak, level + std::min(bucket, static_cast<double>(kBucketBytes) + largest));
       bucket = std::fmod(bucket, kBucketBytes);
     }
 
     const bool allAtOnce = setting_.stages > 1 && setting_.schedule == planner::Schedule::kGPipe;
     const int held =
         allAtOnce ? setting_.microBatches : std::min(setting_.microBatches, setting_.stages - stage);
+    // In backward: a block's copies and the next one's, and its whole gradients and the last one's. What lies
+    // around the blocks keeps its copies and gradients throughout.
+    double block = 0, around = cost_.shared.bundled;
+    for (const SegmentCost& segment : std::span(cost_.segments).subspan(begin, end - begin))
+      segment.isBlock ? block = std::max(block, segment.bundled) : around += segment.bundled;
+    peak += 4 * block + 2 * around;
     peak += (held - 1) * saved + (accumulates ? memory.gradients : 0);
     for (const int edge : {stage > 0 ? begin : 0, stage + 1 < setting_.stages ? end : 0}) {
       if (edge == 0) continue;

@@ -27,6 +27,8 @@ struct SegmentCost {
   double gradientGrowth = 0, pendingGradients = 0;
   /// Of the parameters that it keeps. `largest` is one piece, which sizes the optimizer's temporaries.
   double parameters = 0, gradients = 0, largest = 0;
+  /// Its `F` parameters when gathered, where a backend gathers them together.
+  double bundled = 0;
   bool isBlock = false, canCut = false;
 };
 

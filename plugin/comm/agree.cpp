@@ -4,21 +4,68 @@
 #include <string_view>
 
 #include "plugin/comm/collectives.h"
+#include "plugin/comm/group.h"
+#include "plugin/comm/notes.h"
 #include "plugin/comm/observer.h"
+#include "plugin/comm/traffic.h"
 
 namespace shardwright {
+namespace {
+
+Axis betweenHosts(Axis axis) {
+  if (axis.device == "cpu") return axis;
+  axis.device = "cpu";
+  axis.backend = Group::backendOf(axis.group, axis.device);
+  return axis;
+}
+
+// For a group that carries no host tensors: the tensors of its first `senders` ranks, one after another.
+Tensor throughStore(const Tensor& tensor, const Axis& axis, int senders, std::string_view kind) {
+  const Unrecorded onHosts;
+  const Tensor mine = flat(tensor), all = mine.new_empty({senders * mine.numel()});
+  const bool sends = axis.coordinate < senders;
+  traffic::record(kind, axis.name, static_cast<int64_t>((senders - sends) * mine.nbytes()));
+  Notes notes;
+  namingFailure(kind, axis, traffic::currentCause(), [&] {
+    notes =
+        swapNotes(axis, "numbers",
+                  std::string(static_cast<const char*>(mine.const_data_ptr()), sends ? mine.nbytes() : 0));
+    for (int q = 0; q < senders; ++q)
+      TORCH_CHECK(notes[q].size() == mine.nbytes(), "the ranks' messages differ in length");
+  });
+  auto* next = static_cast<char*>(all.mutable_data_ptr());
+  for (int q = 0; q < senders; ++q) next = std::ranges::copy(notes[q], next).out;
+  return all;
+}
+
+}  // namespace
 
 std::vector<Shape> fromAllRanks(const Shape& numbers, const Mesh& mesh) {
   if (Observer* observer = Observer::active()) observer->cannotRecord("its ranks exchange shapes or counts");
   Tensor all = at::empty({std::ssize(numbers)}, at::kLong);
   std::ranges::copy(numbers, all.mutable_data_ptr<int64_t>());
-  for (int a = mesh.rank() - 1; a >= 0; --a) all = stackAcross(all, mesh.axes[a]);
+  for (int a = mesh.rank() - 1; a >= 0; --a) {
+    const Axis& axis = mesh.axes[a];
+    if (axis.size == 1) continue;
+    all = axis.backend.reachesHosts ? stackAcross(all, betweenHosts(axis))
+                                    : throughStore(all, axis, axis.size, "all_gather");
+  }
   all = all.contiguous();
   const auto* begin = all.const_data_ptr<int64_t>();
   std::vector<Shape> rows;
   for (const auto* row = begin; row != begin + all.numel(); row += numbers.size())
     rows.emplace_back(row, row + numbers.size());
   return rows;
+}
+
+Tensor fromFirstHost(const Tensor& tensor, const Mesh& mesh) {
+  Tensor values = flat(tensor).clone();
+  for (const Axis& axis : mesh.axes) {
+    if (axis.size == 1) continue;
+    values = axis.backend.reachesHosts ? Group(betweenHosts(axis)).broadcast(values)
+                                       : throughStore(values, axis, 1, "broadcast");
+  }
+  return values.view(tensor.sizes());
 }
 
 int64_t checksum(const Tensor& tensor) {

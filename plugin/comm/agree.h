@@ -1,4 +1,4 @@
-// Comparing a few numbers across the ranks of a mesh.
+// Sharing a few numbers among the hosts of a mesh. No accelerator takes part, so none is waited for.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -9,8 +9,10 @@ namespace shardwright {
 
 /// Every rank's numbers, in the mesh's row-major order. All ranks pass equally many.
 std::vector<Shape> fromAllRanks(const Shape& numbers, const Mesh& mesh);
+/// The values that the mesh's first rank has in a small host tensor.
+at::Tensor fromFirstHost(const at::Tensor& tensor, const Mesh& mesh);
 
-/// A hash of a plain tensor's elements, in row-major order.
+/// A hash of a plain tensor's elements, in row-major order. It waits for the tensor's device.
 int64_t checksum(const at::Tensor& tensor);
 
 }  // namespace shardwright

@@ -4,12 +4,10 @@
 #include <torch/csrc/jit/frontend/tracer.h>
 
 #include <cmath>
-#include <map>
-#include <mutex>
-#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
 #include "plugin/comm/environment.h"
 #include "plugin/comm/members.h"
+#include "plugin/comm/notes.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/picture.h"
 
@@ -18,8 +16,6 @@ namespace shardwright::check {
 std::atomic<int> detail::reasons{0};
 
 namespace {
-
-using Notes = std::vector<std::string>;
 
 constexpr double kDefaultTimeout = 60, kMaxTimeout = 1e7;
 constexpr char kFieldEnd = '\x1f';
@@ -51,49 +47,19 @@ std::string sourceLine() {
   return result;
 }
 
-int64_t nextMeeting(const std::string& group) {
-  static std::mutex mutex;
-  static std::map<std::string, int64_t> meetings;
-  const std::lock_guard lock(mutex);
-  return meetings[group]++;
-}
-
 std::string named(Shape ranks) {
   std::ranges::sort(ranks);
   return (ranks.size() == 1 ? "rank " : "ranks ") + ranksText(ranks);
 }
 
-Notes swapNotes(const Axis& axis, const std::string& note, const std::string& step) {
-  const auto group = c10d::resolve_process_group(axis.group);
-  const auto store = group->getStore();
-  const int64_t meeting = nextMeeting(axis.group);
-  const auto key = [](int64_t number, int coordinate) {
-    return text("shardwright/", number, "/", coordinate);
-  };
-  Notes keys, notes;
-  for (int q = 0; q < axis.size; ++q) keys.push_back(key(meeting, q));
-  const auto timeout = std::min(std::chrono::milliseconds(static_cast<int64_t>(timeoutInForce * 1000) + 1),
-                                group->getDefaultBackend()->getBackendOptions()->timeout);
+Notes meet(const Axis& axis, const std::string& note, const std::string& step) {
   try {
-    store->set(keys[axis.coordinate], note);
-    store->wait(keys, timeout);
-    for (const auto& bytes : store->multiGet(keys)) notes.emplace_back(bytes.begin(), bytes.end());
-    // Every rank has come to this meeting, so none still reads the last one's notes.
-    if (meeting > 0) store->deleteKey(key(meeting - 1, axis.coordinate));
-    return notes;
-  } catch (const std::exception&) {
-    const Shape members = membersOf(axis);
-    Shape absent;
-    try {
-      for (int q = 0; q < axis.size; ++q)
-        if (!store->check({keys[q]})) absent.push_back(members[q]);
-    } catch (const std::exception&) {
-      absent.clear();  // The store went with the rank that served it.
-    }
-    C10_THROW_ERROR(Error, text("[shardwright] rank ", members[axis.coordinate], " came to ", step,
-                                sourceLine(), ", but ", absent.empty() ? "another rank" : named(absent),
-                                " did not within ", static_cast<double>(timeout.count()) / 1000,
-                                " s: it took another path, or died. Run this on every rank, or raise "
+    return swapNotes(axis, "check", note,
+                     std::chrono::milliseconds(static_cast<int64_t>(timeoutInForce * 1000) + 1));
+  } catch (const Absence& absence) {
+    C10_THROW_ERROR(Error, text("[shardwright] rank ", membersOf(axis)[axis.coordinate], " came to ", step,
+                                sourceLine(), ", but ", absence.what(),
+                                ": it took another path, or died. Run this on every rank, or raise "
                                 "SHARDWRIGHT_CHECK_TIMEOUT if it is only slow."));
   }
 }
@@ -148,7 +114,7 @@ std::string compare(const Axis& axis, const std::string& step, const std::vector
   if (axis.size == 1 || isVirtual(axis)) return known;
   std::string note = text(known, kFieldEnd, step, kFieldEnd);
   for (const Replica& replica : replicas) note += text(std::hex, replica.checksum, kFieldEnd);
-  const Notes notes = swapNotes(axis, note, step);
+  const Notes notes = meet(axis, note, step);
   for (const std::string& other : notes)
     if (!field(other, 0).empty()) return std::string(field(other, 0));
   if (std::ranges::count(notes, note) == axis.size) return "";
@@ -159,7 +125,7 @@ std::string compare(const Axis& axis, const std::string& step, const std::vector
   };
   while (differing <= replicas.size() && std::ranges::all_of(notes, agrees)) ++differing;
   const std::string own = differing == 1 ? step : text("values with the hash ", field(note, differing));
-  const std::string lines = byRanks(axis, swapNotes(axis, own + sourceLine(), step));
+  const std::string lines = byRanks(axis, meet(axis, own + sourceLine(), step));
   if (differing == 1)
     return text(
         "[shardwright] the ranks along axis '", axis.name, "' took different paths:", lines,

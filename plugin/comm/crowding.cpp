@@ -26,7 +26,7 @@ int64_t hostDigest() {
 
 void surveyHosts(const Mesh& mesh) {
   const std::lock_guard lock(surveyMutex);
-  if (mesh.axes[0].device != "cpu" || isVirtual(mesh) || surveyed.contains(&mesh)) return;
+  if (!mesh.axes[0].backend.sharesCores || isVirtual(mesh) || surveyed.contains(&mesh)) return;
   const std::vector<Shape> ranks =
       fromAllRanks({hostDigest(), at::get_num_threads(), std::thread::hardware_concurrency()}, mesh);
   int64_t threads = 0;

@@ -1,6 +1,7 @@
 #include "plugin/comm/group.h"
 
 #include <ATen/record_function.h>
+#include <c10/core/StreamGuard.h>
 
 #include <numeric>
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
@@ -9,6 +10,7 @@
 #include "plugin/comm/members.h"
 #include "plugin/comm/messages.h"
 #include "plugin/comm/observer.h"
+#include "plugin/comm/streams.h"
 #include "plugin/comm/traffic.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/picture.h"
@@ -18,6 +20,9 @@
 
 namespace shardwright {
 namespace {
+
+// Bytes from each rank. A larger gather may run beside computation, and is better left to the worker.
+constexpr int64_t kSmallGather = 4096;
 
 // A piece that was moved off the mesh's device, by .cpu() say, still has to travel on it.
 at::Tensor onWire(const at::Tensor& tensor, const Axis& axis) {
@@ -35,23 +40,41 @@ std::string collectiveText(std::string_view kind, const Axis& axis,
   return text(kind, " over ", axis.name, cause.empty() ? "" : " for ", cause);
 }
 
-void namingFailure(std::string_view kind, const Axis& axis, std::string_view cause,
-                   c10::function_ref<void()> step) {
-  try {
-    step();
-  } catch (const c10::OutOfMemoryError&) {
-    throw;
-  } catch (const std::exception& error) {
-    const auto* ours = dynamic_cast<const c10::Error*>(&error);
-    const Shape members = membersOf(axis);
-    C10_THROW_ERROR(
-        DistBackendError,
-        text("[shardwright] ", collectiveText(kind, axis, cause), " failed on rank ",
-             members[axis.coordinate], ". One of ranks ", ranksText(members),
-             " has probably died or taken another path: look at the first error in their logs, or run "
-             "with SHARDWRIGHT_CHECK=1. The backend says: ",
-             ours != nullptr ? ours->what_without_backtrace() : error.what()));
+// A collective that has started. NCCL's backend keeps the output alive only as long as its Work.
+class Started {
+ public:
+  Started(c10::intrusive_ptr<c10d::Work> work, const c10::intrusive_ptr<c10d::ProcessGroup>& group,
+          const Axis& axis)
+      : work_(std::move(work)),
+        group_(group),
+        stream_(axis.backend.onStreams ? streams::current(at::Device(axis.device)) : std::nullopt) {}
+  Started(const Started&) = delete;
+  Started& operator=(const Started&) = delete;
+
+  // After an error the other ranks may never start this one, and a wait on the host would hide the error.
+  ~Started() {
+    if (!work_ || group_.expired() || (!stream_ && std::uncaught_exceptions() > 0)) return;
+    try {
+      const c10::OptionalStreamGuard ownerOfBuffers(stream_);
+      wait();
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the group's next call raises it
+    }
   }
+
+  void wait() { std::exchange(work_, {})->wait(); }
+
+ private:
+  c10::intrusive_ptr<c10d::Work> work_;
+  c10::weak_intrusive_ptr<c10d::ProcessGroup> group_;
+  streams::MaybeStream stream_;
+};
+
+// A call that is waited for at once stays on the caller's stream, which spares two events between streams.
+template <class Options>
+Options optionsFor(const Axis& axis) {
+  Options options;
+  options.asyncOp = !axis.backend.onStreams || Deferral::isOpen();
+  return options;
 }
 
 // Logs a collective in which this rank receives `bytes`, and runs it. Returns false on a virtual mesh, where
@@ -77,10 +100,9 @@ bool communicate(const Axis& axis, std::string_view kind, int64_t bytes,
   const char* cause = traffic::currentCause();
   namingFailure(kind, axis, cause, [&] { work = start(*group); });
   if (!work) return true;
-  // c10d keeps the buffers alive until the wait, and the wait orders the current stream after NCCL's.
-  Deferral::then([work, axis, kind = std::string(kind), cause = std::string(cause)] {
-    namingFailure(kind, axis, cause, [&] { work->wait(); });
-  });
+  Deferral::then(
+      [started = std::make_shared<Started>(std::move(work), group, axis), axis, kind = std::string(kind),
+       cause = std::string(cause)] { namingFailure(kind, axis, cause, [&] { started->wait(); }); });
   return true;
 }
 
@@ -90,6 +112,38 @@ at::Tensor offWire(const at::Tensor& output, const at::Tensor& input) {
 }
 
 }  // namespace
+
+void namingFailure(std::string_view kind, const Axis& axis, std::string_view cause,
+                   c10::function_ref<void()> step) {
+  try {
+    step();
+  } catch (const c10::OutOfMemoryError&) {
+    throw;
+  } catch (const std::exception& error) {
+    const auto* ours = dynamic_cast<const c10::Error*>(&error);
+    const Shape members = membersOf(axis);
+    C10_THROW_ERROR(
+        DistBackendError,
+        text("[shardwright] ", collectiveText(kind, axis, cause), " failed on rank ",
+             members[axis.coordinate], ". One of ranks ", ranksText(members),
+             " has probably died or taken another path: look at the first error in their logs, or run "
+             "with SHARDWRIGHT_CHECK=1. The backend says: ",
+             ours != nullptr ? ours->what_without_backtrace() : error.what()));
+  }
+}
+
+Backend Group::backendOf(const std::string& group, const std::string& device) {
+  const at::Device carried(device);
+  if (group.empty()) return Backend::named("", carried.is_cpu());
+  const auto members = c10d::resolve_process_group(group);
+  const auto carries = [&](at::DeviceType type) {
+    return std::ranges::count(members->getDeviceTypes(), type, &at::Device::type) > 0;
+  };
+  Backend backend = Backend::named(
+      carries(carried.type()) ? members->getBackend(carried.type())->getBackendName() : "", carried.is_cpu());
+  backend.reachesHosts |= carries(at::kCPU);
+  return backend;
+}
 
 bool Group::canSum(at::ScalarType dtype) {
   return dtype == at::kFloat || dtype == at::kDouble || dtype == at::kLong || dtype == at::kInt ||
@@ -106,22 +160,29 @@ at::Tensor Group::allToAll(const at::Tensor& input, std::vector<int64_t> send, s
   for (auto* counts : {&send, &receive})
     for (int64_t& count : *counts) count *= input.element_size();
   at::Tensor from = bytesOf(source), to = bytesOf(output);
-  const auto start = [&](c10d::ProcessGroup& group) { return startAllToAll(group, to, from, receive, send); };
+  const auto start = [&](c10d::ProcessGroup& group) {
+    if (axis_.backend.postsMessages)
+      return postMessages(group, to.split_with_sizes(receive), from.split_with_sizes(send));
+    return group.alltoall_base(to, from, receive, send, optionsFor<c10d::AllToAllOptions>(axis_));
+  };
   if (!communicate(axis_, kind, to.numel() - receive[axis_.coordinate], start)) output.zero_();
   return offWire(output, input);
 }
 
-at::Tensor Group::allGather(const at::Tensor& input, std::string_view kind, Wait wait) const {
+at::Tensor Group::allGather(const at::Tensor& input, std::string_view kind, const at::Tensor& into) const {
   if (Observer* observer = Observer::active())
     return observer->gather(input, axis_, 0, Split::chunk(input.numel() * axis_.size, axis_.size));
   const at::Tensor source = onWire(input, axis_);
-  const at::Tensor output = source.new_empty({input.numel() * axis_.size});
+  const bool direct = into.defined() && into.device() == source.device();
+  const at::Tensor output = direct ? into : source.new_empty({input.numel() * axis_.size});
   at::Tensor from = bytesOf(source), to = bytesOf(output);
   const auto start = [&](c10d::ProcessGroup& group) {
-    return wait == Wait::Certain ? startAllGather(group, to, from) : group._allgather_base(to, from);
+    if (axis_.backend.postsMessages && from.numel() <= kSmallGather)
+      return postMessages(group, to.tensor_split(axis_.size), std::vector(axis_.size, from));
+    return group._allgather_base(to, from, optionsFor<c10d::AllgatherOptions>(axis_));
   };
   if (!communicate(axis_, kind, to.numel() - from.numel(), start))
-    output.view({axis_.size, input.numel()}).copy_(source);
+    output.view({axis_.size, input.numel()}).copy_(direct ? source.clone() : source);
   return offWire(output, input);
 }
 
@@ -130,14 +191,18 @@ at::Tensor Group::broadcast(const at::Tensor& buffer) const {
   const at::Tensor wire = onWire(buffer, axis_);
   std::vector<at::Tensor> tensors{bytesOf(wire)};
   communicate(axis_, "broadcast", axis_.coordinate == 0 ? 0 : tensors[0].numel(),
-              [&](c10d::ProcessGroup& group) { return group.broadcast(tensors); });
+              [&](c10d::ProcessGroup& group) {
+                return group.broadcast(tensors, optionsFor<c10d::BroadcastOptions>(axis_));
+              });
   return offWire(wire, buffer);
 }
 
 at::Tensor Group::allReduce(const at::Tensor& buffer) const {
   std::vector<at::Tensor> tensors{onWire(buffer, axis_)};
   communicate(axis_, "all_reduce", 2 * buffer.nbytes() * (axis_.size - 1) / axis_.size,
-              [&](c10d::ProcessGroup& group) { return group.allreduce(tensors); });
+              [&](c10d::ProcessGroup& group) {
+                return group.allreduce(tensors, optionsFor<c10d::AllreduceOptions>(axis_));
+              });
   return offWire(tensors[0], buffer);
 }
 
@@ -145,7 +210,9 @@ at::Tensor Group::reduceScatter(const at::Tensor& input) const {
   if (Observer* observer = Observer::active())
     return observer->scatter(input, axis_, 0, Split::chunk(input.numel(), axis_.size), {});
   at::Tensor source = onWire(input, axis_), output = source.new_empty({input.numel() / axis_.size});
-  const auto start = [&](c10d::ProcessGroup& group) { return group._reduce_scatter_base(output, source); };
+  const auto start = [&](c10d::ProcessGroup& group) {
+    return group._reduce_scatter_base(output, source, optionsFor<c10d::ReduceScatterOptions>(axis_));
+  };
   if (!communicate(axis_, "reduce_scatter", output.nbytes() * (axis_.size - 1), start)) output.zero_();
   return offWire(output, input);
 }

@@ -7,15 +7,14 @@
 
 namespace shardwright {
 
-/// All tensors are flat and contiguous. Calls that only move data take any dtype.
+/// All tensors are flat and contiguous. Calls that only move data take any dtype. Inside a Deferral, a call
+/// whose steps are dropped is still waited for, so that it never writes to memory that has a new owner.
 class Group {
  public:
-  enum class Wait : uint8_t { Certain, Optional };
-
   explicit Group(const Axis& axis) : axis_(axis) {}
 
-  /// gloo's reduce-scatter costs a whole all-reduce, and its all-reduce takes several round trips.
-  bool hasFastReductions() const { return axis_.device != "cpu"; }
+  /// The record for the backend with which the c10d group of that name carries tensors of that device type.
+  static Backend backendOf(const std::string& group, const std::string& device);
   static bool canSum(at::ScalarType dtype);
   /// This process's rank in the c10d group of that name.
   static int rankIn(const std::string& group);
@@ -23,8 +22,8 @@ class Group {
   /// Counts are in elements, one per rank. `kind` is the name in the traffic log.
   at::Tensor allToAll(const at::Tensor& input, std::vector<int64_t> send, std::vector<int64_t> receive,
                       std::string_view kind) const;
-  /// Inside a Deferral, only an `Optional` gather frees its buffers if nobody waits for it.
-  at::Tensor allGather(const at::Tensor& input, std::string_view kind, Wait wait = Wait::Certain) const;
+  /// The result is `into`, if that is given and can be. `input` may be this rank's own part of it.
+  at::Tensor allGather(const at::Tensor& input, std::string_view kind, const at::Tensor& into = {}) const;
   /// Coordinate 0's values. These two may overwrite `buffer`.
   at::Tensor broadcast(const at::Tensor& buffer) const;
   at::Tensor allReduce(const at::Tensor& buffer) const;
@@ -33,5 +32,9 @@ class Group {
  private:
   const Axis& axis_;
 };
+
+/// Runs `step`, which belongs to a collective. Its failure becomes an error that names the collective.
+void namingFailure(std::string_view kind, const Axis& axis, std::string_view cause,
+                   c10::function_ref<void()> step);
 
 }  // namespace shardwright

@@ -6,11 +6,26 @@
 #include <bit>
 #include <numeric>
 
+#include "plugin/comm/streams.h"
+
 namespace shardwright {
 namespace {
 
 // Up to this many ranges are copied one by one, which needs no index tensor.
-constexpr size_t kFewRanges = 8;
+constexpr size_t kFewRanges = 3;
+
+// If the positions are several ranges of one length at equal distances: a view of them, in which `dim` has
+// become the ranges and the places in each.
+Tensor combView(const Tensor& tensor, int64_t dim, const IndexSet& positions) {
+  const std::vector<Range>& ranges = positions.ranges();
+  if (ranges.size() < 2) return {};
+  const int64_t length = ranges[0].size(), period = ranges[1].begin - ranges[0].begin;
+  for (size_t k = 1; k < ranges.size(); ++k)
+    if (ranges[k].size() != length || ranges[k].begin - ranges[k - 1].begin != period) return {};
+  return tensor.narrow(dim, ranges[0].begin, positions.hull().size())
+      .unfold(dim, length, period)
+      .movedim(-1, dim + 1);
+}
 
 void putFrom(size_t dim, const Tensor& tensor, const Box& positions, const Tensor& values, bool add) {
   const auto scattered = [&](size_t d) {
@@ -24,6 +39,11 @@ void putFrom(size_t dim, const Tensor& tensor, const Box& positions, const Tenso
   const auto d = static_cast<int64_t>(dim);
   bool last = true;
   for (size_t later = dim + 1; later < positions.size(); ++later) last &= !scattered(later);
+  if (const Tensor comb = last ? combView(tensor, d, positions[dim]) : Tensor(); comb.defined()) {
+    const Tensor source = values.unflatten(d, comb.sizes().slice(d, 2));
+    add ? comb.add_(source) : comb.copy_(source);
+    return;
+  }
   if (last && positions[dim].ranges().size() > kFewRanges) {
     const Tensor index = indexTensor(positions[dim], tensor.device()), source = values.to(tensor.dtype());
     add ? tensor.index_add_(d, index, source) : tensor.index_copy_(d, index, source);
@@ -85,6 +105,34 @@ Tensor inOrder(const Tensor& tensor, at::IntArrayRef like) {
 
 Tensor flat(const Tensor& tensor) { return tensor.resolve_conj().resolve_neg().contiguous().view(-1); }
 
+Tensor withAlignedRows(const Tensor& tensor, int64_t unit) {
+  if (tensor.dim() == 0 || tensor.numel() == 0) return tensor;
+  bool aligned = tensor.stride(-1) == 1 && tensor.storage_offset() % unit == 0;
+  Tensor stored = tensor;
+  for (int64_t d = 0; d + 1 < tensor.dim(); ++d) {
+    aligned &= tensor.stride(d) % unit == 0;
+    if (tensor.stride(d) == 0) stored = stored.narrow(d, 0, 1);
+  }
+  if (aligned) return tensor;
+  at::DimVector padded(stored.sizes());
+  padded.back() = ceilDiv(padded.back(), unit) * unit;
+  return tensor.new_empty(padded).narrow(-1, 0, tensor.size(-1)).copy_(stored).expand(tensor.sizes());
+}
+
+Tensor byRank(const Tensor& tensor, int64_t dim, const std::vector<IndexSet>& positions) {
+  const auto ranks = std::ssize(positions), groups = std::ssize(positions[0].ranges());
+  const int64_t length = groups == 0 ? 0 : positions[0].ranges()[0].size();
+  if (length == 0 || groups * ranks * length != tensor.size(dim)) return {};
+  for (int64_t q = 0; q < ranks; ++q) {
+    if (std::ssize(positions[q].ranges()) != groups) return {};
+    for (int64_t g = 0; g < groups; ++g) {
+      const int64_t begin = (g * ranks + q) * length;
+      if (positions[q].ranges()[g] != Range{begin, begin + length}) return {};
+    }
+  }
+  return tensor.unflatten(dim, {groups, ranks, length}).movedim(dim + 1, 0);
+}
+
 Tensor indexTensor(const IndexSet& set, at::Device device) {
   if (set.ranges().size() <= 1)
     return at::arange(set.hull().begin, set.hull().end, at::device(device).dtype(at::kLong));
@@ -94,7 +142,7 @@ Tensor indexTensor(const IndexSet& set, at::Device device) {
     std::iota(next, next + range.size(), range.begin);
     next += range.size();
   }
-  return index.to(device);
+  return streams::upload(index, device);
 }
 
 Tensor take(const Tensor& tensor, const Box& held, const Box& wanted) {
@@ -104,6 +152,8 @@ Tensor take(const Tensor& tensor, const Box& held, const Box& wanted) {
     const IndexSet positions = held[d].positionsOf(wanted[d]);
     if (positions.ranges().size() <= 1 || result.stride(d) == 0) {
       result = result.narrow(d, positions.hull().begin, positions.size());
+    } else if (const Tensor comb = combView(result, d, positions); comb.defined()) {
+      result = comb.contiguous().flatten(d, d + 1);
     } else {
       result = result.index_select(d, indexTensor(positions, tensor.device()));
     }

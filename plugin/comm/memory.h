@@ -19,6 +19,13 @@ bool hasStrides(const Tensor& tensor, at::IntArrayRef strides);
 Tensor inOrder(const Tensor& tensor, at::IntArrayRef like);
 /// The elements in row-major order, without lazy conjugation or negation.
 Tensor flat(const Tensor& tensor);
+/// `tensor` itself if each row is dense and starts at a multiple of `unit` elements, and otherwise a padded
+/// copy for which that holds. Dims that are broadcast stay so.
+Tensor withAlignedRows(const Tensor& tensor, int64_t unit);
+
+/// Where the ranks own equal runs of `dim` in turn: a view whose entry q has the elements of rank q's part,
+/// in their order. Otherwise undefined.
+Tensor byRank(const Tensor& tensor, int64_t dim, const std::vector<IndexSet>& positions);
 
 Tensor indexTensor(const IndexSet& set, at::Device device);
 /// The part of `tensor`, which holds `held`, that `wanted` names. A view where that is possible.

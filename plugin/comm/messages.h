@@ -7,11 +7,8 @@
 
 namespace shardwright {
 
-/// Like alltoall_base on flat tensors of bytes, which it calls unless the backend is gloo.
-c10::intrusive_ptr<c10d::Work> startAllToAll(c10d::ProcessGroup& group, at::Tensor& to, at::Tensor& from,
-                                             std::vector<int64_t>& receive, std::vector<int64_t>& send);
-
-/// Like _allgather_base on flat tensors of bytes, which it calls unless they are few and the backend is gloo.
-c10::intrusive_ptr<c10d::Work> startAllGather(c10d::ProcessGroup& group, at::Tensor& to, at::Tensor& from);
+/// Each list has a flat tensor of bytes for every rank.
+c10::intrusive_ptr<c10d::Work> postMessages(c10d::ProcessGroup& group, at::TensorList incoming,
+                                            at::TensorList outgoing);
 
 }  // namespace shardwright

@@ -54,6 +54,7 @@ class Deferral {
     Steps* steps = open();
     steps == nullptr ? step() : steps->push_back(std::move(step));
   }
+  static bool isOpen() { return open() != nullptr; }
   /// Runs the steps that have been put off so far.
   static void catchUp();
   static void run(Steps& steps);

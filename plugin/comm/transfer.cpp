@@ -13,16 +13,7 @@ int stage(const Placement& from, const Placement& to) {
 }
 constexpr int kStages = 6;
 
-// Who owns each index of the split dim, counted in a piece that is whole on the axis.
-Split partsOf(const Layout& split, int a) {
-  const IndexSet held = split.with(a, {})->indices(split[a].dim);
-  std::vector<Run> runs;
-  for (const Range& range : held.ranges())
-    std::ranges::copy(split[a].split.runs(range), std::back_inserter(runs));
-  return {held.size(), runs};
-}
-
-Tensor step(const Tensor& data, const Layout& from, const Layout& to, int a, SumType sumType) {
+Tensor step(const Tensor& data, const Layout& from, const Layout& to, int a, SumType sumType, Memory memory) {
   const Mesh& mesh = from.mesh();
   const Axis& axis = mesh.axes[a];
   if (axis.size == 1 || from[a].matches(to[a])) return data;
@@ -33,7 +24,7 @@ Tensor step(const Tensor& data, const Layout& from, const Layout& to, int a, Sum
       return observer->gather(data, axis, from[a].dim, partsOf(from, a));
   }
   if (from[a].isPending()) {
-    return to[a].isWhole() ? sumAcross(data, axis, sumType)
+    return to[a].isWhole() ? sumAcross(data, axis, sumType, memory)
                            : sumAndScatter(mesh, hopBetween(from, to, a), data, sumType);
   }
   if (from[a].isWhole()) {
@@ -54,14 +45,22 @@ Tensor step(const Tensor& data, const Layout& from, const Layout& to, int a, Sum
 
 }  // namespace
 
-Tensor transfer(const Piece& piece, const LayoutPtr& to, SumType sumType) {
+Split partsOf(const Layout& split, int a) {
+  const IndexSet held = split.with(a, {})->indices(split[a].dim);
+  std::vector<Run> runs;
+  for (const Range& range : held.ranges())
+    std::ranges::copy(split[a].split.runs(range), std::back_inserter(runs));
+  return {held.size(), runs};
+}
+
+Tensor transfer(const Piece& piece, const LayoutPtr& to, SumType sumType, Memory memory) {
   Tensor data = piece.data;
   LayoutPtr now = piece.layout;
   for (int s = 0; s < kStages && now != to; ++s) {
     for (int a = 0; a < to->mesh().rank(); ++a) {
       if ((*now)[a] == (*to)[a] || stage((*now)[a], (*to)[a]) != s) continue;
       LayoutPtr next = now->with(a, (*to)[a]);
-      data = step(data, *now, *next, a, sumType);
+      data = step(data, *now, *next, a, sumType, data.is_alias_of(piece.data) ? memory : Memory::Spare);
       now = std::move(next);
     }
   }

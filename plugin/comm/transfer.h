@@ -12,7 +12,11 @@ struct Piece {
 };
 
 /// The piece under `to`. It may be, or alias, the one given.
-Tensor transfer(const Piece& piece, const LayoutPtr& to, SumType sumType = {});
+Tensor transfer(const Piece& piece, const LayoutPtr& to, SumType sumType = {},
+                Memory memory = Memory::Needed);
+
+/// Who owns each index of the dim that axis `a` splits, counted in a piece that is whole on that axis.
+Split partsOf(const Layout& split, int a);
 
 /// Fills `into` with the indices of `dim` that this rank needs, in ascending order. `data` lies as `layout`
 /// says along `dim`; its other dims may have grown halos already.

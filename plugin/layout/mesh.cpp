@@ -43,7 +43,10 @@ const Mesh& Mesh::define(std::vector<Axis> axes, const std::vector<int64_t>& ran
       return a.coordinate == b.coordinate && a.device == b.device;
     };
     if (entry->second.ranks != ranks || !std::ranges::equal(mesh.axes, axes, samePlace)) continue;
-    for (size_t a = 0; a < axes.size(); ++a) mesh.axes[a].group = axes[a].group;
+    for (size_t a = 0; a < axes.size(); ++a) {
+      mesh.axes[a].group = axes[a].group;
+      mesh.axes[a].backend = axes[a].backend;
+    }
     return mesh;
   }
 }

@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "plugin/layout/backend.h"
+
 namespace shardwright {
 
 /// One coordinate per mesh axis.
@@ -18,6 +20,7 @@ struct Axis {
   std::string group;
   /// The device type that the group carries.
   std::string device;
+  Backend backend;
 };
 
 /// Meshes live as long as the process and are compared by address.

@@ -56,6 +56,17 @@ class AxisChooser {
     return Placement::along(d, Split::chunk(operand.shape[d], ranks_));
   }
 
+  Placement scatter(const Placement& option) const {
+    const Dims &dims = rule_.operands()[rule_.lendsSplit].dims, &result = rule_.result(0).dims;
+    const Placement& lent = current(rule_.lendsSplit);
+    const bool sums =
+        option.isSplit() && rule_.allFactors()[option.dim].sums() && dimOf(result, option.dim) < 0;
+    if (!sums || !lent.isSplit() || lent.stored || lent.dim >= std::ssize(dims) || dims[lent.dim].factor < 0)
+      return {};
+    const int d = dimOf(result, dims[lent.dim].factor);
+    return d < 0 ? Placement{} : Placement::along(d, lent.split);
+  }
+
  private:
   const Placement& current(size_t k) const { return (*facts_[k].layout)[axis_]; }
 
@@ -93,7 +104,7 @@ class AxisChooser {
 
   bool sumsCanPass() const {
     int terms = 0, multipliers = 0;
-    int64_t largest = 0, largestPending = 0;
+    int64_t largest = 0, largestPending = 0, widestWhole = 0, widestSum = 0;
     for (size_t k = 0; k < facts_.size(); ++k) {
       const OperandFacts& facts = facts_[k];
       const Linearity linearity = rule_.operands()[k].linearity;
@@ -103,15 +114,19 @@ class AxisChooser {
         const bool fixed = facts.number || (facts.written && !facts.movable);
         if (fixed && (linearity == Linearity::Term || facts.written)) return false;
         if (facts.written && linearity != Linearity::Term) return false;
+        if (facts.floating && facts.layout->numel() > 1)
+          widestWhole = std::max(widestWhole, facts.elementBytes);
         continue;
       }
       if (!facts.floating || (linearity != Linearity::Term && linearity != Linearity::Multiplier))
         return false;
       ++(linearity == Linearity::Term ? terms : multipliers);
       largestPending = std::max(largestPending, facts.layout->numel());
+      widestSum = std::max(widestSum, facts.sumBytes > 0 ? facts.sumBytes : facts.elementBytes);
     }
-    // A sum that is broadcast would cost more to settle afterwards.
-    return largestPending == largest && (terms > 0 ? multipliers == 0 : multipliers == 1);
+    // A sum that is broadcast or widened would cost more to settle afterwards.
+    return largestPending == largest && widestWhole <= widestSum &&
+           (terms > 0 ? multipliers == 0 : multipliers == 1);
   }
 
   std::vector<Placement> candidates() const {
@@ -141,6 +156,13 @@ class AxisChooser {
     return bytes;
   }
 
+  bool isGatheredAnyway(size_t k) const {
+    const Dims& dims = rule_.operands()[k].dims;
+    const int d = current(k).dim;
+    return rule_.sharesGathers && facts_[k].inBackward && d < std::ssize(dims) && dims[d].factor >= 0 &&
+           rule_.allFactors()[dims[d].factor].sums();
+  }
+
   Cost cost(const Placement& option) const {
     Cost total;
     for (size_t k = 0; k < facts_.size(); ++k) {
@@ -155,11 +177,15 @@ class AxisChooser {
       total.transfers = true;
       if (from.isSplit() && facts.weight != Weight::Activation)
         ++(facts.weight == Weight::Parameter ? total.parameters : total.leaves);
-      const bool shared =
-          from.isSplit() && to.isWhole() && !facts.written && (facts.gathered >> axis_ & 1) != 0;
+      const bool shared = from.isSplit() && to.isWhole() && !facts.written &&
+                          ((facts.gathered >> axis_ & 1) != 0 || isGatheredAnyway(k));
       if (!shared) total.bytes += share * static_cast<double>(facts.layout->numel() * facts.elementBytes);
     }
-    if (total.transfers) total.bytes += pendingBytes(option);
+    // A result that the hint splits is scattered at once, so leaving it pending saves no transfer.
+    const bool scattered = rule_.hint() && (*rule_.hint())[axis_].isSplit() && !(*rule_.hint())[axis_].stored;
+    const double pending = pendingBytes(option);
+    total.transfers |= scattered && pending > 0;
+    if (total.transfers) total.bytes += scattered ? pending / 2 : pending;
     return total;
   }
 
@@ -179,6 +205,7 @@ Choice choose(const Rule& rule, const std::vector<OperandFacts>& facts) {
     const AxisChooser chooser(rule, facts, choice.factors, a);
     Placement option = chooser.best();
     for (size_t k = 0; k < facts.size(); ++k) targets[k].push_back(chooser.target(k, option));
+    if (rule.lendsSplit >= 0) choice.scatters.push_back(chooser.scatter(option));
     choice.factors.push_back(std::move(option));
   }
   for (size_t k = 0; k < facts.size(); ++k) {

@@ -21,12 +21,17 @@ struct OperandFacts {
   bool movable = false;
   /// A bit per axis on which this value has been gathered before, so that its consumers share the cost.
   uint8_t gathered = 0;
+  /// For a pending sum that may travel in a narrower dtype than its own: the bytes of that. Otherwise 0.
+  int64_t sumBytes = 0;
+  bool inBackward = false;
 };
 
 struct Choice {
   /// Per mesh axis: whole; pending, if sums pass through; or a split of the factor `dim`.
   Placements factors;
   std::vector<LayoutPtr> operands;
+  /// Per mesh axis, the split to which the first result is then scattered, or whole for none. May be empty.
+  Placements scatters;
 };
 
 Choice choose(const Rule& rule, const std::vector<OperandFacts>& facts);

@@ -63,6 +63,11 @@ Entry& Entry::sizes(Arg arg, const std::string& names) {
 Entry& Entry::usesHint() { return hinted = true, *this; }
 Entry& Entry::remembersLayout() { return remembered = true, *this; }
 Entry& Entry::readsScalars() { return keyedByScalars = true, *this; }
+Entry& Entry::sharesGathers() {
+  keyedByDirection = true;
+  return then([](Rule& r) { r.sharesGathers = true; });
+}
+
 Entry& Entry::evenIfWhole() { return kernelTakesWhole = true, *this; }
 Entry& Entry::ofStorage() { return viewsStorage = true, *this; }
 

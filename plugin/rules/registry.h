@@ -15,7 +15,7 @@ struct Entry {
   std::function<void(ViewRule&)> view;
   Kernel kernel;
   bool kernelTakesWhole = false, hinted = false, remembered = false, keyedByScalars = false,
-       viewsStorage = false;
+       viewsStorage = false, keyedByDirection = false;
 
   Entry& then(std::function<void(Rule&)> step);
   /// Marks the named factors of the notation as summed over.
@@ -29,6 +29,8 @@ struct Entry {
   Entry& remembersLayout();
   /// The rule reads floats, so calls that differ in them are cached apart.
   Entry& readsScalars();
+  /// See Rule::sharesGathers.
+  Entry& sharesGathers();
   /// The kernel also runs when all operands are whole.
   Entry& evenIfWhole();
   /// A view that is told its place in the storage, not in its source.

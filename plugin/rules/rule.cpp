@@ -113,6 +113,14 @@ Rule& Rule::addend(Arg arg) {
   return each(arg, -1, [](Operand& operand) { operand.addend = true; });
 }
 
+Rule& Rule::alignsRows(Arg arg, int64_t unit) {
+  return each(arg, -1, [&](Operand& operand) { operand.rowUnit = unit; });
+}
+
+Rule& Rule::fills(Arg arg, int value) {
+  return each(arg, -1, [&](Operand& operand) { operand.fill = value; });
+}
+
 Rule& Rule::untouched(Arg arg) {
   return each(arg, -1, [](Operand& operand) { operand.untouched = true; });
 }

@@ -60,6 +60,10 @@ struct Operand {
   bool addend = false;
   /// The operator may write to this argument, but this call does not.
   bool untouched = false;
+  /// The kernel needs dense rows that start at multiples of this many elements, if it is not 0.
+  int64_t rowUnit = 0;
+  /// What trial calls fill it with, where a kernel would trust zeros that are not valid.
+  std::optional<int> fill;
 };
 
 struct Result {
@@ -119,6 +123,8 @@ class Rule {
   Rule& linear(Arg arg, Linearity linearity = Linearity::Term);
   Rule& addend(Arg arg);
   Rule& untouched(Arg arg);
+  Rule& alignsRows(Arg arg, int64_t unit);
+  Rule& fills(Arg arg, int value);
   /// Unless `condition` holds, the rule does not cover this call, or the call is an error.
   bool require(bool condition);
   /// Reads text such as "m k, k n -> m n". See docs/rules.md.
@@ -137,6 +143,11 @@ class Rule {
   bool needsDensePieces = false;
   /// The result is the operand in another dtype or place, and a parameter if that is one.
   bool standsForOperand = false;
+  /// Where this operand had a split that gave way, a pending result is scattered to it. -1 for none.
+  int lendsSplit = -1;
+  /// In backward, an operand that is split along a summed factor is a gradient that the formula's other
+  /// product needs whole, or an input that forward has gathered: either way, gathering it costs nothing more.
+  bool sharesGathers = false;
 
   /// Works out the factors' sizes. Returns whether the rule covers the call.
   bool finish();

@@ -1,5 +1,4 @@
 #include "plugin/tensor/buckets.h"
-#include <ATen/ops/empty.h>
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/engine.h>
@@ -7,139 +6,11 @@
 #include <mutex>
 
 #include "plugin/comm/crowding.h"
-#include "plugin/comm/group.h"
-#include "plugin/comm/traffic.h"
-#include "plugin/tensor/bucket_sizes.h"
 #include "plugin/tensor/heap.h"
-#include "plugin/tensor/parameter.h"
+#include "plugin/tensor/scatter_bucket.h"
+#include "plugin/tensor/sum_bucket.h"
 
 namespace shardwright {
-
-class Bucket {
- public:
-  Bucket(Value& first, bool last)
-      : options_(first.piece().data.options()),
-        mesh_(&first.lastLayout()->mesh()),
-        axes_(pendingAxes(first)),
-        sumType_(first.record().sumType),
-        last_(last) {}
-
-  bool suits(Value& value, bool last) const {
-    const Tensor& data = value.piece().data;
-    return &value.lastLayout()->mesh() == mesh_ && pendingAxes(value) == axes_ &&
-           data.dtype() == options_.dtype() && data.device() == options_.device() &&
-           value.record().sumType == sumType_ && last == last_;
-  }
-  const Mesh& mesh() const { return *mesh_; }
-  bool isLast() const { return last_; }
-  bool isFull() const { return nominalBytes_ >= kBucketBytes; }
-  static bool isAlone(Value& value) { return travelsAlone(nominalBytes(value), value.piece().data.is_cpu()); }
-
-  void add(Value& value) {
-    members_.push_back({c10::weak_intrusive_ptr<Value>(share(value)), value.lastLayout()});
-    nominalBytes_ += nominalBytes(value);
-  }
-
-  // The members become parts of one buffer, and must not be read before finish().
-  void start() {
-    if (members_.empty()) return;
-    const traffic::Cause cause("gradient");
-    const std::vector<Member> members = std::exchange(members_, {});
-    int64_t total = 0;
-    for (const Member& member : members) total += product(member.layout->localShape());
-    const c10::InferenceMode ordinary(false);
-    const at::AutoDispatchBelowADInplaceOrView belowAutograd;
-    sum_ = members.size() == 1 ? unsharedMemory(members[0]) : Tensor();
-    if (!sum_.defined()) sum_ = at::empty({total}, options_);
-    int64_t done = 0;
-    for (const Member& member : members) {
-      const Shape& shape = member.layout->localShape();
-      const Tensor part = sum_.narrow(0, done, product(shape));
-      done += part.numel();
-      // One that is gone keeps its place, as another rank may still have it.
-      const ValuePtr value = member.value.lock();
-      const bool ours = value && value->record().bucket.get() == this;
-      if (!ours || value->lastLayout() != member.layout) {
-        part.zero_();
-        if (ours) value->record().bucket = nullptr;
-        continue;
-      }
-      const Tensor piece = part.as_strided(shape, denseStrides(shape, value->strides()));
-      if (!piece.is_alias_of(value->piece().data)) piece.copy_(value->piece().data);
-      value->swap({piece, member.layout->settled()});
-      value->record().arriving = true;
-    }
-    launch();
-  }
-
-  void finish() {
-    flight_.wait();
-    if (wire_.defined() && !wire_.is_same(sum_)) sum_.copy_(wire_);
-    wire_ = sum_ = Tensor();
-  }
-
- private:
-  struct Member {
-    c10::weak_intrusive_ptr<Value> value;
-    LayoutPtr layout;
-  };
-
-  // An even share, since pieces may differ in size and all ranks must fill their buckets alike.
-  static double nominalBytes(Value& value) {
-    const Layout& layout = *value.lastLayout();
-    size_t bytes = layout.numel() * value.piece().data.itemsize();
-    for (int a = 0; a < layout.mesh().rank(); ++a)
-      bytes /= layout[a].isSplit() ? layout.mesh().axes[a].size : 1;
-    return static_cast<double>(bytes);
-  }
-
-  // The member's piece as a flat tensor, if nobody else could see it change.
-  Tensor unsharedMemory(const Member& member) const {
-    const ValuePtr value = member.value.lock();
-    if (!value || value->record().bucket.get() != this || value->lastLayout() != member.layout) return {};
-    const Tensor& data = value->piece().data;
-    const bool unshared = data.use_count() == 1 && data.storage().use_count() == 1 && !data.is_conj() &&
-                          !data.is_neg() && !data.is_inference() &&
-                          hasStrides(data, denseStrides(data.sizes(), value->strides()));
-    return unshared ? data.as_strided({data.numel()}, {1}) : Tensor();
-  }
-
-  static std::vector<const Axis*> pendingAxes(Value& value) {
-    const Layout& layout = *value.lastLayout();
-    std::vector<const Axis*> axes;
-    for (int a = 0; a < layout.mesh().rank(); ++a)
-      if (layout[a].isPending() && layout.mesh().axes[a].size > 1) axes.push_back(&layout.mesh().axes[a]);
-    return axes;
-  }
-
-  // Only a sum that is one call of the backend can run by itself; half precision summed in float32 is not.
-  void launch() {
-    const at::ScalarType dtype = sumType_.value_or(sum_.scalar_type());
-    const bool direct = Group::canSum(dtype) && sum_.is_floating_point() && sum_.numel() > 0 &&
-                        (sumType_ || !at::isReducedFloatingType(dtype));
-    wire_ = sum_;
-    for (const Axis* axis : axes_) {
-      if (direct && axis == axes_.back() && sum_.device().type() == at::Device(axis->device).type()) {
-        wire_ = wire_.to(dtype);
-        flight_.start([&] { Group(*axis).allReduce(wire_); });
-      } else {
-        wire_ = sumAcross(wire_, *axis, sumType_);
-      }
-    }
-  }
-
-  at::TensorOptions options_;
-  const Mesh* mesh_;
-  std::vector<const Axis*> axes_;
-  SumType sumType_;
-  /// The members' gradients are expected to be complete.
-  bool last_;
-  std::vector<Member> members_;
-  double nominalBytes_ = 0;
-  Tensor sum_, wire_;
-  InFlight flight_;
-};
-
 namespace {
 
 // Autograd keeps a view, such as a transposed product, as the gradient. Only a root can change its layout.
@@ -161,6 +32,35 @@ class BackwardPass {
 
   void expect(const Tensor& parameter) {
     const std::lock_guard lock(mutex_);
+    join();
+    const Tensor& gradient = parameter.grad();
+    latest_ = {parameter,
+               isSharded(gradient) ? std::optional(valueOf(gradient).record().writes) : std::nullopt};
+    latestStream_ = streams::current(parameter.device());
+  }
+
+  void scatter(const ScatterBucket::Kind& kind, c10::function_ref<void(ScatterBucket&)> add) {
+    const std::lock_guard lock(mutex_);
+    join();
+    // A block's gradients come together, so one of another block's means that no more of them will.
+    const auto isOuter = [](const ScatterBucket::Kind& of) {
+      return of.bundle && of.bundle->role() == Bundle::Role::Outer;
+    };
+    for (const auto& bucket : std::vector(filling_))
+      if (bucket->hasStarted() ||
+          (!isOuter(kind) && !isOuter(bucket->kind()) && bucket->kind().bundle != kind.bundle))
+        send(bucket);
+    auto place = std::ranges::find(filling_, kind, &ScatterBucket::kind);
+    if (place == filling_.end()) place = filling_.insert(place, std::make_shared<ScatterBucket>(kind));
+    const std::shared_ptr<ScatterBucket> bucket = *place;
+    add(*bucket);
+    if (bucket->isFull()) send(bucket);
+  }
+
+ private:
+  using Delivery = ScatterBucket::Delivery;
+
+  void join() {
     if (const int task = torch::autograd::get_current_graph_task_id(); task != task_) {
       end();
       task_ = task;
@@ -169,51 +69,73 @@ class BackwardPass {
         end();
       });
     }
-    // A hook runs before the addition, so each gradient is collected when the next one comes.
-    collect();
-    latest_ = parameter;
-    const Tensor& gradient = parameter.grad();
-    writesBefore_ = isSharded(gradient) ? std::optional(valueOf(gradient).record().writes) : std::nullopt;
+    collectLatest();
   }
 
- private:
   void end() {
-    collect();
+    collectLatest();
+    for (const auto& bucket : std::vector(filling_)) send(bucket);
+    receive();
     while (!open_.empty()) close(open_.begin());
-    for (const std::shared_ptr<Bucket>& bucket : std::exchange(postponed_, {})) bucket->start();
+    for (const std::shared_ptr<SumBucket>& bucket : std::exchange(postponed_, {})) bucket->start();
     keepRoomInHeap(std::exchange(hostBytes_, 0));
     task_ = -1;
   }
 
-  void close(std::vector<std::shared_ptr<Bucket>>::iterator place) {
-    const std::shared_ptr<Bucket> bucket = std::move(*place);
+  // Only one is on its way at a time, since each holds its block's whole gradients.
+  void send(const std::shared_ptr<ScatterBucket>& bucket) {
+    std::erase(filling_, bucket);
+    receive();
+    bucket->start();
+    scattering_ = bucket;
+  }
+
+  void receive() {
+    const std::shared_ptr<ScatterBucket> bucket = std::exchange(scattering_, nullptr);
+    if (!bucket) return;
+    bucket->finish();
+    streams::runOn(bucket->kind().stream, [&] {
+      for (const Delivery& delivery : bucket->deliveries()) collect(delivery);
+    });
+  }
+
+  void close(std::vector<std::shared_ptr<SumBucket>>::iterator place) {
+    const std::shared_ptr<SumBucket> bucket = std::move(*place);
     open_.erase(place);
     if (!bucket->isLast()) return;
     isCrowded(bucket->mesh()) ? postponed_.push_back(bucket) : bucket->start();
   }
 
-  void collect() {
-    const Tensor parameter = std::exchange(latest_, Tensor());
-    if (!parameter.defined() || !isSharded(parameter.grad()) || parameter.grad().requires_grad()) return;
-    if (writesBefore_ == valueOf(parameter.grad()).record().writes) return;
-    if (!writesBefore_) makeRoot(parameter.grad());
+  // A hook runs before the addition, so each gradient is collected when the next one comes.
+  void collectLatest() {
+    if (latest_.parameter.defined())
+      streams::runOn(latestStream_, [&] { collect(std::exchange(latest_, {})); });
+  }
+
+  void collect(const Delivery& delivery) {
+    const auto& [parameter, writesBefore] = delivery;
+    if (!isSharded(parameter.grad()) || parameter.grad().requires_grad()) return;
+    if (writesBefore == valueOf(parameter.grad()).record().writes) return;
+    if (!writesBefore) makeRoot(parameter.grad());
     Value& gradient = valueOf(parameter.grad());
-    const bool last = countPass(stateOf(valueOf(parameter)), gradient.record().writes);
+    const bool last = countPass(stateOf(valueOf(parameter)), writesBefore, gradient.record().writes);
     if (parameter.is_cpu()) hostBytes_ += product(gradient.lastLayout()->localShape()) * parameter.itemsize();
     if (!gradient.isRoot() || !gradient.lastLayout()->hasPending()) return;
 
-    const bool alone = Bucket::isAlone(gradient);
+    const bool alone = SumBucket::isAlone(gradient);
     auto place = std::ranges::find_if(
         open_, [&](const auto& bucket) { return !alone && bucket->suits(gradient, last); });
-    if (place == open_.end()) place = open_.insert(place, std::make_shared<Bucket>(gradient, last));
-    (*place)->add(gradient);
+    if (place == open_.end())
+      place = open_.insert(
+          place, std::make_shared<SumBucket>(gradient, last, stateOf(valueOf(parameter)).bucketSize));
     gradient.record().bucket = *place;
+    (*place)->add(gradient);
     if (alone || (*place)->isFull()) close(place);
   }
 
   // A gradient starts afresh when it is new, or something other than backward has written to it.
-  bool countPass(ParameterState& state, uint64_t writes) const {
-    if (!writesBefore_ || *writesBefore_ != state.gradientWrites) {
+  static bool countPass(ParameterState& state, std::optional<uint64_t> writesBefore, uint64_t writes) {
+    if (writesBefore != state.gradientWrites) {
       state.earlierPasses = {state.earlierPasses[1], state.passes};
       state.passes = 0;
     }
@@ -224,15 +146,43 @@ class BackwardPass {
 
   std::mutex mutex_;
   int task_ = -1;
-  Tensor latest_;
-  std::optional<uint64_t> writesBefore_;
+  Delivery latest_;
+  streams::MaybeStream latestStream_;
   size_t hostBytes_ = 0;
-  std::vector<std::shared_ptr<Bucket>> open_;
+  std::vector<std::shared_ptr<SumBucket>> open_;
   /// Without a spare core, a sum that runs beside backward slows it by more than the sum takes.
-  std::vector<std::shared_ptr<Bucket>> postponed_;
+  std::vector<std::shared_ptr<SumBucket>> postponed_;
+  std::vector<std::shared_ptr<ScatterBucket>> filling_;
+  std::shared_ptr<ScatterBucket> scattering_;
 };
 
+// Readies the gradient that a parameter has for a local addition under `layout`, if that needs no message.
+bool takesAddend(const Tensor& earlier, const Tensor& addend, const LayoutPtr& layout) {
+  if (!isSharded(earlier) || earlier.requires_grad() || earlier.dtype() != addend.dtype() ||
+      !valueOf(earlier).isRoot())
+    return false;
+  Value& value = valueOf(earlier);
+  const Piece now = value.piece();
+  if (now.layout == layout) return true;
+  if (now.layout != layout->settled() || !value.isMovable()) return false;
+  value.swap({transfer(now, layout), layout});
+  return true;
+}
+
 }  // namespace
+
+bool scatterGradient(const Tensor& parameter, const Tensor& gradient, const LayoutPtr& layout, int axis) {
+  const at::AutoDispatchBelowADInplaceOrView belowAutograd;
+  if (parameter.grad().defined() && !takesAddend(parameter.grad(), gradient, layout)) return false;
+  const LayoutPtr pending = layout->with(axis, Placement::pending());
+  const Piece addend{obtain(gradient, pending), pending};
+  Value& value = valueOf(parameter);
+  BackwardPass::current().scatter(
+      {stateOf(value).bundle, &layout->mesh().axes[axis], gradient.scalar_type(),
+       value.record().gradientSumType, streams::current(gradient.device())},
+      [&](ScatterBucket& bucket) { bucket.add(parameter, addend, layout, axis); });
+  return true;
+}
 
 void expectGradient(const Tensor& parameter) {
   if (isSharded(parameter)) BackwardPass::current().expect(parameter);

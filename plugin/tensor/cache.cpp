@@ -8,7 +8,7 @@ CallKey::CallKey(const Invocation& invocation) {
   const Traits& traits = invocation.traits;
   words_.push_back(traits.id);
   words_.push_back(std::bit_cast<int64_t>(invocation.hint.get()));
-  if (invocation.pending)
+  if (invocation.pending || traits.entry->keyedByDirection)
     words_.push_back(static_cast<int>(inBackward()) + 2 * static_cast<int>(at::GradMode::is_enabled()));
   words_.push_back(static_cast<int64_t>(c10::get_default_dtype_as_scalartype()));
   for (const Invocation::Slot& slot : invocation.slots) add(slot, static_cast<bool>(traits.entry->view));
@@ -43,7 +43,8 @@ void CallKey::add(const Invocation::Slot& slot, bool isView) {
   if (isView) {
     words_.push_back(2 * impl.storage_offset() + static_cast<int>(slot.value->isIrregular()));
   } else {
-    words_.push_back(record.gathered << 3 | static_cast<int>(record.weight) << 1 |
+    const int widened = record.widenedFrom ? 1 + static_cast<int>(*record.widenedFrom) : 0;
+    words_.push_back(widened << 11 | record.gathered << 3 | static_cast<int>(record.weight) << 1 |
                      static_cast<int>(slot.written && slot.value->isMovable()));
   }
 }

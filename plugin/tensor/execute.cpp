@@ -1,9 +1,11 @@
 // Running an operator by its plan.
 #include <ATen/ops/empty_strided.h>
+#include "plugin/comm/observer.h"
 #include "plugin/layout/notation.h"
 #include "plugin/tensor/blank.h"
 #include "plugin/tensor/cache.h"
 #include "plugin/tensor/plan.h"
+#include "plugin/tensor/stored.h"
 
 namespace shardwright {
 namespace {
@@ -104,6 +106,13 @@ Tensor wrapResult(Tensor piece, const Plan::Output& output, const Invocation& in
       wrap(c10::make_intrusive<Value>(Piece{std::move(piece), output.layout}, output.strides, 0)));
 }
 
+Tensor scattered(const Tensor& result, const Placements& splits) {
+  LayoutPtr layout = layoutOf(result);
+  for (int a = 0; a < std::ssize(splits); ++a)
+    if (splits[a].isSplit() && (*layout)[a].isPending()) layout = layout->with(a, splits[a]);
+  return laidOut(result, layout);
+}
+
 void runOnPieces(Invocation& invocation, const Plan& plan) {
   const auto& slots = invocation.slots;
   c10::SmallVector<Tensor, 4> pieces;
@@ -111,7 +120,10 @@ void runOnPieces(Invocation& invocation, const Plan& plan) {
     const LayoutPtr& wanted = plan.choice.operands[k];
     const bool unread =
         plan.rule.operands()[k].linearity == Linearity::Unread && plan.facts[k].layout == wanted;
-    if (slots[k].value == nullptr) {
+    // A graph's passes remove the zeros, and the addition too.
+    if (static_cast<int>(k) == plan.absentTerm && Observer::active() == nullptr) {
+      pieces.push_back(plan.zero);
+    } else if (slots[k].value == nullptr) {
       pieces.push_back(wanted == plan.facts[k].layout ? slots[k].tensor : obtain(slots[k].tensor, wanted));
     } else {
       const Piece& piece = slots[k].value->piece();
@@ -133,6 +145,8 @@ void runOnPieces(Invocation& invocation, const Plan& plan) {
     pieces[k] = paddedWithZeros(pieces[k], plan.rule.operands()[k].dims, plan.localSizes);
   for (size_t k = 0; k < slots.size() && plan.rule.needsDensePieces; ++k)
     pieces[k] = inOrder(pieces[k], slots[k].tensor.strides());
+  for (size_t k = 0; k < slots.size(); ++k)
+    if (const int64_t unit = plan.rule.operands()[k].rowUnit) pieces[k] = withAlignedRows(pieces[k], unit);
 
   invocation.substitute(pieces);
   runLocally(invocation, plan);
@@ -153,8 +167,11 @@ void runOnPieces(Invocation& invocation, const Plan& plan) {
       record.gatherType = slots[0].value->record().gatherType;
       record.gradientSumType = slots[0].value->record().gradientSumType;
       if (isBlank(slots[0].value->record())) markBlank(record);
+      noteCast(valueOf(result), *slots[0].value);
     }
-    return result;
+    if (plan.widenedFrom && result.defined() && layoutOf(result)->hasPending())
+      valueOf(result).record().widenedFrom = plan.widenedFrom;
+    return number == 0 && !plan.choice.scatters.empty() ? scattered(result, plan.choice.scatters) : result;
   });
 }
 

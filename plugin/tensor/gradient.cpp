@@ -1,17 +1,44 @@
 #include "plugin/tensor/gradient.h"
 
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include "plugin/comm/traffic.h"
 #include "plugin/tensor/api.h"
 #include "plugin/tensor/buckets.h"
+#include "plugin/tensor/parameter.h"
 
 namespace shardwright {
 namespace {
 
 using Hooks = std::vector<std::unique_ptr<torch::autograd::FunctionPreHook>>;
 using torch::autograd::variable_list;
+
+// Whether nothing but the addition to .grad will see the gradient that this backward node has for a leaf.
+bool onlyAccumulates(const Tensor& leaf) {
+  const auto node = torch::autograd::get_current_node();
+  const auto* meta = torch::autograd::impl::get_autograd_meta(leaf);
+  if (!node || at::GradMode::is_enabled() || !leaf.requires_grad() || meta->hooks_.size() > 1 ||
+      meta->post_acc_grad_hooks_ || !node->pre_hooks().empty() || !node->post_hooks().empty())
+    return false;
+  const auto* wishes = torch::autograd::get_current_graph_task_exec_info();
+  if (wishes == nullptr || wishes->empty()) return true;
+  const auto wish = wishes->find(node.get());
+  return wish != wishes->end() && wish->second.needed_ && !wish->second.captures_;
+}
+
+// The `F` axis along which the gradient could be scattered in a bucket, or -1.
+int bucketAxis(const Layout& now, const Layout& wanted) {
+  int found = -1;
+  for (int a = 0; a < now.mesh().rank(); ++a) {
+    const Axis& axis = now.mesh().axes[a];
+    if (!wanted[a].stored || axis.size == 1) continue;
+    if (found >= 0 || !now[a].isPending() || !axis.backend.bundles) return -1;
+    found = a;
+  }
+  return found;
+}
 
 struct Conform final : torch::autograd::FunctionPreHook {
   uint32_t slot = 0;
@@ -25,30 +52,52 @@ struct Conform final : torch::autograd::FunctionPreHook {
   variable_list operator()(const variable_list& gradients) override {
     variable_list result = gradients;
     const Tensor& gradient = gradients[slot];
-    if (gradient.defined() && gradient.layout() == at::kStrided) result[slot] = conformed(gradient);
-    if (parameter != nullptr)
-      expectGradient(
-          Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::unsafe_reclaim_from_nonowning(
-              parameter)));
+    const Tensor owner =
+        parameter == nullptr
+            ? Tensor()
+            : Tensor(c10::intrusive_ptr<c10::TensorImpl,
+                                        c10::UndefinedTensorImpl>::unsafe_reclaim_from_nonowning(parameter));
+    if (gradient.defined() && gradient.layout() == at::kStrided) {
+      result[slot] = conformed(gradient, isSharded(owner) ? owner : Tensor());
+      if (!result[slot].defined()) return result;
+    }
+    if (owner.defined()) expectGradient(owner);
     return result;
   }
 
-  Tensor conformed(const Tensor& gradient) const {
+  /// Undefined if a bucket has taken the gradient, and will add it to the owner's itself.
+  Tensor conformed(const Tensor& gradient, const Tensor& owner) const {
     const traffic::Cause cause("gradient");
+    // A weight's gradient is summed as precisely as the weight is stored.
+    if (leaf && isSharded(gradient)) valueOf(gradient).record().widenedFrom = {};
     if (!layout) return full(gradient);
     if (gradient.sizes() != at::IntArrayRef(layout->shape())) return gradient;
-    if (!isSharded(gradient)) return leaf ? moved(gradient, layout->settled()) : gradient;
-    if (sumType) valueOf(gradient).record().sumType = sumType;
-    const LayoutPtr now = valueOf(gradient).layout();
-    if (now == layout || &now->mesh() != &layout->mesh()) return gradient;
-    Placements wanted = now->placements();
-    for (int a = 0; a < std::ssize(wanted); ++a) {
+    if (!isSharded(gradient) && !leaf) return gradient;
+    const ParameterState* state = owner.defined() ? valueOf(owner).record().parameter.get() : nullptr;
+    const bool equalizes = state != nullptr && state->equalizes;
+    if (sumType && isSharded(gradient)) valueOf(gradient).record().sumType = sumType;
+    const LayoutPtr now =
+        isSharded(gradient) ? valueOf(gradient).layout() : Layout::whole(layout->mesh(), layout->shape());
+    if (&now->mesh() != &layout->mesh() || (isSharded(gradient) && now == layout && !equalizes))
+      return gradient;
+    Placements placements = now->placements();
+    for (int a = 0; a < std::ssize(placements); ++a) {
       const Placement& own = (*layout)[a];
-      if (own.isSplit() ? leaf || wanted[a].isPending() : leaf && wanted[a].isSplit())
-        wanted[a] = own.isSplit() ? own : Placement{};
+      Placement& placement = placements[a];
+      if (own.isSplit() ? leaf || placement.isPending() : leaf && placement.isSplit()) {
+        placement = own.isSplit() ? own : Placement{};
+      } else if (equalizes && placement.isWhole()) {
+        placement = Placement::pending();  // to which only the first rank adds
+      }
     }
-    if (wanted == now->placements()) return gradient;
-    return moved(gradient, Layout::make(now->mesh(), now->shape(), std::move(wanted)));
+    if (isSharded(gradient) && placements == now->placements()) return gradient;
+    const LayoutPtr wanted = Layout::make(now->mesh(), now->shape(), std::move(placements));
+    if (const int axis = owner.defined() ? bucketAxis(*now, *wanted) : -1;
+        axis >= 0 && onlyAccumulates(owner) && scatterGradient(owner, gradient, wanted, axis))
+      return {};
+    Tensor result = moved(gradient, wanted);
+    if (leaf) valueOf(result).record().sumType = sumType;
+    return result;
   }
 };
 

@@ -16,6 +16,7 @@ struct SharedGather {
   std::mutex mutex;
   c10::weak_intrusive_ptr<Value> root{ValuePtr()};
   uint64_t stamp = 0;
+  streams::MaybeStream stream;
   Piece piece;
 };
 
@@ -28,12 +29,14 @@ void settle(Value& value, const Layout& wanted) {
   Value& root = value.root();
   if (value.lastLayout()->numel() * kSmallView < root.lastLayout()->numel()) return;
   if (!wanted.hasPending()) sumBucket(root);
+  value.piece();
+  const Memory memory = value.holdsBufferAlone() ? Memory::Spare : Memory::Needed;
   const Piece now = root.piece();
   Placements placements = now.layout->placements();
   for (int a = 0; a < std::ssize(placements); ++a)
     if (placements[a].isPending() && wanted[a].isWhole()) placements[a] = {};
   LayoutPtr settled = Layout::make(wanted.mesh(), now.layout->shape(), std::move(placements));
-  if (settled != now.layout) root.swap({transfer(now, settled, root.record().sumType), settled});
+  if (settled != now.layout) root.swap({transfer(now, settled, root.record().travelType(), memory), settled});
 }
 
 uint8_t gatheredAxes(const Layout& from, const Layout& to) {
@@ -53,13 +56,15 @@ Piece gatherRoot(Value& value, uint8_t axes) {
       Layout::make(root.lastLayout()->mesh(), root.lastLayout()->shape(), std::move(placements));
 
   SharedGather& latest = sharedGather();
+  const streams::MaybeStream stream = streams::current(root.piece().data.device());
   const std::lock_guard lock(latest.mutex);
   if (latest.root.lock().get() != &root || latest.stamp != root.record().stamp() ||
-      latest.piece.layout != layout) {
+      latest.piece.layout != layout || latest.stream != stream) {
     latest.piece = {};
     latest.piece = {inOrder(transfer(root.piece(), layout), root.strides()), layout};
     latest.root = share(root);
     latest.stamp = root.record().stamp();
+    latest.stream = stream;
   }
   return value.replayedOn(latest.piece);
 }
@@ -87,7 +92,7 @@ Tensor obtain(const Tensor& tensor, const LayoutPtr& layout) {
       return transfer(gatherRoot(value, axes), layout);
     }
   }
-  return transfer(piece, layout, record.sumType);
+  return transfer(piece, layout, record.travelType());
 }
 
 Tensor laidOut(const Tensor& tensor, const LayoutPtr& layout) {

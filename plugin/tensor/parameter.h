@@ -1,41 +1,37 @@
 // What a parameter learns from one step to the next.
 #pragma once
 
-#include "plugin/comm/in_flight.h"
 #include "plugin/tensor/value.h"
 
 namespace shardwright {
 
+class Bundle;
+
 struct ParameterState {
+  ParameterState() = default;
+  ParameterState(const ParameterState&) = delete;
+  ParameterState& operator=(const ParameterState&) = delete;
+  ~ParameterState() { leaveBundle(); }
+  /// In bundle.cpp.
+  void leaveBundle();
+
   /// How many backward passes have made up the present gradient and the two before it; see buckets.h.
   int passes = 0;
   std::array<int, 2> earlierPasses{};
   uint64_t gradientWrites = 0;
+  /// The elements of the latest bucket that its gradient began.
+  std::shared_ptr<int64_t> bucketSize = std::make_shared<int64_t>(0);
+  /// A gradient that several ranks have each computed whole is replaced by the first one's.
+  bool equalizes = false;
 
-  /// The `F` parameter that was gathered next, in forward and in backward. It is fetched ahead once it has
-  /// followed twice running.
-  struct Successor {
-    std::weak_ptr<ParameterState> state;
-    c10::weak_intrusive_ptr<Value> root{ValuePtr()};
-    LayoutPtr from, to;
-    at::TensorOptions options;
-    bool confirmed = false;
-  };
-  std::array<Successor, 2> successors;
-
-  /// A gathered copy, until the parameter is written. It may still be on its way.
-  struct Copy {
-    LayoutPtr layout;
-    uint64_t stamp = 0;
-    /// False once its use has taken it away.
-    bool held = false;
-    /// The ranks' flat pieces, until they are put together as `data`.
-    Tensor stacked, data;
-    InFlight flight;
-  };
-  Copy copy;
-  /// The copy outlives its first use.
+  /// For an `F` parameter: those that it is gathered with, and its place among them.
+  std::shared_ptr<Bundle> bundle;
+  size_t seat = 0;
+  /// Its gathered copy stays until it is written.
   bool keepsCopy = false;
+  /// For a cast of one, such as autocast makes at each step: the parameter, and its stamp at the time.
+  c10::weak_intrusive_ptr<Value> origin{ValuePtr()};
+  uint64_t originStamp = 0;
 };
 
 inline ParameterState& stateOf(Value& value) {

@@ -8,12 +8,13 @@
 #include "plugin/layout/assemble.h"
 #include "plugin/layout/error.h"
 #include "plugin/tensor/differentiable.h"
+#include "plugin/tensor/replicas.h"
 
 namespace shardwright {
 namespace {
 
 // What a rank tells the others of its piece, followed by its sizes.
-enum Field : uint8_t { kDims, kDtype, kPlacements, kChecksum, kSizes };
+enum Field : uint8_t { kDims, kDtype, kPlacements, kDevice, kChecksum, kReady, kSizes };
 constexpr int64_t kMaxJoinedDims = 16;
 
 int64_t hashOf(const std::string& words) { return static_cast<int64_t>(std::hash<std::string>()(words)); }
@@ -24,7 +25,17 @@ std::string normalised(std::string placements) {
   return placements;
 }
 
-void compareReplicas(const Layout& layout, const std::vector<Shape>& reports, const std::string& name) {
+bool hasReplicas(const std::string& words, const Mesh& mesh) {
+  int a = 0;
+  for (const char letter : words) {
+    a += letter == ',' ? 1 : 0;
+    if (letter == 'R' && (a >= mesh.rank() || mesh.axes[a].size > 1)) return true;
+  }
+  return false;
+}
+
+void compareReplicas(const Layout& layout, const std::vector<Shape>& reports, const std::string& name,
+                     bool late) {
   const Mesh& mesh = layout.mesh();
   const std::vector<Coordinates> ranks = allRanks(mesh);
   for (size_t r = 0; r < ranks.size(); ++r) {
@@ -33,10 +44,9 @@ void compareReplicas(const Layout& layout, const std::vector<Shape>& reports, co
       twin = twin * mesh.axes[a].size + (layout[a].isWhole() ? 0 : ranks[r][a]);
     if (reports[r][kChecksum] != reports[twin][kChecksum])
       refuse(name, " is replicated (R) between ranks ", rankText(mesh, ranks[twin]), " and ",
-             rankText(mesh, ranks[r]),
-             ", but their values differ. Give them the same data (seed a sampler by the data-parallel "
-             "coordinate, not the ",
-             "rank), or split that axis, with S0 in the placements or in inputs=.");
+             rankText(mesh, ranks[r]), ", but their values ", late ? "differed in a recent call" : "differ",
+             ". Give them the same data (seed a sampler by the data-parallel coordinate, not the rank), or "
+             "split that axis, with S0 in the placements or in inputs=.");
   }
 }
 
@@ -61,12 +71,21 @@ Piece join(const Tensor& piece, const Mesh& mesh, const std::string& placements,
   if (isSharded(piece))
     refuse(options.name, " is sharded already: ", describe(piece), ". Pass sw.local(x), or use sw.reshard.");
   const std::string words = normalised(placements);
-  const bool compares = options.compare && words.find('R') != std::string::npos;
-  Shape report{piece.dim(), static_cast<int64_t>(piece.scalar_type()), hashOf(words),
-               compares ? checksum(piece.detach()) : 0};
+  std::optional<ReplicaHash> hash;
+  if (options.compare && hasReplicas(words, mesh))
+    hash.emplace(piece.detach(), text(mesh.name, options.name, words, piece.dtype(), piece.dim()),
+                 options.first);
+  Shape report{piece.dim(),
+               static_cast<int64_t>(piece.scalar_type()),
+               hashOf(words),
+               static_cast<int64_t>(piece.device().type()),
+               hash ? hash->value() : 0,
+               hash ? hash->ready() : 0};
   report.insert(report.end(), piece.sizes().begin(), piece.sizes().end());
   report.resize(kSizes + kMaxJoinedDims);
   const std::vector<Shape> reports = fromAllRanks(report, mesh);
+  if (hash)
+    hash->agreeOn(std::ranges::min(reports, {}, [](const Shape& own) { return own[kReady]; })[kReady]);
 
   std::vector<Shape> shapes;
   for (const Shape& other : reports) {
@@ -78,6 +97,9 @@ Piece join(const Tensor& piece, const Mesh& mesh, const std::string& placements,
       refuse("the pieces of ", options.name, " form no tensor: their dtypes differ, ",
              static_cast<at::ScalarType>(reports[0][kDtype]), " and ",
              static_cast<at::ScalarType>(other[kDtype]), ". Cast them to one.");
+    if (hash && other[kDevice] != report[kDevice])
+      refuse("the pieces of ", options.name,
+             " are on unlike devices. Put them on the same kind on every rank.");
     shapes.emplace_back(other.begin() + kSizes, other.begin() + kSizes + other[kDims]);
   }
 
@@ -96,7 +118,7 @@ Piece join(const Tensor& piece, const Mesh& mesh, const std::string& placements,
       data = at::constant_pad_nd(piece, amounts, *options.pad);
   }
   LayoutPtr layout = assemble(mesh, placements, shapes, options.name);
-  compareReplicas(*layout, reports, options.name);
+  compareReplicas(*layout, reports, options.name, hash && hash->isLate());
   return {data, std::move(layout)};
 }
 

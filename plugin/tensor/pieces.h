@@ -12,6 +12,8 @@ struct JoinOptions {
   std::optional<at::Scalar> pad;
   /// Whether ranks along an `R` axis must hold equal values.
   bool compare = true;
+  /// This is the first call of a model, so the comparison is not put off; see replicas.h.
+  bool first = false;
 };
 
 /// The piece, padded if need be, and the layout of the tensor that the ranks' pieces form.

@@ -1,6 +1,9 @@
 #include "plugin/tensor/plan.h"
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
+#include <ATen/ops/zeros.h>
+
+#include <ATen/EmptyTensor.h>
 
 #include "plugin/comm/members.h"
 #include "plugin/comm/observer.h"
@@ -15,18 +18,22 @@ constexpr std::array kFills{0, 1};
 
 // Calls the operator with `standIn(slot number, fill)` for each tensor. Returns its results, or the errors.
 template <class StandIn>
-std::optional<Stack> attempt(const Invocation& invocation, const Call& original, const StandIn& standIn,
+std::optional<Stack> attempt(const Rule& rule, const Call& original, const StandIn& standIn,
                              std::vector<std::pair<std::string, std::exception_ptr>>& errors) {
   for (const int fill : kFills) {
     Call call = original;
+    // A trial must leave the generator alone.
+    if (call.given("dropout_p")) call["dropout_p"] = 0.0;
     size_t k = 0;
     for (IValue& value : call.args)
       mapTensors(value, [&](const Tensor& tensor) {
         const bool number = tensor.unsafeGetTensorImpl()->is_wrapped_number();
-        return ++k, number ? tensor : standIn(k - 1, fill);
+        return ++k, number ? tensor : standIn(k - 1, rule.operands()[k - 1].fill.value_or(fill));
       });
     try {
       return call.run();
+    } catch (const c10::OutOfMemoryError&) {
+      throw;  // The other ranks' trials may succeed, so this one must not go another way.
     } catch (const c10::Error& error) {
       errors.emplace_back(error.msg(), std::current_exception());
     } catch (const std::exception& error) {
@@ -37,16 +44,23 @@ std::optional<Stack> attempt(const Invocation& invocation, const Call& original,
 }
 
 // Raises what one device would, in global sizes, if the error does not depend on the data.
-void rehearse(const Invocation& invocation) {
-  if (invocation.traits.seeded && invocation.call().real("dropout_p", 1) > 0) return;
-  std::vector<std::pair<std::string, std::exception_ptr>> errors;
-  const auto standIn = [&](size_t k, int fill) {
-    const auto& slot = invocation.slots[k];
-    const Tensor one = at::full({}, fill, slot.tensor.options()).expand(slot.tensor.sizes());
-    return slot.written ? at::empty(one.sizes(), one.options()) : one;
-  };
-  if (!attempt(invocation, invocation.call(), standIn, errors) && errors[0].first == errors[1].first)
-    std::rethrow_exception(errors[0].second);
+void rehearse(const Invocation& invocation, const Rule& rule) {
+  if (invocation.traits.seeded && !invocation.call().given("dropout_p")) return;
+  // The first stand-ins take no memory. As a kernel may reject them for that, the error must come again on
+  // some that have the operands' strides.
+  for (const bool faithful : {false, true}) {
+    std::vector<std::pair<std::string, std::exception_ptr>> errors;
+    const auto standIn = [&](size_t k, int fill) {
+      const Tensor& tensor = invocation.slots[k].tensor;
+      if (invocation.slots[k].written) return at::empty(tensor.sizes(), tensor.options());
+      const auto span = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), 1);
+      return faithful ? at::full({static_cast<int64_t>(span)}, fill, tensor.options())
+                            .as_strided(tensor.sizes(), tensor.strides())
+                      : at::full({}, fill, tensor.options()).expand(tensor.sizes());
+    };
+    if (attempt(rule, invocation.call(), standIn, errors) || errors[0].first != errors[1].first) return;
+    if (faithful) std::rethrow_exception(errors[0].second);
+  }
 }
 
 Shape sizesUnder(const Dims& dims, Shape shape, const Shape& factorSizes) {
@@ -92,10 +106,11 @@ bool probe(const Invocation& invocation, Plan& plan) {
       if (tensor.strides()[d] == 0) stored[d] = std::min<int64_t>(shape[d], 1);
     const Tensor data = emptyInOrder(stored, tensor.strides(), tensor.options());
     fill == 0 ? data.zero_() : data.fill_(fill);
-    return stored == shape ? data : data.expand(shape);
+    const Tensor sized = stored == shape ? data : data.expand(shape);
+    return rule.operands()[k].rowUnit > 0 ? withAlignedRows(sized, rule.operands()[k].rowUnit) : sized;
   };
   std::vector<std::pair<std::string, std::exception_ptr>> errors;
-  std::optional<Stack> results = attempt(invocation, call, standIn, errors);
+  std::optional<Stack> results = attempt(rule, call, standIn, errors);
   if (!results) return false;
 
   bool fits = true;
@@ -120,7 +135,9 @@ OperandFacts factsOf(const Invocation::Slot& slot, const Operand& operand, const
   facts.floating = tensor.is_floating_point() || tensor.is_complex();
   facts.number = tensor.unsafeGetTensorImpl()->is_wrapped_number();
   facts.written = slot.written && !operand.untouched;
+  facts.inBackward = inBackward();
   if (slot.value != nullptr) {
+    if (const SumType narrow = slot.value->record().widenedFrom) facts.sumBytes = c10::elementSize(*narrow);
     facts.weight = slot.value->record().weight;
     facts.gathered = slot.value->record().gathered;
     facts.movable = facts.written && slot.value->isMovable();
@@ -165,6 +182,48 @@ void chooseWay(Plan& plan, const Mesh& mesh) {
   }
 }
 
+// In `whole + pending`, the ranks after the first add nothing. A number spares them a tensor of zeros.
+void findAbsentTerm(const Invocation& invocation, Plan& plan) {
+  const auto isTerm = [](const Operand& operand) {
+    return operand.broadcasts && operand.linearity == Linearity::Term;
+  };
+  const auto& slots = invocation.slots;
+  if (slots.size() != 2 || invocation.traits.writes || !std::ranges::all_of(plan.rule.operands(), isTerm) ||
+      slots[0].tensor.dtype() != slots[1].tensor.dtype() ||
+      slots[0].tensor.sizes() != slots[1].tensor.sizes())
+    return;
+  for (int k = 0; k < 2 && plan.absentTerm < 0; ++k) {
+    const Layout &now = *plan.facts[k].layout, &wanted = *plan.choice.operands[k];
+    bool absent = false, silent = true;
+    for (int a = 0; a < now.mesh().rank(); ++a) {
+      absent |= now[a].isWhole() && wanted[a].isPending() && now.mesh().axes[a].coordinate > 0;
+      silent &= now[a].isWhole() || now[a] == wanted[a];
+    }
+    if (!absent || !silent) continue;
+    plan.absentTerm = k;
+    plan.zero = at::zeros({}, slots[k].tensor.scalar_type());
+  }
+}
+
+// A sum may travel in half precision if that is what all its pieces were before a cast.
+SumType widenedFrom(const Invocation& invocation, const Plan& plan) {
+  if (std::ranges::none_of(plan.choice.factors, &Placement::isPending)) return {};
+  constexpr auto kNoType = at::ScalarType::Undefined;
+  at::ScalarType common = kNoType;
+  for (size_t k = 0; k < invocation.slots.size(); ++k) {
+    const auto& slot = invocation.slots[k];
+    if (!plan.choice.operands[k]->hasPending()) continue;
+    at::ScalarType own = slot.tensor.scalar_type();
+    if (!at::isReducedFloatingType(own))
+      own = slot.value != nullptr ? slot.value->record().widenedFrom.value_or(kNoType) : kNoType;
+    if (own == kNoType || (common != kNoType && common != own)) return {};
+    common = own;
+  }
+  const bool widened =
+      common != kNoType && plan.outputs.size() == 1 && plan.outputs[0].options.dtype() == at::kFloat;
+  return widened ? SumType(common) : SumType();
+}
+
 }  // namespace
 
 std::shared_ptr<const Plan> makePlan(const Invocation& invocation) {
@@ -177,10 +236,13 @@ std::shared_ptr<const Plan> makePlan(const Invocation& invocation) {
   if (covers) {
     plan->choice = choose(plan->rule, plan->facts);
     chooseWay(*plan, *invocation.mesh);
-    if ((plan->way == Plan::Way::Across && plan->rule.needsTrueSizes) || probe(invocation, *plan))
+    if ((plan->way == Plan::Way::Across && plan->rule.needsTrueSizes) || probe(invocation, *plan)) {
+      findAbsentTerm(invocation, *plan);
+      plan->widenedFrom = widenedFrom(invocation, *plan);
       return plan;
+    }
   }
-  rehearse(invocation);
+  rehearse(invocation, plan->rule);
   plan->way = Plan::Way::Fallback;
   return plan;
 }

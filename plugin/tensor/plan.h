@@ -22,6 +22,11 @@ struct Plan {
   Shape localSizes;
   /// An empty share of a summed factor is replaced by zeros, so that the rank still adds the addend.
   bool padsEmpty = false;
+  /// A whole term that another rank adds to the sum, and the number that stands for it here. -1 for none.
+  int absentTerm = -1;
+  Tensor zero;
+  /// For the result's Record::widenedFrom.
+  SumType widenedFrom;
 
   /// The tensors among the results, counted across lists. Empty if the operator was not probed.
   std::vector<Output> outputs;

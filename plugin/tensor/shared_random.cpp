@@ -6,10 +6,12 @@
 #include <set>
 
 #include "plugin/comm/agree.h"
-#include "plugin/comm/collectives.h"
+#include "plugin/comm/streams.h"
 
 namespace shardwright {
 namespace {
+
+using at::Tensor;
 
 std::atomic<int> openScopes{0};
 std::mutex apartMutex;
@@ -31,7 +33,9 @@ SharedRandom::SharedRandom(const Mesh& mesh, const std::optional<at::Generator>&
     : compared_(compare) {
   const at::Device device(mesh.axes[0].device);
   streams_.push_back({generator.value_or(at::globalContext().defaultGenerator(at::kCPU))});
-  if (!generator && !device.is_cpu()) streams_.push_back({at::globalContext().defaultGenerator(device)});
+  // A captured graph takes the state that its generator has at each replay.
+  if (!generator && !device.is_cpu() && !streams::isCapturing(device))
+    streams_.push_back({at::globalContext().defaultGenerator(device)});
   for (Stream& stream : streams_) stream.start = stateOf(stream.generator);
   if (!compare) return;
 
@@ -39,13 +43,13 @@ SharedRandom::SharedRandom(const Mesh& mesh, const std::optional<at::Generator>&
   for (const Stream& stream : streams_) digest = 31 * digest + static_cast<uint64_t>(checksum(stream.start));
   const std::vector<Shape> digests = fromAllRanks({static_cast<int64_t>(digest)}, mesh);
   const bool apart = std::ranges::count(digests, digests[0]) != std::ssize(digests);
-  if (!generator) {
+  if (!generator && !streams::isCapturing(device)) {
     const std::lock_guard lock(apartMutex);
     apart ? static_cast<void>(seededApart.insert(&mesh)) : static_cast<void>(seededApart.erase(&mesh));
   }
   for (Stream& stream : streams_) {
     if (!apart) break;
-    const Tensor first = fromFirstRank(stream.start, mesh);
+    const Tensor first = fromFirstHost(stream.start, mesh);
     if (first.equal(stream.start)) continue;
     stream.own = std::exchange(stream.start, first);
     setState(stream.generator, first);

@@ -7,15 +7,29 @@
 namespace shardwright {
 namespace {
 
-// Dynamo needs a storage to trace a tensor. This one holds no data and throws when read.
+constexpr const char* kNoPointer =
+    "[shardwright] a sharded tensor has no data pointer. Wrap code that takes raw pointers in sw.local_map, "
+    "or pass it sw.local(x) or sw.full(x). To write a model to disk, use sw.save or sw.save_pretrained.";
+
+template <class Storage>
+void refuseWrites(Storage& storage) {
+  if constexpr (requires { storage.clear_materializer(); }) {
+    storage.set_materializer([](c10::StorageImpl*) { TORCH_CHECK(false, kNoPointer); });
+  } else {
+    storage.set_throw_on_mutable_data_ptr();
+  }
+}
+
+// Dynamo needs a storage to trace a tensor. This one holds no data and throws when read. But autograd reads
+// the pointer of a gradient that passes between streams, so in a program with several it reads as null.
 c10::Storage hollowStorage(const Value& value, const Tensor& piece) {
   const size_t bytes = at::detail::computeStorageNbytes(value.lastLayout()->shape(), value.strides(),
                                                         piece.element_size(), value.offset());
   c10::Storage storage(c10::Storage::use_byte_size_t(), bytes, c10::DataPtr(nullptr, piece.device()));
-  storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
-      "[shardwright] a sharded tensor has no data pointer. Wrap code that takes raw pointers in "
-      "sw.local_map, "
-      "or pass it sw.local(x) or sw.full(x). To write a model to disk, use sw.save or sw.save_pretrained.");
+  c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
+  streams::current(piece.device()) && streams::severalInUse()
+      ? refuseWrites(impl)
+      : impl.release_data_and_set_meta_custom_data_ptr_error_msg_(kNoPointer);
   return storage;
 }
 

@@ -3,7 +3,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 
 #include "plugin/comm/observer.h"
-#include "plugin/tensor/parameter.h"
+#include "plugin/tensor/bundle.h"
 
 namespace shardwright {
 namespace {
@@ -104,9 +104,31 @@ bool Value::isMovable() const {
          piece_.data.is_non_overlapping_and_dense();
 }
 
+bool Value::holdsBufferAlone() const {
+  const Tensor& buffer = root_->piece_.data;
+  size_t aliases = 0;
+  for (const Value* value = this; value != nullptr; ++aliases) {
+    const Tensor& data = value->piece_.data;
+    size_t holders = 0;
+    for (; value != nullptr && value->piece_.data.is_same(data); value = value->source_.get()) ++holders;
+    if (data.use_count() != holders || !data.is_alias_of(buffer)) return false;
+  }
+  return buffer.storage().use_count() == aliases;
+}
+
+// Autograd tells the allocator of a gradient that changes streams, but sees only a storage without data.
+void Value::meetStream() {
+  Record& shared = record();
+  const streams::MaybeStream now = streams::current(piece_.data.device());
+  const bool foreign = shared.swappedOn && shared.swappedOn != now;
+  if (foreign && std::exchange(shared.followedBy, now) != now) streams::follow(shared.swappedOn);
+  if (foreign || inBackward()) streams::noteUse(piece_.data);
+}
+
 void Value::written() {
   ++record().writes;
-  if (record().parameter) record().parameter->copy = {};
+  record().widenedFrom = {};
+  if (const auto& state = record().parameter; state && state->bundle) state->bundle->noteWrite();
   for (Value* view = this; view->detached_; view = view->source_.get()) {
     if (view->plan_->read)
       view->plan_->writeBack(view->copy_, narrowedPiece(*view->plan_, view->source_->piece_));
@@ -117,6 +139,8 @@ void Value::written() {
 void Value::swap(Piece piece) {
   piece_ = {inOrder(piece.data, strides_), std::move(piece.layout)};
   ++record_.buffers;
+  if (!piece_.layout->hasPending()) record_.widenedFrom = {};
+  record_.followedBy = record_.swappedOn = streams::current(piece_.data.device());
 }
 
 Piece Value::replayedOn(const Piece& piece) const {

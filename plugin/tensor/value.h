@@ -1,6 +1,7 @@
 // What a sharded tensor holds, and how aliases stay in step.
 #pragma once
 
+#include "plugin/comm/streams.h"
 #include "plugin/rules/choose.h"
 #include "plugin/rules/registry.h"
 
@@ -34,11 +35,17 @@ struct Record {
   /// For a parameter: how its gradient is summed, and in which dtype its `F` axes are gathered.
   SumType gradientSumType, gatherType;
   SumType sumType;
+  /// For a pending sum whose pieces were all widened from this dtype, in which it may therefore travel.
+  SumType widenedFrom;
   std::shared_ptr<ParameterState> parameter;
   /// For a gradient: the bucket that sums it, and whether that sum is on its way.
   std::shared_ptr<Bucket> bucket;
   bool arriving = false;
+  /// The program cannot know of the work that filled a swapped buffer, so other streams are made to wait for
+  /// it.
+  streams::MaybeStream swappedOn, followedBy;
 
+  SumType travelType() const { return sumType ? sumType : widenedFrom; }
   uint64_t stamp() const { return writes + (rawWrites.enabled() ? rawWrites.current_version() : 0); }
 };
 
@@ -57,6 +64,7 @@ class Value final : public c10::BackendMeta {
   const Piece& piece() {
     if (root_->record_.arriving) awaitSum();
     if (source_ && isStale()) refresh();
+    if (streams::severalInUse()) meetStream();
     return piece_;
   }
   /// The layout when the piece was last made. Never communicates.
@@ -73,6 +81,8 @@ class Value final : public c10::BackendMeta {
   bool isDetached() const { return detached_; }
   bool isIrregular() const { return plan_ && plan_->irregular; }
   bool isMovable() const;
+  /// Whether nothing but this value and its sources could see the root's buffer change.
+  bool holdsBufferAlone() const;
   /// Whether piece() would return without a collective.
   bool isReadable() const { return !detached_ || !isStale(); }
 
@@ -91,6 +101,7 @@ class Value final : public c10::BackendMeta {
   ViewPlanPtr planOn(const LayoutPtr& layout) const;
   /// In buckets.cpp.
   void awaitSum();
+  void meetStream();
   void refresh();
   void derive();
 

@@ -1,16 +1,16 @@
 """Handing a rank's graph to Inductor."""
 
-import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ._compile_flights import split_collectives
 from ._ops import ops
 
-COLLECTIVES = ("all_reduce", "all_reduce_many", "reduce_scatter", "all_gather", "exchange")
+#: Inductor's own generator would not draw what one device draws, and its own order would undo the overlap.
+OPTIONS = {"fallback_random": True, "reorder_for_locality": False, "reorder_for_peak_memory": False}
 
 
 class InductorStep:
@@ -53,41 +53,6 @@ def _compiled(run: Callable[..., Any], pieces: list[Tensor]) -> Callable[[list[T
     # Tracing tells inputs apart by identity, and Inductor builds their sharing of memory into its code.
     apart = [torch.empty_strided(p.shape, p.stride(), dtype=p.dtype, device=p.device) for p in pieces]
     module = make_fx(run, tracing_mode="fake", _allow_non_fake_inputs=True)(*apart)
-    count = _chain_collectives(module)
-    # Inductor's own generator would not draw what one device draws.
-    compiled: Any = _inductor.compile(module, [*apart], {"fallback_random": True})
+    count = split_collectives(module)
+    compiled: Any = _inductor.compile(module, [*apart], OPTIONS)
     return lambda tensors: list(compiled(*tensors))[:count]
-
-
-@functools.cache
-def _after() -> Any:
-    """An operator that copies a tensor once another exists."""
-
-    @torch.library.custom_op("shardwright::after", mutates_args=())
-    def after(tensor: Tensor, earlier: Tensor) -> Tensor:
-        return tensor.clone()
-
-    after.register_fake(lambda tensor, earlier: torch.empty_like(tensor))
-    return torch.ops.shardwright.after.default
-
-
-def _chain_collectives(module: torch.fx.GraphModule) -> int:
-    """Makes each collective depend on the one before, so that no rank's compiler drops or reorders any.
-
-    Returns how many results the graph had before.
-    """
-    graph, latest = module.graph, None
-    targets = [getattr(torch.ops.shardwright, name).default for name in COLLECTIVES]
-    for node in [node for node in graph.nodes if node.target in targets]:
-        many = isinstance(node.args[0], list | tuple)
-        if latest is not None:
-            with graph.inserting_before(node):
-                first = graph.call_function(_after(), (node.args[0][0] if many else node.args[0], latest))
-            node.update_arg(0, [first, *node.args[0][1:]] if many else first)
-        with graph.inserting_after(node):
-            latest = graph.call_function(operator.getitem, (node, 0)) if many else node
-    output: Any = graph.output_node()
-    results = list(output.args[0])
-    output.args = ((*results, *([] if latest is None else [latest])),)
-    module.recompile()
-    return len(results)

@@ -43,7 +43,7 @@ class Compilation:
         self.fullgraph = fullgraph
         self.on = {name for name in known if options.get(name, name not in OFF_BY_DEFAULT)}
         if "inductor" in self.on:
-            self.on -= {"chunk_products", "fuse_epilogue", "merge_products", "overlap"}
+            self.on -= {"chunk_products", "fuse_epilogue", "merge_products"}
         self.passes = [name for name in ops.pass_names() if name in self.on]
         self.functions: list[StraightLine] = []
         self.warned = False
@@ -137,7 +137,11 @@ class StraightLine:
             with _rehearsal():
                 leaves, tree = self.record(step, args, inputs)
         except BaseException as error:
-            if step.met_error() or not isinstance(error, Exception):
+            if (
+                step.met_error()
+                or isinstance(error, torch.OutOfMemoryError)
+                or not isinstance(error, Exception)
+            ):
                 step.abandon()
                 raise
             cause = str(error).removeprefix("[shardwright] ").strip().split("\n")[0].rstrip(".")
@@ -187,9 +191,9 @@ class StraightLine:
             with _rehearsal(), torch.no_grad():
                 self.run_on(args, step.begin(inputs, True))
                 print(step.lay_out(inputs, free, "verbose" in self.compilation.on), end="")
-        except (RuntimeError, ValueError, IndexError):
+        except (RuntimeError, ValueError, IndexError) as error:
             # Anything else fails again in the recording, which reports it.
-            if step.met_error():
+            if step.met_error() or isinstance(error, torch.OutOfMemoryError):
                 raise
         finally:
             step.abandon()

@@ -1,5 +1,5 @@
-"""What happens around each call of a parallelized model: its inputs are joined or checked, and its ranks
-draw the same random numbers."""
+"""What happens around each call of a parallelized model: its inputs are moved to the mesh's device and
+joined or checked, and its ranks draw the same random numbers."""
 
 import copy
 import dataclasses
@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ._blank import require_filled
+from ._bundles import Bundles
 from ._ops import ops
 from ._tensors import Placements, as_text, is_sharded
 
@@ -28,10 +29,13 @@ class ModelCalls:
         self,
         model: nn.Module,
         mesh: str,
+        device: str,
         inputs: Placements | Mapping[str, Placements] | None,
         pad: float | Mapping[str, float] | None,
     ) -> None:
         self.mesh = mesh
+        self.moves = device != "cpu"
+        self.bundles: Bundles | None = None
         named = inputs if isinstance(inputs, Mapping) else {} if inputs is None else {ANY_NAME: inputs}
         self.placements = {name: as_text(placements) for name, placements in named.items()}
         self.pad = dict(pad) if isinstance(pad, Mapping) else {} if pad is None else {ANY_NAME: pad}
@@ -99,6 +103,8 @@ class ModelCalls:
         if torch.compiler.is_exporting() or torch._C._get_tracing_state():
             _refuse_capture()
         args, kwargs = self.prepare(model, args, kwargs)
+        if self.bundles:
+            self.bundles.declare()
         # Comparing generators is a collective, which inference can do without unless it draws numbers.
         ops.enter_shared_random(self.mesh, model.training or self.drew)
         self.open_scopes += 1
@@ -129,14 +135,16 @@ class ModelCalls:
 
     def joined(self, name: str, value: Any, pads: bool = True) -> Any:
         placements = self.placements.get(name, self.placements.get(ANY_NAME))
-        if placements is None or self.generating:
+        if self.generating:
             return value
+        if placements is None:
+            return _mapped(self.moved, value) if self.moves else value
 
         def join(piece: Tensor) -> Any:
             if is_sharded(piece) or (piece.dim() == 0 and name not in self.placements):
-                return piece
+                return self.moved(piece)
             pad = self.pad.get(name, self.pad.get(ANY_NAME)) if pads else None
-            return ops.from_local(piece, self.mesh, placements, None, pad, name)
+            return ops.join_input(piece, self.mesh, placements, pad, name, not self.checked)
 
         if isinstance(value, PackedSequence):
             raise ValueError(
@@ -144,6 +152,9 @@ class ModelCalls:
                 "Pass the padded batch and its lengths, and pack them inside the model."
             )
         return _mapped(join, value)
+
+    def moved(self, tensor: Tensor) -> Any:
+        return ops.move_input(tensor, self.mesh) if self.moves else tensor
 
     def check_replicas(self, arguments: list[tuple[str, Any]]) -> None:
         tensors = [(name, tensor) for name, value in arguments for tensor in _plain_tensors(value)]
@@ -197,6 +208,11 @@ def _mapped(change: Callable[[Tensor], Any], value: Any, depth: int = 0) -> Any:
     cache, stays the same object."""
     if isinstance(value, Tensor):
         return change(value)
+    if isinstance(value, PackedSequence):  # Its batch sizes must stay on the host.
+        data, order, back = _mapped(
+            change, [value.data, value.sorted_indices, value.unsorted_indices], depth + 1
+        )
+        return value if data is value.data else PackedSequence(data, value.batch_sizes, order, back)
     if depth > MAX_NESTING:
         raise ValueError(f"[shardwright] an input is nested over {MAX_NESTING} deep. Pass a flatter one.")
     parts, structure = tree_flatten(value, is_leaf=lambda part: part is not value)

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ._blank import allocate_blanks, require_filled
+from ._bundles import Bundles
 from ._construct import rebuild_buffers
 from ._inputs import ModelCalls
 from ._mesh import is_virtual, mesh_name
@@ -36,12 +37,14 @@ def parallelize(
     pad: float | Mapping[str, float] | None = None,
     reduce_dtype: torch.dtype | None = None,
     gather_dtype: torch.dtype | None = None,
+    equal_replicas: bool = False,
 ) -> Model:
     """Shards the parameters as `plan` says, from the first rank's values. Every rank must call this.
 
     `plan` maps globs over parameter names to placements; the first match wins and the rest is replicated.
     A transformers `tp_plan` is a plan too. Parameters on the meta device get their pieces, but no values.
     With `inputs`, plain tensor arguments are each rank's own piece, and `pad` evens out their lengths.
+    With `equal_replicas`, ranks that each compute all of a gradient take the first one's, bit for bit.
     """
     name = mesh_name(mesh)
     refuse_wrapped(model)
@@ -58,7 +61,7 @@ def parallelize(
     chosen = _match(model, expand_styles(model, mesh, globs))
     for label, parameter in model.named_parameters():
         _check_parameter(label, parameter, name, chosen.get(parameter, whole))
-    calls = ModelCalls(model, name, inputs, pad)
+    calls = ModelCalls(model, name, mesh.device_type, inputs, pad)
     if any(earlier.blank for module in model.modules() for earlier in ModelCalls.of(module)):
         require_filled(model, name)
 
@@ -99,6 +102,7 @@ def parallelize(
     PlannedModel.detach(model)
     if planned:
         planned.attach(model, calls)
+    calls.bundles = Bundles(model, equal_replicas)
     return model
 
 

@@ -205,14 +205,16 @@ class Pipeline:
         """Hands the gradients to the model's parameters, and brings the stages to one loss and one state."""
         parameters = list(model.parameters())
         gradients = [own[parameter].grad if parameter in own else None for parameter in parameters]
-        totals = torch.tensor(
-            [0, *(g is not None for g in gradients)], dtype=torch.float64, device=self.device
-        )
+        # Which stages have a gradient is known on the hosts, so the device is not waited for.
+        flags = ops.numbers_along([int(g is not None) for g in gradients], self.map.mesh, self.map.axis)
+        total = torch.zeros((), dtype=torch.float64, device=self.device)
         for loss in losses:
-            totals[0] += loss.detach()
-        dist.all_reduce(totals, group=self.group)
+            total += loss.detach()
+        dist.all_reduce(total, group=self.group)
         with torch.no_grad():
-            for parameter, gradient, stages in zip(parameters, gradients, totals[1:].tolist(), strict=True):
+            for parameter, gradient, stages in zip(
+                parameters, gradients, map(sum, zip(*flags, strict=True)), strict=True
+            ):
                 if stages:
                     whole = ops.whole_mesh_gradient(
                         parameter.detach(), gradient, self.map.stage_mesh, self.map.axis
@@ -220,7 +222,7 @@ class Pipeline:
                     parameter.grad = whole if parameter.grad is None else parameter.grad.add_(whole)
         for name, owner in prepared.buffers.items():
             dist.broadcast(model.get_buffer(name), dist.get_global_rank(self.group, owner), self.group)
-        return totals[0].to(prepared.loss_dtype, copy=True)
+        return total.to(prepared.loss_dtype)
 
 
 def _describe(model: nn.Module, batch: Arguments) -> str:

@@ -1,10 +1,14 @@
 """Fine-tunes distilgpt2 tensor-parallel, beside the same steps on one device.
 
+The first half of the steps run eagerly and the rest compiled. On GPUs it uses NCCL and shardwright's allocator.
+
 torchrun --nproc-per-node 2 -m shardwright.demo
 """
 
 import argparse
+import contextlib
 import copy
+import os
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -24,6 +28,8 @@ PLAN = {
     "*.c_proj.weight": "S0",
     "*.wte.weight": "S0",  # the vocabulary, which the output layer shares
 }
+# The other dropouts stay. Inside a GPU's attention kernel, split heads draw masks unlike one device's.
+SETTINGS: dict[str, Any] = {"attn_pdrop": 0.0}
 TOLERANCE = 1e-2
 
 
@@ -38,14 +44,14 @@ def load(name: str, text: str) -> tuple[Any, Tensor]:
     model: Any = None
     if dist.get_rank() == 0:
         try:
-            model = transformers.AutoModelForCausalLM.from_pretrained(name)
+            model = transformers.AutoModelForCausalLM.from_pretrained(name, **SETTINGS)
             loaded = [
                 model.config,
                 transformers.AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids,
             ]
         except Exception as error:  # The hub's client raises many kinds, depending on how the network fails.
             say(f"Could not load {name} ({type(error).__name__}). Using random weights, and bytes as tokens.")
-            config = transformers.GPT2Config.from_dict({"n_layer": 6, "vocab_size": 256})
+            config = transformers.GPT2Config.from_dict({"n_layer": 6, "vocab_size": 256, **SETTINGS})
             model, loaded = transformers.GPT2LMHeadModel(config), [config, list(text.encode())]
     dist.broadcast_object_list(loaded)
     if dist.get_rank() != 0:  # parallelize gives this rank its part of rank 0's weights.
@@ -69,7 +75,14 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
+    if torch.cuda.device_count() and not os.environ.get("SHARDWRIGHT_ALLOCATOR"):
+        with contextlib.suppress(FileNotFoundError):  # It is built only with a CUDA toolkit.
+            sw.allocator.install()
     mesh = sw.mesh(tp=-1)
+    if mesh.device_type == "cuda":
+        say(
+            f"GPUs: {torch.cuda.get_device_name()}, over NCCL, with the {torch.cuda.get_allocator_backend()} allocator"
+        )
     model, tokens = load(options.model, "\n".join(topics.values())[:100_000])
     batches = tokens[: len(tokens) // 128 * 128].view(-1, 2, 64).to(mesh.device_type)
     whole = sum(p.nbytes for p in model.parameters())
@@ -82,6 +95,9 @@ def main() -> None:
     say("step      loss  one device  received")
     worst = 0.0
     for number in range(options.steps):
+        if number == (options.steps + 1) // 2:
+            say("From here on compiled:")
+            model = sw.compile(model, fullgraph=True)
         batch = batches[number % len(batches)]
         torch.manual_seed(number)
         with sw.traffic() as log:

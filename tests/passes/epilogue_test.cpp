@@ -23,8 +23,8 @@ Tensor columnMajor(const Tensor& memory, int64_t rows, int64_t columns, int64_t 
 
 class ManualEngine final : public Engine {
  public:
-  int runs = 0, timings = 0;
-  bool hasAlgorithm = true, isFaster = true, canTime = true;
+  int runs = 0;
+  bool hasAlgorithm = true;
 
   bool run(const Gemm& g) override {
     if (!hasAlgorithm) return false;
@@ -40,14 +40,6 @@ class ManualEngine final : public Engine {
     if (g.kind == Gemm::Kind::InputGradient) slope(g, d);
     if (g.kind == Gemm::Kind::WeightGradient) g.bias.view({g.n}).copy_(b.sum(0));
     return true;
-  }
-
-  std::optional<double> seconds(const std::function<void()>& work) override {
-    if (!canTime) return std::nullopt;
-    ++timings;
-    const int before = runs;
-    work();
-    return (runs > before) == isFaster ? 1 : 2;
   }
 
  private:
@@ -146,23 +138,14 @@ TEST_F(Epilogue, AllThreeProductsMatchATenOnRandomShapesAndStrides) {
   }
 }
 
-TEST_F(Epilogue, TimesEachShapeOnceAndThenUsesTheFasterWay) {
-  for (const bool faster : {true, false}) {
-    setEngine(at::kCPU, &engine);
-    engine.isFaster = faster;
-    // The first calls also see each alignment that the result may have.
-    for (int k = 0; k < 4; ++k) expectRelu();
-    engine.runs = engine.timings = 0;
-    for (int k = 0; k < 20; ++k) expectRelu();
-    EXPECT_LE(engine.timings, 4);
-    EXPECT_EQ(engine.runs - engine.timings, faster ? 20 - engine.timings / 2 : 0);
+TEST_F(Epilogue, EachCallIsOneProductFromTheFirstOn) {
+  for (int k = 1; k <= 3; ++k) {
+    expectRelu();
+    EXPECT_EQ(engine.runs, k);
   }
 }
 
-TEST_F(Epilogue, DoesWithoutAnEngineThatHasNoAlgorithmOrCannotBeTimed) {
-  engine.canTime = false;
-  expectRelu();
-  engine.canTime = true;
+TEST_F(Epilogue, DoesWithoutAnEngineThatHasNoAlgorithm) {
   engine.hasAlgorithm = false;
   expectRelu();
   EXPECT_EQ(engine.runs, 0);

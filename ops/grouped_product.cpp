@@ -1,0 +1,123 @@
+// The grouped product of a mixture of experts. The groups' ends stay on the device: the host never reads
+// them.
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/searchsorted.h>
+#include <ATen/ops/where.h>
+#include <ATen/ops/zeros.h>
+#include "ops/support.h"
+#include "plugin/tensor/gradient.h"
+
+namespace shardwright {
+namespace {
+
+// The kernel wants rows that start at multiples of 16 bytes, which an uneven piece need not have.
+Tensor forGroupedKernel(const Tensor& matrices) {
+  const bool overlaps = matrices.stride(-2) < matrices.size(-1) || matrices.stride(0) == 0;
+  return withAlignedRows(overlaps ? matrices.clone(at::MemoryFormat::Contiguous) : matrices,
+                         16 / matrices.element_size());
+}
+
+// The dim of tokens is cut anywhere, so it must be the outer one of `tokens`, and of `other` if that has it.
+Tensor multiplyGroups(const Call& call, const Tensor& tokens, const Tensor& other, const Tensor& ends) {
+  const bool perGroup = other.dim() == 2;
+  const Tensor rows = forGroupedKernel(tokens);
+  return call.with(0, perGroup ? rows.t() : rows)
+      .with(1,
+            !perGroup && other.stride(1) == 1 ? forGroupedKernel(other.mT()).mT() : forGroupedKernel(other))
+      .with("offs", ends)
+      .result();
+}
+
+// Each run of local groups multiplies its own tokens, which are first moved to the front. Other rows are
+// zero.
+Tensor multiplyOwnGroups(const Call& call, const IndexSet& groups, at::ScalarType dtype) {
+  const Tensor other = call.tensor(1), ends = call.tensor("offs");
+  const bool perGroup = other.dim() == 2;
+  const Tensor tokens = perGroup ? call.tensor(0).t() : call.tensor(0);
+  const int64_t count = tokens.size(0);
+  if (tokens.numel() == 0 || other.numel() == 0 || groups.empty() || tokens.is_meta()) {
+    const Shape shape =
+        perGroup ? Shape{groups.size(), tokens.size(1), other.size(1)} : Shape{count, other.size(-1)};
+    return at::zeros(shape, tokens.options().dtype(dtype));
+  }
+  if (groups.size() == ends.size(0)) return multiplyGroups(call, tokens, other, ends);
+
+  const Tensor places = at::arange(count, ends.options());
+  std::vector<Tensor> products;
+  Tensor result = at::zeros({}, tokens.options().dtype(dtype));
+  int64_t done = 0;
+  for (const Range& run : groups.ranges()) {
+    const Tensor first = run.begin > 0 ? ends[run.begin - 1] : ends.new_zeros({});
+    const auto shifted = [&](const Tensor& rows, int sign) {
+      return run.begin > 0 ? rows.index_select(0, places.add(first, sign).clamp_(0, count - 1)) : rows;
+    };
+    const Tensor product = multiplyGroups(call, shifted(tokens, 1),
+                                          perGroup ? shifted(other, 1) : other.narrow(0, done, run.size()),
+                                          ends.narrow(0, run.begin, run.size()).sub(first));
+    done += run.size();
+    if (perGroup) {
+      products.push_back(product);
+    } else {
+      const Tensor inside = places.ge(first).logical_and_(places.lt(ends[run.end - 1]));
+      result = at::where(inside.unsqueeze(1), shifted(product, -1), result);
+    }
+  }
+  return !perGroup ? result : products.size() == 1 ? products[0] : at::cat(products);
+}
+
+// Two forms: rows [T,K] by weights [G,K,N], where the weights never move; and their gradient, [K,T] by [T,N].
+std::optional<Stack> groupedProduct(const Call& call) {
+  const Tensor a = call.tensor(0), b = call.tensor(1);
+  const bool perGroup = b.dim() == 2;
+  if (a.dim() != 2 || b.dim() < 2 || b.dim() > 3 || !call.given("offs") || call.tensor("offs").dim() != 1 ||
+      call.given("bias") || a.size(1) != b.size(-2) || a.dtype() != b.dtype() ||
+      (!perGroup && b.size(0) != call.tensor("offs").size(0)))
+    return std::nullopt;
+  const Mesh& mesh = meshOf(call);
+  Tensor ends = gathered(call.tensor("offs"));
+  rememberLayout(b);
+  const LayoutPtr ofA = pieceOn(a, mesh).layout, ofB = pieceOn(b, mesh).layout, hint = gradientHint(1);
+  Placements toA(mesh.rank()), toB = toA, groups = toA, out = toA;
+  for (int axis = 0; axis < mesh.rank(); ++axis) {
+    const Placement &left = (*ofA)[axis], &right = (*ofB)[axis];
+    const Placement hinted = hint && &hint->mesh() == &mesh ? (*hint)[axis] : Placement{};
+    const bool tokensAreSplit = perGroup && (left.dim == 1 || right.dim == 0);
+    if (tokensAreSplit && (!hinted.isSplit() || hinted.stored) && left.dim != 0 && right.dim != 1) {
+      toB[axis] = Placement::along(0, left.dim == 1 ? left.split : right.split);
+      toA[axis] = Placement::along(1, toB[axis].split);
+      out[axis] = Placement::pending();
+    } else if (perGroup && hinted.dim == 0 && hinted.split.size() == ends.size(0)) {
+      groups[axis] = out[axis] = hinted;
+    } else if (right.dim == b.dim() - 1 && !right.stored) {
+      toB[axis] = right;
+      out[axis] = Placement::along(perGroup ? 2 : 1, right.split);
+    } else if (!perGroup && right.isSplit() && !right.stored) {
+      toB[axis] = right;
+      (right.dim == 0 ? groups : toA)[axis] = right;
+      out[axis] = Placement::pending();
+    } else if (left.dim == 0) {
+      toA[axis] = left;
+      out[axis] = Placement::along(perGroup ? 1 : 0, left.split);
+    }
+  }
+  const LayoutPtr ofTokens = Layout::make(mesh, ofA->shape(), toA);
+  // A group ends, in a piece, after those of its tokens that come before its end in the whole.
+  if (const int64_t dim = perGroup ? 1 : 0; ofTokens->splits(dim))
+    ends = at::searchsorted(indexTensor(ofTokens->indices(dim), ends.device()), ends.to(at::kLong))
+               .to(ends.dtype());
+  const Call local = call.with(0, obtain(a, ofTokens))
+                         .with(1, obtain(b, Layout::make(mesh, ofB->shape(), toB)))
+                         .with("offs", ends);
+  const at::ScalarType dtype = call.given("out_dtype") ? call["out_dtype"].toScalarType() : a.scalar_type();
+  const Tensor piece =
+      multiplyOwnGroups(local, Layout::make(mesh, {ends.size(0)}, groups)->indices(0), dtype);
+  Shape shape{a.size(0), b.size(-1)};
+  if (perGroup) shape.insert(shape.begin(), ends.size(0));
+  return Stack{wrap(piece, Layout::make(mesh, shape, out))};
+}
+
+SHARDWRIGHT_RULES(groupedProducts) { kernel({"_grouped_mm"}, groupedProduct).evenIfWhole(); }
+
+}  // namespace
+}  // namespace shardwright

@@ -1,0 +1,41 @@
+// What the collectives of one mesh axis cost and can do. Code that chooses how to communicate reads this.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace shardwright {
+
+/// Pending gradients are summed in messages of about this size.
+constexpr int64_t kBucketBytes = 25 << 20;
+
+struct Backend {
+  /// Its own all-reduce and reduce-scatter beat an exchange and a local sum, in half precision too.
+  bool reduces = false;
+  /// A call or a kernel costs more than the bytes of a copy or of a little padding. So a block's `F`
+  /// parameters travel in one message, as do their gradients, and a message is packed by one kernel.
+  bool bundles = false;
+  /// Calls run in the order of a stream, and waiting for one never stops the host.
+  bool onStreams = false;
+  /// Sends and receives from the caller's thread beat its own small collectives.
+  bool postsMessages = false;
+  /// It runs on the cores that compute, and so overlaps computation only where some are spare.
+  bool sharesCores = false;
+  /// The axis's group also carries tensors in host memory, whatever its device.
+  bool reachesHosts = false;
+  /// A gradient of this size is summed where it lies, since copying it into a bucket would cost more.
+  int64_t aloneBytes = kBucketBytes;
+
+  /// For c10d's backend of that name. One that is unknown is taken for NCCL's like on an accelerator, and for
+  /// gloo's like on the host.
+  static constexpr Backend named(std::string_view name, bool onHost) {
+    const bool gloo = name == "gloo";
+    // Most of a copy's cost on the host is for touching fresh pages.
+    if (onHost)
+      return {.postsMessages = gloo, .sharesCores = true, .reachesHosts = true, .aloneBytes = 1 << 20};
+    // gloo's reduce-scatter costs a whole all-reduce, and its all-reduce takes several round trips.
+    return {.reduces = !gloo, .bundles = true, .onStreams = !gloo};
+  }
+};
+
+}  // namespace shardwright

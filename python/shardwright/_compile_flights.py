@@ -1,0 +1,107 @@
+"""Collectives in a graph for Inductor: each becomes an operator that starts it, and one that waits for it.
+
+Inductor would drop, reorder or recycle what it cannot see in use. So a start returns only a token and takes the
+one before it, and the wait takes the operands too and returns the results.
+"""
+
+import functools
+import itertools
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+COLLECTIVES = (
+    "all_reduce",
+    "all_reduce_many",
+    "reduce_scatter",
+    "reduce_scatter_many",
+    "all_gather",
+    "all_gather_many",
+    "exchange",
+)
+
+
+class _Call(NamedTuple):
+    target: Any
+    takes_list: bool
+    constants: tuple[Any, ...]
+
+    def __call__(self, operands: list[Tensor]) -> list[Tensor]:
+        results = self.target(operands if self.takes_list else operands[0], *self.constants)
+        return [results] if isinstance(results, Tensor) else list(results)
+
+
+_calls: dict[int, _Call] = {}
+_started: dict[int, tuple[Any, list[Tensor]]] = {}
+_numbers = itertools.count()
+
+
+@functools.cache
+def _operators() -> tuple[Any, Any]:
+    @torch.library.custom_op("shardwright::start_collective", mutates_args=())
+    def start(operands: list[Tensor], after: list[Tensor], number: int) -> Tensor:
+        flight = torch.classes.shardwright.Flight()
+        flight.begin()
+        try:
+            _started[number] = flight, _calls[number](operands)
+        finally:
+            flight.end()
+        return operands[0].new_empty(1)
+
+    @torch.library.custom_op("shardwright::await_collective", mutates_args=())
+    def wait(token: Tensor, operands: list[Tensor], number: int) -> list[Tensor]:
+        flight, results = _started.pop(number)
+        flight.wait()
+        # Inductor takes each result for memory of its own.
+        return results if len(results) == 1 else torch._foreach_add(results, 0)  # type: ignore[return-value]
+
+    start.register_fake(lambda operands, after, number: operands[0].new_empty(1))
+    wait.register_fake(
+        lambda token, operands, number: [
+            r.new_empty_strided(r.shape, r.stride()) for r in _calls[number](operands)
+        ]
+    )
+    return torch.ops.shardwright.start_collective.default, torch.ops.shardwright.await_collective.default
+
+
+def split_collectives(module: fx.GraphModule) -> int:
+    """Returns how many results the graph had before."""
+    graph, (start, wait) = module.graph, _operators()
+    targets = [getattr(torch.ops.shardwright, name).default for name in COLLECTIVES]
+    waits = {}
+    for node in graph.find_nodes(op="call_function", target=torch.ops.shardwright.wait.default):
+        for result in node.args[0]:
+            waits[result.args[0] if result.target is operator.getitem else result] = node
+
+    after: list[fx.Node] = []
+    unread = []
+    for node in [node for node in graph.nodes if node.target in targets]:
+        first: Any = node.args[0]
+        operands = list(first) if isinstance(first, list | tuple) else [first]
+        number = next(_numbers)
+        _calls[number] = _Call(node.target, isinstance(first, list | tuple), node.args[1:])
+        with graph.inserting_before(node):
+            after = [graph.call_function(start, (operands, after, number))]
+        with graph.inserting_before(waits.get(node, node)):
+            results = graph.call_function(wait, (after[0], operands, number))
+            single = isinstance(node.meta["val"], Tensor)
+            taken = {node: 0} if single else {user: user.args[1] for user in node.users}
+            for old, index in taken.items():
+                old.replace_all_uses_with(graph.call_function(operator.getitem, (results, index)))
+                graph.erase_node(old)
+            if not single:
+                graph.erase_node(node)
+            unread.append(graph.call_function(operator.getitem, (results, 0)))
+    for node in set(waits.values()):
+        graph.erase_node(node)
+
+    # Other ranks need a collective even where this one has no use for it.
+    graph.eliminate_dead_code(lambda node: node.is_impure() or node in unread)
+    unread = [node for node in unread if len(node.all_input_nodes[0].users) == 1]
+    output: Any = graph.output_node()
+    outputs = list(output.args[0])
+    output.args = ((*outputs, *unread),)
+    module.recompile()
+    return len(outputs)
