@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+import sys
 import time
 
 import torch
@@ -18,6 +19,8 @@ SHAPES = (
     else [(64, 256, 1024), (512, 512, 2048)]
 )
 TURNS, REPEATS = 12, 5
+if "--small" in sys.argv:  # Only checks that it runs.
+    SHAPES, TURNS, REPEATS = [(32, 64, 128)], 2, 1
 
 
 def seconds(layer, operands, seed):
