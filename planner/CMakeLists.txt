@@ -26,6 +26,7 @@ add_library(
   hardware/presets.cpp
   model/model_file.cpp
   model/transformer.cpp
+  model/transformer_config.cpp
   plan.cpp
   plan_file.cpp
   search/division.cpp

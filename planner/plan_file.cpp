@@ -65,17 +65,33 @@ std::vector<int> readList(const Json& json, int least, int most, size_t length =
   return values;
 }
 
+// By default Galvatron's stages are equal, and the last takes what is left over.
+std::vector<int> readDivision(const Json& json, int layers, int stages) {
+  if (const Json* given = json.find("pp_division")) return readList(*given, 1, kMostLayers);
+  if (stages > layers) json.at("pp_deg").reject(cat("at most ", layers, ", the number of layers"));
+  std::vector<int> division(stages, layers / stages);
+  division.back() += layers % stages;
+  return division;
+}
+
 Plan readGalvatrons(const Json& json, int ranks, bool sequenceParallel) {
   constexpr std::array<std::string_view, 2> kPipelines{"gpipe", "pipedream_flush"};
   constexpr std::array<std::string_view, 3> kDefaults{"ddp", "zero2", "zero3"};
+  const auto wordOrFirst = [&](std::string_view key, std::span<const std::string_view> words) {
+    const Json* found = json.find(key);
+    return found != nullptr ? found->word(words) : 0;
+  };
+  const auto degreeOrOne = [&](std::string_view key) {
+    const Json* found = json.find(key);
+    return found != nullptr ? found->count(kMostRanks) : 1;
+  };
   Plan plan{.ranks = ranks > 0 && json.find("world_size") == nullptr
                          ? ranks
                          : json.at("world_size").count(kMostRanks),
             .frame = {json.at("global_bsz").count(kMostBatch), json.at("chunks").count(kMostBatch),
                       json.at("pp_deg").count(kMostLayers), 1,
-                      static_cast<Schedule>(json.at("pipeline_type").word(kPipelines))},
-            .division = readList(json.at("pp_division"), 1, kMostLayers)};
-  const auto fallback = static_cast<Sharding>(json.at("default_dp_type").word(kDefaults));
+                      static_cast<Schedule>(wordOrFirst("pipeline_type", kPipelines))}};
+  const auto fallback = static_cast<Sharding>(wordOrFirst("default_dp_type", kDefaults));
   const auto strategy = [&](int degree, bool ulysses, int context, bool zero3, bool recompute) {
     Strategy s{.data = std::max(1, plan.ranks / plan.frame.stages / degree / context), .context = context};
     (ulysses ? s.ulysses : s.tensor) = degree;
@@ -87,6 +103,7 @@ Plan readGalvatrons(const Json& json, int ranks, bool sequenceParallel) {
     return s;
   };
   const std::vector<int> degrees = readList(json.at("tp_sizes_enc"), 1, kMostRanks);
+  plan.division = readDivision(json, static_cast<int>(degrees.size()), plan.frame.stages);
   const auto optionalList = [&](std::string_view key, int least, int most) {
     const Json* list = json.find(key);
     return list != nullptr ? readList(*list, least, most, degrees.size())
@@ -107,9 +124,7 @@ Plan readGalvatrons(const Json& json, int ranks, bool sequenceParallel) {
     plan.layers.push_back(
         strategy(degrees[i], ulysses[i] != 0, context[i], zero3[i] != 0, recompute[i] != 0));
   }
-  const Json* embeddingContext = json.find("vcp");
-  plan.embedding = strategy(json.at("vtp").count(kMostRanks), json.flagOr("vsp", false),
-                            embeddingContext != nullptr ? embeddingContext->count(kMostRanks) : 1,
+  plan.embedding = strategy(degreeOrOne("vtp"), json.flagOr("vsp", false), degreeOrOne("vcp"),
                             json.flagOr("vocab_sdp", json.flagOr("embed_sdp", false)), false);
   return plan;
 }
