@@ -13,11 +13,12 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from . import _replicas
 from ._construct import is_transformers
 from ._job import Job, durable_file, progress, refusal, sync_folder
 from ._ops import ops
 from ._renames import as_stored
-from ._safetensors import INDEX, SINGLE, header_for
+from ._safetensors import INDEX, SINGLE, header_for, in_file_order
 from ._tensors import full, is_sharded
 
 OUR_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
@@ -37,6 +38,7 @@ def save_pretrained(
     job, folder = Job("sw.save_pretrained", group), Path(path).expanduser()
     tensors: dict[str, Tensor] = {}
     job.together(lambda: tensors.update(_distinct_tensors(model)))
+    drift = _replicas.compare(job, {key: _replicas.parts_of(t) for key, t in tensors.items()})
     tensors = as_stored(model, tensors)
     sizes = job.together(lambda: _sizes(tensors))
     files = _into_files(sizes, max_file_bytes)
@@ -47,7 +49,7 @@ def save_pretrained(
         failures: list[OSError] = []
         with progress(f"writing {folder}", sum(tensor.nbytes for tensor in tensors.values())) as advance:
             for name, (writer, keys) in zip(names, files, strict=True):
-                own = {key: tensors[key] for key in keys if key in tensors}
+                own = in_file_order({key: tensors[key] for key in keys if key in tensors})
                 failures += _write_file(staging / name if writer == job.rank else None, own, advance)
 
         def report() -> None:
@@ -65,6 +67,7 @@ def save_pretrained(
     finally:
         if job.rank == 0:
             shutil.rmtree(staging, ignore_errors=True)
+    _replicas.warn("sw.save_pretrained", drift)
 
 
 def _distinct_tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from ._devices import backends
 from ._ops import ops
 
 T = TypeVar("T")
@@ -33,6 +34,15 @@ class Job:
         self.size = dist.get_world_size(group) if dist.is_initialized() else 1
         if self.size > 1 and (members := group or dist.group.WORLD):
             ops.check_arrival(step, members.group_name, self.rank, self.size)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the group's messages lie: on the CPU, if it has a backend for that."""
+        carriers = backends(self.group)
+        if "cpu" in carriers:
+            return torch.device("cpu")
+        group: Any = self.group or dist.group.WORLD
+        return torch.device(group.bound_device_id or next(iter(carriers)))
 
     def gather(self, value: T) -> list[T]:
         """Unlike all_gather_object, this needs no NumPy."""
@@ -65,12 +75,14 @@ class Job:
         return result
 
     def _rows(self, own: bytes) -> list[bytearray]:
-        device = "cuda" if dist.get_backend(self.group) == "nccl" else "cpu"
         rows = [bytearray(own) for _ in range(self.size)]
         views = [torch.frombuffer(row, dtype=torch.uint8) for row in rows]
-        wire = [view.to(device) for view in views]
+        mine = views[self.rank].to(self.device, copy=True)
+        wire = views if mine.is_cpu else [torch.empty_like(mine) for _ in rows]
         try:
-            dist.all_gather(wire, wire[self.rank].clone(), self.group)
+            dist.all_gather(wire, mine, self.group)
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError as error:
             raise dist.DistBackendError(
                 f"[shardwright] all_gather for {self.step} failed on rank {self.rank}. Another rank has "

@@ -3,52 +3,94 @@
 import datetime
 import math
 import os
+import weakref
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Backend, HashStore
+from torch._C._distributed_c10d import Backend, HashStore, PrefixStore, Store
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from ._devices import backends, require_backend, take_gpu
 from ._ops import ops
 
 MAX_VIRTUAL_RANKS = 1 << 17
+WITH_NCCL = "cpu:gloo,cuda:nccl"
 
 #: By the name that the plugin knows them by.
 meshes: dict[str, DeviceMesh] = {}
+#: Jobs that a CPU mesh has joined over gloo, which their program did not choose.
+_joined_for_cpu: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def mesh(*, device: str | None = None, timeout: float | None = None, **axes: int) -> DeviceMesh:
     """A mesh over all ranks of the job, which it joins if need be. One size may be -1.
 
-    `device` is "cuda" by default if every rank of this machine can have a GPU, and otherwise "cpu".
+    `device` is "cuda" by default if every rank can have a GPU, and otherwise "cpu". A rank's GPU is the one
+    that the process group is bound to, or else LOCAL_RANK's, or else its rank modulo the number of GPUs.
     `timeout` is how many seconds a collective waits for the other ranks; by default, torch's own limit.
     """
     if timeout is not None and not 0 < timeout <= 1e7:
         raise ValueError(f"[shardwright] timeout={timeout} is no number of seconds to wait. Pass 600, say.")
     ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     sizes = _sizes(axes, ranks)
-    device = device or _default_device()
-    if device == "cuda" and not dist.is_initialized():
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    if not dist.is_initialized():
-        backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
-        if "WORLD_SIZE" in os.environ:
-            dist.init_process_group(backend)
-        else:
-            dist.init_process_group(backend, store=HashStore(), rank=0, world_size=1)
+    device = _device_in_job(device) if dist.is_initialized() else _join(device, ranks)
+    overrides: Any = None
+    if device == "cuda" and dist.group.WORLD in _joined_for_cpu:
+        overrides = dict.fromkeys(axes, WITH_NCCL)
     if timeout is None:
-        result = init_device_mesh(device, sizes, mesh_dim_names=tuple(axes))
+        result = init_device_mesh(device, sizes, mesh_dim_names=tuple(axes), backend_override=overrides)
     else:
-        result = _mesh_with_timeout(device, sizes, tuple(axes), datetime.timedelta(seconds=timeout))
+        limit = datetime.timedelta(seconds=timeout)
+        result = _mesh_with_timeout(device, sizes, tuple(axes), limit, overrides)
     mesh_name(result)
     return result
 
 
+def _join(device: str | None, ranks: int) -> str:
+    """Makes the default process group, and returns the mesh's device. The ranks' GPUs decide the backend, so
+    they are compared first, through the store."""
+    store: Store | None = None
+    rank = 0
+    if "WORLD_SIZE" not in os.environ:
+        store = HashStore()
+    elif "RANK" not in os.environ:
+        raise ValueError(
+            "[shardwright] WORLD_SIZE is set, but RANK is not. Set both, or launch with torchrun."
+        )
+    else:
+        rank = int(os.environ["RANK"])
+        if "MASTER_ADDR" in os.environ:  # Otherwise init_process_group names what is missing.
+            store = PrefixStore("default_pg", next(dist.rendezvous("env://"))[0])
+    if device in (None, "cuda"):
+        device = "cuda" if take_gpu(store, rank, ranks, required=device is not None) else "cpu"
+    dist.init_process_group(WITH_NCCL if device == "cuda" else "gloo", None, None, ranks, rank, store)
+    if device != "cuda":
+        _joined_for_cpu.add(dist.group.WORLD)
+    return str(device)
+
+
+def _device_in_job(device: str | None) -> str:
+    """The same where the default process group exists."""
+    carriers = backends()
+    if device is None and (dist.get_backend() == "gloo" or "cuda" not in carriers):
+        device = "cpu"
+    if device is None and "cpu" not in carriers:
+        device = "cuda"
+    adds_nccl = dist.group.WORLD in _joined_for_cpu
+    if device is not None and not adds_nccl:
+        require_backend(device)
+    if device is not None and (device != "cuda" or dist.get_backend() == "fake"):
+        return device
+    required = device is not None
+    shares = required and not adds_nccl and not carriers.get("cuda", "").startswith("nccl")
+    store = dist.distributed_c10d._get_default_store()
+    return "cuda" if take_gpu(store, dist.get_rank(), dist.get_world_size(), required, shares) else "cpu"
+
+
 def _mesh_with_timeout(
-    device: str, sizes: tuple[int, ...], names: tuple[str, ...], timeout: datetime.timedelta
+    device: str, sizes: tuple[int, ...], names: tuple[str, ...], timeout: datetime.timedelta, overrides: Any
 ) -> DeviceMesh:
-    overrides: Any = None
     if device == "cpu" and "gloo" in dist.get_backend_config():
         # A pipeline's sends and receives keep the timeout that gloo's group was made with. That also bounds
         # the making, so the ranks meet first.
@@ -114,12 +156,6 @@ def _sizes(axes: dict[str, int], ranks: int) -> tuple[int, ...]:
     return tuple(sizes)
 
 
-def _default_device() -> str:
-    if dist.is_initialized() and dist.get_backend() == "gloo":
-        return "cpu"
-    return "cuda" if torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)) else "cpu"
-
-
 def _define(mesh: DeviceMesh) -> str:
     if mesh.get_coordinate() is None:
         raise ValueError(
@@ -135,6 +171,8 @@ def _define(mesh: DeviceMesh) -> str:
                 "Build the mesh with ranks that ascend along each axis."
             )
     groups = [mesh.get_group(axis) for axis in range(mesh.ndim)]
+    for group in groups:
+        require_backend(mesh.device_type, group)
     return str(
         ops.define_mesh(
             list(mesh.mesh_dim_names or (f"axis{axis}" for axis in range(mesh.ndim))),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _dcp
+from . import _dcp, _dcp_replicas, _replicas
 from ._compile_dynamo import as_in_eager
 from ._ops import ops
 from ._tensors import full, is_ours, is_sharded
@@ -128,6 +128,30 @@ def _patch_optimizer_loading() -> None:
     torch.optim.Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign]
 
 
+def _patch_optimizer_saving() -> None:
+    """A state_dict only numbers the parameters, but a save must know which moments belong to replicas."""
+    original = torch.optim.Optimizer.state_dict
+
+    @functools.wraps(original)
+    def state_dict(self: torch.optim.Optimizer) -> dict[str, Any]:
+        _replicas.optimizers.add(self)
+        return original(self)
+
+    torch.optim.Optimizer.state_dict = state_dict  # type: ignore[method-assign]
+
+
+def _patch_flattening() -> None:
+    """On CUDA, an RNN moves its weights into one buffer for cuDNN. Sharded ones have no memory to move."""
+    original = torch.nn.RNNBase.flatten_parameters
+
+    @functools.wraps(original)
+    def flatten_parameters(self: torch.nn.RNNBase) -> None:
+        if not any(map(is_ours, self._flat_weights)):
+            original(self)
+
+    torch.nn.RNNBase.flatten_parameters = flatten_parameters  # type: ignore[method-assign]
+
+
 def _patch_to_empty() -> None:
     """A parallelized model has its memory. New memory would lose the rebuilt buffers, and pass as filled."""
     original = torch.nn.Module.to_empty
@@ -148,6 +172,9 @@ def install() -> None:
     for name, function in _dcp.METHODS.items():
         setattr(Tensor, name, _OnlyIfOurs(function))
     _patch_optimizer_loading()
+    _patch_optimizer_saving()
+    _dcp_replicas.install()
+    _patch_flattening()
     _patch(Tensor, "tolist", _on_whole)
     _patch(Tensor, "numpy", _read_only)
     for name in ("new", "new_tensor"):

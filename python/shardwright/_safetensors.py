@@ -146,6 +146,11 @@ def same_share(first: Stored, second: Stored, rank: int, ranks: int) -> bool:
     return True
 
 
+def in_file_order(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The format allows no gaps, so only with the widest dtype first does every tensor start aligned."""
+    return dict(sorted(tensors.items(), key=lambda item: -item[1].element_size()))
+
+
 def header_for(tensors: Mapping[str, Tensor]) -> bytes:
     """What precedes the data of these tensors, written in this order."""
     names = {dtype: name for name, dtype in DTYPES.items()}

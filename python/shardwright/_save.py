@@ -13,7 +13,7 @@ import re
 import shutil
 import uuid
 import zlib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import _state, _tree
+from . import _replicas, _state, _tree
 from ._dcp import Offsets, blocks, chunk
 from ._job import Job, durable_file, progress, refusal, sync_folder
 from ._ops import ops
@@ -44,6 +44,7 @@ class Offer(NamedTuple):
     shape: Offsets
     by_layer: bool
     blocks: dict[Offsets | None, tuple[Offsets, str]]  #: the sizes, and a hash
+    home: _replicas.Home | None = None
 
 
 class Item(NamedTuple):
@@ -72,8 +73,9 @@ def save(
     for value in filter(is_dense, values.values()):
         ops.settle(value)
         ops.local(value)  # A view that reads from a copy may have to fetch it again, which is a collective.
-    offers = job.together(lambda: {key: _offer(key, opened[0]) for key in values})
-    described, shares = _divide(offers)
+    offers = job.together(lambda: _offers(opened[0]))
+    drift = _drift(job, offers, values)
+    described, shares = _divide(offers, drift)
     name = job.first(lambda: _begin(folder))
     try:
         written = job.together(lambda: _write(folder, name, job.rank, shares[job.rank], values))
@@ -82,6 +84,7 @@ def save(
             shutil.rmtree(folder / name, ignore_errors=True)
         raise
     job.first(lambda: _commit(folder, name, described, shares, written))
+    _replicas.warn("sw.save", drift)
 
 
 def _serialized(value: Any) -> memoryview:
@@ -110,7 +113,12 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(buffer.getbuffer()).hexdigest()
 
 
-def _offer(key: str, state: _state.State) -> Offer:
+def _offers(state: _state.State) -> dict[str, Offer]:
+    homes = _replicas.Homes(state.modules.values())
+    return {key: _offer(key, state, homes) for key in state.values}
+
+
+def _offer(key: str, state: _state.State, homes: _replicas.Homes) -> Offer:
     path, value = state.paths[key], state.values[key]
     if is_dense(value):
         if ops.is_blank(value):
@@ -118,7 +126,8 @@ def _offer(key: str, state: _state.State) -> Offer:
         parts: dict[Offsets | None, tuple[Offsets, str]] = {
             at: (tuple(part.shape), ops.fingerprint(part)) for at, part in blocks(value).items()
         }
-        return Offer(path, is_sharded(value), value.dtype, tuple(value.shape), state.is_by_layer(path), parts)
+        shape, by_layer = tuple(value.shape), state.is_by_layer(path)
+        return Offer(path, is_sharded(value), value.dtype, shape, by_layer, parts, homes.of(value))
     try:
         digest = _digest(value)
     except Exception as error:
@@ -149,8 +158,32 @@ def _of_some_ranks(offers: list[dict[str, Offer]]) -> set[str]:
     return {key for key, path in parted.items() if not (partial[key].by_layer or path[:-1] in staged)}
 
 
-def _divide(offers: list[dict[str, Offer]]) -> tuple[dict[str, Offer], list[list[Item]]]:
-    """Gives each block to one of the ranks that have it: the one that has least to write so far."""
+def _drift(
+    job: Job, offers: list[dict[str, Offer]], values: dict[str, Any]
+) -> dict[str, _replicas.Difference]:
+    """The keys whose replicas differ. Buffers, and tensors of different meshes, must also be close."""
+    homes: dict[str, set[_replicas.Home | None]] = {}
+    firsts: dict[str, Offer] = {}
+    sizes: dict[tuple[str, Offsets | None], Offsets] = {}
+    for own in offers:
+        for key, offer in own.items():
+            alike = offer[:4] == firsts.setdefault(key, offer)[:4] and all(
+                sizes.setdefault((key, at), size) == size for at, (size, _) in offer.blocks.items()
+            )
+            homes.setdefault(key, set()).add(offer.home if alike else None)
+    hashes = [
+        {(key, at or ()): text for key in own if all(homes[key]) for at, (_, text) in own[key].blocks.items()}
+        for own in offers
+    ]
+    sure = {key for key, (home, *others) in homes.items() if home and home.sure and not others}
+    found = _replicas.differences(job, hashes, lambda key: blocks(values[key]))
+    return {key: difference for key, difference in found.items() if key in sure or difference.is_close}
+
+
+def _divide(
+    offers: list[dict[str, Offer]], drifted: Container[str]
+) -> tuple[dict[str, Offer], list[list[Item]]]:
+    """Gives each block to one of the ranks that have the first one's values: the one with least to write."""
     described: dict[str, Offer] = {}
     shares: list[list[Item]] = [[] for _ in offers]
     loads = [0] * len(offers)
@@ -165,14 +198,14 @@ def _divide(offers: list[dict[str, Offer]]) -> tuple[dict[str, Offer], list[list
         merged = {at: holders[ranks[0]].blocks[at] for at, ranks in owners.items()}
         described[stored_key] = first._replace(path=path, blocks=merged)
         for at, ranks in owners.items():
-            if apart := [rank for rank in ranks if holders[rank].blocks[at] != merged[at]]:
+            apart = {rank for rank in ranks if holders[rank].blocks[at] != merged[at]}
+            if apart and key not in drifted:
                 raise refusal(
-                    f"ranks {ranks[0]} and {apart[0]} hold different values for the same part of {key}. "
-                    "If they are replicas, find where they part with SHARDWRIGHT_CHECK=1; if not, give them "
-                    "different keys."
+                    f"ranks {ranks[0]} and {min(apart)} hold different values for the same part of {key}, "
+                    "and are no replicas on one mesh. Give them different keys."
                 )
             size = torch.Size(merged[at][0]).numel() * (first.dtype.itemsize if first.dtype else 1)
-            writer = min(ranks, key=loads.__getitem__)
+            writer = min((rank for rank in ranks if rank not in apart), key=loads.__getitem__)
             loads[writer] += size
             shares[writer].append(Item(key, stored_key, at, size))
         if (
@@ -194,7 +227,7 @@ def _divide(offers: list[dict[str, Offer]]) -> tuple[dict[str, Offer], list[list
         if any(offer.sharded for offer in holders.values()):
             if any(offer[:4] != first[:4] for offer in holders.values()):
                 raise refusal(f"{key} has another shape or dtype on some ranks. Give those different keys.")
-        elif key in personal or any(offer != first for offer in holders.values()):
+        elif key not in drifted and (key in personal or any(o[:6] != first[:6] for o in holders.values())):
             for rank, offer in holders.items():
                 assign(key, f"{PER_RANK}.{rank}.{key}", {rank: offer}, (PER_RANK, str(rank), *offer.path))
             continue

@@ -1,0 +1,107 @@
+"""Replicas that have drifted apart, as under CUDA's atomics, do not cost a checkpoint."""
+
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from tiny import Net, assert_equal
+from torch import nn
+
+import shardwright as sw
+
+STEP = 2.0**-10
+
+
+def drifted(mesh):
+    """A trained model with an adapter that was added late, and the first replica's values."""
+    model = sw.parallelize(Net(), mesh, {"qkv.*": "R," * (mesh.ndim - 1) + "S0/3"})
+    model.adapter = nn.Parameter(torch.zeros(4, device=mesh.device_type))
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    (model(torch.arange(8, device=mesh.device_type)) + model.adapter.sum()).backward()
+    optimizer.step()
+    weights = {name: sw.full(t).cpu().clone() for name, t in model.state_dict().items()}
+    moments = [sw.full(optimizer.state[p]["exp_avg"]).cpu().clone() for p in model.parameters()]
+    rank = dist.get_rank()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            replica = mesh.get_coordinate()[0] * (mesh.ndim > 1) if parameter is model.qkv.weight else rank
+            if parameter is not model.qkv.bias:
+                for tensor in (parameter, optimizer.state[parameter]["exp_avg"]):
+                    sw.local(tensor).add_(replica * STEP)
+        model.adapter[2] += rank
+        model.norm.running_var.mul_(1 + rank * 1e-6)
+    return model, optimizer, weights, moments
+
+
+def plain_net():
+    model = Net()
+    model.adapter = nn.Parameter(torch.zeros(4))
+    return model
+
+
+@pytest.mark.mesh((2,), (2, 2))
+def test_every_writer_keeps_the_first_replica_and_warns(mesh, tmp_path):
+    model, optimizer, weights, moments = drifted(mesh)
+    last = mesh.size() - 1
+    words = rf"difference is {last}, in \S*adapter between ranks 0 and {last}.*equal_replicas=True"
+    objects = {"model": model, "optimizer": optimizer}
+    tables = {name: value.state_dict() for name, value in objects.items()}
+    for k, write in enumerate(
+        (
+            lambda path: sw.save(objects, path),
+            lambda path: sw.save(tables, path),
+            lambda path: dcp.save(objects, checkpoint_id=path),
+            lambda path: dcp.async_save(tables, checkpoint_id=path).result(),
+        )
+    ):
+        with pytest.warns(UserWarning, match=words):
+            write(tmp_path / str(k))
+        assert not any("per_rank" in key for key in stored_keys(tmp_path / str(k)))
+        fresh = plain_net()
+        resumed = torch.optim.AdamW(fresh.parameters())
+        sw.load({"model": fresh, "optimizer": resumed}, tmp_path / str(k))
+        assert_equal(dict(fresh.state_dict()), weights)
+        assert_equal([resumed.state[p]["exp_avg"] for p in fresh.parameters()], moments)
+
+    with pytest.warns(UserWarning, match=words):
+        sw.save_pretrained(model, tmp_path / "export")
+    sw.load_pretrained(fresh := plain_net(), tmp_path / "export")
+    assert_equal(dict(fresh.state_dict()), weights)
+
+
+def stored_keys(folder):
+    return list(dcp.FileSystemReader(folder).read_metadata().state_dict_metadata)
+
+
+def test_what_is_each_ranks_own_stays_so_without_a_warning(mesh, tmp_path):
+    def state(number):
+        model, own = sw.parallelize(nn.Linear(2, 2), mesh), nn.Linear(2, 2, bias=False)
+        model.register_buffer("load", torch.full((2,), number, device=mesh.device_type))
+        own.weight.data.fill_(1 + number * 1e-6)
+        return {"model": model, "own": own, "loss": torch.tensor(1 + number * 1e-6)}
+
+    saved, loaded = state(1.0 + dist.get_rank()), state(0.0)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*replica")
+        sw.save(saved, tmp_path)
+    sw.load(loaded, tmp_path)
+    assert_equal(*((s["model"].load, s["own"].weight, s["loss"]) for s in (loaded, saved)))
+
+
+def test_the_difference_of_any_dtype_and_of_nans(mesh, tmp_path):
+    nan = float("nan")
+    for versions, dtype, size in (
+        ([[nan, 1], [nan, 1.5]], torch.bfloat16, "0.5"),
+        ([[1, 2], [1, nan]], torch.float32, "inf"),
+        ([1j, 3j], torch.complex64, "2"),
+        ([[7], [4]], torch.int64, "3"),
+    ):
+        tensor = sw.shard(torch.tensor(versions[0], dtype=dtype, device=mesh.device_type), mesh, "R")
+        sw.local(tensor).copy_(torch.tensor(versions[dist.get_rank()], dtype=dtype))
+        with pytest.warns(UserWarning, match=f"difference is {size}, in x"):
+            sw.save({"x": tensor}, tmp_path)
+        sw.load(state := {"x": None}, tmp_path)
+        first = torch.tensor(versions[0], dtype=dtype)
+        torch.testing.assert_close(state["x"], first, rtol=0, atol=0, equal_nan=True)
