@@ -13,6 +13,8 @@ import pytest
 import ranks
 
 pools = {}
+# These import simgpu.
+collect_ignore = [] if ranks.SIMULATED else ["simgpu", "allocator/test_with_nccl.py"]
 
 
 def has_cuda():

@@ -38,7 +38,17 @@ class Pool:
         self.pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
-            arguments = (theirs, rank, size, device, allocator, backend, f"{self.folder.name}/store")
+            variables = {} if device == "cpu" else placed_on_a_gpu(rank, size)
+            arguments = (
+                theirs,
+                rank,
+                size,
+                device,
+                allocator,
+                backend,
+                variables,
+                f"{self.folder.name}/store",
+            )
             self.processes.append(context.Process(target=serve, args=arguments, daemon=True))
             self.processes[-1].start()
             self.pipes.append(ours)
@@ -69,9 +79,9 @@ class Pool:
         self.folder.cleanup()
 
 
-def job(function, size, **arguments):
-    """Runs a test file's function on fresh CPU ranks. Returns their errors."""
-    with contextlib.closing(Pool(size, "cpu")) as pool:
+def job(function, size, *, device="cpu", allocator="native", **arguments):
+    """Runs a test file's function on fresh ranks. Returns their errors."""
+    with contextlib.closing(Pool(size, device, allocator)) as pool:
         return pool.run(function.__code__.co_filename, function.__name__, (size,), arguments)
 
 
@@ -79,6 +89,13 @@ def cuda_backend(size):
     import torch
 
     return NCCL if size <= torch.cuda.device_count() or nccl_shares_gpus() else FALLBACK
+
+
+def placed_on_a_gpu(rank, size):
+    import torch
+
+    gpus = torch.cuda.device_count()
+    return {"LOCAL_RANK": str(rank % gpus)} | (as_own_host(rank) if gpus < size else {})
 
 
 def as_own_host(rank):
@@ -131,20 +148,18 @@ def load(path):
     return module
 
 
-def join(rank, size, device, allocator, backend, store):
+def join(rank, size, device, allocator, backend, variables, store):
     import torch
     import torch.distributed as dist
 
     import shardwright as sw
 
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    os.environ.update(variables, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     if allocator != "native":
         sw.allocator.install(allocator)
     if device == "cuda":
-        gpus = torch.cuda.device_count()
-        os.environ.update(as_own_host(rank) if gpus < size else {}, LOCAL_RANK=str(rank % gpus))
-        torch.cuda.set_device(rank % gpus)
+        torch.cuda.set_device(int(variables["LOCAL_RANK"]))
         torch.backends.cudnn.allow_tf32 = False
     timeout = datetime.timedelta(seconds=TIMEOUT_SECONDS)
     dist.init_process_group(backend, f"file://{store}", timeout, size, rank)

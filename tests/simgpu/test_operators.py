@@ -188,6 +188,8 @@ def test_each_copy_is_counted_once():
     for copied, action in [
         (16, x.clone),
         (8, x.half),
+        (16, lambda: torch.mul(x, 0.5, out=y)),
+        (0, lambda: (torch.mul(x, 0.5, out=x), torch.mul(x, x, out=y), x * 0.5)),
         (16, lambda: x.to("cuda:1")),
         (32, lambda: torch.cat([x, y])),
         (32, lambda: torch.stack([x, y], out=both)),

@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -28,6 +29,12 @@ void launch(cudaStream_t stream, const std::string& name, std::span<const Access
 
 /// Adds accesses, such as those to fresh results, to the stream's latest kernel.
 void touch(cudaStream_t stream, const std::string& name, std::span<const Access> accesses);
+
+/// Repeats a piece of captured work on the stream that its graph is launched on. Throws Error if that fails.
+using Node = std::function<void(cudaStream_t)>;
+bool isCapturing(cudaStream_t stream);
+/// Does nothing unless the stream is being captured.
+void addNode(cudaStream_t stream, Node node);
 
 /// A device address cannot be dereferenced. This is where its bytes are; other addresses pass through.
 void* hostAddress(const void* address);

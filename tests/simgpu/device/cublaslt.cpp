@@ -88,7 +88,7 @@ struct Product {
         b(behind<Matrix>(b)),
         d(behind<Matrix>(d)) {}
 
-  const Attributes& given;
+  const Attributes given;
   const Matrix a, b, d;
   const bool transposeA = given[CUBLASLT_MATMUL_DESC_TRANSA], transposeB = given[CUBLASLT_MATMUL_DESC_TRANSB];
   const size_t m = d.rows, n = d.columns, k = transposeA ? a.rows : a.columns;
@@ -153,6 +153,18 @@ struct Product {
   }
 };
 
+void multiply(const Product& product, float alpha, const void* a, const void* b, void* d,
+              cudaStream_t stream) {
+  std::vector<Access> accesses = product.epilogueAccesses();
+  accesses.push_back({a, product.a.bytes(), false});
+  accesses.push_back({b, product.b.bytes(), false});
+  accesses.push_back({d, product.d.bytes(), true});
+  launch(stream, "cublasLtMatmul", accesses);
+  count("kernel.cublasLtMatmul");
+  addNode(stream, [=](cudaStream_t on) { multiply(product, alpha, a, b, d, on); });
+  product.run(alpha, hostAddress(a), hostAddress(b), hostAddress(d));
+}
+
 }  // namespace
 
 extern "C" {
@@ -212,11 +224,16 @@ cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t w
 cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t description,
                                               cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
                                               cublasLtMatrixLayout_t, cublasLtMatrixLayout_t d,
-                                              cublasLtMatmulPreference_t, int,
+                                              cublasLtMatmulPreference_t wishes, int,
                                               cublasLtMatmulHeuristicResult_t results[], int* found) {
   const cublasStatus_t status = Product(description, a, b, d).validate();
   results[0] = {};
   *found = status == CUBLAS_STATUS_SUCCESS;
+  count("cublaslt.heuristic");
+  const auto& wished = behind<Attributes>(wishes).values;
+  const auto mask = wished.find(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK);
+  count("cublaslt.reduction_mask." +
+        std::to_string(mask != wished.end() ? mask->second : uint64_t{CUBLASLT_REDUCTION_SCHEME_MASK}));
   if (!*found) count("cublaslt.refused");
   return status;
 }
@@ -229,17 +246,11 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t description
   const Product product(description, a, b, d);
   if (const cublasStatus_t status = product.validate()) return status;
   if (*static_cast<const float*>(beta) != 0) return CUBLAS_STATUS_NOT_SUPPORTED;
-  std::vector<Access> accesses = product.epilogueAccesses();
-  accesses.push_back({dataA, product.a.bytes(), false});
-  accesses.push_back({dataB, product.b.bytes(), false});
-  accesses.push_back({dataD, product.d.bytes(), true});
   try {
-    launch(stream, "cublasLtMatmul", accesses);
+    multiply(product, *static_cast<const float*>(alpha), dataA, dataB, dataD, stream);
   } catch (const Error&) {
     return CUBLAS_STATUS_EXECUTION_FAILED;
   }
-  count("kernel.cublasLtMatmul");
-  product.run(*static_cast<const float*>(alpha), hostAddress(dataA), hostAddress(dataB), hostAddress(dataD));
   return CUBLAS_STATUS_SUCCESS;
 }
 

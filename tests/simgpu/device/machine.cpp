@@ -7,6 +7,7 @@
 #include <fstream>
 #include <utility>
 
+#include "tests/simgpu/device/capture.h"
 #include "tests/simgpu/device/memory.h"
 #include "tests/simgpu/device/overlap.h"
 #include "tests/simgpu/device/races.h"
@@ -110,6 +111,7 @@ Clock Machine::everythingOn(int device) const {
 }
 
 void Machine::launch(Lock& lock, Stream& stream, const std::string& name, std::span<const Access> accesses) {
+  if (stream.capture != nullptr) stream.capture->requireValid();
   enqueue(stream);
   noteKernel(name, stream);
   waitFor(lock, stream.clock);
@@ -123,6 +125,7 @@ void Machine::touch(const Stream& stream, const std::string& name, std::span<con
     if (!isMapped(access.address, access.bytes))
       fail(cudaErrorIllegalAddress, text(name, " uses ", access.bytes, " bytes at ", access.address,
                                          ", which are neither device memory nor pinned"));
+    if (stream.capture != nullptr) stream.capture->save(access);
     const std::string found = noteAccess(access, name, stream);
     if (race.empty()) race = found;
   }

@@ -49,12 +49,18 @@ class Clock {
   std::vector<uint64_t> ticks_;
 };
 
+struct Capture;
+
 struct Stream {
   int device = 0, priority = 0;
   bool isDefault = false;
   int lane = -1;  ///< Given at first use, since PyTorch makes many streams that it never uses.
   Clock clock;
   Moment latest;
+  Capture* capture = nullptr;
+
+  /// Leaves the node alone unless the stream is being captured.
+  void addNode(Node&& node) const;
 };
 
 struct Machine {

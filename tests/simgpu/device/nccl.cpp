@@ -10,6 +10,7 @@
 #include "tests/simgpu/device/memory.h"
 #include "tests/simgpu/device/numbers.h"
 #include "tests/simgpu/device/overlap.h"
+#include "tests/simgpu/device/pools.h"
 
 struct ncclComm : simgpu::Communicator {
   using Communicator::Communicator;
@@ -112,6 +113,19 @@ void connect(Lock& lock, Communicator& communicator, const std::vector<Call>& ca
   if (!steps.empty()) runOnHost(lock, communicator, steps);
 }
 
+void launchCalls(Communicator& communicator, const std::vector<Call>& calls, Stream& stream) {
+  machine().count("nccl.launches");
+  startCalls(communicator, calls, stream);
+  size_t bytes = 0;
+  for (const Call& call : calls) bytes += largerBuffer(communicator, call);
+  noteCollective(bytes, stream);
+  stream.addNode([&communicator, calls](cudaStream_t on) {
+    const Lock lock(machine().mutex);
+    for (const Call& call : calls) check(communicator, machine().stream(on), call);
+    launchCalls(communicator, calls, machine().stream(on));
+  });
+}
+
 // Each communicator's share of a group is one kernel, which all of its streams wait for and hold up.
 void launchGroup(Lock& lock) {
   for (std::vector<Queued> rest = std::exchange(group, {}); !rest.empty();) {
@@ -125,12 +139,8 @@ void launchGroup(Lock& lock) {
       return true;
     });
     connect(lock, communicator, calls);
-    machine().count("nccl.launches");
     for (const Stream* stream : streams) streams[0]->clock.join(stream->clock);
-    startCalls(communicator, calls, *streams[0]);
-    size_t bytes = 0;
-    for (const Call& call : calls) bytes += largerBuffer(communicator, call);
-    noteCollective(bytes, *streams[0]);
+    launchCalls(communicator, calls, *streams[0]);
     for (Stream* stream : streams) stream->clock.join(streams[0]->clock);
   }
 }
@@ -168,7 +178,12 @@ ncclResult_t ncclCommCuDevice(ncclComm_t communicator, int* device) {
   return answer(device, communicator->device);
 }
 ncclResult_t ncclCommRegister(ncclComm_t, void* buffer, size_t, void** handle) {
-  return answer(handle, buffer);
+  return locked([&](Lock&) {
+    machine().count("nccl.register");
+    require(!runtime::awaitsLaunch(buffer),
+            "ncclCommRegister was given a graph's address that has no memory");
+    *handle = buffer;
+  });
 }
 ncclResult_t ncclCommDeregister(ncclComm_t, void*) { return ncclSuccess; }
 ncclResult_t ncclMemAlloc(void** out, size_t bytes) {

@@ -27,6 +27,11 @@ cudaError_t locked(const Action& action) {
   });
 }
 
+/// For a node that repeats a call of the runtime.
+inline void rethrow(cudaError_t status) {
+  if (status != cudaSuccess) throw Error(status, lastMessage);
+}
+
 inline cudaError_t refuse(cudaError_t code, const std::string& message) {
   return guarded([&] { throw Error(code, message); });
 }

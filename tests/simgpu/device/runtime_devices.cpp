@@ -1,6 +1,7 @@
 // The CUDA runtime's errors and devices.
 #include <utility>
 
+#include "tests/simgpu/device/capture.h"
 #include "tests/simgpu/device/memory.h"
 #include "tests/simgpu/device/runtime.h"
 
@@ -110,6 +111,7 @@ cudaError_t cudaProfilerStop() { return cudaSuccess; }
 
 cudaError_t cudaDeviceSynchronize() {
   return locked([](Machine& m, Lock& lock) {
+    forbidInCapture("cudaDeviceSynchronize", currentDevice);
     m.count("sync.device");
     m.useContext(currentDevice);
     m.synchronize(lock, m.everythingOn(currentDevice));

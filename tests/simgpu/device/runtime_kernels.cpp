@@ -39,6 +39,10 @@ cudaError_t play(const void* function, void** arguments, cudaStream_t stream) {
   });
 }
 
+// torch.cuda._sleep, with which tests hold a stream back.
+const bool sleeps = defineKernel(
+    "spin_kernel", [](const std::string&, void**, cudaStream_t stream) { launch(stream, "sleep", {}); });
+
 }  // namespace
 
 extern "C" {

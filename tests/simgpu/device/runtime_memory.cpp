@@ -2,6 +2,7 @@
 #include <cstring>
 #include <optional>
 
+#include "tests/simgpu/device/capture.h"
 #include "tests/simgpu/device/memory.h"
 #include "tests/simgpu/device/runtime.h"
 
@@ -22,11 +23,14 @@ void copy(Machine& m, Lock& lock, void* to, const void* from, size_t bytes, Stre
   if (!isPageable(to)) accesses.push_back({to, bytes, true});
   m.launch(lock, stream, kind, accesses);
   std::memmove(hostAddress(to), hostAddress(from), bytes);
-  if (isPageable(to)) m.host.join(stream.clock);  // Such a copy has ended when the call returns.
+  stream.addNode([=](cudaStream_t on) { rethrow(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, on)); });
+  // Such a copy has ended when the call returns.
+  if (isPageable(to) && stream.capture == nullptr) m.host.join(stream.clock);
 }
 
 cudaError_t allocateOn(int device, void** out, size_t bytes) {
   return locked([&](Machine& m, Lock&) {
+    forbidBesideCapture("cudaMalloc");
     m.count("driver.allocate");
     *out = bytes == 0 ? nullptr : allocate(device, bytes);
     if (bytes != 0 && *out == nullptr) throw Error(cudaErrorMemoryAllocation, "out of memory");
@@ -50,6 +54,7 @@ cudaError_t cudaMalloc(void** out, size_t bytes) { return allocateOn(currentDevi
 cudaError_t cudaFree(void* address) {
   return locked([&](Machine& m, Lock& lock) {
     if (address == nullptr) return m.useContext(currentDevice);
+    forbidBesideCapture("cudaFree");
     m.count("sync.free");
     m.synchronize(lock, m.everythingOn(deviceOf(address).value_or(currentDevice)));
     deallocate(address);
@@ -71,6 +76,7 @@ cudaError_t cudaFreeHost(void* address) {
 
 cudaError_t cudaHostRegister(void* address, size_t bytes, unsigned) {
   return locked([&](Machine& m, Lock&) {
+    forbidBesideCapture("pinning memory");
     m.useContext(currentDevice);
     pin(address, bytes);
   });
@@ -111,6 +117,7 @@ cudaError_t cudaMemsetAsync(void* address, int value, size_t bytes, cudaStream_t
   return guarded([&] {
     launch(stream, "memset", {{{address, bytes, true}}});
     if (bytes != 0) std::memset(hostAddress(address), value, bytes);
+    addNode(stream, [=](cudaStream_t on) { rethrow(cudaMemsetAsync(address, value, bytes, on)); });
   });
 }
 
@@ -121,11 +128,6 @@ cudaError_t cudaMemset(void* address, int value, size_t bytes) {
 cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t*, void*) { return notSimulated("CUDA IPC"); }
 cudaError_t cudaIpcGetEventHandle(cudaIpcEventHandle_t*, cudaEvent_t) { return notSimulated("CUDA IPC"); }
 cudaError_t cudaMallocManaged(void**, size_t, unsigned) { return notSimulated("managed memory"); }
-cudaError_t cudaMallocAsync(void**, size_t, cudaStream_t) { return notSimulated("a memory pool"); }
-cudaError_t cudaDeviceGetDefaultMemPool(cudaMemPool_t*, int) { return notSimulated("a memory pool"); }
-cudaError_t cudaMemPoolCreate(cudaMemPool_t*, const cudaMemPoolProps*) {
-  return notSimulated("a memory pool");
-}
 
 }  // extern "C"
 }  // namespace simgpu::runtime

@@ -22,6 +22,7 @@ void drawItems(philox::Launch work, uint32_t items, cudaStream_t stream) {
   }
   launch(stream, "shardwright's Philox kernel", accesses);
   count("kernel.shardwright_philox");
+  addNode(stream, [=](cudaStream_t on) { drawItems<T>(work, items, on); });
   work.values = hostAddress(work.values);
   work.input = hostAddress(work.input);
   work.mask = static_cast<bool*>(hostAddress(work.mask));

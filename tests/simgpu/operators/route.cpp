@@ -2,13 +2,13 @@
 // python/simgpu/routing.py decides which operators, and with which traits.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/cuda/CUDAGeneratorImpl.h>
 #include <ATen/ops/copy_native.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <torch/library.h>
 
 #include <cstring>
 
+#include "tests/simgpu/operators/draws.h"
 #include "tests/simgpu/operators/twins.h"
 
 namespace simgpu {
@@ -45,16 +45,18 @@ IValue mapTensors(const IValue& value, const Change& change) {
   return list;
 }
 
+std::vector<Tensor> tensorsIn(const Stack& values) {
+  std::vector<Tensor> tensors;
+  for (const IValue& value : values)
+    mapTensors(value, [&](const Tensor& t) { return tensors.emplace_back(t); });
+  return tensors;
+}
+
 /// A CPU generator whose numbers depend only on the seed and offset of the CUDA one, which moves on.
 at::Generator hostGenerator(const IValue& given) {
-  at::Generator generator =
-      given.isNone() ? at::cuda::detail::getDefaultCUDAGenerator() : given.toGenerator();
-  at::check_generator<at::CUDAGeneratorImpl>(generator);
-  const std::lock_guard lock(generator.mutex());
-  const uint64_t offset = generator.get_offset();
-  generator.set_offset(offset + 4);
+  const auto [seed, offset] = Draws::reserve(given.toOptional<at::Generator>(), 4);
   constexpr uint64_t kOdd = 0x9E3779B97F4A7C15;
-  return at::detail::createCPUGenerator((generator.current_seed() * kOdd + offset) * kOdd >> 32);
+  return at::detail::createCPUGenerator((seed * kOdd + offset) * kOdd >> 32);
 }
 
 /// What the multi-tensor kernels need: one device, one dtype in each list, and equal dense layouts.
@@ -94,14 +96,14 @@ class Played final : public c10::OperatorKernel {
     }
     torch::jit::drop(*stack, arguments.size());
     try {
-      for (IValue& result : play(op, std::move(arguments))) stack->push_back(std::move(result));
+      for (IValue& result : play(op, arguments)) stack->push_back(std::move(result));
     } catch (const Error& error) {
       TORCH_CHECK(false, "CUDA error: ", error.what());
     }
   }
 
  private:
-  Stack play(const OperatorHandle& op, Stack arguments) const {
+  Stack play(const OperatorHandle& op, const Stack& arguments) const {
     const c10::FunctionSchema& schema = op.schema();
     std::vector<Operand> operands;
     for (size_t k = 0; k < arguments.size(); ++k)
@@ -120,14 +122,8 @@ class Played final : public c10::OperatorKernel {
     if (synchronizes(schema, arguments, operands)) c10::cuda::stream_synchronize(stream);
 
     Twins twins(stream.device(), name_);
-    for (size_t k = 0; k < arguments.size(); ++k) {
-      IValue& argument = arguments[k];
-      argument = mapTensors(argument, [&](const Tensor& tensor) { return twins.onHost(tensor); });
-      if (argument.isDevice()) argument = c10::Device(at::kCPU);
-      if (schema.arguments()[k].name() == "generator" && !traits_.substitute)
-        argument = hostGenerator(argument);
-    }
-    const Stack results = runOnHost(traits_.substitute.value_or(op), std::move(arguments));
+    const Draws draws;
+    const Stack results = runOnHost(op, twinsOf(arguments, twins));
 
     for (const Operand& operand : operands) {
       if (!operand.isWritten() || !operand.tensor.is_cuda()) continue;
@@ -140,8 +136,51 @@ class Played final : public c10::OperatorKernel {
       uploaded.push_back(stays ? result
                                : mapTensors(result, [&](const Tensor& t) { return twins.onDevice(t); }));
     }
-    if (traits_.copies) count("bytes.copied", bytesWritten(operands, uploaded));
+    if (traits_.copies || packsWithAScale(operands)) count("bytes.copied", bytesWritten(operands, uploaded));
+    if (isCapturing(stream)) addNode(stream, nodeFor(op, arguments, operands, uploaded, draws.states()));
     return uploaded;
+  }
+
+  static Stack twinsOf(Stack values, Twins& twins) {
+    for (IValue& value : values) {
+      value = mapTensors(value, [&](const Tensor& tensor) { return twins.onHost(tensor); });
+      if (value.isDevice()) value = c10::Device(at::kCPU);
+    }
+    return values;
+  }
+
+  /// Like a graph's kernel, it holds addresses and the values of the host's scalars, and keeps no memory.
+  Node nodeFor(const OperatorHandle& op, Stack arguments, const std::vector<Operand>& operands,
+               const Stack& results, const Draws::States& states) const {
+    const c10::Device device(at::kCUDA, c10::cuda::current_device());
+    std::vector<Access> accesses;
+    for (const Operand& operand : operands)
+      if (operand.tensor.is_cuda()) accesses.push_back(accessTo(operand.tensor, operand.isWritten()));
+    std::vector<Access> places;  // One for each result. It is written if it is new, and on the device.
+    for (const Tensor& result : tensorsIn(results)) {
+      const auto holds = [&](const Operand& operand) { return operand.tensor.is_alias_of(result); };
+      places.push_back(accessTo(result, result.is_cuda() && std::ranges::none_of(operands, holds)));
+      if (places.back().writes) accesses.push_back(places.back());
+    }
+    for (IValue& argument : arguments)
+      argument = mapTensors(argument, [](const Tensor& t) { return t.is_cpu() ? t.detach().clone() : t; });
+    Twins twins(device, name_);
+    return [=, this, given = twinsOf(std::move(arguments), twins)](cudaStream_t stream) {
+      launch(stream, name_, accesses);
+      const Draws draws(states);
+      const std::vector<Tensor> computed = tensorsIn(runOnHost(op, given));
+      for (size_t k = 0; k < places.size(); ++k)
+        if (places[k].writes && places[k].bytes > 0)
+          std::memcpy(hostAddress(places[k].address), computed.at(k).const_data_ptr(), places[k].bytes);
+    };
+  }
+
+  /// How DDP copies a gradient into its bucket.
+  bool packsWithAScale(const std::vector<Operand>& operands) const {
+    if (name_ != "mul" || operands.size() != 3 || operands[0].tensor.is_cpu() == operands[1].tensor.is_cpu())
+      return false;
+    const Tensor& source = operands[operands[0].tensor.is_cpu()].tensor;
+    return source.const_data_ptr() != operands[2].tensor.const_data_ptr();
   }
 
   static size_t bytesWritten(const std::vector<Operand>& operands, const Stack& results) {
@@ -214,12 +253,14 @@ class Played final : public c10::OperatorKernel {
 
   // Out of sight of autograd, autocast, modes, recorders and the profiler, as a kernel is.
   Stack runOnHost(const OperatorHandle& op, Stack stack) const {
+    if (const auto at = op.schema().argumentIndexWithName("generator"); at && !traits_.substitute)
+      stack[*at] = hostGenerator(stack[*at]);
     const c10::impl::ForceDispatchKeyGuard keys(
         c10::default_included_set,
         c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView);
     const at::DisableRecordFunctionGuard unprofiled;
     try {
-      op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), &stack);
+      traits_.substitute.value_or(op).redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), &stack);
     } catch (const c10::Error& error) {
       const std::string& message = error.msg();
       const auto matches = [&](const std::string& part) { return message.find(part) != std::string::npos; };
@@ -273,6 +314,11 @@ void route(const std::string& name, const std::vector<std::string>& words, std::
 TORCH_LIBRARY(simgpu, m) {
   m.def("cuda_operators(bool with_host_kernel) -> str[]", cudaOperators);
   m.def("route(str name, str[] traits, int[] host_results, str[] assertions) -> ()", route);
+  m.def("hold_generator(bool holds) -> ()", Draws::hold);
+  m.def("reserve(Generator? generator, int words) -> (int, int)",
+        [](const std::optional<at::Generator>& generator, int64_t words) {
+          return std::tuple<int64_t, int64_t>(Draws::reserve(generator, words));
+        });
 }
 
 }  // namespace

@@ -17,12 +17,8 @@ device.simgpuDraw.argtypes = [*[ctypes.c_uint64] * 2, *[ctypes.c_uint32] * 2, ct
 
 def reserve(generator, words):
     """The generator's seed and offset, which then moves on."""
-    generator = generator or torch.cuda.default_generators[torch.cuda.current_device()]
-    if generator.device.type != "cuda":
-        raise RuntimeError(f"Expected a 'cuda' device type for generator but found '{generator.device.type}'")
-    offset = generator.get_offset()
-    generator.set_offset(offset + words)
-    return generator.initial_seed(), offset
+    seed, offset = torch.ops.simgpu.reserve(generator, words)
+    return seed % 2**64, offset
 
 
 def philox(seed, offset, calls, threads, normal=False):

@@ -4,7 +4,9 @@ So it is PyTorch that decides which arguments these operators reject and what st
 stand-in whose results differ from the real ones in shape, dtype or device is caught.
 """
 
+import contextlib
 import ctypes
+import functools
 import re
 
 import torch
@@ -22,6 +24,7 @@ OPERATORS = re.compile(
       | topk | sort\.stable | cumsum | roll | flip | (max|min)\.dim | argmax | var(_mean)?\.correction""",
     re.VERBOSE,
 )
+RANDOM = re.compile(r"(attention|dropout)$")
 
 device.simgpuSkipKernels.restype = ctypes.c_bool
 library = torch.library.Library("aten", "IMPL")
@@ -51,19 +54,43 @@ def conform(name, result, real):
         device.simgpuPauseCounting(False)
 
 
+@contextlib.contextmanager
+def skipping_kernels():
+    """Yields whether they were being skipped already."""
+    skipped = device.simgpuSkipKernels(True)
+    try:
+        yield skipped
+    finally:
+        device.simgpuSkipKernels(skipped)
+
+
+@contextlib.contextmanager
+def drawing_once(name, gpu):
+    """The real kernel and its stand-in both move the generator. Yields what to call between the two."""
+    generator = torch.cuda.default_generators[gpu.index]
+    if not RANDOM.search(name):
+        yield lambda: None
+    elif not torch.cuda.is_current_stream_capturing():
+        yield functools.partial(generator.set_offset, generator.get_offset())
+    else:  # A capture cannot turn the generator back.
+        torch.ops.simgpu.hold_generator(True)
+        try:
+            yield lambda: None
+        finally:
+            torch.ops.simgpu.hold_generator(False)
+
+
 def in_turn(name, real, played):
     def kernel(keys, *arguments, **keywords):
         with torch._C.DisableTorchFunction():
             gpu = next(a.device for a in arguments if isinstance(a, torch.Tensor) and a.is_cuda)
-            generator = torch.cuda.default_generators[gpu.index]
-            offset, skipped = generator.get_offset(), device.simgpuSkipKernels(True)
-            try:
-                blank = real.call_boxed(keys, *arguments, **keywords)
-            finally:
-                device.simgpuSkipKernels(skipped)
-                generator.set_offset(offset)
-            # Inside another dry run, the arguments hold no values.
-            return blank if skipped else conform(name, played.call_boxed(keys, *arguments, **keywords), blank)
+            with drawing_once(name, gpu) as turn_back:
+                with skipping_kernels() as nested:
+                    blank = real.call_boxed(keys, *arguments, **keywords)
+                turn_back()
+                if nested:  # Inside another dry run, the arguments hold no values.
+                    return blank
+                return conform(name, played.call_boxed(keys, *arguments, **keywords), blank)
 
     return kernel
 
