@@ -49,6 +49,8 @@ void refuseOtherShapes(const Json& config) {
                                         "patch_size", "hidden_sizes", "conv_dim", "ffn_config"})) {
     refuse(*key, kReason);
   }
+  if (sizeOr(config, {"hidden_size_per_layer_input"}, 0) > 0)
+    refuse(config.at("hidden_size_per_layer_input"), kReason);
   if (const Json* kinds = config.find("layer_types")) {
     for (const Json& kind : kinds->items()) {
       const std::string word = lower(kind.text());

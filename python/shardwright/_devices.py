@@ -191,7 +191,7 @@ def _guess(seat: Seat, rank: int, ranks: int, shares: bool) -> Verdict:
         return Verdict(
             f"there are more ranks than GPUs, {needed} for {seat.gpus}. {FEWER_RANKS}", False, crowded
         )
-    if seat.local_rank is None and not stays and ranks > seat.gpus and ranks % seat.gpus:
+    if seat.local_rank is None and not (stays or seat.bound) and ranks > seat.gpus and ranks % seat.gpus:
         return Verdict(
             f"LOCAL_RANK is not set, and {ranks} ranks do not fill machines of {seat.gpus} GPUs, so rank "
             f"{rank} cannot tell which GPU is its own. {NAME_LOCAL_RANK}"

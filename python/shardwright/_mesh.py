@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Backend, HashStore, PrefixStore, Store
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.rendezvous import rendezvous
 
 from ._devices import backends, require_backend, take_gpu
 from ._ops import ops
@@ -61,7 +62,7 @@ def _join(device: str | None, ranks: int) -> str:
     else:
         rank = int(os.environ["RANK"])
         if "MASTER_ADDR" in os.environ:  # Otherwise init_process_group names what is missing.
-            store = PrefixStore("default_pg", next(dist.rendezvous("env://"))[0])
+            store = PrefixStore("default_pg", next(rendezvous("env://"))[0])
     if device in (None, "cuda"):
         device = "cuda" if take_gpu(store, rank, ranks, required=device is not None) else "cpu"
     dist.init_process_group(WITH_NCCL if device == "cuda" else "gloo", None, None, ranks, rank, store)

@@ -76,3 +76,20 @@ def test_a_plan_for_another_model_is_refused(shell, config):
     assert "32 layers, but the model has 30" in shell.refuses(
         "estimate", other, "--gpu", "A100", "--plan", "plan.json"
     )
+
+
+def test_a_galvatron_plan_may_leave_out_what_galvatron_does_not_need(shell, config):
+    model = shell.write("config.json", config | {"num_hidden_layers": 5})
+    short = {
+        "pp_deg": 2,
+        "tp_sizes_enc": "2,2,2,2,2",
+        "dp_types_enc": "0,0,0,0,0",
+        "global_bsz": 16,
+        "chunks": 4,
+    }
+    full = short | {"vtp": 1, "pp_division": "2,3", "pipeline_type": "gpipe", "default_dp_type": "ddp"}
+    first, second, other = (
+        shell.json("estimate", model, "--gpu", "A100", "--gpus", 8, "--plan", shell.write("plan.json", plan))
+        for plan in (short, full, full | {"vtp": 2})
+    )
+    assert first == second != other

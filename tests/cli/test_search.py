@@ -22,6 +22,29 @@ def test_a_config_a_gpu_and_a_count_are_enough_even_without_python(shell, config
         assert words in report
 
 
+def test_experts_are_counted_as_transformers_counts_them_or_refused(shell):
+    transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
+    cluster = ("--gpu", "H100", "--gpus", 64, "--batch", 64, "--max-stages", 1)
+    for kind, changes in (
+        ("mixtral", {}),
+        ("qwen2_moe", {"decoder_sparse_step": 2, "mlp_only_layers": [1]}),
+        ("ernie4_5_moe", {"moe_layer_end_index": -1}),
+        ("ernie4_5_moe", {"moe_layer_interval": 2, "moe_layer_start_index": 2, "moe_layer_end_index": 4}),
+        ("llama4_text", {}),
+        ("llama4_text", {"interleave_moe_layer_step": 2}),
+        ("granitemoeshared", {"shared_intermediate_size": 8192}),
+        ("hunyuan_v1_moe", {"num_experts": 4, "head_dim": 128}),
+    ):
+        config = transformers.AutoConfig.for_model(kind, num_hidden_layers=6, **changes)
+        config.save_pretrained(shell.folder)
+        with torch.device("meta"):
+            expected = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+        count, unit = re.search(r"([\d.]+)([MB]) parameters", shell.run("search", ".", *cluster)).groups()
+        assert float(count) * {"M": 1e6, "B": 1e9}[unit] == pytest.approx(expected, rel=0.005), kind
+    transformers.AutoConfig.for_model("jetmoe").save_pretrained(shell.folder)
+    assert "attention may have experts too" in shell.refuses("search", ".", *cluster)
+
+
 @pytest.mark.parametrize("form", ["shardwright", "galvatron"])
 def test_a_written_plan_is_estimated_as_it_was_found(shell, config, form):
     model = shell.write("config.json", config)

@@ -85,6 +85,18 @@ TEST(PlanFile, RefusesWhatDoesNotAddUp) {
   EXPECT_REFUSED(planToGalvatron(plan), "cannot hold selective");
 }
 
+TEST(PlanFile, TakesGalvatronsDefaults) {
+  const auto planWith = [](int stages, std::string_view keys) {
+    return planFromJson(parsed(cat(R"({"world_size": 12, "tp_sizes_enc": "2,2,2,2,2", "global_bsz": 12,
+        "dp_types_enc": "0,0,0,0,0", "chunks": 2, "pp_deg": )",
+                                   stages, keys, "}")));
+  };
+  EXPECT_EQ(planWith(3, ""), planWith(3, R"(, "vtp": 1, "vsp": 0, "vcp": 1, "pp_division": "1,1,3",
+      "pipeline_type": "gpipe", "default_dp_type": "ddp")"));
+  EXPECT_NE(planWith(3, ""), planWith(3, R"(, "vtp": 2)"));
+  EXPECT_REFUSED(planWith(6, ""), "at most 5, the number of layers");
+}
+
 // Damage to a file gives an Error or another valid file, and never a crash or another kind of exception.
 TEST(Files, SurviveARoundTripAndRandomDamage) {
   Dice dice(4);
@@ -123,6 +135,39 @@ TEST(Config, GivesOneTypeForEachKindOfBlock) {
   EXPECT_EQ(model.types[0].parameters, attention + 3 * 64 * 256);
   EXPECT_EQ(model.types[1].parameters, attention + 64 * 8 + 8 * 3 * 64 * 32);
   EXPECT_LT(model.types[1].attentions[0].flops(), model.types[2].attentions[0].flops() / 4);
+}
+
+Transformer withExperts(std::string_view keys) {
+  return readTransformer(parsed(cat(R"({"hidden_size": 64, "num_attention_heads": 8, "num_hidden_layers": 4,
+      "intermediate_size": 256, "vocab_size": 100, )",
+                                    keys, "}")));
+}
+
+TEST(Config, ReadsEachSpellingOfExperts) {
+  const Block dense{.ffn = 256}, sparse{.ffn = 64, .experts = 8, .activeExperts = 2, .expertFfn = 32};
+  EXPECT_EQ(withExperts(R"("moe_num_experts": 8, "moe_k": 2, "moe_intermediate_size": 32,
+      "moe_num_shared_experts": 2, "moe_layer_interval": 2, "moe_layer_end_index": 2)")
+                .blocks,
+            (std::vector{dense, sparse, dense, dense}));
+  EXPECT_EQ(withExperts(R"("num_experts": 8, "moe_topk": [2, 2, 2, 2], "moe_intermediate_size": 32,
+      "num_shared_expert": 2, "moe_layer_freq": [0, 1, 1, 0], "moe_aux_loss_factor": 2)")
+                .blocks,
+            (std::vector{dense, sparse, sparse, dense}));
+  const Block wide{.ffn = 512}, shared{.ffn = 256, .experts = 8, .activeExperts = 1, .expertFfn = 256};
+  EXPECT_EQ(withExperts(R"("num_local_experts": 8, "num_experts_per_tok": 1, "intermediate_size_mlp": 512,
+      "moe_layers": [0, 3])")
+                .blocks,
+            (std::vector{shared, wide, wide, shared}));
+}
+
+TEST(Config, RefusesExpertsThatItCannotCount) {
+  EXPECT_REFUSED(withExperts(R"("ffn_expert_count": 8)"), "key 'ffn_expert_count' describes experts");
+  EXPECT_REFUSED(withExperts(R"("moe_config": {"width": 8})"), "key 'moe_config' describes experts");
+  EXPECT_REFUSED(withExperts(R"("num_experts": [8, 8, 4, 4], "moe_k": 2)"), "differs between layers");
+  EXPECT_REFUSED(withExperts(R"("num_experts": 8, "moe_k": 2, "kv_channels": 8)"), "attention may have");
+  EXPECT_REFUSED(withExperts(R"("num_experts": 8)"), "key 'num_experts_per_tok' is missing");
+  EXPECT_EQ(withExperts(R"("ffn_expert_count": 0, "kv_channels": 8)").blocks,
+            std::vector(4, Block{.ffn = 256}));
 }
 
 TEST(Config, SendsOtherShapesToTheProfiler) {
