@@ -104,6 +104,7 @@ struct Happening {
   Stream stream;
   PoolId pool;
   Context context;
+  bool inGraph = false;  // a graph's node: it has memory only while a launch has made it
 };
 
 enum class BlockState : uint8_t {
@@ -180,8 +181,9 @@ struct Ledger {
       counters.requestedBytes.remove(requested);
     });
   }
-  void tell(Action action, Extent extent, Stream stream, PoolId pool, const Context& context = {}) const {
-    if (listener) listener({action, extent, stream, pool, context});
+  void tell(Action action, Extent extent, Stream stream, PoolId pool, const Context& context = {},
+            bool inGraph = false) const {
+    if (listener) listener({action, extent, stream, pool, context, inGraph});
   }
 };
 

@@ -9,18 +9,20 @@ namespace shardwright::allocator {
 
 enum class Mode { Caching, Async };
 
+// By default a stream waits for another only once memory has run out: the other may be in a send that is
+// received only after this one's later work.
 struct Options {
   Mode mode = Mode::Caching;
 
   // Caching mode.
-  bool streamWaits = true;
+  bool streamWaits = false;
   bool stitch = true;
   bool virtualMemory = true;
 
   // Async mode.
   bool autoFreeOnLaunch = true;
   bool ipc = false;
-  double throttle = 0.8;
+  double throttle = 1;
   size_t releaseThreshold = std::numeric_limits<size_t>::max();
 
   bool operator==(const Options&) const = default;

@@ -27,9 +27,16 @@ Address StreamOrdered::allocate(size_t size, size_t requested, Lane& lane,
   live_ += size;
   ledger_.stats.tallies.deviceAllocations++;
   ledger_.allocated(allocation.small(), size, requested);
-  ledger_.tell(Action::SegmentAllocate, allocation.extent, lane.stream, allocation.pool(), context);
-  ledger_.tell(Action::Allocate, {address, requested}, lane.stream, allocation.pool(), context);
+  tell(Action::SegmentAllocate, allocation, context);
+  tell(Action::Allocate, allocation, context);
   return address;
+}
+
+void StreamOrdered::tell(Action action, const Allocation& allocation, const Context& context) {
+  const bool ofSegment = action == Action::SegmentAllocate || action == Action::SegmentFree;
+  const Extent extent{allocation.extent.begin, ofSegment ? allocation.extent.size : allocation.requested};
+  ledger_.tell(action, extent, allocation.lane->stream, allocation.pool(), context,
+               allocation.capture.has_value());
 }
 
 StreamOrdered::Allocation* StreamOrdered::find(Address address) {
@@ -46,8 +53,7 @@ size_t StreamOrdered::free(Address address, const Context& context) {
   live_ -= size;
   pending_ += size;
   ledger_.freed(allocation.small(), size);
-  ledger_.tell(Action::FreeRequested, {address, allocation.requested}, allocation.lane->stream,
-               allocation.pool(), allocation.context);
+  tell(Action::FreeRequested, allocation, allocation.context);
   if (const auto twin = allocations_.find(address); twin != allocations_.end()) {
     // The last holder frees the address, on behalf of the later allocation.
     const bool later =
@@ -118,9 +124,8 @@ void StreamOrdered::complete(const Allocation& allocation) {
   pending_ -= extent.size;
   ledger_.stats.tallies.deviceFrees++;
   ledger_.completed(allocation.small(), extent.size, allocation.requested);
-  ledger_.tell(Action::FreeCompleted, {extent.begin, allocation.requested}, allocation.lane->stream,
-               allocation.pool(), allocation.context);
-  ledger_.tell(Action::SegmentFree, extent, allocation.lane->stream, allocation.pool());
+  tell(Action::FreeCompleted, allocation, allocation.context);
+  tell(Action::SegmentFree, allocation, {});
 }
 
 size_t StreamOrdered::endCapture(const Capture& capture) {
@@ -174,14 +179,15 @@ void StreamOrdered::measure() {
   reserved_ = now;
 }
 
-// The driver does not say how it has cut up its pool, so each allocation appears as a segment.
+// The driver does not say how it has cut up its pool, so each allocation appears as a segment. A graph's
+// nodes name its pool only to those who ask for it: NCCL registers the private segments of a whole snapshot.
 void StreamOrdered::view(std::optional<PoolId> pool, std::vector<SegmentView>& segments) const {
   const auto show = [&](const Allocation& allocation, BlockState state) {
     if (pool && *pool != allocation.pool()) return;
     const BlockView block{allocation.extent.size, allocation.requested, state, allocation.context};
     segments.push_back({allocation.extent,
                         allocation.lane->stream,
-                        allocation.pool(),
+                        pool.value_or(kDefaultPool),
                         allocation.small(),
                         false,
                         0,

@@ -68,6 +68,7 @@ class StreamOrdered {
     Use use;
   };
 
+  void tell(Action action, const Allocation& allocation, const Context& context);
   void dispose(Allocation& allocation);
   bool recording(const Capture& capture) const;
   void freeInGraph(Allocation& allocation);

@@ -255,6 +255,9 @@ cudaMemPool_t CudaDevice::pool() {
   try {
     uint64_t threshold = options_.releaseThreshold;
     SW_CUDA(cudaMemPoolSetAttribute, pool, cudaMemPoolAttrReleaseThreshold, &threshold);
+    // Or the driver may make any allocation wait for another stream's free, and so for a pending send.
+    int mayAddWaits = 0;
+    SW_CUDA(cudaMemPoolSetAttribute, pool, cudaMemPoolReuseAllowInternalDependencies, &mayAddWaits);
     for (const int peer : peers_) openPool(pool, peer);
   } catch (const DeviceError&) {
     cudaMemPoolDestroy(pool);

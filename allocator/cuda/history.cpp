@@ -54,7 +54,7 @@ bool History::wantsEvents() {
 }
 
 void History::record(c10::DeviceIndex device, TraceEntry::Action action, Extent extent, Stream stream,
-                     PoolId pool, const Context& context, const std::string& metadata) {
+                     PoolId pool, const Context& context, const std::string& metadata, bool tracked) {
   const TraceEntry entry(action, device, extent.begin, extent.size, toCuda(stream), pool,
                          c10::getApproximateTime(),
                          when_ >= RecordContext::ALLOC ? stackOf(context) : nullptr,
@@ -65,6 +65,7 @@ void History::record(c10::DeviceIndex device, TraceEntry::Action action, Extent 
     events_[device].push_back(entry);
     keepLatest(events_[device], capacity_);
   }
+  if (!tracked) return;
   const std::shared_ptr<const Trackers> trackers = trackers_;
   lock.unlock();
   for (const auto& tracker : *trackers) {

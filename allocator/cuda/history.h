@@ -24,8 +24,9 @@ class History {
     return recorder ? recorder() : nullptr;
   }
 
+  // An event that is not `tracked` enters the history, but no tracker hears of it.
   void record(c10::DeviceIndex device, TraceEntry::Action action, Extent extent, Stream stream, PoolId pool,
-              const Context& context, const std::string& metadata = userMetadata());
+              const Context& context, const std::string& metadata = userMetadata(), bool tracked = true);
   void annotate(c10::DeviceIndex device, const std::vector<std::pair<std::string, std::string>>& metadata);
   std::vector<TraceEntry> events(c10::DeviceIndex device);
   std::vector<Annotation> annotations();

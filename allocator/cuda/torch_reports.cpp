@@ -60,7 +60,9 @@ torch_api::SnapshotInfo TorchAllocator::snapshot(c10::MempoolId_t pool, bool wit
 void TorchAllocator::connectHistory(Gpu& gpu) {
   if (!history_.wantsEvents()) return gpu.allocator.listen(nullptr);
   gpu.allocator.listen([this, device = indexOf(gpu)](const Happening& event) {
-    history_.record(device, toTorch(event.action), event.extent, event.stream, event.pool, event.context);
+    // NCCL's tracker registers each private segment, which fails where there is no memory yet.
+    history_.record(device, toTorch(event.action), event.extent, event.stream, event.pool, event.context,
+                    History::userMetadata(), !event.inGraph);
   });
 }
 

@@ -20,7 +20,7 @@ Says how much memory shardwright's allocator would have needed for a recorded pr
   FILE             from torch.cuda.memory._dump_snapshot, or a text trace; - reads standard input
   --device N       only this device of a snapshot
   --capacity SIZE  replay on a device of this size, such as 80GiB; exit with 1 if the program does not fit
-  --options TEXT   caching mode's options, such as stitch=false,stream_waits=false
+  --options TEXT   caching mode's options, such as stitch=false,stream_waits=true
   --json           print JSON, with sizes in bytes
 )";
 

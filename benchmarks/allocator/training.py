@@ -1,24 +1,36 @@
 """Trains one model under each allocator on a GPU, and compares step time and peak memory."""
 
+import argparse
 import json
 import math
 import os
 import subprocess
 import sys
 import time
+from typing import NamedTuple
 
 ALLOCATORS = {
     "PyTorch default": {},
     "PyTorch expandable": {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"},
     "PyTorch async": {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"},
     "shardwright caching": {"SHARDWRIGHT_ALLOCATOR": "caching"},
-    "shardwright caching, no waits": {"SHARDWRIGHT_ALLOCATOR": "caching,stream_waits=false"},
+    "shardwright caching, with waits": {"SHARDWRIGHT_ALLOCATOR": "caching,stream_waits=true"},
     "shardwright async": {"SHARDWRIGHT_ALLOCATOR": "async"},
 }
-WARM_STEPS, TIMED_STEPS, WIDTH = 10, 40, 1024
 
 
-def train():
+class Size(NamedTuple):
+    warm_steps: int
+    timed_steps: int
+    width: int
+    layers: int
+    longest: int
+
+
+FULL, SMALL = Size(10, 40, 1024, 6, 1024), Size(1, 3, 128, 1, 32)
+
+
+def train(size: Size) -> dict[str, float]:
     """Sequence lengths vary, and batches are made on a second stream."""
     import torch
 
@@ -26,17 +38,18 @@ def train():
 
     torch.manual_seed(0)
     layer = torch.nn.TransformerEncoderLayer(
-        WIDTH, 16, 4 * WIDTH, dropout=0, batch_first=True, norm_first=True
+        size.width, 16, 4 * size.width, dropout=0, batch_first=True, norm_first=True
     )
-    model = torch.nn.TransformerEncoder(layer, 6, enable_nested_tensor=False).cuda()
+    model = torch.nn.TransformerEncoder(layer, size.layers, enable_nested_tensor=False).cuda()
     optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9)
     main, loader = torch.cuda.current_stream(), torch.cuda.Stream()
-    for step, length in enumerate(torch.randint(128, 1024, (WARM_STEPS + TIMED_STEPS,)).tolist()):
-        if step == WARM_STEPS:
+    lengths = torch.randint(size.longest // 8, size.longest, (size.warm_steps + size.timed_steps,))
+    for step, length in enumerate(lengths.tolist()):
+        if step == size.warm_steps:
             torch.cuda.synchronize()
             start = time.perf_counter()
         with torch.cuda.stream(loader):
-            batch = torch.randn(8, length, WIDTH, device="cuda")
+            batch = torch.randn(8, length, size.width, device="cuda")
         main.wait_stream(loader)
         batch.record_stream(main)
         optimizer.zero_grad()
@@ -48,15 +61,14 @@ def train():
     return {"loss": loss.item(), "seconds": seconds, "reserved": torch.cuda.max_memory_reserved()}
 
 
-def main():
+def compare() -> None:
+    """Each allocator gets a process, since a process has one."""
     clean = {name: value for name, value in os.environ.items() if "ALLOC" not in name}
+    command = [sys.executable, *sys.argv, "--one"]
     print("| Allocator | Step time ÷ default | Peak reserved ÷ default |\n|---|---|---|")
     default = None
     for name, variables in ALLOCATORS.items():
-        output = subprocess.check_output(
-            [sys.executable, __file__, "--one"], env=clean | variables, timeout=600
-        )
-        result = json.loads(output)
+        result = json.loads(subprocess.check_output(command, env=clean | variables, timeout=600))
         default = default or result
         if not math.isclose(result["loss"], default["loss"], rel_tol=1e-3):
             raise SystemExit(f"{name} ended with a loss of {result['loss']}, not {default['loss']}")
@@ -64,8 +76,16 @@ def main():
         print(f"| {name} | {slower:.3f} | {larger:.3f} |", flush=True)
 
 
-if __name__ == "__main__":
-    if sys.argv[1:] == ["--one"]:
-        print(json.dumps(train()))
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--small", action="store_true", help="a tiny model, to check that everything runs")
+    parser.add_argument("--one", action="store_true", help="train once, under the environment's allocator")
+    arguments = parser.parse_args()
+    if arguments.one:
+        print(json.dumps(train(SMALL if arguments.small else FULL)))
     else:
-        main()
+        compare()
+
+
+if __name__ == "__main__":
+    main()

@@ -32,6 +32,9 @@ def install(mode: Literal["caching", "async"] = "caching", **options: bool | int
     `auto_free_on_launch`, `throttle`, `release_threshold` and `ipc`. A bad mode or option raises ValueError,
     and a call after CUDA has started raises RuntimeError, unless it repeats the call in force. Either way
     nothing changes.
+
+    By default a stream waits for another only once memory has run out. `stream_waits=True`, or a `throttle`
+    below 1, saves memory by waiting sooner, which can put compute behind a pending send.
     """
     items = [str(mode), *(f"{name}={value}" for name, value in options.items())]
     for item in items:

@@ -22,7 +22,7 @@ else()
   message(WARNING "ThreadSanitizer does not run here, so allocator_threads_test is left out.")
 endif()
 
-# The simulated runtime has the signatures of CUDA 13.
+# The replay's device behind CUDA 13's signatures, for C++ programs that inject failures or count driver calls.
 if(NOT TARGET shardwright_allocator OR CUDAToolkit_VERSION VERSION_LESS 13)
   return()
 endif()
@@ -36,7 +36,6 @@ set_target_properties(simulated_cuda PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1 LI
                                                 UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 file(MAKE_DIRECTORY ${folder})
 file(CREATE_LINK libcuda.so.1 ${folder}/libnvidia-ml.so.1 SYMBOLIC)
-install(TARGETS simulated_cuda DESTINATION shardwright/simulated_cuda)
 
 shardwright_sanitized(sanitized_allocator LIKE shardwright_allocator
                       LIBRARIES sanitized_policy torch::c10_cuda CUDA::cudart Threads::Threads)

@@ -5,6 +5,8 @@
 namespace shardwright::allocator {
 namespace {
 
+constexpr const char* kWaiting = "caching,stream_waits=true";
+
 TEST(Referee, CatchesAStreamThatWasNotRecorded) {
   Claims claims;
   SimulatedDevice device(kGiB);
@@ -44,8 +46,8 @@ TEST(Caching, ARepeatedStepMakesNoDriverCall) {
   EXPECT_EQ(rig.usage().driverCalls, calls);
 }
 
-TEST(Caching, AnotherStreamWaitsInsteadOfGrowing) {
-  Rig rig;
+TEST(Caching, WithStreamWaitsAnotherStreamWaitsInsteadOfGrowing) {
+  Rig rig(kWaiting);
   const Address first = rig.allocate(kGiB, 1);
   rig.free(first);
   EXPECT_EQ(rig.allocate(kGiB, 2), first);
@@ -54,7 +56,7 @@ TEST(Caching, AnotherStreamWaitsInsteadOfGrowing) {
 }
 
 TEST(Caching, NoStreamWaitsWhileAFreeBlockFits) {
-  Rig rig;
+  Rig rig(kWaiting);
   const Address spare = rig.allocate(kGiB);
   rig.leavePending(100 * kMiB, 1);
   rig.free(spare);
@@ -63,7 +65,7 @@ TEST(Caching, NoStreamWaitsWhileAFreeBlockFits) {
 }
 
 TEST(Caching, WithoutStreamWaitsItWaitsOnlyWhenMemoryRunsOut) {
-  Rig rig("caching,stream_waits=false", kGiB);
+  Rig rig("caching", kGiB);
   rig.leavePending(400 * kMiB, 1);
   rig.leavePending(400 * kMiB, 1);
   EXPECT_EQ(rig.usage().streamWaits, 0);
@@ -73,7 +75,7 @@ TEST(Caching, WithoutStreamWaitsItWaitsOnlyWhenMemoryRunsOut) {
 
 // FSDP2 frees a gradient that a second stream still reads, and orders only the owner's next allocation.
 TEST(Caching, AThirdStreamFollowsEveryAllocatingStream) {
-  Rig rig;
+  Rig rig(kWaiting);
   const Address gradient = rig.allocate(kGiB, 0);
   rig.allocate(512, 1);
   rig.device.launch(1);
@@ -83,7 +85,7 @@ TEST(Caching, AThirdStreamFollowsEveryAllocatingStream) {
 }
 
 TEST(Caching, AStreamThatMayBeDestroyedIsNotWaitedFor) {
-  Rig rig;
+  Rig rig(kWaiting);
   const Address address = rig.allocator.allocate(kGiB, {7, false}).address;
   rig.allocator.free(address);
   EXPECT_NE(rig.allocate(kGiB), address);
@@ -216,6 +218,18 @@ TEST_P(BothModes, TheLimitBoundsWhatIsLive) {
   rig.free(rig.allocate(700 * kMiB));
   rig.allocate(1000 * kMiB);
   EXPECT_MENTIONS(errorOf<OutOfMemory>([&] { rig.allocate(100 * kMiB); }), "set_per_process_memory_fraction");
+}
+
+TEST_P(BothModes, AStreamWaitsForASendOnlyWhenMemoryRunsOut) {
+  Rig rig(GetParam(), kGiB);
+  rig.leavePending(300 * kMiB, 1);
+  rig.free(rig.allocate(300 * kMiB, 1));
+  const Work send = rig.device.queued(1);
+  rig.allocate(400 * kMiB);
+  EXPECT_FALSE(rig.device.queued(0).covers(rig.device.queued(1)));
+  EXPECT_EQ(rig.usage().hostSyncs, 0);
+  rig.allocate(600 * kMiB);
+  EXPECT_TRUE(rig.device.queued(0).covers(send) || rig.device.finished().covers(send));
 }
 
 // ProcessGroupNCCL records its stream first and queues the send afterwards.

@@ -1,8 +1,9 @@
-"""Checks that read results, and so need a GPU. test_install.py runs them, in a process for each mode."""
+"""Checks that read results. test_install.py runs them, in a process for each mode."""
 
 import copy
 
 import pytest
+import ranks
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
@@ -10,7 +11,7 @@ import torch.multiprocessing
 import shardwright.allocator  # noqa: F401 (installs it, here and in spawned processes)
 
 SLEEP_CYCLES = 200_000_000
-ELEMENTS = 2**24
+ELEMENTS = 2**20 if ranks.SIMULATED else 2**24
 
 
 def network():
@@ -47,6 +48,8 @@ def test_a_graph_replays_beside_other_allocations():
         torch.cuda.empty_cache()
 
 
+@pytest.mark.gpu
+@pytest.mark.hardware
 def test_compiled_graphs_run():
     model = network().cuda()
     compiled = torch.compile(copy.deepcopy(model), mode="reduce-overhead")
@@ -109,6 +112,8 @@ def add_one(tensor):
     torch.cuda.synchronize()
 
 
+@pytest.mark.gpu
+@pytest.mark.hardware
 def test_another_process_writes_to_a_shared_tensor():
     tensor = torch.ones(ELEMENTS, device="cuda")
     child = torch.multiprocessing.get_context("spawn").Process(target=add_one, args=(tensor,), daemon=True)

@@ -1,5 +1,5 @@
-"""PyTorch's memory interface over the installed allocator. No check reads a tensor, so all run on the
-simulated runtime as on a GPU. The tests beside this file run it, in a process for each mode."""
+"""PyTorch's memory interface over the installed allocator. test_install.py runs these checks, in a process
+for each mode."""
 
 import gc
 import json

@@ -6,7 +6,7 @@
 namespace shardwright::allocator {
 namespace {
 
-constexpr std::array kSettings{"caching", "caching,stitch=false", "caching,stream_waits=false",
+constexpr std::array kSettings{"caching", "caching,stitch=false", "caching,stream_waits=true",
                                "caching,virtual_memory=false", "async"};
 
 // The referee judges every operation. The invariants take far longer, so they are verified at intervals.
@@ -25,7 +25,8 @@ size_t runRandom(const char* options, size_t capacity, uint64_t seed, int operat
 
 TEST(Random, AMillionOperationsOnFourStreams) {
   for (uint64_t seed = 0; seed < 10; seed++)
-    EXPECT_EQ(runRandom("caching", 80 * kGiB, seed, 100'000, 100), 0);
+    EXPECT_EQ(
+        runRandom(seed % 2 == 0 ? "caching" : "caching,stream_waits=true", 80 * kGiB, seed, 100'000, 100), 0);
 }
 
 TEST(Random, EverySettingWithAmpleAndWithScarceMemory) {
@@ -64,7 +65,7 @@ void exercise(Rig& rig, const std::function<void(const std::function<void()>&)>&
 
 TEST(Failures, EachDriverCallFailsInTurn) {
   std::set<std::string> failed;
-  for (const char* options : {"caching", "caching,stitch=false", "caching,virtual_memory=false", "async"}) {
+  for (const char* options : kSettings) {
     for (int victim = 0, calls = 0; victim <= calls; victim++) {
       SCOPED_TRACE(testing::Message() << options << ", call " << victim);
       Rig rig(options);

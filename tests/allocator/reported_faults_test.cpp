@@ -35,7 +35,7 @@ TEST(ReportedOfCaching, NearOutOfMemoryItWaitsOnlyForEnoughBlocks) {
 }
 
 TEST(ReportedOfAsync, NearOutOfMemoryItWaitsOnlyForEnoughFrees) {
-  Rig rig("async,throttle=1", kGiB);
+  Rig rig("async", kGiB);
   for (Stream stream = 1; stream <= 8; stream++) rig.leavePending(128 * kMiB, stream);
   rig.allocate(128 * kMiB);
   EXPECT_TRUE(rig.device.queued(0).covers(rig.device.queued(1)));
@@ -49,8 +49,13 @@ TEST_P(Reported, MemoryIsBoundedHoweverFarTheHostRunsAhead) {
   const size_t peak = rig.usage().peakReserved;
   for (int layer = 0; layer < 1000; layer++) rig.leavePending(kGiB, 1);
   EXPECT_EQ(rig.usage().peakReserved, peak);
-  EXPECT_LE(peak, GetParam() == std::string("async") ? 64 * kGiB : kGiB);
   EXPECT_EQ(rig.usage().hostSyncs, 0);
+}
+
+TEST(ReportedOfCaching, WithStreamWaitsARunAheadCostsNoMemory) {
+  Rig rig("caching,stream_waits=true");
+  for (int layer = 0; layer < 100; layer++) rig.leavePending(kGiB, 1);
+  EXPECT_EQ(rig.usage().peakReserved, kGiB);
 }
 
 TEST_P(Reported, ACollectiveAwaitedOnARecordedSideStreamKeepsItsBuffer) {

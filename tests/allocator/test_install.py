@@ -9,20 +9,17 @@ import pytest
 
 from shardwright._library import installed_file
 
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("library")]
 HERE = Path(__file__).parent
 BENCHMARK = HERE.parent.parent / "benchmarks" / "allocator" / "training.py"
 
 
-def built(name):
-    try:
-        return installed_file(name)
-    except FileNotFoundError:
-        pytest.skip(f"{name} was not built")
-
-
 @pytest.fixture
-def simulated():
-    return {"LD_PRELOAD": str(built("simulated_cuda/libcuda.so.1")), "CUDA_VISIBLE_DEVICES": "0,1"}
+def library():
+    try:
+        return installed_file("libshardwright_allocator.so")
+    except FileNotFoundError:
+        pytest.skip("the allocator was not built")
 
 
 def python(*arguments, timeout=300, **variables):
@@ -40,8 +37,13 @@ def run_checks(name, settings, **variables):
 
 
 @pytest.mark.parametrize("settings", ["caching", "async,auto_free_on_launch=false"])
-def test_pytorchs_interface_on_the_simulated_runtime(simulated, settings):
-    assert " passed" in run_checks("interface_checks.py", settings, **simulated)
+def test_pytorchs_interface(settings):
+    assert " passed" in run_checks("interface_checks.py", settings)
+
+
+@pytest.mark.parametrize("settings", ["caching", "async,ipc=true"])
+def test_programs_compute_right(settings):
+    assert " passed" in run_checks("gpu_checks.py", settings, SIMGPU_MEMORY_MIB="256")
 
 
 INSTALL = """
@@ -71,30 +73,11 @@ print(torch.cuda.get_allocator_backend(), allocator.library_path())
 """
 
 
-def test_only_a_valid_call_installs_it(simulated):
-    output = python("-c", INSTALL, PYTORCH_CUDA_ALLOC_CONF="backend:native", **simulated)
-    assert output.split() == ["shardwright_async", str(built("libshardwright_allocator.so"))]
+def test_only_a_valid_call_installs_it(library):
+    output = python("-c", INSTALL, PYTORCH_CUDA_ALLOC_CONF="backend:native")
+    assert output.split() == ["shardwright_async", str(library)]
 
 
-@pytest.mark.gpu
-@pytest.mark.hardware
-@pytest.mark.parametrize("settings", ["caching", "async,ipc=true"])
-@pytest.mark.parametrize("name", ["interface_checks.py", "gpu_checks.py"])
-def test_on_a_gpu(name, settings):
-    assert " passed" in run_checks(name, settings, timeout=900)
-
-
-@pytest.mark.gpu
-@pytest.mark.hardware
-def test_a_gpu_refuses_to_relaunch_without_auto_free():
-    assert " passed" in run_checks("interface_checks.py", "async,auto_free_on_launch=false")
-
-
-@pytest.mark.gpu
-@pytest.mark.hardware
-def test_every_allocator_trains_alike(capsys):
-    """The benchmark fails if the losses differ. Its times and sizes are shown, not judged."""
-    table = python(BENCHMARK, timeout=1800)
-    with capsys.disabled():
-        print("\n" + table)
-    assert "shardwright async" in table
+def test_every_allocator_trains_alike():
+    """The benchmark fails if the losses differ."""
+    assert "shardwright async" in python(BENCHMARK, "--small")

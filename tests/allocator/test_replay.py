@@ -84,14 +84,15 @@ def snapshot():
 @pytest.mark.parametrize("protocol", [2, 3, 4, 5])
 def test_a_snapshot_gives_the_memory_needed(protocol):
     (device,) = devices(pickle.dumps(snapshot(), protocol))
-    assert device["peak_live_bytes"] == device["peak_reserved_bytes"] == 192 * MIB
-    assert device["recorded_peak_reserved_bytes"] == 320 * MIB
-    assert device["stream_waits"] == 1
+    assert device["peak_live_bytes"] == 192 * MIB
+    assert device["recorded_peak_reserved_bytes"] == device["peak_reserved_bytes"] == 320 * MIB
+    assert device["stream_waits"] == 0
 
 
 def test_options_and_capacity_apply():
     data = pickle.dumps(snapshot())
-    assert devices(data, "--options", "stream_waits=false")[0]["peak_reserved_bytes"] == 320 * MIB
+    (waiting,) = devices(data, "--options", "stream_waits=true")
+    assert (waiting["peak_reserved_bytes"], waiting["stream_waits"]) == (192 * MIB, 1)
     assert devices(data, "--capacity=192MiB")[0]["fits"]
     result = replay(data, "--capacity", "190 MiB")
     assert result.returncode == 1

@@ -40,7 +40,7 @@ void work(SimulatedDevice& device, DeviceAllocator& allocator, Slots& slots, Str
 }
 
 TEST(Threads, EightAllocateAndFreeEachOthersBlocks) {
-  for (const char* options : {"caching", "async"}) {
+  for (const char* options : {"caching,stream_waits=true", "async"}) {
     SimulatedDevice device(80 * kGiB);
     DeviceAllocator allocator(device, parseOptions(options), [] { std::this_thread::yield(); });
     Slots slots{};

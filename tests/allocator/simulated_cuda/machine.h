@@ -1,6 +1,6 @@
-// A CUDA runtime and driver with two simulated devices behind them. A program that links or preloads it
-// runs PyTorch's CUDA code with no GPU: addresses cannot be read, and kernels and copies do nothing.
-// A call that the real driver is documented to refuse aborts the process.
+// The replay's simulated device behind the calls that an allocator makes of CUDA, for C++ programs that link
+// it: they can fail any call, or count them. Addresses cannot be read; programs that compute use
+// tests/simgpu. A call that the real driver is documented to refuse aborts the process.
 #pragma once
 
 #include <cuda.h>

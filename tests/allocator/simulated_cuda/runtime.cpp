@@ -1,4 +1,4 @@
-// The runtime: devices, streams, events, graphs, kernels and pools.
+// The runtime: devices, streams, events, memory and pools.
 #include <utility>
 
 #include "tests/allocator/simulated_cuda/machine.h"
@@ -39,14 +39,8 @@ cudaError_t allocated(void** out, Address address) {
   return address != 0 ? cudaSuccess : cudaErrorMemoryAllocation;
 }
 
-cudaError_t launch(cudaStream_t stream) {
-  return runtime([&](auto&) { deviceOf(stream).launch(addressOf(stream)); });
-}
-
 // Work of one device means nothing on the other, so a wait across devices lets the recording one finish.
 void waitAcrossDevices(cudaEvent_t event) { deviceOf(event).finishAll(); }
-
-uint64_t captures = 0;
 
 }  // namespace
 
@@ -136,51 +130,14 @@ cudaError_t cudaIpcOpenEventHandle(cudaEvent_t* event, cudaIpcEventHandle_t hand
 }
 
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) { return cudaSuccess; }
-cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
-  return runtime([&](auto&) {
-    deviceOf(stream).beginCapture(addressOf(stream));
-    captures++;
-  });
-}
-cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
-  *graph = handleOf<cudaGraph_t>(captures);
-  return runtime([&](auto&) { deviceOf(stream).endCapture(); });
-}
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
   return runtime([&](auto&) { return answer(status, deviceOf(stream).capturing(addressOf(stream))); });
 }
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
-                                     unsigned long long* id, cudaGraph_t* graph, const cudaGraphNode_t**,
+                                     unsigned long long*, cudaGraph_t*, const cudaGraphNode_t**,
                                      const cudaGraphEdgeData**, size_t*) {
-  answer(id, captures);
-  answer(graph, handleOf<cudaGraph_t>(captures));
   return cudaStreamIsCapturing(stream, status);
 }
-cudaError_t cudaGraphGetNodes(cudaGraph_t, cudaGraphNode_t*, size_t* count) { return answer(count, 1); }
-cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph_t graph,
-                                          unsigned long long) {
-  return answer(executable, static_cast<void*>(graph));
-}
-cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
-  runtime([&](auto&) { deviceOf(executable).launchGraphs(); });
-  return launch(stream);
-}
-cudaError_t cudaGraphDestroy(cudaGraph_t) { return cudaSuccess; }
-cudaError_t cudaGraphExecDestroy(cudaGraphExec_t) { return cudaSuccess; }
-
-// What nvcc makes of <<<...>>>. A nonzero answer to the first makes the caller skip the kernel.
-// NOLINTNEXTLINE(bugprone-reserved-identifier)
-unsigned __cudaPushCallConfiguration(dim3, dim3, size_t, cudaStream_t stream) {
-  launch(stream);
-  return 1;
-}
-cudaError_t cudaMemcpyAsync(void*, const void*, size_t, cudaMemcpyKind, cudaStream_t stream) {
-  return launch(stream);
-}
-cudaError_t cudaMemcpyPeerAsync(void*, int, const void*, int, size_t, cudaStream_t stream) {
-  return launch(stream);
-}
-cudaError_t cudaMemsetAsync(void*, int, size_t, cudaStream_t stream) { return launch(stream); }
 
 cudaError_t cudaMalloc(void** out, size_t bytes) {
   return runtime([&](auto& device) { return allocated(out, device.allocateSegment(bytes)); });
