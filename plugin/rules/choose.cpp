@@ -82,11 +82,15 @@ class AxisChooser {
     if (std::ranges::count(options, option) == 0) options.push_back(std::move(option));
   }
 
-  // An `F` tensor keeps its split among tensors of its own shape, as in an optimizer step.
+  // An `F` tensor keeps its split among tensors of its own shape and factors, as in an optimizer step.
   bool amongItsKind(size_t k) const {
-    return std::ranges::all_of(facts_, [&](const OperandFacts& other) {
-      return other.layout->numel() == 1 || other.layout->shape() == facts_[k].layout->shape();
-    });
+    for (size_t other = 0; other < facts_.size(); ++other) {
+      const bool alike = facts_[other].layout->shape() == facts_[k].layout->shape() &&
+                         std::ranges::equal(rule_.operands()[other].dims, rule_.operands()[k].dims, {},
+                                            &Dim::factor, &Dim::factor);
+      if (!alike && facts_[other].layout->numel() != 1) return false;
+    }
+    return true;
   }
 
   // For an operand that is split where it must be whole: an all-to-all is cheaper than a gather.

@@ -92,6 +92,12 @@ def test_stored_parameters_are_fetched_ahead_at_no_extra_traffic(mesh, placement
         assert [event.module for event in gathers[-1][:4]] == ["0", "0", "2", "4"]
 
 
+def test_a_batch_of_the_weights_shape_stays_split(mesh):
+    model, x = pair(mesh, {"*": "F0"})[1], torch.ones(12, 12, dtype=torch.float64).to(mesh.device_type)
+    assert sw.placements(model[0](sw.shard(x, mesh, "S0"))) == "S0"
+    assert sw.placements(model[0](x)) == "R"
+
+
 def watch(tensors):
     return [StorageWeakRef(sw.local(tensor.data).untyped_storage()) for tensor in tensors]
 
