@@ -1,13 +1,14 @@
 // Dropout inside CUDA's attention kernels, on a piece.
 //
-// Flash and efficient attention give each head of each row of the batch a stretch of the generator's
-// sequence, in row-major order. So a piece that is one run of these gets one device's mask by starting
-// further on. Any other piece starts at a far place of its own. Either way the generator ends where one
-// device's would.
+// The kernels give each head of each row of the batch a stretch of the generator's sequence, in row-major
+// order. Here each piece gets as many stretches, after those of the pieces before it. No two pieces then
+// share a number, and in flash and efficient attention one that is a run of the whole gets one device's mask.
 #include <ATen/Context.h>
 #include <torch/library.h>
 
 #include "ops/attention.h"
+#include "plugin/comm/streams.h"
+#include "plugin/layout/error.h"
 
 namespace shardwright {
 namespace {
@@ -18,6 +19,24 @@ constexpr int64_t kFlashWordsPerHead = 32;
 
 std::string shiftedName(const std::string& name) { return "shardwright::" + name + "_shifted"; }
 
+// Moves the generator on, and returns where it was. In a CUDA graph that counts from the graph's start.
+template <class Generator>
+int64_t skipWords(Generator generator, int64_t words) {
+  const std::lock_guard lock(generator.mutex());
+  if (!streams::isCapturing(generator.device())) {
+    const uint64_t before = generator.get_offset();
+    generator.set_offset(before + words);
+    return static_cast<int64_t>(before);
+  }
+  if constexpr (requires { generator.philox_state(words); }) {
+    return *std::get<2>(generator.philox_state(words)).template const_data_ptr<int64_t>();
+  } else {
+    refuse(
+        "this torch cannot capture split attention with dropout in a CUDA graph. Set the attention's "
+        "dropout to 0, or use a newer torch.");
+  }
+}
+
 // The kernel as an operator that also moves the generator, so that a recorded graph does too. Its last two
 // arguments are how far on the kernel starts, and how far on the generator ends.
 void runShifted(const c10::OperatorHandle& op, Stack* stack) {
@@ -27,20 +46,28 @@ void runShifted(const c10::OperatorHandle& op, Stack* stack) {
       ("aten::" + name.substr(0, name.rfind('_'))).c_str(), "");
   const Tensor query = torch::jit::peek(*stack, 0, kernel.schema().arguments().size()).toTensor();
   if (!query.is_cuda()) return kernel.callBoxed(stack);
-  at::Generator generator = at::globalContext().defaultGenerator(query.device());
-  const uint64_t start = generator.get_offset();
-  const auto seek = [&](int64_t words) {
-    const std::lock_guard lock(generator.mutex());
-    generator.set_offset(start + words);
-  };
-  seek(skip);
-  try {
-    kernel.callBoxed(stack);
-  } catch (...) {
-    seek(0);
-    throw;
+  const at::Generator generator = at::globalContext().defaultGenerator(query.device());
+  const int64_t end = skipWords(generator, skip) + advance;
+  kernel.callBoxed(stack);
+  skipWords(generator, end - skipWords(generator, 0));
+}
+
+// How many indices of the dim lie in the pieces that begin before this rank's.
+int64_t heldBefore(const Local& local, Dim dim, const IndexSet& own) {
+  std::vector<int> axes;
+  bool inRuns = true;
+  for (int a = 0; a < local.mesh.rank(); ++a) {
+    if (local.factors[a].dim != dim.factor) continue;
+    const Split& split = local.factors[a].split;
+    axes.push_back(a);
+    inRuns &= split == Split::chunk(split.size(), local.mesh.axes[a].size);
   }
-  seek(advance);
+  if (inRuns) return own.hull().begin;
+  int64_t count = 0;
+  for (const Coordinates& at : local.mesh.around(axes))
+    if (const IndexSet other = local.indices(dim, at); other.hull().begin < own.hull().begin)
+      count += other.size();
+  return count;
 }
 
 // One row and one head of zeros, for a rank that has none but must move its generator too.
@@ -60,21 +87,20 @@ Stack attendWithDropout(const Local& local, Dim batch, Dim head) {
   const int64_t allRows = local.rule.allFactors()[batch.factor].size,
                 allHeads = local.rule.allFactors()[head.factor].size;
   const int64_t shares = local.rule.operands()[0].shape[kHead] / allHeads;
-  const int64_t wordsPerHead = isAttentionKernel(local.op, "flash")
-                                   ? kFlashWordsPerHead
-                                   : query.size(kSequence) * local.tensor("key").size(kSequence);
-  const int64_t first = (rows.hull().begin * allHeads + heads.hull().begin) * shares;
-  const bool isRun = rows.ranges().size() == 1 && heads.ranges().size() == 1 &&
-                     (rows.size() == 1 || heads.size() == allHeads);
-  int64_t skip = first * wordsPerHead;
-  // How cuDNN numbers its draws is not published.
-  if (!isRun || skip % kWords != 0 || isAttentionKernel(local.op, "cudnn"))
-    skip = static_cast<int64_t>(c10::twang_mix64(first + 1) >> 4U) * kWords;
+  int64_t words = shares * (isAttentionKernel(local.op, "flash")
+                                ? kFlashWordsPerHead
+                                : query.size(kSequence) * local.tensor("key").size(kSequence));
+  // Every piece must begin where a generator can.
+  const bool splitsHeads = std::ranges::count(local.factors, head.factor, &Placement::dim) > 0;
+  if ((splitsHeads ? words : allHeads * words) % kWords != 0) words = ceilDiv(words, kWords) * kWords;
+  const int64_t before = query.numel() == 0 ? 0
+                                            : heldBefore(local, batch, rows) * allHeads +
+                                                  rows.size() * heldBefore(local, head, heads);
 
   Call shifted = query.numel() > 0 ? Call(local) : onZeros(local);
   shifted.op = c10::Dispatcher::singleton().findSchemaOrThrow(shiftedName(baseName(local.op)).c_str(), "");
-  shifted.args.emplace_back(skip);
-  shifted.args.emplace_back(ceilDiv(allRows * allHeads * shares * wordsPerHead, kWords) * kWords);
+  shifted.args.emplace_back(before * words);
+  shifted.args.emplace_back(allRows * allHeads * words);
   Stack results = shifted.run();
   for (size_t k = 0; k < 2 && query.numel() == 0; ++k)
     mapTensors(results[k], [&](const Tensor& result) {
