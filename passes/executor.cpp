@@ -4,7 +4,6 @@
 
 #include "passes/collectives.h"
 #include "plugin/comm/collectives.h"
-#include "plugin/comm/observer.h"
 #include "plugin/comm/traffic.h"
 #include "plugin/layout/error.h"
 
@@ -73,20 +72,24 @@ void Executor::findLastUses(const Part& part) {
   }
 }
 
-Tensors Executor::run(const Part& part, Tensors inputs) const {
+Executor::Progress Executor::begin(const Part& part, Tensors inputs) const {
   if (inputs.size() != part.takes.size())
     refuse("the graph takes ", part.takes.size(), " tensors, but got ", inputs.size(),
            ". Pass one for each.");
-  const at::AutoDispatchBelowADInplaceOrView belowAutograd;
-  const c10::impl::ExcludeDispatchKeyGuard noAutocast(c10::autocast_dispatch_keyset);
-  const traffic::Cause cause("shardwright::compile");
   Tensors values(graph_.types.size());
   for (size_t k = 0; k < inputs.size(); ++k) values[part.takes[k]] = std::move(inputs[k]);
   for (const auto& [value, tensor] : graph_.constants) values[value] = tensor;
+  return {.values = std::move(values), .next = part.begin};
+}
 
-  std::unordered_map<int, Deferral::Steps> started;
+void Executor::advance(Progress& progress, size_t end) const {
+  const at::AutoDispatchBelowADInplaceOrView belowAutograd;
+  const c10::impl::ExcludeDispatchKeyGuard noAutocast(c10::autocast_dispatch_keyset);
+  const traffic::Cause cause("shardwright::compile");
+  Tensors& values = progress.values;
+  auto& started = progress.started;
   Stack stack;
-  for (size_t n = part.begin; n < part.end; ++n) {
+  for (size_t n = std::exchange(progress.next, end); n < end; ++n) {
     const Node& node = graph_.nodes[n];
     stack.clear();
     std::optional<Deferral> deferral;
@@ -108,9 +111,14 @@ Tensors Executor::run(const Part& part, Tensors inputs) const {
     }
     for (const int value : dying_[n]) values[value].reset();
   }
+}
+
+Tensors Executor::run(const Part& part, Tensors inputs) const {
+  Progress progress = begin(part, std::move(inputs));
+  advance(progress, part.end);
   Tensors results;
   results.reserve(part.gives.size());
-  for (const int value : part.gives) results.push_back(values[value]);
+  for (const int value : part.gives) results.push_back(progress.values[value]);
   return results;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "passes/graph.h"
+#include "plugin/comm/observer.h"
 
 namespace shardwright::passes {
 
@@ -20,6 +21,16 @@ class Executor {
   /// Takes the saved values, and after them the cotangents that exist. Returns the gradients that exist.
   Tensors backward(Tensors inputs) const { return run(backward_, std::move(inputs)); }
 
+  /// A part that has run up to the node `next`.
+  struct Progress {
+    Tensors values;
+    std::unordered_map<int, Deferral::Steps> started;
+    size_t next = 0;
+  };
+  /// For a caller that runs backward bit by bit.
+  Progress beginBackward(Tensors inputs) const { return begin(backward_, std::move(inputs)); }
+  void advance(Progress& progress, size_t end) const;
+
  private:
   struct Part {
     std::vector<int> takes, gives;
@@ -27,6 +38,7 @@ class Executor {
   };
 
   void findLastUses(const Part& part);
+  Progress begin(const Part& part, Tensors inputs) const;
   Tensors run(const Part& part, Tensors inputs) const;
 
   Graph graph_;

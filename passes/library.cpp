@@ -65,6 +65,7 @@ std::tuple<Names, double> propagateOnText(const std::string& source, const std::
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(shardwright, m) {
+  m.class_<BackwardRun>("BackwardRun").def("next", &BackwardRun::next);
   m.class_<Step>("Step")
       .def(torch::init<Tensors>())
       .def("begin", &Step::begin)
@@ -83,6 +84,16 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
       .def("backward",
            [](const StepPtr& step, const MaybeTensors& gradients) {
              return step->backward(std::exchange(handedOver(), {}), gradients);
+           })
+      .def("portions",
+           [](const StepPtr& step) {
+             std::vector<Shape> inputs;
+             std::ranges::transform(step->portions, std::back_inserter(inputs), &Portion::inputs);
+             return inputs;
+           })
+      .def("begin_backward",
+           [](const StepPtr& step, const MaybeTensors& gradients) {
+             return c10::make_intrusive<BackwardRun>(step, std::exchange(handedOver(), {}), gradients);
            })
       .def("mesh_to_share_random",
            [](const StepPtr& step) {

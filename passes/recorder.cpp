@@ -69,6 +69,18 @@ void recordCall(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* 
   recorder->record(op, keys, *stack);
 }
 
+// In training, a batch norm's backward is passed the running statistics but does not read them. A graph that
+// kept them would forbid another forward before its backward.
+bool isIgnored(const c10::FunctionSchema& schema, const Stack& arguments, size_t k) {
+  if (!schema.name().ends_with("batch_norm_backward") ||
+      !schema.arguments()[k].name().starts_with("running_"))
+    return false;
+  return std::ranges::none_of(std::array{"train", "update"}, [&](const char* flag) {
+    const std::optional<int> place = schema.argumentIndexWithName(flag);
+    return place && !arguments[*place].toBool();
+  });
+}
+
 }  // namespace
 
 Recorder::Recorder(Level level, const Mesh& mesh, const Tensors& inputs) : level_(level), mesh_(mesh) {
@@ -261,7 +273,8 @@ void Recorder::record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, S
 
   Node node{op};
   for (size_t k = 0; k < arguments.size(); ++k)
-    node.args.push_back(argumentFor(arguments[k], schema.arguments()[k]));
+    node.args.push_back(
+        argumentFor(isIgnored(schema, arguments, k) ? IValue() : arguments[k], schema.arguments()[k]));
   bool varies = node.isRandom() || node.isOpaque() || node.isCollective();
   const bool clones = copiesIntoBlank(node, arguments);
   std::vector<std::tuple<Tensor, Shape, int>> writes;

@@ -1,6 +1,7 @@
 // One compiled form of a straight-line function: for inputs of one signature, on this rank.
 #pragma once
 
+#include "passes/portions.h"
 #include "passes/recorder.h"
 #include "plugin/tensor/tensor.h"
 
@@ -46,6 +47,7 @@ class Step final : public torch::CustomClassHolder {
   std::tuple<Tensors, Tensors> wrapOutputs(const Tensors& inputs, Tensors results) const;
   Tensors cotangentPieces(const MaybeTensors& gradients) const;
   MaybeTensors wrapGradients(const Tensors& results) const;
+  Tensor wrapGradient(size_t input, const Tensor& piece) const;
 
   const Executor& executor() const;
   const Mesh& mesh() const { return *mesh_; }
@@ -58,6 +60,8 @@ class Step final : public torch::CustomClassHolder {
   Shape reread;
   /// Positions of the outputs that have no gradient.
   Shape constantOutputs;
+  /// Empty if backward runs in one go.
+  std::vector<Portion> portions;
   bool random = false;
   std::string log;
 
@@ -90,6 +94,19 @@ class Step final : public torch::CustomClassHolder {
   std::vector<std::pair<at::Generator, Tensor>> generators_;
   std::shared_ptr<void> sharedRandom_;
   std::optional<Executor> executor_;
+};
+
+/// One backward pass of a step that has portions.
+class BackwardRun final : public torch::CustomClassHolder {
+ public:
+  BackwardRun(c10::intrusive_ptr<Step> step, Tensors saved, const MaybeTensors& gradients);
+  /// Runs the next portion, and returns the gradients of its inputs.
+  Tensors next();
+
+ private:
+  c10::intrusive_ptr<Step> step_;
+  Executor::Progress progress_;
+  size_t done_ = 0;
 };
 
 }  // namespace shardwright::passes

@@ -305,6 +305,11 @@ std::string Step::finish(std::string refusal, const std::vector<std::string>& pa
   }
   if (!refusal.empty()) return refusal;
   rewrites_ = runPasses(graph, {passes, collectiveMesh_, logs ? &log : nullptr});
+  if (std::ranges::count(passes, "overlap") > 0) {
+    std::vector<LayoutPtr> layouts;
+    std::ranges::transform(gradients_, std::back_inserter(layouts), &Form::layout);
+    portions = portionsOf(graph, layouts, *mesh_);
+  }
   executor_.emplace(std::move(graph));
   findRereads();
   return "";

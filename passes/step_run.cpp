@@ -5,6 +5,7 @@
 #include "passes/step.h"
 #include "plugin/comm/traffic.h"
 #include "plugin/layout/error.h"
+#include "plugin/tensor/buckets.h"
 #include "plugin/tensor/shared_random.h"
 
 namespace shardwright::passes {
@@ -120,22 +121,44 @@ Tensors Step::cotangentPieces(const MaybeTensors& gradients) const {
   return pieces;
 }
 
+Tensor Step::wrapGradient(size_t input, const Tensor& piece) const {
+  const Form& form = gradients_.at(input);
+  if (!form.layout) return piece;
+  Tensor gradient = wrap(piece, form.layout, form.strides);
+  valueOf(gradient).record().sumType = form.sumType;
+  return gradient;
+}
+
 MaybeTensors Step::wrapGradients(const Tensors& results) const {
   MaybeTensors gradients(inputs_.size());
   size_t next = 0;
-  for (size_t k = 0; k < gradients_.size(); ++k) {
-    const Form& form = gradients_[k];
-    if (!form.present) continue;
-    const Tensor& piece = results.at(next++);
-    gradients[k] = form.layout ? wrap(piece, form.layout, form.strides) : piece;
-    if (form.layout) valueOf(*gradients[k]).record().sumType = form.sumType;
-  }
+  for (size_t k = 0; k < gradients_.size(); ++k)
+    if (gradients_[k].present) gradients[k] = wrapGradient(k, results.at(next++));
   return gradients;
 }
 
 MaybeTensors Step::backward(Tensors saved, const MaybeTensors& gradients) const {
   std::ranges::move(cotangentPieces(gradients), std::back_inserter(saved));
   return wrapGradients(executor().backward(std::move(saved)));
+}
+
+BackwardRun::BackwardRun(c10::intrusive_ptr<Step> step, Tensors saved, const MaybeTensors& gradients)
+    : step_(std::move(step)) {
+  std::ranges::move(step_->cotangentPieces(gradients), std::back_inserter(saved));
+  progress_ = step_->executor().beginBackward(std::move(saved));
+}
+
+Tensors BackwardRun::next() {
+  const Portion& portion = step_->portions.at(done_++);
+  const std::vector<int>& values = step_->executor().graph().gradients;
+  collectGradients();
+  step_->executor().advance(progress_, portion.end);
+  Tensors gradients;
+  for (const int64_t k : portion.inputs)
+    gradients.push_back(step_->wrapGradient(k, progress_.values[values[k]]));
+  for (const int64_t k : portion.inputs) progress_.values[values[k]].reset();
+  if (done_ == step_->portions.size()) progress_ = {};
+  return gradients;
 }
 
 }  // namespace shardwright::passes

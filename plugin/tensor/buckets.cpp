@@ -39,6 +39,11 @@ class BackwardPass {
     latestStream_ = streams::current(parameter.device());
   }
 
+  void catchUp() {
+    const std::lock_guard lock(mutex_);
+    if (task_ == torch::autograd::get_current_graph_task_id()) collectLatest();
+  }
+
   void scatter(const ScatterBucket::Kind& kind, c10::function_ref<void(ScatterBucket&)> add) {
     const std::lock_guard lock(mutex_);
     join();
@@ -187,6 +192,8 @@ bool scatterGradient(const Tensor& parameter, const Tensor& gradient, const Layo
 void expectGradient(const Tensor& parameter) {
   if (isSharded(parameter)) BackwardPass::current().expect(parameter);
 }
+
+void collectGradients() { BackwardPass::current().catchUp(); }
 
 void sumBucket(Value& root) {
   // During backward the bucket may still be filling.

@@ -25,6 +25,9 @@ class Bucket {
 /// Call when backward is about to add to a parameter's gradient.
 void expectGradient(const Tensor& parameter);
 
+/// Call between two nodes of backward, if it may be long before the next gradient comes.
+void collectGradients();
+
 /// Takes over from autograd: scatters `gradient`, which is pending on `axis`, to `layout`, and adds it to the
 /// parameter's. Returns false, having done nothing, if the gradient that the parameter has does not allow
 /// that.

@@ -70,7 +70,7 @@ def _numbers(model: nn.Module, stored: list[Any]) -> list[int]:
 
 
 def _blocks(module: nn.Module, total: int) -> Iterator[nn.Module]:
-    """The items of lists and sequences of modules. One that is a stage of further blocks gives way to those."""
+    """The items of lists and sequences of modules. A stage of further blocks gives way to those."""
     kinds = [_kind(child) for child in module.children()]
     for child in module.children():
         repeated = kinds.count(_kind(child)) > 1 and 2 * _size(child) <= total

@@ -13,6 +13,7 @@ from torch import nn
 from ._compile_dynamo import Forward, through_dynamo
 from ._compile_script import ScriptFrontEnd, places_own_collectives, promoted
 from ._compile_step import Compilation
+from ._model_tools import uncompiled
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 
@@ -45,11 +46,12 @@ def compile(model: Any, fullgraph: bool = False, **options: bool) -> Any:
         return promoted(model) if "promote_linear" in compilation.passes else model
     forward = front_end(model, compilation)
     again = functools.partial(compile, fullgraph=fullgraph, **options)
-    copying = {
+    methods = {
+        "_shardwright_part": staticmethod(functools.cache(lambda part: front_end(part, compilation))),
         "__reduce_ex__": lambda *_: (again, (model,)),
         "__deepcopy__": lambda _, memo: again(copy.deepcopy(model, memo)),
     }
-    result = twin_of(model, forward, copying) if isinstance(model, nn.Module) else forward
+    result = twin_of(model, forward, methods) if isinstance(model, nn.Module) else forward
     _compilations[result] = compilation
     return result
 
@@ -61,10 +63,6 @@ def graphs(compiled: Any) -> list[str]:
     if not callable(compiled) or compiled not in _compilations:
         raise TypeError("[shardwright] this has no graphs. Pass what sw.compile returned.")
     return _compilations[compiled].texts()
-
-
-def uncompiled(model: Any) -> Any:
-    return getattr(type(model), "_shardwright_original", model)
 
 
 def front_end(model: Any, compilation: Compilation) -> Forward:

@@ -1,7 +1,7 @@
 """Collectives in a graph for Inductor: each becomes an operator that starts it, and one that waits for it.
 
-Inductor would drop, reorder or recycle what it cannot see in use. So a start returns only a token and takes the
-one before it, and the wait takes the operands too and returns the results.
+Inductor would drop, reorder or recycle what it cannot see in use. So a start returns only a token and takes
+the one before it, and the wait takes the operands too and returns the results.
 """
 
 import functools

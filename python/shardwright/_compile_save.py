@@ -15,8 +15,9 @@ from torch.jit._script import script
 from torch.jit._serialization import save
 from torch.utils._pytree import tree_leaves
 
-from ._compile import front_end, twin_of, uncompiled
+from ._compile import front_end, twin_of
 from ._compile_step import Compilation
+from ._model_tools import uncompiled
 
 #: The first call may fill a cache.
 MAX_CALLS = 3

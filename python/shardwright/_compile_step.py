@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from ._compile_inductor import InductorStep
+from ._compile_portions import Portions
 from ._ops import ops
 from ._parallelize import unplanned
 from ._tensors import full, is_sharded
@@ -82,6 +83,7 @@ class Form:
         self.leaves = [... if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         self.written, self.reread, self.constant_outputs, self.random, self.log = step.facts()
         self.differentiable = len(self.constant_outputs) < self.leaves.count(...)
+        self.portions: list[list[int]] = step.portions()
         self.stale = False
         self.retries = 0
 
@@ -112,7 +114,8 @@ class StraightLine:
             return result
 
         if form.differentiable:
-            outputs = Replay.apply(self, form, args, *inputs)
+            portions = Portions(form.portions)
+            outputs = Replay.apply(self, form, args, portions, portions.chain(inputs), *inputs)
         else:
             outputs = form.runner.forward(inputs)[0]
         if self.compilation.on_replay:
@@ -152,7 +155,7 @@ class StraightLine:
         if "merge_products" in on and not form.refusal:
             step.place_siblings(inputs)
         if "inductor" in on and not form.refusal:
-            form.runner = InductorStep(step)
+            form.runner, form.portions = InductorStep(step), []
         return form
 
     def record(self, step: Any, args: Sequence[Any], inputs: list[Tensor]) -> tuple[list[Any], TreeSpec]:
@@ -203,8 +206,17 @@ class StraightLine:
 
 class Replay(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, line: StraightLine, form: Form, args: Sequence[Any], *inputs: Tensor) -> Any:
+    def forward(
+        ctx: Any,
+        line: StraightLine,
+        form: Form,
+        args: Sequence[Any],
+        portions: Portions,
+        link: Tensor | None,
+        *inputs: Tensor,
+    ) -> Any:
         ctx.line, ctx.form, ctx.args, ctx.autocast = line, form, args, _autocast_state()
+        ctx.portions, ctx.link = portions, None if link is None else link.detach()
         ctx.inputs = list(inputs)
         for k in form.written:
             ctx.inputs[k] = inputs[k].clone()
@@ -224,12 +236,26 @@ class Replay(torch.autograd.Function):
         saved = ctx.saved_tensors[len(form.reread) :]
         mismatch = form.step.mismatch(gradients)
         form.stale |= mismatch > 0 and form.retries < MAX_RETRIES
+        unused, count = (None, None, None, None, ctx.link), len(ctx.inputs)
         if mismatch == 2 or torch.is_grad_enabled():
-            return None, None, None, *_differentiate_eagerly(ctx, gradients)
+            found = _differentiate_eagerly(ctx, gradients)
+            if not form.portions:
+                return *unused, *found
+            # Other cotangents may reach an input that has no portion.
+            later = {k for group in form.portions[1:] for k in group}
+            ctx.portions.start(iter([[found[k] for k in group] for group in form.portions]), count)
+            return *unused, *(None if k in later else gradient for k, gradient in enumerate(found))
         form.runner.hand_over(saved)
         del saved
         ctx.maybe_clear_saved_tensors()
-        return None, None, None, *form.runner.backward(gradients)
+        if not form.portions:
+            return *unused, *form.runner.backward(gradients)
+        return *unused, *ctx.portions.start(_in_turn(form.step.begin_backward(gradients)), count)
+
+
+def _in_turn(run: Any) -> Iterator[list[Tensor]]:
+    while True:
+        yield run.next()
 
 
 def _differentiate_eagerly(ctx: Any, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +11,16 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from ._inputs import _parameters_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def uncompiled(model: Any) -> Any:
+    return getattr(type(model), "_shardwright_original", model)
+
+
+def compiled_parts(model: nn.Module, names: Iterable[str]) -> dict[nn.Module, Callable[..., Any]]:
+    """If the model is compiled: for each of these submodules a forward, compiled alone with its options."""
+    compile_part = getattr(type(model), "_shardwright_part", None)
+    return {part: compile_part(part) for part in map(model.get_submodule, names)} if compile_part else {}
 
 
 def tensors_in(tree: Any) -> list[Tensor]:

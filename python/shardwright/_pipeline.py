@@ -10,8 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from shardwright_cli.blocks import forward_replaced
+
 from ._inputs import ModelCalls
-from ._model_tools import Arguments, map_arguments, replaced, tensors_in
+from ._model_tools import Arguments, compiled_parts, map_arguments, replaced, tensors_in, uncompiled
 from ._ops import ops
 from ._stage import Forms, Stage
 from ._stage_map import StageMap
@@ -62,6 +64,9 @@ class Pipeline:
         self.group = self.map.device_mesh.get_group(self.map.axis)
         self.here = dist.get_rank(self.group)
         self.device = torch.empty(0, device=self.map.device_mesh.device_type).device
+        # A stage is cut out of the model's forward as it runs, so only its blocks can be graphs.
+        blocks = [b["name"] for b in self.map.document["blocks"] if b["stage"] % self.map.size == self.here]
+        compiled, model = compiled_parts(model, blocks), uncompiled(model)
         batches = [self._on_stage(model, calls, batch) for batch in batches]
         kinds = {_describe(model, batch) for batch in batches}
         if len(kinds) > 1:
@@ -70,8 +75,10 @@ class Pipeline:
             )
         own, foreign = self._parameters(model)
         losses: list[Tensor] = []
-        with replaced(model, own | foreign), self._calls_on_stage(calls):
+        with replaced(model, own | foreign), self._calls_on_stage(calls), contextlib.ExitStack() as scopes:
             prepared = self._prepare(kinds.pop(), model, batches[0], list(foreign.values()))
+            for block, forward in compiled.items():
+                scopes.enter_context(forward_replaced(block, forward))
             self.running = model, {stage: iter(batches) for stage in range(self.map.count)}
             try:
                 # The stages take their micro-batches themselves; the schedule only counts them.

@@ -1,6 +1,6 @@
 """Fine-tunes distilgpt2 tensor-parallel, beside the same steps on one device.
 
-The first half of the steps run eagerly and the rest compiled. On GPUs it uses NCCL and shardwright's allocator.
+Half of the steps run eagerly and the rest compiled. On GPUs it uses NCCL and shardwright's allocator.
 
 torchrun --nproc-per-node 2 -m shardwright.demo
 """
@@ -80,9 +80,8 @@ def main() -> None:
             sw.allocator.install()
     mesh = sw.mesh(tp=-1)
     if mesh.device_type == "cuda":
-        say(
-            f"GPUs: {torch.cuda.get_device_name()}, over NCCL, with the {torch.cuda.get_allocator_backend()} allocator"
-        )
+        allocator = torch.cuda.get_allocator_backend()
+        say(f"GPUs: {torch.cuda.get_device_name()}, over NCCL, with the {allocator} allocator")
     model, tokens = load(options.model, "\n".join(topics.values())[:100_000])
     batches = tokens[: len(tokens) // 128 * 128].view(-1, 2, 64).to(mesh.device_type)
     whole = sum(p.nbytes for p in model.parameters())

@@ -59,6 +59,18 @@ def test_a_checkpoint_moves_between_stages_and_other_plans(mesh, tmp_path):
             assert_same(train(state), loss, tolerance=1e-5)
 
 
+def test_a_compiled_model_runs_its_stages_blocks_as_graphs(mesh):
+    mesh, model, batch = mesh_of(mesh.device_type, pp=2), Transformer(tied=False), tokens()
+    reference, batch = copy.deepcopy(model).to(mesh.device_type), [t.to(mesh.device_type) for t in batch]
+    compiled = sw.compile(sw.parallelize(model, mesh, sw.plan(model, mesh, tokens(), micro_batches=2)), True)
+    for _ in range(2):
+        (want := reference(*batch)).backward()
+        assert_same(sw.step(compiled, *batch), want)
+    for got, want in zip(model.parameters(), reference.parameters(), strict=True):
+        assert_same(got.grad, want.grad)
+    assert len(sw.graphs(compiled)) == 2
+
+
 def test_interleaved_stages(mesh):
     mesh, model, batch = mesh_of(mesh.device_type, pp=2), Transformer(tied=False), tokens()
     plan = restaged(sw.plan(model, mesh, batch, micro_batches=4), range(4), schedule="interleaved")

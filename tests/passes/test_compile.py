@@ -170,6 +170,14 @@ def test_any_use_of_the_outputs_gets_the_right_gradients(mesh):
         loss.backward()
 
 
+def test_a_batch_norm_runs_forward_twice_before_backward(mesh):
+    models, x = pair(nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6)), mesh, fullgraph=True), batch(mesh)
+    for model in models:
+        (model(x).sin().sum() + model(2 * x).cos().sum()).backward()
+    for want, got in zip(*(model.parameters() for model in models), strict=True):
+        assert_same(got.grad, want.grad)
+
+
 def test_gradients_can_be_summed_inside_the_graph(mesh):
     reference, compiled = pair(MLP(), mesh, fullgraph=True, reduce_gradients=True)
     same_step(reference, compiled, batch(mesh), placements="S0", mesh=mesh)
@@ -267,7 +275,8 @@ def test_passes_print_their_graphs_and_can_be_switched_off(mesh):
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         same_step(reference, compiled, batch(mesh))
     headings = [line for line in printed.getvalue().splitlines() if line.startswith("#")]
-    names = ["propagate", "promote_linear", "drop_repeats", "scatter_sums", "merge_sums", "overlap"]
+    names = ["propagate", "promote_linear", "drop_repeats", "scatter_sums", "bundle_parameters"]
+    names += ["merge_sums", "overlap"]
     assert headings == [f"# {when} {name}" for name in names for when in ("before", "after")]
 
 
