@@ -40,7 +40,8 @@ def main() -> None:
     for name, draw in DRAWS.items():
         (ours, our_bytes), (peer, peer_bytes) = (cost(draw, tensor, turns) for tensor in (piece, whole))
         print(
-            f"{name}, one piece of {RANKS} over the whole: time {ours / peer:.3f}, memory {our_bytes / peer_bytes:.3f}"
+            f"{name}, one piece of {RANKS} over the whole: "
+            f"time {ours / peer:.3f}, memory {our_bytes / peer_bytes:.3f}"
         )
 
 

@@ -1,4 +1,4 @@
-"""The time of a bfloat16 Llama's training step over its peer's, on one GPU or several. Run it with torchrun."""
+"""The time of a bfloat16 Llama's step over its peer's, on one GPU or several. Run it with torchrun."""
 
 import argparse
 

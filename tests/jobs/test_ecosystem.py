@@ -54,6 +54,16 @@ def test_each_data_parallel_rank_brings_its_own_prompts(mesh, inputs):
         assert_same(got, reference.generate(prompts, max_new_tokens=3, do_sample=sample))
 
 
+def test_a_split_vocabulary_keeps_a_split_sequence(mesh):
+    reference, ids, seen = transformer().to(mesh.device_type), torch.randint(67, (2, 8)), []
+    plan = {"*.embed_tokens.weight": "S0", "*.up_proj.*": "S0", "*.gate_proj.*": "S0", "*.down_proj.*": "S1"}
+    model = sw.parallelize(copy.deepcopy(reference), mesh, plan, inputs="S1")
+    model.model.norm.register_forward_hook(lambda _, __, output: seen.append(sw.placements(output)))
+    own = ids[sw.local_slices(ids.shape, mesh, "S1")]
+    assert_same(model(own).logits, reference(ids.to(mesh.device_type)).logits)
+    assert seen == ["S1"]
+
+
 def test_different_prompts_for_one_replica_are_refused(mesh):
     model, _, ids = pair(mesh)
     model(ids)

@@ -167,6 +167,16 @@ TEST_F(Philox, FollowsTheGridOfALargeGpu) {
   EXPECT_EQ(wholes, 0);
 }
 
+TEST_F(Philox, ATensorOfFourGibibytesIsDrawnInHalves) {
+  constexpr int64_t kRows = 1 << 23, kWholeWords = kRows * 128 / 256;
+  const uint64_t start = generator.get_offset();
+  const Pieces got = unchecked(requestFor(rowsOf(kRows, {kRows / 2, kRows / 2 + 32})), {});
+  EXPECT_EQ(generator.get_offset(), start + 2 * kWholeWords);
+  // PyTorch reserves words for the whole, and then for each half as for a tensor of its own.
+  generator.set_offset(start + kWholeWords + kWholeWords / 2);
+  EXPECT_TRUE(got[0].equal(device.draw(requestFor(rowsOf(32, {0, 32})), {})[0]));
+}
+
 TEST_F(Philox, OneComparisonVouchesForItsKindAlone) {
   for (const Op op : {Op::Uniform, Op::Normal, Op::Bernoulli, Op::Dropout}) {
     for (const at::ScalarType dtype : {at::kFloat, at::kHalf, at::kBFloat16}) {

@@ -7,39 +7,48 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 EXAMPLES = Path(__file__).parents[2] / "python_examples"
+each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
-def torchrun(*arguments):
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", *map(str, arguments)]
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+def torchrun(device, *arguments, ranks=2):
+    if device == "cuda" and torch.cuda.device_count() < ranks:
+        pytest.skip("needs a GPU for each rank")
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    command += ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    command += map(str, arguments)
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    environment |= {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
-def test_the_demo_without_a_network():
+@each_device
+def test_the_demo_without_a_network(device):
     pytest.importorskip("transformers")
-    output = torchrun("-m", "shardwright.demo", "--model", "absent/model", "--steps", 2)
+    output = torchrun(device, "-m", "shardwright.demo", "--model", "absent/model", "--steps", 2)
     assert "Using random weights" in output
+    assert "From here on compiled" in output
+    assert bool(re.search(r"over NCCL, with the \S*shardwright\S* allocator", output)) == (device == "cuda")
     rows = re.findall(r"^ +\d +([\d.]+) +([\d.]+) +[\d.]+ MB$", output, re.MULTILINE)
     assert len(rows) == 2
     assert all(float(loss) == pytest.approx(float(expected), abs=1e-3) for loss, expected in rows)
 
 
-def test_the_unet_learns():
-    losses = [
-        float(loss)
-        for loss in re.findall(r"loss ([\d.]+)", torchrun(EXAMPLES / "unet_volume.py", "--steps", 4))
-    ]
+@each_device
+def test_the_unet_learns(device):
+    output = torchrun(device, EXAMPLES / "unet_volume.py", "--steps", 4)
+    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
     assert len(losses) == 4
     assert losses[-1] < losses[0]
 
 
-def test_the_resnet_matches_one_device(tmp_path):
+@each_device
+def test_the_resnet_matches_one_device(device, tmp_path):
     transformers = pytest.importorskip("transformers")
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1])
     transformers.ResNetForImageClassification(config).save_pretrained(tmp_path)
-    assert "of one device" in torchrun(EXAMPLES / "resnet_by_height.py", "--model", tmp_path)
+    assert "of one device" in torchrun(device, EXAMPLES / "resnet_by_height.py", "--model", tmp_path)
