@@ -5,6 +5,7 @@ import io
 import os
 import pickle
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -32,7 +33,9 @@ class Job:
         self.step, self.group = step, group
         self.rank = dist.get_rank(group) if dist.is_initialized() else 0
         self.size = dist.get_world_size(group) if dist.is_initialized() else 1
-        if self.size > 1 and (members := group or dist.group.WORLD):
+        # A background save may start inside sw.check_ranks on one rank, and after it on another.
+        in_step = threading.current_thread() is threading.main_thread()
+        if in_step and self.size > 1 and (members := group or dist.group.WORLD):
             ops.check_arrival(step, members.group_name, self.rank, self.size)
 
     @property

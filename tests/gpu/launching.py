@@ -47,7 +47,7 @@ def run(pipe, variables, path, name, arguments):
     warnings.simplefilter("ignore")
     try:
         result = getattr(ranks.load(path), name)(**arguments)
-    except Exception:
+    except BaseException:
         pipe.send(traceback.format_exc())
         return  # It goes at once, as a program would, and takes the store along if it serves that.
     pipe.send(result)

@@ -94,6 +94,15 @@ def test_a_launch_that_cannot_work_is_refused_on_every_rank(name):
         assert re.search(rf"Error: \[shardwright\] .*{words}", str(outcome)), outcome
 
 
+def device_by_default():
+    with pytest.warns(UserWarning, match="on the CPU, because there are more ranks than GPUs, 2 for 1"):
+        return sw.mesh(tp=2).device_type
+
+
+def test_falling_back_to_the_cpu_says_why():
+    assert launch(device_by_default, 2, torchrun(2) | ONE) == ["cpu", "cpu"]
+
+
 def own_mesh_on_gloo():
     dist.init_process_group("gloo")
     sw.mesh_name(init_device_mesh("cuda", (2,), backend_override={0: "gloo"}))
