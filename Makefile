@@ -6,10 +6,17 @@ JOBS ?= $(or $(CMAKE_BUILD_PARALLEL_LEVEL),$(shell nproc))
 SITE_BUILD ?= build/gpu
 SITE = $(abspath $(SITE_BUILD))/site
 SITE_PYTHON = "$$($(PYTHON) -c 'import sys; print(sys.executable)')"
-SIMULATE = tests/simgpu/run --gpus 4 --
+IN_SITE = PYTHONPATH=$(SITE)$${PYTHONPATH:+:$$PYTHONPATH} SHARDWRIGHT_COMMAND=$(SITE)/bin/shardwright \
+  SHARDWRIGHT_PYTHON=$(SITE_PYTHON) $(SITE_PYTHON)
+GPUS ?= 4
+SIMULATE = tests/simgpu/run --gpus $(GPUS) --
 SIMULATION = build/main/tests/simgpu/libsimgpu_operators.so
+REQUIRE_SIMULATION ?= $(CI)
+BUILD_ONLY = $(filter build,$(PART))
 
-.PHONY: build test test-simulated site test-site test-gpu lint format demo bench clean
+.NOTPARALLEL:
+.PHONY: build test test-simulated site test-site test-gpu bench-gpu run-test-gpu run-bench-gpu
+.PHONY: lint format demo bench clean
 
 .venv/.ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -28,12 +35,13 @@ test: build
 	$(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile -m "not gpu"
 	$(MAKE) --old-file=build test-simulated
 
+# The shell looks for the simulation, since make would look before the build has run.
 test-simulated: build
-ifneq ($(wildcard $(SIMULATION)),)
-	$(SIMULATE) $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile -m gpu $(TESTS)
-else
-	@echo "The tests marked gpu are skipped: the simulated GPUs were not built. See docs/simulation.md."
-endif
+	@if [ -e $(SIMULATION) ] || [ -n "$(REQUIRE_SIMULATION)" ]; then \
+	  $(SIMULATE) $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile -m gpu $(TESTS); \
+	else \
+	  echo "WARNING: the tests marked gpu did NOT run, as the simulated GPUs were not built. See docs/simulation.md."; \
+	fi
 
 demo: build
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 -m shardwright.demo
@@ -43,7 +51,7 @@ bench: build
 	$(BIN)/python benchmarks/planner/scale.py
 	$(BIN)/python benchmarks/allocator/traces.py
 
-# These three use the torch that $(PYTHON) already has, and no network.
+# These two use the torch that $(PYTHON) already has, and no network.
 site:
 	cmake -S . -B $(SITE_BUILD) -DPython_EXECUTABLE=$(SITE_PYTHON) -DSHARDWRIGHT_UNITY=ON \
 	  -DCMAKE_INSTALL_RPATH_USE_LINK_PATH=ON $(CMAKE_FLAGS)
@@ -53,12 +61,25 @@ site:
 	cp -r python/. $(SITE)
 
 test-site: site
-	PYTHONPATH=$(SITE)$${PYTHONPATH:+:$$PYTHONPATH} SHARDWRIGHT_COMMAND=$(SITE)/bin/shardwright \
-	  SHARDWRIGHT_PYTHON=$(SITE_PYTHON) $(SITE_PYTHON) -m pytest -q $(TESTS)
+	$(IN_SITE) -m pytest -q $(TESTS)
 
-test-gpu:
-	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'make test-gpu needs a CUDA device'"
-	$(MAKE) test-site TESTS="-m gpu $(TESTS)"
+# On a real GPU these build as `site` does. Without one they use `make build` and the simulation.
+test-gpu bench-gpu:
+	@if $(PYTHON) -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null; then \
+	  $(MAKE) site $(if $(BUILD_ONLY),,run-$@) RUN='$$(IN_SITE)'; \
+	elif nvidia-smi -L 2>/dev/null | grep -q '^GPU'; then \
+	  echo "This machine has a GPU, but $(PYTHON) has no torch that can use it. Set PYTHON to one that has." >&2; \
+	  exit 1; \
+	else \
+	  echo "No GPU was found, so this runs on $(GPUS) simulated ones."; \
+	  $(MAKE) build $(if $(BUILD_ONLY),,run-$@) RUN='$$(SIMULATE) $$(BIN)/python'; \
+	fi
+
+run-test-gpu:
+	$(RUN) tests/on_gpus.py $(addprefix --part=,$(PART)) $(addprefix --shard=,$(SHARD)) $(TESTS)
+
+run-bench-gpu:
+	$(RUN) benchmarks/gpu/report.py $(PART)
 
 lint: build
 	clang-format --dry-run --Werror $(SOURCES)

@@ -23,6 +23,23 @@ def has_cuda():
     return torch.cuda.is_available()
 
 
+def shard(text):
+    index, count = map(int, text.split("/"))
+    if not 1 <= index <= count:
+        raise ValueError(text)
+    return index, count
+
+
+def pytest_addoption(parser):
+    parser.addoption("--shard", type=shard, metavar="K/N", help="run only the Kth of every N tests")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    index, count = config.getoption("shard") or (1, 1)
+    items[:] = items[index - 1 :: count]
+
+
 def pytest_configure():
     if ranks.SIMULATED:
         # Each worker and the processes that it starts report apart, so that a fault belongs to one test.
@@ -54,6 +71,7 @@ def pytest_runtest_setup(item):
     if not marked("gpu"):
         return
     if not has_cuda():
+        assert not ranks.SIMULATED, "torch does not see the simulated GPUs"
         pytest.skip("needs a CUDA device")
     if marked("hardware") and ranks.SIMULATED:
         pytest.skip("needs a real GPU")

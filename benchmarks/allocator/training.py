@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 ALLOCATORS = {
@@ -41,7 +42,9 @@ def train(size: Size) -> dict[str, float]:
         size.width, 16, 4 * size.width, dropout=0, batch_first=True, norm_first=True
     )
     model = torch.nn.TransformerEncoder(layer, size.layers, enable_nested_tensor=False).cuda()
-    optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9)
+    # SGD with momentum by hand: torch.optim would import the compiler, which doubles a small run's time.
+    weights = list(model.parameters())
+    momenta = [torch.zeros_like(weight) for weight in weights]
     main, loader = torch.cuda.current_stream(), torch.cuda.Stream()
     lengths = torch.randint(size.longest // 8, size.longest, (size.warm_steps + size.timed_steps,))
     for step, length in enumerate(lengths.tolist()):
@@ -52,28 +55,33 @@ def train(size: Size) -> dict[str, float]:
             batch = torch.randn(8, length, size.width, device="cuda")
         main.wait_stream(loader)
         batch.record_stream(main)
-        optimizer.zero_grad()
         loss = model(batch).square().mean()
-        loss.backward()
-        optimizer.step()
+        torch._foreach_mul_(momenta, 0.9)
+        torch._foreach_add_(momenta, torch.autograd.grad(loss, weights))
+        with torch.no_grad():
+            torch._foreach_add_(weights, momenta, alpha=-1e-3)
     torch.cuda.synchronize()
     seconds = time.perf_counter() - start
     return {"loss": loss.item(), "seconds": seconds, "reserved": torch.cuda.max_memory_reserved()}
 
 
-def compare() -> None:
-    """Each allocator gets a process, since a process has one."""
+def in_own_process(variables: dict[str, str]) -> dict[str, float]:
+    """A process has one allocator."""
     clean = {name: value for name, value in os.environ.items() if "ALLOC" not in name}
     command = [sys.executable, *sys.argv, "--one"]
+    return dict(json.loads(subprocess.check_output(command, env=clean | variables, timeout=600)))
+
+
+def compare(at_once: int) -> None:
+    with ThreadPoolExecutor(at_once) as pool:
+        results = list(pool.map(in_own_process, ALLOCATORS.values()))
     print("| Allocator | Step time ÷ default | Peak reserved ÷ default |\n|---|---|---|")
-    default = None
-    for name, variables in ALLOCATORS.items():
-        result = json.loads(subprocess.check_output(command, env=clean | variables, timeout=600))
-        default = default or result
+    default = results[0]
+    for name, result in zip(ALLOCATORS, results, strict=True):
         if not math.isclose(result["loss"], default["loss"], rel_tol=1e-3):
             raise SystemExit(f"{name} ended with a loss of {result['loss']}, not {default['loss']}")
         slower, larger = (result[key] / default[key] for key in ("seconds", "reserved"))
-        print(f"| {name} | {slower:.3f} | {larger:.3f} |", flush=True)
+        print(f"| {name} | {slower:.3f} | {larger:.3f} |")
 
 
 def main() -> None:
@@ -84,7 +92,7 @@ def main() -> None:
     if arguments.one:
         print(json.dumps(train(SMALL if arguments.small else FULL)))
     else:
-        compare()
+        compare(at_once=(os.cpu_count() or 1) if arguments.small else 1)
 
 
 if __name__ == "__main__":
