@@ -117,6 +117,13 @@ def test_each_head_of_attention_drops_by_its_own_offset(kernel, words):
     assert torch.equal(value.grad[..., 0], kept.sum(2))
 
 
+def test_efficient_attention_moves_the_generator_by_a_multiple_of_four():
+    query, generator = on_gpu(1, 3, 5, 8), torch.cuda.default_generators[0]
+    generator.set_offset(0)
+    F.scaled_dot_product_attention(query, query, query, dropout_p=0.5)
+    assert generator.get_offset() == 3 * 5 * 5 + 1
+
+
 def on_both(layer, x, loss):
     results = []
     for device in ("cpu", "cuda"):

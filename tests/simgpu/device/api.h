@@ -39,6 +39,10 @@ void addNode(cudaStream_t stream, Node node);
 /// A device address cannot be dereferenced. This is where its bytes are; other addresses pass through.
 void* hostAddress(const void* address);
 
+inline char* pointerTo(uintptr_t number) {
+  return reinterpret_cast<char*>(number);  // NOLINT(performance-no-int-to-ptr): CUDA passes addresses so
+}
+
 void count(const std::string& counter, size_t amount = 1);
 
 /// Prints a fault and records it, so that the run fails even if the program swallows the exception.

@@ -422,7 +422,7 @@ size_t Communicator::outputBytes(const Signature& call) const {
 
 void wakeCollectives() { self().ring(); }
 
-void startCalls(Communicator& communicator, std::vector<Call> calls, Stream& stream) {
+void startCalls(Communicator& communicator, const std::vector<Call>& calls, Stream& stream) {
   stream.clock.join(communicator.clock);
   engine().add(communicator, calls, stream);
   communicator.clock = stream.clock;

@@ -84,7 +84,7 @@ struct Communicator {
 };
 
 /// Queues a group of calls as one piece of the stream's work.
-void startCalls(Communicator& communicator, std::vector<Call> calls, Stream& stream);
+void startCalls(Communicator& communicator, const std::vector<Call>& calls, Stream& stream);
 /// Runs calls that belong to no stream, and waits for them.
 void runOnHost(Lock& lock, Communicator& communicator, std::vector<Call> calls);
 /// Drops the communicator's unfinished calls, and tells the other ranks that no more will come.

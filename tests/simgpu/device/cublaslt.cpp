@@ -61,7 +61,7 @@ Ours& behind(Opaque* handle) {
 
 template <class Opaque, class Ours>
 cublasStatus_t create(Opaque** handle, Ours ours) {
-  *handle = reinterpret_cast<Opaque*>(new Ours(ours));
+  *handle = reinterpret_cast<Opaque*>(new Ours(std::move(ours)));
   return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -98,8 +98,8 @@ struct Product {
              appliesGelu = steps & 32, takesGeluSlope = steps & 64, hasAux = steps & 128, sumsA = steps & 256,
              sumsB = steps & 512, auxIsMask = relu || reluSlope;
   const Matrix aux{d.type, m, n, given[CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD]};
-  void* const biasAddress = reinterpret_cast<void*>(given[CUBLASLT_MATMUL_DESC_BIAS_POINTER]);
-  void* const auxAddress = reinterpret_cast<void*>(given[CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER]);
+  void* const biasAddress = pointerTo(given[CUBLASLT_MATMUL_DESC_BIAS_POINTER]);
+  void* const auxAddress = pointerTo(given[CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER]);
 
   cublasStatus_t validate() const {
     const bool fits = (transposeA ? a.columns : a.rows) == m && (transposeB ? b.columns : b.rows) == k &&

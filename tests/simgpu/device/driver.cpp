@@ -27,7 +27,7 @@ CUresult answer(Out* out, Value value) {
 
 CUresult unsupported() { return CUDA_ERROR_NOT_SUPPORTED; }
 
-CUcontext contextOf(int device) { return reinterpret_cast<CUcontext>(static_cast<uintptr_t>(device) + 1); }
+CUcontext contextOf(int device) { return reinterpret_cast<CUcontext>(pointerTo(device + 1)); }
 
 }  // namespace
 
@@ -92,7 +92,7 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle page) {
 
 CUresult cuMemMap(CUdeviceptr address, size_t, size_t, CUmemGenericAllocationHandle page,
                   unsigned long long) {
-  return locked([&](Lock&) { mapPage(reinterpret_cast<char*>(address), page); });
+  return locked([&](Lock&) { mapPage(pointerTo(address), page); });
 }
 
 CUresult cuMemSetAccess(CUdeviceptr, size_t, const CUmemAccessDesc*, size_t) { return CUDA_SUCCESS; }
@@ -102,8 +102,8 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t bytes) {
   return locked([&](Lock&) {
     static auto* const host = new Stream{.device = currentDevice};
     machine().enqueue(*host);
-    machine().touch(*host, "cuMemUnmap", {{{reinterpret_cast<char*>(address), bytes, true}}});
-    unmapPages(reinterpret_cast<char*>(address), bytes);
+    machine().touch(*host, "cuMemUnmap", {{{pointerTo(address), bytes, true}}});
+    unmapPages(pointerTo(address), bytes);
   });
 }
 

@@ -88,7 +88,7 @@ bool Machine::finished(const Clock& clock) const {
   return std::ranges::none_of(pending, [&](Moment moment) { return clock.covers(moment); });
 }
 
-void Machine::waitFor(Lock& lock, Clock clock) {
+Clock Machine::waitFor(Lock& lock, Clock clock) {
   if (!finished(clock)) {
     const auto entry = awaited.insert(awaited.end(), &clock);
     wakeCollectives();
@@ -96,12 +96,10 @@ void Machine::waitFor(Lock& lock, Clock clock) {
     awaited.erase(entry);
   }
   if (!failure.empty()) throw Error(cudaErrorLaunchFailure, std::exchange(failure, ""));
+  return clock;
 }
 
-void Machine::synchronize(Lock& lock, Clock clock) {
-  waitFor(lock, clock);
-  host.join(clock);
-}
+void Machine::synchronize(Lock& lock, const Clock& clock) { host.join(waitFor(lock, clock)); }
 
 Clock Machine::everythingOn(int device) const {
   Clock all;

@@ -83,9 +83,10 @@ struct Machine {
   std::string nameOf(size_t lane) const;
   Moment enqueue(Stream& stream);
   bool finished(const Clock& clock) const;
-  void waitFor(Lock& lock, Clock clock);
+  /// Takes a copy, which it returns, since other threads move the original on meanwhile.
+  Clock waitFor(Lock& lock, Clock clock);
   /// Waits, and lets the host know that it has.
-  void synchronize(Lock& lock, Clock clock);
+  void synchronize(Lock& lock, const Clock& clock);
   Clock everythingOn(int device) const;
   void launch(Lock& lock, Stream& stream, const std::string& name, std::span<const Access> accesses);
   void touch(const Stream& stream, const std::string& name, std::span<const Access> accesses);

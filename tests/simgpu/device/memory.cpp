@@ -98,7 +98,7 @@ char* reserveAddresses(size_t bytes) {
   if (bottom == nullptr) {
     void* range = mmap(nullptr, 2 * kAddressSpace + kGranule, PROT_NONE, kReservation, -1, 0);
     require(range != MAP_FAILED, "reserve the device's addresses");
-    bottom = reinterpret_cast<char*>(roundUp(reinterpret_cast<uintptr_t>(range), kGranule));
+    bottom = pointerTo(roundUp(reinterpret_cast<uintptr_t>(range), kGranule));
   }
   char* const address = bottom + memory().addressesUsed;
   memory().addressesUsed += roundUp(bytes, kGranule) + kGranule;  // Never reused, and with a gap behind.
@@ -127,7 +127,8 @@ void mapPage(char* address, uint64_t handle) {
 
 void unmapPages(char* address, size_t bytes) {
   require(spans(memory().mappings, address, bytes), "unmap addresses that are not mapped");
-  mmap(hostAddress(address), bytes, PROT_NONE, kReservation | MAP_FIXED, -1, 0);
+  require(mmap(hostAddress(address), bytes, PROT_NONE, kReservation | MAP_FIXED, -1, 0) != MAP_FAILED,
+          "unmap pages");
   memory().mappings.erase(memory().mappings.find(address), memory().mappings.lower_bound(address + bytes));
   forgetAccesses(address, bytes);
 }

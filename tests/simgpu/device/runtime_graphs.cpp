@@ -95,7 +95,7 @@ cudaError_t cudaUserObjectCreate(cudaUserObject_t* object, void* data, cudaHostF
 
 cudaError_t cudaUserObjectRelease(cudaUserObject_t handle, unsigned count) {
   auto* const object = reinterpret_cast<UserObject*>(handle);
-  if ((object->references -= count) != 0) return cudaSuccess;
+  if (object->references.fetch_sub(count) != count) return cudaSuccess;
   object->destroy(object->data);
   delete object;
   return cudaSuccess;
