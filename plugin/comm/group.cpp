@@ -134,8 +134,13 @@ void namingFailure(std::string_view kind, const Axis& axis, std::string_view cau
 
 Backend Group::backendOf(const std::string& group, const std::string& device) {
   const at::Device carried(device);
-  if (group.empty()) return Backend::named("", carried.is_cpu());
-  const auto members = c10d::resolve_process_group(group);
+  c10::intrusive_ptr<c10d::ProcessGroup> members;
+  try {
+    members = c10d::resolve_process_group(group);
+  } catch (const c10::Error&) {
+    // A virtual mesh has no group, and a program may register one after it has defined the mesh.
+    return Backend::named("", carried.is_cpu());
+  }
   const auto carries = [&](at::DeviceType type) {
     return std::ranges::count(members->getDeviceTypes(), type, &at::Device::type) > 0;
   };

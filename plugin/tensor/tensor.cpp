@@ -1,6 +1,7 @@
 #include "plugin/tensor/tensor.h"
 
 #include <ATen/EmptyTensor.h>
+#include <torch/csrc/jit/codegen/fuser/interface.h>
 
 #include "plugin/layout/notation.h"
 
@@ -33,6 +34,12 @@ c10::Storage hollowStorage(const Value& value, const Tensor& piece) {
   return storage;
 }
 
+// TorchScript would fuse operators on a GPU into kernels that take raw pointers, and its guards cannot tell a
+// sharded tensor from a plain one.
+void stopScriptFusion() {
+  [[maybe_unused]] static const bool done = (torch::jit::overrideCanFuseOnGPU(false), true);
+}
+
 }  // namespace
 
 Piece pieceOn(const Tensor& tensor, const Mesh& mesh) {
@@ -53,6 +60,7 @@ const Mesh& meshOf(const Call& call) {
 Tensor wrap(ValuePtr value, const Tensor* base) {
   const Tensor& piece = value->piece().data;
   const auto backend = piece.key_set().highestBackendKey();
+  if (backend == c10::BackendComponent::CUDABit) stopScriptFusion();
   // The Meta bit makes at::isTensorSubclassLike true, so that PyTorch's formulas avoid raw data.
   const auto keys = c10::DispatchKeySet({kShardedKey, kFirstUseKey, c10::DispatchKey::Dense}) |
                     c10::DispatchKeySet(backend) | c10::DispatchKeySet(c10::BackendComponent::MetaBit) |

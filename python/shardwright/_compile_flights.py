@@ -84,16 +84,15 @@ def split_collectives(module: fx.GraphModule) -> int:
         _calls[number] = _Call(node.target, isinstance(first, list | tuple), node.args[1:])
         with graph.inserting_before(node):
             after = [graph.call_function(start, (operands, after, number))]
+        single = isinstance(node.meta["val"], Tensor)
+        taken = {node: 0} if single else {user: user.args[1] for user in node.users}
         with graph.inserting_before(waits.get(node, node)):
             results = graph.call_function(wait, (after[0], operands, number))
-            single = isinstance(node.meta["val"], Tensor)
-            taken = {node: 0} if single else {user: user.args[1] for user in node.users}
             for old, index in taken.items():
                 old.replace_all_uses_with(graph.call_function(operator.getitem, (results, index)))
-                graph.erase_node(old)
-            if not single:
-                graph.erase_node(node)
             unread.append(graph.call_function(operator.getitem, (results, 0)))
+        for old in dict.fromkeys([*taken, node]):
+            graph.erase_node(old)
     for node in set(waits.values()):
         graph.erase_node(node)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from . import _replicas
 from ._imports import when_loaded
 from ._job import Job, progress, refusal, some
 from ._ops import ops
@@ -26,6 +27,8 @@ def _gathered(job: Job, state: Mapping[str, Any], keeps: bool = True) -> dict[st
             raise refusal(f"{some(blank)} has no values yet. Initialise or load the model, on a real mesh.")
 
     job.together(check)
+    parts = {key: _replicas.parts_of(value) for key, value in state.items()}
+    _replicas.warn("save_pretrained", _replicas.compare(job, parts))
     wholes: dict[object, Tensor | None] = {}
     result = dict(state)
     with progress("gathering", sum(tensor.nbytes for tensor in sharded.values())) as advance:

@@ -210,3 +210,12 @@ def test_a_step_replays_from_a_cuda_graph(mesh, plan, inputs, compiles):
         assert_same(loss, step(single, batch))
     for (name, got), want in zip(model.named_parameters(), single.parameters(), strict=True):
         assert_same(got, want, name)
+
+
+@pytest.mark.mesh((4,))
+@pytest.mark.parametrize("plan", [{}, {"*": "F0"}])
+def test_half_precision_gradients_can_be_summed_in_float32(mesh, plan):
+    model = nn.Linear(1, 4, bias=False, dtype=torch.bfloat16)
+    sw.parallelize(model, mesh, plan, "S0", reduce_dtype=torch.float32)
+    model(torch.tensor([[[256.0, 1.0, 0.5, 0.5][dist.get_rank()]]]).bfloat16()).sum().backward()
+    assert sw.full(model.weight.grad).flatten().tolist() == [258.0] * 4

@@ -142,7 +142,7 @@ def test_lora(mesh, tmp_path, adapters_first):
     assert_same_gradients(model, reference)
     model.save_pretrained(tmp_path, is_main_process=dist.get_rank() == 0)
     dist.barrier()
-    saved = peft.load_peft_weights(str(tmp_path), mesh.device_type)
+    saved = peft.load_peft_weights(str(tmp_path), str(ids.device))
     assert_equal(saved, peft.get_peft_model_state_dict(reference))
     torch.testing.assert_close(wholes(model.merge_and_unload()), wholes(reference.merge_and_unload()))
 
@@ -155,6 +155,14 @@ def test_a_models_own_save_pretrained(mesh, tmp_path):
     assert_equal(wholes(type(model).from_pretrained(tmp_path)), wholes(reference))
     with pytest.raises(sw.CheckpointError, match="has no values yet"):
         on_meta(mesh).save_pretrained(tmp_path)
+
+
+def test_a_models_own_save_pretrained_warns_of_replicas_that_differ(mesh, tmp_path):
+    model = sw.parallelize(transformer(), mesh)
+    sw.local(model.model.norm.weight.data).add_(dist.get_rank() * 2**-10)
+    with pytest.warns(UserWarning, match=r"first replica of.*model\.norm\.weight"):
+        model.save_pretrained(tmp_path)
+    assert type(model).from_pretrained(tmp_path).model.norm.weight.eq(1).all()
 
 
 def test_to_empty_keeps_rebuilt_buffers_and_fills_nothing(mesh):

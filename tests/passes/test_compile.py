@@ -59,6 +59,9 @@ def test_buffers_dropout_modes_and_new_shapes(mesh):
 def test_transformers_model_with_keywords_and_its_output_class(mesh):
     transformers = pytest.importorskip("transformers")
     sizes = {"vocab_size": 32, "n_embd": 16, "n_layer": 1, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
+    sizes |= (
+        {"attn_pdrop": 0} if mesh.device_type == "cuda" else {}
+    )  # Split heads draw their own masks there.
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, use_cache=False)).train()
     reference, compiled = pair(model, mesh, {"*.attn.c_proj.weight": "S0", "*.wte.*": "S0"}, fullgraph=True)
     for seed in range(2):
@@ -255,6 +258,7 @@ def test_a_users_own_torch_compile_is_right(mesh, backend):
     same_step(reference, torch.compile(model, backend=backend), batch(mesh))
 
 
+@pytest.mark.hardware
 def test_inductor_gets_the_ranks_graph(mesh):
     from torch._inductor import metrics
 

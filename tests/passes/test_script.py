@@ -12,8 +12,10 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from compiled import MLP, MLP_PLAN, forward_part, same_step
+from ranks import SIMULATED
 from support import assert_same
 from torch import nn
+from torch.jit._fuser import optimized_execution
 from torch.jit._script import script as jit_script
 from torch.jit._serialization import load as jit_load
 from torch.jit._trace import trace as jit_trace
@@ -86,6 +88,16 @@ def test_scripted_state_and_branches_are_never_frozen(mesh, kind, cause):
         sw.compile(script, fullgraph=True)(x)
 
 
+def gate(x):
+    return (x * 2 + 1).tanh() * x
+
+
+def test_a_script_that_runs_often_is_not_fused_over_sharded_tensors(mesh):
+    script, x = jit_script(gate), batch(mesh)
+    for _ in range(4):
+        assert_same(script(sw.shard(x, mesh, "S0")), gate(x))
+
+
 class Megatron(nn.Module):
     """One rank's own code. The last two sums must stay as they are."""
 
@@ -130,7 +142,8 @@ def test_hand_written_collectives_are_promoted_in_loops_and_branches(mesh):
     assert "fused_linear" not in str(script.graph) + sw.graphs(sw.compile(script, promote_linear=False))[0]
     assert all(p is q for p, q in zip(compiled.parameters(), script.parameters(), strict=True))
     for rounds, scatter in [(0, True), (3, False), (2, True), (1, False)]:
-        same_step(reference, compiled, x, rounds, scatter)
+        with optimized_execution(not SIMULATED):  # The simulation cannot run the fuser's machine code.
+            same_step(reference, compiled, x, rounds, scatter)
 
 
 def test_pytorchs_functional_collectives_are_promoted_too(mesh):

@@ -43,9 +43,10 @@ def train_both(reference, plan, inputs, sharded, mesh):
 
 @cases("models")
 def test_training_matches_one_device(mesh, case):
-    if mesh.device_type == "cpu":
-        strict()
-    reference = build(case["model"], case["config"], mesh)
+    strict()
+    # In CUDA's attention kernels, split heads draw masks of their own.
+    splits_heads = mesh.device_type == "cuda" and "attn_pdrop" in case["config"] and case["plan"]
+    reference = build(case["model"], case["config"] | ({"attn_pdrop": 0} if splits_heads else {}), mesh)
     # The plans spell some names in several ways, for several versions of transformers.
     names = [name for name, _ in reference.named_parameters()]
     plan = {glob: placements for glob, placements in case["plan"].items() if fnmatch.filter(names, glob)}

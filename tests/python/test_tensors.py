@@ -61,6 +61,7 @@ def test_small_and_large_gathers_keep_the_ranks_in_order(mesh, length):
     assert torch.equal(sw.full(sw.shard(whole, mesh, ["S0"] * mesh.ndim)), whole)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.mesh((3,))
 def test_half_precision_sums_accumulate_in_float32(mesh):
     piece = torch.full(
