@@ -17,10 +17,10 @@ pools = {}
 collect_ignore = [] if ranks.SIMULATED else ["simgpu", "allocator/test_with_nccl.py"]
 
 
-def has_cuda():
+def gpus():
     import torch
 
-    return torch.cuda.is_available()
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def shard(text):
@@ -52,7 +52,7 @@ def pytest_generate_tests(metafunc):
     marked = metafunc.definition.get_closest_marker
     shapes = marked("mesh").args if marked("mesh") else [None if "case" in metafunc.fixturenames else (2,)]
     kinds = [] if marked("gpu_only") else [("cpu", None)]
-    if marked("gpu_only") or (has_cuda() and not marked("cpu_only")):
+    if marked("gpu_only") or (gpus() and not marked("cpu_only")):
         kinds += [("cuda", name) for name in (marked("allocator").args if marked("allocator") else [None])]
     choices = [
         pytest.param(
@@ -70,15 +70,15 @@ def pytest_runtest_setup(item):
     marked = item.get_closest_marker
     if not marked("gpu"):
         return
-    if not has_cuda():
+    if not gpus():
         assert not ranks.SIMULATED, "torch does not see the simulated GPUs"
         pytest.skip("needs a CUDA device")
     if marked("hardware") and ranks.SIMULATED:
         pytest.skip("needs a real GPU")
-    if marked("simulated") and not ranks.SIMULATED:
-        pytest.skip("needs the simulated GPUs")
+    if marked("simulated") and not (ranks.SIMULATED and gpus() >= 4):
+        pytest.skip("needs four simulated GPUs")
     if marked("sends") and "nccl" not in ranks.cuda_backend(math.prod(item.callspec.params["mesh"][1])):
-        pytest.skip("NCCL cannot share a GPU here, and gloo cannot send CUDA tensors")
+        pytest.skip("NCCL cannot share a GPU here, and gloo can neither send CUDA tensors nor be captured")
 
 
 def close_pools():
