@@ -19,6 +19,7 @@ from ._ops import ops
 from ._plan import Plan
 from ._planned import PlannedModel
 from ._styles import expand_styles
+from ._sync_norms import unsynchronize
 from ._tensors import Placements, as_text, is_sharded
 from ._traffic import module_names
 from ._wrappers import refuse_wrapped
@@ -98,6 +99,7 @@ def parallelize(
             unplanned.pop(parameter, None)
         else:
             unplanned[parameter] = True
+    unsynchronize(model, mesh)
     calls.attach(model)
     PlannedModel.detach(model)
     if planned:

@@ -181,6 +181,7 @@ def test_a_compiled_backward_in_portions_serves_every_use(mesh):
     assert_same_gradients(model, single)
 
 
+@pytest.mark.sends
 @pytest.mark.parametrize("compiles", [False, True])
 @pytest.mark.parametrize(("plan", "inputs"), [(tensor_parallel(), None), ({"*": "F0"}, "S0"), ({}, "S0")])
 def test_a_step_replays_from_a_cuda_graph(mesh, plan, inputs, compiles):

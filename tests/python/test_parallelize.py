@@ -194,3 +194,13 @@ def test_ranks_seeded_apart_initialise_alike(mesh):
     nn.init.normal_(model.weight)
     weights = sw.full(sw.from_local(sw.local(model.weight)[None], mesh, "S0"))
     assert torch.equal(*weights)
+
+
+@pytest.mark.parametrize("subclass", [False, True])
+def test_a_synchronized_batch_norm_counts_each_row_once(mesh, subclass):
+    kind = type("Own", (nn.SyncBatchNorm,), {}) if subclass else nn.SyncBatchNorm
+    reference, x = nn.BatchNorm1d(3).to(mesh.device_type), torch.randn(4, 3, device=mesh.device_type)
+    model = sw.parallelize(kind(3), mesh, inputs="S0")
+    assert_same(model(x[sw.local_slices(x.shape, mesh, "S0")]), reference(x))
+    assert_same(model.running_var, reference.running_var)
+    assert isinstance(model, kind)
