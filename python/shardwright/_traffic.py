@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.modules import module as hooks
 
 from ._ops import ops
 
@@ -66,27 +66,40 @@ class Traffic(Sequence[Collective]):
         )
 
 
+_running = [""]
+
+
+def _enter(module: nn.Module, _: object) -> None:
+    if not is_dynamo_compiling():
+        _running.append(module_names.get(module) or type(module).__name__)
+        ops.enter_module(_running[-1])
+
+
+def _leave(*_: object) -> None:
+    if not is_dynamo_compiling():
+        if len(_running) > 1:
+            _running.pop()
+        ops.enter_module(_running[-1])
+
+
+#: Registering would give the hooks a new key for each block, and Dynamo would then compile the model again.
+_KEY = -1
+_HOOKS: list[tuple[Any, Any]] = [
+    (hooks._global_forward_pre_hooks, _enter),
+    (hooks._global_forward_hooks, _leave),
+    (hooks._global_forward_hooks_always_called, True),
+]
+
+
 @contextlib.contextmanager
 def traffic() -> Iterator[Traffic]:
     """Logs each collective of this rank, with the operator and the module that caused it."""
-    running = [""]
-
-    def enter(module: nn.Module, _: object) -> None:
-        if is_dynamo_compiling():
-            return
-        running.append(module_names.get(module) or type(module).__name__)
-        ops.enter_module(running[-1])
-
-    def leave(*_: object) -> None:
-        if is_dynamo_compiling():
-            return
-        if len(running) > 1:
-            running.pop()
-        ops.enter_module(running[-1])
-
     log = Traffic()
-    try:
-        with register_module_forward_pre_hook(enter), register_module_forward_hook(leave, always_call=True):
-            yield log
-    finally:
-        log._close()
+    with contextlib.ExitStack() as scopes:
+        scopes.callback(log._close)
+        for table, hook in _HOOKS:
+            if _KEY not in table:
+                table[_KEY] = hook
+                scopes.callback(table.pop, _KEY)
+                del _running[1:]
+        yield log

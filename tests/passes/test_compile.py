@@ -173,6 +173,14 @@ def test_any_use_of_the_outputs_gets_the_right_gradients(mesh):
         loss.backward()
 
 
+def test_logging_traffic_again_does_not_compile_again(mesh):
+    compiled = pair(MLP(), mesh, MLP_PLAN, fullgraph=True)[1]
+    for _ in range(3):
+        with sw.traffic():
+            compiled(batch(mesh))
+    assert len(sw.graphs(compiled)) == 1
+
+
 def test_a_batch_norm_runs_forward_twice_before_backward(mesh):
     models, x = pair(nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6)), mesh, fullgraph=True), batch(mesh)
     for model in models:
