@@ -5,9 +5,10 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_strided.h>
+#include <ATen/ops/native_dropout.h>
+#include <torch/library.h>
 #include "ops/philox.h"
 #include "ops/support.h"
-#include "plugin/comm/observer.h"
 
 namespace shardwright {
 namespace {
@@ -67,10 +68,8 @@ std::optional<philox::Request> philoxRequest(const Call& call) {
   }
   const Tensor self = call.tensor(0);
   const at::Device device = self.device();
-  // A recording would miss the kernel, which is no operator.
-  if (philox::engineFor(device.type()) == nullptr || Observer::active() != nullptr ||
-      !self.is_non_overlapping_and_dense() || call.flag("pin_memory") ||
-      (call.given("device") && call["device"].toDevice() != device) ||
+  if (philox::engineFor(device.type()) == nullptr || !self.is_non_overlapping_and_dense() ||
+      call.flag("pin_memory") || (call.given("device") && call["device"].toDevice() != device) ||
       (call.given("layout") && call["layout"].toLayout() != at::kStrided) ||
       (call.given("memory_format") && call["memory_format"].toMemoryFormat() != at::MemoryFormat::Preserve))
     return std::nullopt;
@@ -85,21 +84,73 @@ std::optional<philox::Request> philoxRequest(const Call& call) {
   return request;
 }
 
-// Whatever may communicate stays outside philox::draw, in which the ranks may go different ways.
-Stack drawPiece(const Call& call, philox::Request request, const LayoutPtr& layout) {
+philox::Pieces cutFromWhole(const philox::Request& request) {
+  using philox::Op;
+  const int64_t shift = request.op == Op::Dropout ? request.storageOffset % kWidestVector : 0;
+  const Tensor whole = at::empty({shift + c10::multiply_integers(request.sizes)}, request.options)
+                           .as_strided(request.sizes, request.strides, shift);
+  Box all;
+  for (const int64_t size : request.sizes) all.emplace_back(Range{0, size});
+  philox::Pieces results{whole};
+  switch (request.op) {
+    case Op::Uniform:
+      whole.uniform_(request.first, request.second, request.generator);
+      break;
+    case Op::Normal:
+      whole.normal_(request.first, request.second, request.generator);
+      break;
+    case Op::Bernoulli:
+      whole.bernoulli_(request.first, request.generator);
+      break;
+    case Op::Dropout:
+      put(whole.fill_(kFiller), all, request.box, request.input, false);
+      results.resize(2);
+      std::tie(results[0], results[1]) = at::native_dropout(whole, request.first, true);
+  }
+  for (Tensor& result : results) result = copyInOrder(take(result, all, request.box), request.strides);
+  return results;
+}
+
+// The operator shardwright::draw_piece, which a graph can record. `input` gives the dtype and the device, and
+// `ranges` lists the piece's indices as triples of a dim, a beginning and an end. Ranks may go different ways
+// in here, so it must not communicate.
+philox::Pieces drawRanges(const Tensor& input, int64_t op, double first, double second, at::IntArrayRef sizes,
+                          at::IntArrayRef strides, int64_t offset, at::IntArrayRef ranges,
+                          const std::optional<at::Generator>& generator) {
+  philox::Request request{static_cast<philox::Op>(op), first, second, input.options()};
+  std::tie(request.sizes, request.strides, request.storageOffset) = std::tie(sizes, strides, offset);
+  request.box.resize(sizes.size());
+  for (size_t k = 0; k + 2 < ranges.size(); k += 3)
+    request.box.at(ranges[k]).append({ranges[k + 1], ranges[k + 2]});
+  if (request.op == philox::Op::Dropout) request.input = input;
+  if (input.is_meta()) {
+    Shape own;
+    std::ranges::transform(request.box, std::back_inserter(own), &IndexSet::size);
+    philox::Pieces blanks{emptyInOrder(own, strides, request.options)};
+    if (request.input.defined()) blanks.push_back(at::empty_like(blanks[0], at::kBool));
+    return blanks;
+  }
+  request.generator = generator.value_or(at::globalContext().defaultGenerator(input.device()));
+  return philox::draw(request, [&] { return cutFromWhole(request); });
+}
+
+Stack drawPiece(const Call& call, const philox::Request& request, const LayoutPtr& layout) {
+  static const auto op = c10::Dispatcher::singleton()
+                             .findSchemaOrThrow("shardwright::draw_piece", "")
+                             .typed<decltype(drawRanges)>();
   const Tensor self = call.tensor(0);
-  request.box = layout->box(layout->mesh().here());
-  if (request.op == philox::Op::Dropout) request.input = obtain(self, layout);
-  const philox::Pieces pieces = philox::draw(request, [&] {
-    const Tensor whole =
-        request.input.defined() ? filledAround(request.input, *layout, self) : blankLike(self);
-    philox::Pieces kept;
-    for (const IValue& result : call.with(0, whole).run())
-      kept.push_back(copyInOrder(take(result.toTensor(), wholeBox(*layout), request.box), self.strides()));
-    return kept;
-  });
+  Shape ranges;
+  for (int d = 0; d < layout->dims(); ++d)
+    for (const IndexSet own = layout->indices(d); const Range& range : own.ranges())
+      ranges.insert(ranges.end(), {d, range.begin, range.end});
+  const Tensor input =
+      request.op == philox::Op::Dropout ? obtain(self, layout) : at::empty({0}, request.options);
   Stack results;
-  for (const Tensor& piece : pieces) results.emplace_back(wrap(piece, layout, self.strides()));
+  for (const Tensor& piece :
+       op.call(input, static_cast<int64_t>(request.op), request.first, request.second, request.sizes,
+               request.strides, request.storageOffset, ranges,
+               call.given("generator") ? std::optional(request.generator) : std::nullopt))
+    results.emplace_back(wrap(piece, layout, self.strides()));
   return isInPlace(call) ? Stack{self.copy_(results[0].toTensor())} : results;
 }
 
@@ -110,8 +161,8 @@ Stack draw(const Call& call, bool readsFirst) {
   for (const IValue& value : call.args)
     if (value.isTensor() && value.toTensor().sizes() != first.sizes() && value.toTensor().numel() > 1)
       layout = Layout::whole(mesh, first.sizes().vec());
-  if (std::optional<philox::Request> request = layout->isWhole() ? std::nullopt : philoxRequest(call))
-    return drawPiece(call, std::move(*request), layout);
+  if (const std::optional<philox::Request> request = layout->isWhole() ? std::nullopt : philoxRequest(call))
+    return drawPiece(call, *request, layout);
 
   Call plain = call;
   for (size_t k = 0; k < plain.args.size(); ++k)
@@ -163,4 +214,13 @@ SHARDWRIGHT_RULES(random) {
 }
 
 }  // namespace
+
+TORCH_LIBRARY_FRAGMENT(shardwright, m) {
+  m.def(
+      "draw_piece(Tensor input, int op, float first, float second, int[] sizes, int[] strides, int offset, "
+      "int[] ranges, Generator? generator=None) -> Tensor[]",
+      {at::Tag::nondeterministic_seeded});
+  m.impl("draw_piece", torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, drawRanges));
+}
+
 }  // namespace shardwright

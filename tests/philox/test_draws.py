@@ -63,3 +63,15 @@ def test_dropout_of_a_misaligned_or_gapped_view(mesh):
     for view in (lambda x: x[1:], lambda x: x[:-1, :1000], lambda x: x[:-1, :1000].t()):
         for _ in range(2):
             compare(DRAWS["native_dropout"], view(plain), view(sharded))
+
+
+@pytest.mark.parametrize("name", ["randn_like", "native_dropout"])
+def test_a_compiled_step_draws_the_piece_alone(mesh, name):
+    plain = torch.randn(rows_for(mesh), 1024, device=mesh.device_type)
+    sharded, compiled = sw.shard(plain, mesh, "S1"), sw.compile(DRAWS[name], fullgraph=True)
+
+    def draw(x):
+        return (compiled if sw.is_sharded(x) else DRAWS[name])(x)
+
+    compare(draw, plain, sharded)
+    assert compare(draw, plain, sharded) < plain.nbytes
