@@ -10,9 +10,11 @@
 #include "plugin/comm/traffic.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/notation.h"
+#include "plugin/tensor/bundle.h"
 #include "plugin/tensor/local_map.h"
 #include "plugin/tensor/parameter.h"
 #include "plugin/tensor/pieces.h"
+#include "plugin/tensor/replays.h"
 #include "plugin/tensor/shared_random.h"
 #include "plugin/tensor/stored.h"
 
@@ -215,6 +217,11 @@ TORCH_LIBRARY(shardwright, m) {
         makeParameter);
   m.def(schema("keep_gathered(Tensor parameter, bool keep=True) -> ()"), keepGathered);
   m.def(schema("bundle_parameters(Tensor[] parameters, int[] blocks) -> ()"), bundleParameters);
+  m.def(schema("begin_call() -> ()"), replays::beginCall);
+  m.def(schema("end_call() -> ()"), [] {
+    replays::endCall();
+    Bundle::endCall();
+  });
   m.def(schema("equalize_gradients(Tensor[] parameters, bool on) -> ()"),
         [](at::TensorList parameters, bool on) {
           for (const Tensor& parameter : parameters)

@@ -10,6 +10,8 @@
 namespace shardwright::streams {
 namespace {
 
+std::atomic<bool> metCapture{false};
+
 bool hasStreams(at::Device device) { return !device.is_cpu() && !device.is_meta(); }
 
 template <class Stream>
@@ -57,8 +59,12 @@ void noteUse(const at::Tensor& tensor) {
 
 bool isCapturing(at::Device device) {
   const MaybeStream now = current(device);
-  return now && captures(*now);
+  const bool capturing = now && captures(*now);
+  if (capturing) metCapture = true;
+  return capturing;
 }
+
+bool hasCaptured() { return metCapture; }
 
 at::Tensor upload(const at::Tensor& tensor, at::Device device) {
   if (!hasStreams(device) || !tensor.is_cpu() || tensor.layout() != at::kStrided || tensor.is_quantized() ||

@@ -25,6 +25,8 @@ void runOn(const MaybeStream& stream, c10::function_ref<void()> work);
 void noteUse(const at::Tensor& tensor);
 /// Whether the current stream is being captured into a graph. Older releases of torch cannot tell.
 bool isCapturing(at::Device device);
+/// Whether isCapturing() has ever said so.
+bool hasCaptured();
 
 /// A host tensor on `device`, without the wait that a copy from pageable memory ends in. A recorded graph
 /// keeps the result as a constant.

@@ -83,6 +83,8 @@ class BackwardPass {
     receive();
     while (!open_.empty()) close(open_.begin());
     for (const std::shared_ptr<SumBucket>& bucket : std::exchange(postponed_, {})) bucket->start();
+    for (const std::shared_ptr<SumBucket>& bucket : std::exchange(inGraph_, {})) bucket->finish();
+    captured_ = false;
     keepRoomInHeap(std::exchange(hostBytes_, 0));
     task_ = -1;
   }
@@ -109,6 +111,7 @@ class BackwardPass {
     open_.erase(place);
     if (!bucket->isLast()) return;
     isCrowded(bucket->mesh()) ? postponed_.push_back(bucket) : bucket->start();
+    if (captured_) inGraph_.push_back(bucket);
   }
 
   // A hook runs before the addition, so each gradient is collected when the next one comes.
@@ -123,7 +126,9 @@ class BackwardPass {
     if (writesBefore == valueOf(parameter.grad()).record().writes) return;
     if (!writesBefore) makeRoot(parameter.grad());
     Value& gradient = valueOf(parameter.grad());
-    const bool last = countPass(stateOf(valueOf(parameter)), writesBefore, gradient.record().writes);
+    captured_ |= streams::isCapturing(parameter.device());
+    const bool last =
+        countPass(stateOf(valueOf(parameter)), writesBefore, gradient.record().writes) || captured_;
     if (parameter.is_cpu()) hostBytes_ += product(gradient.lastLayout()->localShape()) * parameter.itemsize();
     if (!gradient.isRoot() || !gradient.lastLayout()->hasPending()) return;
 
@@ -157,6 +162,9 @@ class BackwardPass {
   std::vector<std::shared_ptr<SumBucket>> open_;
   /// Without a spare core, a sum that runs beside backward slows it by more than the sum takes.
   std::vector<std::shared_ptr<SumBucket>> postponed_;
+  /// A CUDA graph must hold its sums from start to end, since nothing here runs when it is replayed.
+  bool captured_ = false;
+  std::vector<std::shared_ptr<SumBucket>> inGraph_;
   std::vector<std::shared_ptr<ScatterBucket>> filling_;
   std::shared_ptr<ScatterBucket> scattering_;
 };

@@ -4,6 +4,7 @@
 
 #include <mutex>
 
+#include "plugin/tensor/replays.h"
 #include "plugin/tensor/tensor.h"
 
 namespace shardwright {
@@ -16,6 +17,8 @@ struct Usage {
   /// Those whose copies outlast a use.
   std::shared_ptr<Bundle> block;
   std::vector<std::weak_ptr<Bundle>> outers;
+  /// The blocks that have been fetched ahead, and may not be used after all.
+  std::vector<std::weak_ptr<Bundle>> ahead;
   int task = -1;
 };
 
@@ -95,7 +98,8 @@ ValuePtr Bundle::rootAt(size_t seat) const {
   return seated ? root : ValuePtr();
 }
 
-void Bundle::start() {
+void Bundle::start(uint64_t era) {
+  era_ = era;
   std::vector<Tensor> parts(members_.size());
   for (size_t k = 0; k < members_.size(); ++k) {
     Member& member = members_[k];
@@ -138,7 +142,25 @@ void Bundle::drop() {
 
 void Bundle::noteWrite() {
   written_ = true;
+  streams::isCapturing(device_);  // A graph may hold an optimizer's step alone, and this notices it.
   drop();
+}
+
+// The caller holds the lock.
+void Bundle::recallAhead() {
+  for (const auto& fetched : std::exchange(usage().ahead, {}))
+    if (const auto held = fetched.lock(); held && held->state_ == State::Travelling)
+      held->kept_ ? held->arrive() : held->drop();
+}
+
+void Bundle::endCall() {
+  Usage& all = usage();
+  const std::lock_guard lock(all.mutex);
+  if (inBackward()) return;
+  recallAhead();
+  if (!all.latest) return;
+  all.latest->successors_[0] = {};
+  all.latest = nullptr;
 }
 
 void Bundle::leave() {
@@ -158,6 +180,7 @@ std::shared_ptr<Bundle> Bundle::enter() {
       role_ != Role::Single && task >= 0 && std::exchange(all.task, task) != task) {
     torch::autograd::Engine::get_default_engine().queue_callback([&all] {
       const std::lock_guard ending(all.mutex);
+      recallAhead();
       if (const auto block = std::exchange(all.block, nullptr)) block->drop();
       for (const auto& outer : std::exchange(all.outers, {}))
         if (const auto held = outer.lock()) held->drop();
@@ -183,7 +206,10 @@ std::shared_ptr<Bundle> Bundle::enter() {
   all.backward = backward;
   written_ = false;
   const Successor& next = successors_[static_cast<int>(backward)];
-  return next.confirmed ? next.bundle : nullptr;
+  if (!next.confirmed) return nullptr;
+  if (std::ranges::count(all.ahead, next.bundle, &std::weak_ptr<Bundle>::lock) == 0 && role_ != Role::Single)
+    all.ahead.push_back(next.bundle);
+  return next.bundle;
 }
 
 Tensor Bundle::whole(size_t seat, at::ScalarType dtype) {
@@ -191,7 +217,8 @@ Tensor Bundle::whole(size_t seat, at::ScalarType dtype) {
   const ValuePtr root = rootAt(seat);
   const at::ScalarType exact = travelTypeOf(*root, member.own, member.own),
                        wanted = travelTypeOf(*root, member.own, dtype);
-  if (state_ != State::Absent && member.stamp != root->record().stamp()) drop();
+  const uint64_t era = replays::era(device_);
+  if (state_ != State::Absent && (member.stamp != root->record().stamp() || era_ != era)) drop();
   if (state_ != State::Absent && parcels_[seat].dtype != wanted && parcels_[seat].dtype != exact) {
     // Autocast has changed, so the others would not do either.
     drop();
@@ -202,11 +229,15 @@ Tensor Bundle::whole(size_t seat, at::ScalarType dtype) {
   const std::shared_ptr<Bundle> next = enter();
   if (state_ == State::Absent) {
     member.needed = wanted;
-    start();
+    start(era);
   }
   member.needed = !member.needed || member.needed == wanted ? wanted : exact;
   arrive();
-  if (next && next->state_ == State::Absent && next->axis_ >= 0) next->start();
+  // Nothing is fetched ahead where each moment is an era of its own.
+  if (next && next->axis_ >= 0 && (era == 0 || replays::era(device_) == era)) {
+    if (next->era_ != era) next->drop();
+    if (next->state_ == State::Absent) next->start(era);
+  }
 
   Tensor result = member.whole;
   if (const auto now = streams::severalInUse() ? streams::current(device_) : stream_; now != stream_) {

@@ -36,6 +36,9 @@ class Bundle : public std::enable_shared_from_this<Bundle> {
   /// Tells bundles in which order they will probably be used, until they learn better.
   static void chain(const std::vector<std::shared_ptr<Bundle>>& bundles);
 
+  /// Ends a model's call: nothing stays on its way, and the order of use is not followed into the next call.
+  static void endCall();
+
   Role role() const { return role_; }
   size_t size() const { return members_.size(); }
   /// How many members expect a gradient.
@@ -68,7 +71,8 @@ class Bundle : public std::enable_shared_from_this<Bundle> {
 
   Bundle(Role role, at::Device device) : role_(role), device_(device) {}
   ValuePtr rootAt(size_t seat) const;
-  void start();
+  static void recallAhead();
+  void start(uint64_t era);
   void arrive();
   void drop();
   std::shared_ptr<Bundle> enter();
@@ -85,6 +89,8 @@ class Bundle : public std::enable_shared_from_this<Bundle> {
   std::array<Successor, 2> successors_;
 
   State state_ = State::Absent;
+  /// In which its gather began; see replays.h.
+  uint64_t era_ = 0;
   streams::MaybeStream stream_, followedBy_;
   Tensor message_;
   InFlight flight_;

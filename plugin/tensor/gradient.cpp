@@ -75,6 +75,9 @@ struct Conform final : torch::autograd::FunctionPreHook {
     if (!isSharded(gradient) && !leaf) return gradient;
     const ParameterState* state = owner.defined() ? valueOf(owner).record().parameter.get() : nullptr;
     const bool equalizes = state != nullptr && state->equalizes;
+    // A CUDA graph must add to an earlier gradient where that lies, so no bucket may move it afterwards.
+    const bool finishes =
+        owner.defined() && owner.grad().defined() && streams::isCapturing(gradient.device());
     if (sumType && isSharded(gradient)) valueOf(gradient).record().sumType = sumType;
     const LayoutPtr now =
         isSharded(gradient) ? valueOf(gradient).layout() : Layout::whole(layout->mesh(), layout->shape());
@@ -86,6 +89,8 @@ struct Conform final : torch::autograd::FunctionPreHook {
       Placement& placement = placements[a];
       if (own.isSplit() ? leaf || placement.isPending() : leaf && placement.isSplit()) {
         placement = own.isSplit() ? own : Placement{};
+      } else if (finishes) {
+        placement = {};
       } else if (equalizes && placement.isWhole()) {
         placement = Placement::pending();  // to which only the first rank adds
       }

@@ -3,6 +3,7 @@
 
 #include "plugin/tensor/buckets.h"
 #include "plugin/tensor/gradient.h"
+#include "plugin/tensor/replays.h"
 #include "plugin/tensor/stored.h"
 
 namespace shardwright {
@@ -15,7 +16,7 @@ constexpr int64_t kSmallView = 8;
 struct SharedGather {
   std::mutex mutex;
   c10::weak_intrusive_ptr<Value> root{ValuePtr()};
-  uint64_t stamp = 0;
+  uint64_t stamp = 0, era = 0;
   streams::MaybeStream stream;
   Piece piece;
 };
@@ -57,14 +58,16 @@ Piece gatherRoot(Value& value, uint8_t axes) {
 
   SharedGather& latest = sharedGather();
   const streams::MaybeStream stream = streams::current(root.piece().data.device());
+  const uint64_t era = replays::era(root.piece().data.device());
   const std::lock_guard lock(latest.mutex);
   if (latest.root.lock().get() != &root || latest.stamp != root.record().stamp() ||
-      latest.piece.layout != layout || latest.stream != stream) {
+      latest.piece.layout != layout || latest.stream != stream || latest.era != era) {
     latest.piece = {};
     latest.piece = {inOrder(transfer(root.piece(), layout), root.strides()), layout};
     latest.root = share(root);
     latest.stamp = root.record().stamp();
     latest.stream = stream;
+    latest.era = era;
   }
   return value.replayedOn(latest.piece);
 }

@@ -34,7 +34,7 @@ class ModelCalls:
         pad: float | Mapping[str, float] | None,
     ) -> None:
         self.mesh = mesh
-        self.moves = device != "cpu"
+        self.on_accelerator = device != "cpu"
         self.bundles: Bundles | None = None
         named = inputs if isinstance(inputs, Mapping) else {} if inputs is None else {ANY_NAME: inputs}
         self.placements = {name: as_text(placements) for name, placements in named.items()}
@@ -108,6 +108,8 @@ class ModelCalls:
         # Comparing generators is a collective, which inference can do without unless it draws numbers.
         ops.enter_shared_random(self.mesh, model.training or self.drew)
         self.open_scopes += 1
+        if self.on_accelerator:
+            ops.begin_call()
         return args, kwargs
 
     def prepare(
@@ -132,13 +134,15 @@ class ModelCalls:
         if self.open_scopes:
             self.open_scopes -= 1
             self.drew = ops.leave_shared_random()
+            if self.on_accelerator:
+                ops.end_call()
 
     def joined(self, name: str, value: Any, pads: bool = True) -> Any:
         placements = self.placements.get(name, self.placements.get(ANY_NAME))
         if self.generating:
             return value
         if placements is None:
-            return _mapped(self.moved, value) if self.moves else value
+            return _mapped(self.moved, value) if self.on_accelerator else value
 
         def join(piece: Tensor) -> Any:
             if is_sharded(piece) or (piece.dim() == 0 and name not in self.placements):
@@ -154,7 +158,7 @@ class ModelCalls:
         return _mapped(join, value)
 
     def moved(self, tensor: Tensor) -> Any:
-        return ops.move_input(tensor, self.mesh) if self.moves else tensor
+        return ops.move_input(tensor, self.mesh) if self.on_accelerator else tensor
 
     def check_replicas(self, arguments: list[tuple[str, Any]]) -> None:
         tensors = [(name, tensor) for name, value in arguments for tensor in _plain_tensors(value)]

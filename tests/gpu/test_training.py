@@ -181,38 +181,6 @@ def test_a_compiled_backward_in_portions_serves_every_use(mesh):
     assert_same_gradients(model, single)
 
 
-@pytest.mark.sends
-@pytest.mark.parametrize("compiles", [False, True])
-@pytest.mark.parametrize(("plan", "inputs"), [(tensor_parallel(), None), ({"*": "F0"}, "S0"), ({}, "S0")])
-def test_a_step_replays_from_a_cuda_graph(mesh, plan, inputs, compiles):
-    single, batch = Transformer(32, 2).cuda(), [t.cuda() for t in tokens()]
-    model = sw.parallelize(copy.deepcopy(single), mesh, plan, inputs)
-    model = sw.compile(model, fullgraph=True) if compiles else model
-    own = [t[sw.local_slices(t.shape, mesh, inputs or "R")] for t in batch]
-
-    def step(network, arguments):
-        network.zero_grad()
-        loss = network(*arguments)
-        loss.backward()
-        torch.optim.SGD(network.parameters(), 0.1).step()
-        return loss.detach()
-
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        for _ in range(3):
-            assert_same(step(model, own), step(single, batch))
-    torch.cuda.current_stream().wait_stream(side)
-    with torch.cuda.graph(graph, stream=side):
-        loss = step(model, own)
-    for _ in range(2):
-        batch[0].copy_(tokens()[0])
-        graph.replay()
-        assert_same(loss, step(single, batch))
-    for (name, got), want in zip(model.named_parameters(), single.parameters(), strict=True):
-        assert_same(got, want, name)
-
-
 @pytest.mark.mesh((4,))
 @pytest.mark.parametrize("plan", [{}, {"*": "F0"}])
 def test_half_precision_gradients_can_be_summed_in_float32(mesh, plan):

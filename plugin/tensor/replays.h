@@ -1,0 +1,15 @@
+// The replay of a CUDA graph writes to tensors unseen, and a graph must not rely on work from outside it. So
+// once a process has captured one, a gathered copy lasts no longer than a model's call or a backward pass.
+#pragma once
+
+#include <c10/core/Device.h>
+
+namespace shardwright::replays {
+
+/// Equal at two moments only if no capture can have begun or ended between them, and no graph been replayed.
+uint64_t era(c10::Device device);
+
+void beginCall();
+void endCall();
+
+}  // namespace shardwright::replays

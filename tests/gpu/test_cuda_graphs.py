@@ -1,0 +1,72 @@
+"""Parts of a step captured in CUDA graphs, with eager code between the replays."""
+
+import copy
+
+import pytest
+import torch
+from plans import Transformer, tensor_parallel, tokens
+from support import assert_same
+
+import shardwright as sw
+
+pytestmark = [pytest.mark.gpu_only, pytest.mark.sends]
+
+PLANS = {
+    "tensor": (tensor_parallel(), None),
+    "data": ({}, "S0"),
+    "zero2": ({"*": "F0"}, "S0"),
+    "zero3": ({"*": "F0"}, "S0"),
+}
+#: What is captured, and what then runs eagerly after each replay.
+RECIPES = {
+    "step": (["clear", "backward", "update"], ["evaluate"]),
+    "backward": (["clear", "backward"], ["update"]),
+    "accumulation": (["backward"], ["update", "zero"]),
+    "inference": (["evaluate"], ["shrink"]),
+    "update": (["update"], ["evaluate", "evaluate"]),
+}
+
+
+def follow(recipe, model, batch, captures):
+    optimizer, losses = torch.optim.SGD(model.parameters(), 0.1), []
+    actions = {
+        "clear": optimizer.zero_grad,
+        "zero": lambda: optimizer.zero_grad(set_to_none=False),
+        "backward": lambda: model(*batch).backward(),
+        "update": optimizer.step,
+        "evaluate": torch.no_grad()(lambda: losses.append(model(*batch))),
+        "shrink": torch.no_grad()(lambda: torch._foreach_mul_(list(model.parameters()), 0.9)),
+    }
+
+    def run(names):
+        for name in names:
+            actions[name]()
+
+    (inside, between), side, graph = RECIPES[recipe], torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        run(["backward", *(inside + between) * 3])
+    torch.cuda.current_stream().wait_stream(side)
+    if captures:
+        with torch.cuda.graph(graph, stream=side):
+            run(inside)
+    seen = []
+    for _ in range(3):
+        graph.replay() if captures else run(inside)
+        run(between)
+        seen += [loss.clone() for loss in losses[-1:]]
+    return [*seen, *model.parameters()]
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("strategy", [*PLANS, "compiled data", "compiled zero3"])
+def test_replays_and_eager_code_agree_with_one_device(mesh, strategy, recipe):
+    plan, inputs = PLANS[strategy.removeprefix("compiled ")]
+    single, batch = Transformer(16, 2).cuda(), [t.cuda() for t in tokens()]
+    model = sw.parallelize(copy.deepcopy(single), mesh, plan, inputs)
+    for parameter in model.parameters() if strategy == "zero2" else ():
+        torch.ops.shardwright.keep_gathered(parameter)
+    model = sw.compile(model, fullgraph=True) if "compiled" in strategy else model
+    own = [t[sw.local_slices(t.shape, mesh, inputs or "R")] for t in batch]
+    for got, want in zip(follow(recipe, model, own, True), follow(recipe, single, batch, False), strict=True):
+        assert_same(got, want)
