@@ -1,7 +1,10 @@
 // The rules of fused attention. Batch and heads split freely; query heads follow the key head that they
 // share. A sequence that is still split here goes round a ring: see attention_heads.cpp for the alternative.
-#include "ops/attention.h"
+#include <ATen/Context.h>
+#include <c10/util/ScopeExit.h>
+
 #include <ATen/ops/empty.h>
+#include "ops/attention.h"
 
 namespace shardwright {
 namespace {
@@ -93,6 +96,19 @@ void wholeLayer(Rule& r) {
   }
 }
 
+// cuDNN refuses some lengths, such as one key, and a ring gives it those of the pieces.
+bool ringSuitsCudnn(const Call& call) {
+  constexpr int64_t kBlock = 128;
+  for (const char* name : {"query", "key"}) {
+    if (!isSharded(call.tensor(name))) continue;
+    for (const Placement& own : valueOf(call.tensor(name)).lastLayout()->placements())
+      if (own.dim == kSequence &&
+          std::ranges::any_of(own.split.pattern(), [](Run run) { return run.length % kBlock != 0; }))
+        return false;
+  }
+  return true;
+}
+
 // Chooses by the global sizes, so that all ranks take the same kernel.
 std::optional<Stack> chooseKernel(const Call& call) {
   Call plain = call;
@@ -101,6 +117,13 @@ std::optional<Stack> chooseKernel(const Call& call) {
       if (!isSharded(tensor) || tensor.dim() == 0) return gathered(tensor);
       return at::empty({tensor.size(-1)}, tensor.options()).expand(tensor.sizes());
     });
+  Stack choice = plain.run();
+  at::Context& settings = at::globalContext();
+  if (choice[0].toInt() != static_cast<int64_t>(at::SDPBackend::cudnn_attention) ||
+      !settings.userEnabledMathSDP() || ringSuitsCudnn(call))
+    return choice;
+  settings.setSDPUseCuDNN(false);
+  const auto restore = c10::make_scope_exit([&] { settings.setSDPUseCuDNN(true); });
   return plain.run();
 }
 

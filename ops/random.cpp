@@ -104,8 +104,8 @@ philox::Pieces cutFromWhole(const philox::Request& request) {
       break;
     case Op::Dropout:
       put(whole.fill_(kFiller), all, request.box, request.input, false);
-      results.resize(2);
-      std::tie(results[0], results[1]) = at::native_dropout(whole, request.first, true);
+      auto [values, mask] = at::native_dropout(whole, request.first, true);
+      results = {std::move(values), std::move(mask)};
   }
   for (Tensor& result : results) result = copyInOrder(take(result, all, request.box), request.strides);
   return results;

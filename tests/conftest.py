@@ -111,9 +111,10 @@ def pytest_pyfunc_call(pyfuncitem):
     arguments = {name: pyfuncitem.funcargs[name] for name in names}
     device, shape, allocator = arguments.pop("mesh")
     shape = tuple(shape or arguments["case"]["mesh"])
-    key = (math.prod(shape), device, allocator)
+    # A process that has captured a CUDA graph gathers more often, which other tests would count.
+    key = (math.prod(shape), device, allocator, bool(pyfuncitem.get_closest_marker("captures")))
     if key not in pools:
-        pools[key] = ranks.Pool(*key)
+        pools[key] = ranks.Pool(*key[:3])
     if errors := pools[key].run(str(pyfuncitem.path), pyfuncitem.obj.__name__, shape, arguments):
         pools.pop(key).close()
         pytest.fail("\n".join(errors), pytrace=False)

@@ -112,18 +112,21 @@ Conform* findConform(const Hooks& hooks, uint32_t slot) {
   return nullptr;
 }
 
+Conform* conformIn(Hooks& hooks, uint32_t slot, bool leaf) {
+  Conform* hook = findConform(hooks, slot);
+  if (hook != nullptr) return hook;
+  // First, so that users' hooks see the finished gradient.
+  hook = static_cast<Conform*>(hooks.insert(hooks.begin(), std::make_unique<Conform>())->get());
+  hook->slot = slot;
+  hook->leaf = leaf;
+  return hook;
+}
+
 // Reads the fields directly: Tensor::grad_fn() may replay a view, which cannot be done below autograd.
 void install(const Tensor& tensor, torch::autograd::AutogradMeta& meta) {
   const bool leaf = !meta.grad_fn_;
-  Hooks& hooks = leaf ? meta.hooks_ : meta.grad_fn_->tensor_pre_hooks();
-  const uint32_t slot = leaf ? 0 : meta.output_nr_;
-  Conform* hook = findConform(hooks, slot);
-  if (hook == nullptr) {
-    // First, so that users' hooks see the finished gradient.
-    hook = static_cast<Conform*>(hooks.insert(hooks.begin(), std::make_unique<Conform>())->get());
-    hook->slot = slot;
-    hook->leaf = leaf;
-  }
+  Conform* hook = leaf ? conformIn(meta.hooks_, 0, true)
+                       : conformIn(meta.grad_fn_->tensor_pre_hooks(), meta.output_nr_, false);
   hook->layout = isSharded(tensor) ? valueOf(tensor).lastLayout() : nullptr;
   if (leaf && hook->layout) hook->sumType = valueOf(tensor).record().gradientSumType;
   const bool isParameter = leaf && hook->layout && valueOf(tensor).record().weight == Weight::Parameter;
@@ -148,11 +151,16 @@ void watchGradient(const Tensor& tensor) {
   if (at::GradMode::is_enabled()) install(tensor, *meta);
 }
 
-void rememberLayout(const Tensor& tensor) {
+void rememberLayout(const Tensor& tensor, bool atSource) {
   auto* meta = trackedMeta(tensor);
-  if (meta != nullptr && at::GradMode::is_enabled() && isSharded(tensor) &&
-      valueOf(tensor).lastLayout()->hasSplit())
-    install(tensor, *meta);
+  if (meta == nullptr || !at::GradMode::is_enabled() || !isSharded(tensor) ||
+      !valueOf(tensor).lastLayout()->hasSplit())
+    return;
+  if (!atSource || !meta->grad_fn_ || !meta->grad_fn_->name().starts_with("ToCopyBackward"))
+    return install(tensor, *meta);
+  // A leaf's gradient is watched already.
+  if (const auto& [node, slot] = meta->grad_fn_->next_edge(0); node && node->num_outputs() > 0)
+    conformIn(node->tensor_pre_hooks(), slot, false)->layout = valueOf(tensor).lastLayout();
 }
 
 LayoutPtr gradientHint(uint32_t input) {

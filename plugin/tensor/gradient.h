@@ -11,7 +11,8 @@ void watchGradient(const Tensor& tensor);
 
 /// Leaves a split tensor's layout on its edge of the autograd graph. A pending gradient is scattered to
 /// match.
-void rememberLayout(const Tensor& tensor);
+/// For a cast, `atSource` leaves it with the tensor that was cast, where all its casts' gradients meet.
+void rememberLayout(const Tensor& tensor, bool atSource = false);
 
 /// Inside a backward formula, the layout that was left for the forward operator's input; else null.
 LayoutPtr gradientHint(uint32_t input = 0);

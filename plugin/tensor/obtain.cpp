@@ -28,7 +28,7 @@ SharedGather& sharedGather() {
 
 void settle(Value& value, const Layout& wanted) {
   Value& root = value.root();
-  if (value.lastLayout()->numel() * kSmallView < root.lastLayout()->numel()) return;
+  if (value.lastLayout()->numel() * kSmallView < root.lastLayout()->numel() || !root.canSettle()) return;
   if (!wanted.hasPending()) sumBucket(root);
   value.piece();
   const Memory memory = value.holdsBufferAlone() ? Memory::Spare : Memory::Needed;
@@ -37,7 +37,9 @@ void settle(Value& value, const Layout& wanted) {
   for (int a = 0; a < std::ssize(placements); ++a)
     if (placements[a].isPending() && wanted[a].isWhole()) placements[a] = {};
   LayoutPtr settled = Layout::make(wanted.mesh(), now.layout->shape(), std::move(placements));
-  if (settled != now.layout) root.swap({transfer(now, settled, root.record().travelType(), memory), settled});
+  if (settled == now.layout) return;
+  root.outwaitReaders();
+  root.swap({transfer(now, settled, root.record().travelType(), memory), settled});
 }
 
 uint8_t gatheredAxes(const Layout& from, const Layout& to) {
@@ -60,12 +62,17 @@ Piece gatherRoot(Value& value, uint8_t axes) {
   const streams::MaybeStream stream = streams::current(root.piece().data.device());
   const uint64_t era = replays::era(root.piece().data.device());
   const std::lock_guard lock(latest.mutex);
-  if (latest.root.lock().get() != &root || latest.stamp != root.record().stamp() ||
-      latest.piece.layout != layout || latest.stream != stream || latest.era != era) {
+  // Autocast makes a cast for each product that reads a value, and these share the gather too.
+  const auto [source, stamp] = isFreshCast(root)
+                                   ? *root.record().origin
+                                   : CastOrigin{c10::weak_intrusive_ptr(share(root)), root.record().stamp()};
+  if (latest.root != source || latest.stamp != stamp || latest.piece.layout != layout ||
+      latest.piece.data.dtype() != root.piece().data.dtype() || latest.stream != stream ||
+      latest.era != era) {
     latest.piece = {};
     latest.piece = {inOrder(transfer(root.piece(), layout), root.strides()), layout};
-    latest.root = share(root);
-    latest.stamp = root.record().stamp();
+    latest.root = source;
+    latest.stamp = stamp;
     latest.stream = stream;
     latest.era = era;
   }
@@ -91,7 +98,7 @@ Tensor obtain(const Tensor& tensor, const LayoutPtr& layout) {
       record.gathered |= axes;
       // The consumers' gradients are pending sums: they add up at the base and are scattered once.
       const Tensor base = tensor.is_view() ? Tensor(at::TensorBase(tensor._base())) : tensor;
-      rememberLayout(isSharded(base) ? base : tensor);
+      rememberLayout(isSharded(base) ? base : tensor, isFreshCast(value.root()));
       return transfer(gatherRoot(value, axes), layout);
     }
   }

@@ -29,9 +29,6 @@ struct ParameterState {
   size_t seat = 0;
   /// Its gathered copy stays until it is written.
   bool keepsCopy = false;
-  /// For a cast of one, such as autocast makes at each step: the parameter, and its stamp at the time.
-  c10::weak_intrusive_ptr<Value> origin{ValuePtr()};
-  uint64_t originStamp = 0;
 };
 
 inline ParameterState& stateOf(Value& value) {

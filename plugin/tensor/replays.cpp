@@ -1,10 +1,8 @@
 #include "plugin/tensor/replays.h"
 
-#include <torch/csrc/autograd/graph_task.h>
-
 #include <mutex>
 
-#include "plugin/comm/streams.h"
+#include "plugin/tensor/value.h"
 
 namespace shardwright::replays {
 namespace {
@@ -12,7 +10,7 @@ namespace {
 struct Eras {
   std::mutex mutex;
   uint64_t count = 0;
-  int openCalls = 0, task = -1;
+  int openCalls = 0;
   bool capturing = false;
 } eras;
 
@@ -21,12 +19,9 @@ struct Eras {
 uint64_t era(c10::Device device) {
   const bool capturing = streams::isCapturing(device);
   if (!streams::hasCaptured()) return 0;
-  const int task = torch::autograd::get_current_graph_task_id();
   const std::lock_guard lock(eras.mutex);
-  if (capturing != eras.capturing || (task != eras.task && !capturing) || (task < 0 && eras.openCalls == 0))
-    ++eras.count;
+  if (capturing != eras.capturing || (!inBackward() && eras.openCalls == 0)) ++eras.count;
   eras.capturing = capturing;
-  eras.task = task;
   return eras.count;
 }
 

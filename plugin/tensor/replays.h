@@ -1,5 +1,5 @@
 // The replay of a CUDA graph writes to tensors unseen, and a graph must not rely on work from outside it. So
-// once a process has captured one, a gathered copy lasts no longer than a model's call or a backward pass.
+// once a process has captured one, a gathered copy lasts no longer than a model's call and its backward.
 #pragma once
 
 #include <c10/core/Device.h>

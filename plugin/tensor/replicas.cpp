@@ -21,7 +21,8 @@ constexpr int kWaitingCalls = 2;
 // The sum of the words, each times an odd number of its own, in arithmetic that wraps around.
 Tensor hashOnDevice(const Tensor& piece) {
   Tensor words = flat(piece).as_strided({piece.numel()}, {1}).view(at::kByte);
-  if (words.numel() % 4 == 0 && words.storage_offset() % 4 == 0) words = words.view(at::kInt);
+  if (words.numel() % 4 == 0)
+    words = (words.storage_offset() % 4 == 0 ? words : words.clone()).view(at::kInt);
   return at::arange(1, 2 * words.numel() + 1, 2, words.options().dtype(at::kLong)).mul_(words).sum();
 }
 

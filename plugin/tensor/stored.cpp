@@ -24,9 +24,8 @@ LayoutPtr gatheredLayout(LayoutPtr layout, uint8_t axes) {
 }
 
 ValuePtr originOf(Value& cast) {
-  const ParameterState& state = stateOf(cast);
-  ValuePtr origin = state.origin.lock();
-  const bool alike = origin && origin->record().stamp() == state.originStamp && cast.record().stamp() == 0 &&
+  ValuePtr origin = isFreshCast(cast) ? cast.record().origin->root.lock() : ValuePtr();
+  const bool alike = origin && isStored(*origin) && origin->record().stamp() == cast.record().origin->stamp &&
                      origin->lastLayout() == cast.lastLayout();
   return alike ? origin : ValuePtr();
 }
@@ -58,12 +57,15 @@ Piece gatherStored(Value& root, uint8_t axes) {
 
 void noteCast(Value& cast, Value& source) {
   const Tensor &to = cast.piece().data, &from = source.piece().data;
-  if (!source.isRoot() || !isStored(source) || !to.is_floating_point() || !from.is_floating_point() ||
-      to.dtype() == from.dtype() || to.device() != from.device() || originOf(source))
+  if (!source.isRoot() || !cast.lastLayout()->hasSplit() || !to.is_floating_point() ||
+      !from.is_floating_point() || to.dtype() == from.dtype() || to.device() != from.device() ||
+      originOf(source))
     return;
-  stateOf(cast).origin = share(source);
-  stateOf(cast).originStamp = source.record().stamp();
+  cast.record().origin = std::make_shared<CastOrigin>(
+      CastOrigin{c10::weak_intrusive_ptr(share(source)), source.record().stamp()});
 }
+
+bool isFreshCast(Value& root) { return root.record().origin && root.record().stamp() == 0; }
 
 void bundleParameters(at::TensorList parameters, at::IntArrayRef blocks) {
   if (parameters.size() != blocks.size())
@@ -81,7 +83,7 @@ void bundleParameters(at::TensorList parameters, at::IntArrayRef blocks) {
     Value& root = valueOf(parameters[k]);
     if (!root.isRoot() || !isStored(root)) continue;
     // After model.half(), say, the cast is the parameter.
-    stateOf(root).origin.reset();
+    root.record().origin.reset();
     const LayoutPtr layout = gatheredLayout(root.lastLayout(), kAllAxes);
     const int a = soleAxis(*root.lastLayout(), *layout);
     if (a < 0 || !layout->mesh().axes[a].backend.bundles) continue;

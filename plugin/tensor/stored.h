@@ -9,8 +9,16 @@ namespace shardwright {
 /// The root's piece with its `F` axes among `axes`, a bit each, made whole.
 Piece gatherStored(Value& root, uint8_t axes);
 
-/// If `source` is an `F` parameter, its cast is from now on gathered in its stead, with its bundle.
+/// The root that a cast was made from, and its stamp at the time.
+struct CastOrigin {
+  c10::weak_intrusive_ptr<Value> root;
+  uint64_t stamp;
+};
+
+/// From now on the cast shares gathers with `source`'s other casts, or is gathered with its bundle.
 void noteCast(Value& cast, Value& source);
+/// Whether the root is such a cast, and has not been written since.
+bool isFreshCast(Value& root);
 
 /// `blocks` has a number for each parameter, in the order of the model; a negative one is for those around
 /// the blocks. All ranks call this alike. It does little if nothing has changed since the last call.

@@ -98,6 +98,7 @@ Tensor SumBucket::unsharedMemory(const Member& member) const {
   const ValuePtr value = member.value.lock();
   if (!value || value->record().bucket.get() != this || value->lastLayout() != member.layout) return {};
   const Tensor& data = value->piece().data;
+  value->outwaitReaders();
   const bool unshared = value->holdsBufferAlone() && !data.is_conj() && !data.is_neg() &&
                         !data.is_inference() &&
                         hasStrides(data, denseStrides(data.sizes(), value->strides()));

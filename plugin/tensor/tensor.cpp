@@ -22,13 +22,13 @@ void refuseWrites(Storage& storage) {
 }
 
 // Dynamo needs a storage to trace a tensor. This one holds no data and throws when read. But autograd reads
-// the pointer of a gradient that passes between streams, so in a program with several it reads as null.
+// the pointer of a gradient that passes between streams, so wherever that may happen it reads as null.
 c10::Storage hollowStorage(const Value& value, const Tensor& piece) {
   const size_t bytes = at::detail::computeStorageNbytes(value.lastLayout()->shape(), value.strides(),
                                                         piece.element_size(), value.offset());
   c10::Storage storage(c10::Storage::use_byte_size_t(), bytes, c10::DataPtr(nullptr, piece.device()));
   c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
-  streams::current(piece.device()) && streams::severalInUse()
+  streams::current(piece.device()) && (streams::severalInUse() || inBackward())
       ? refuseWrites(impl)
       : impl.release_data_and_set_meta_custom_data_ptr_error_msg_(kNoPointer);
   return storage;

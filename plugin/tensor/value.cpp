@@ -50,7 +50,23 @@ Piece narrowedPiece(const ViewRule& plan, const Piece& source) {
 }
 
 Value::Value(Piece piece, at::IntArrayRef strides, int64_t offset)
-    : piece_(std::move(piece)), strides_(strides), offset_(offset), root_(this) {}
+    : piece_(std::move(piece)), strides_(strides), offset_(offset), root_(this) {
+  notePending();
+}
+
+void Value::notePending() {
+  if (!piece_.layout->hasPending()) return;
+  const at::Device device = piece_.data.device();
+  const streams::MaybeStream now = streams::current(device);
+  record_.inGraph = now && streams::severalInUse() && streams::isCapturing(device);
+  if (now) record_.readers = {*now};
+}
+
+void Value::outwaitReaders() {
+  if (!streams::severalInUse() || record().readers.empty()) return;
+  for (const c10::Stream& reader : std::exchange(record().readers, {})) streams::follow(reader);
+  streams::noteUse(root_->piece_.data);
+}
 
 Value::Value(ValuePtr source, ViewPlanPtr plan, size_t output, Tensor copy)
     : strides_(plan->outputs[output].strides),
@@ -122,6 +138,8 @@ void Value::meetStream() {
   const streams::MaybeStream now = streams::current(piece_.data.device());
   const bool foreign = shared.swappedOn && shared.swappedOn != now;
   if (foreign && std::exchange(shared.followedBy, now) != now) streams::follow(shared.swappedOn);
+  if (now && root_->piece_.layout->hasPending() && std::ranges::count(shared.readers, *now) == 0)
+    shared.readers.push_back(*now);
   if (foreign || inBackward()) streams::noteUse(piece_.data);
 }
 
@@ -137,8 +155,10 @@ void Value::written() {
 }
 
 void Value::swap(Piece piece) {
+  outwaitReaders();
   piece_ = {inOrder(piece.data, strides_), std::move(piece.layout)};
   ++record_.buffers;
+  notePending();
   if (!piece_.layout->hasPending()) record_.widenedFrom = {};
   record_.followedBy = record_.swappedOn = streams::current(piece_.data.device());
 }

@@ -18,6 +18,8 @@ struct ViewPlan : ViewRule {
 };
 using ViewPlanPtr = std::shared_ptr<const ViewPlan>;
 
+struct CastOrigin;
+
 /// The state that a tensor shares with all its views.
 struct Record {
   /// Counts writes. PyTorch's version counter misses those through .data and to inference tensors.
@@ -44,6 +46,12 @@ struct Record {
   /// The program cannot know of the work that filled a swapped buffer, so other streams are made to wait for
   /// it.
   streams::MaybeStream swappedOn, followedBy;
+  /// Nor does it know that reading a pending sum may replace it, so that waits for these streams' reads.
+  c10::SmallVector<c10::Stream, 1> readers;
+  /// A pending sum that a CUDA graph makes anew at each replay.
+  bool inGraph = false;
+  /// Set for a cast, such as autocast makes at each use.
+  std::shared_ptr<const CastOrigin> origin;
 
   SumType travelType() const { return sumType ? sumType : widenedFrom; }
   uint64_t stamp() const { return writes + (rawWrites.enabled() ? rawWrites.current_version() : 0); }
@@ -88,6 +96,13 @@ class Value final : public c10::BackendMeta {
 
   /// Call after writing to the piece: counts the write and carries it from any copy back to the root.
   void written();
+  /// Whether a settled sum may take the place of the pending one. Not across the border of a CUDA graph,
+  /// which would go on using the buffer that it knows.
+  bool canSettle() {
+    return record().inGraph == (streams::severalInUse() && streams::isCapturing(piece_.data.device()));
+  }
+  /// Call before the buffer is summed where it lies.
+  void outwaitReaders();
   /// For a root: swaps in the same value under another layout.
   void swap(Piece piece);
   /// What this view would be if its root held `piece`.
@@ -102,6 +117,7 @@ class Value final : public c10::BackendMeta {
   /// In buckets.cpp.
   void awaitSum();
   void meetStream();
+  void notePending();
   void refresh();
   void derive();
 

@@ -16,7 +16,9 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ._blank import require_filled
 from ._bundles import Bundles
+from ._mesh import meshes
 from ._ops import ops
+from ._sync_norms import unsynchronize
 from ._tensors import Placements, as_text, is_sharded
 
 ANY_NAME = "*"
@@ -126,6 +128,8 @@ class ModelCalls:
         if not self.checked:
             self.check_replicas([*zip(names, args, strict=True), *kwargs.items()])
             self.check_late_parameters(model)
+            if self.mesh in meshes:
+                unsynchronize(model, meshes[self.mesh])
             self.checked = True
         return args, kwargs
 

@@ -141,6 +141,7 @@ def test_two_axes(mesh, kernel):
             check(attention(kernel, is_causal=True), mesh, *operands(placements, heads, heads))
 
 
+@pytest.mark.captures
 @pytest.mark.skipif(not hasattr(torch.Generator, "philox_state"), reason="needs a newer torch")
 def test_a_cuda_graph_draws_the_eager_masks(mesh):
     tensors = [sw.shard(t.cuda(), mesh, p) for t, p in operands("S1", length=16)]
@@ -156,3 +157,10 @@ def test_a_cuda_graph_draws_the_eager_masks(mesh):
     for want in expected:
         graph.replay()
         torch.testing.assert_close(results, want)
+
+
+@pytest.mark.parametrize(("length", "kernel"), [(3, "flash"), (256, "cudnn")])
+def test_a_ring_leaves_short_pieces_to_other_kernels_than_cudnn(mesh, length, kernel):
+    tensors = [sw.shard(t.cuda(), mesh, p) for t, p in operands("S2", 1, 1, length, 1)]
+    with sdpa_kernel([KERNELS["cudnn"], KERNELS["flash"], SDPBackend.MATH], set_priority=True):
+        assert torch._fused_sdp_choice(*tensors) == KERNELS[kernel].value

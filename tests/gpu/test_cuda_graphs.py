@@ -4,12 +4,13 @@ import copy
 
 import pytest
 import torch
+from compiled import MLP, MLP_PLAN
 from plans import Transformer, tensor_parallel, tokens
 from support import assert_same
 
 import shardwright as sw
 
-pytestmark = [pytest.mark.gpu_only, pytest.mark.sends]
+pytestmark = [pytest.mark.gpu_only, pytest.mark.sends, pytest.mark.captures]
 
 PLANS = {
     "tensor": (tensor_parallel(), None),
@@ -70,3 +71,21 @@ def test_replays_and_eager_code_agree_with_one_device(mesh, strategy, recipe):
     own = [t[sw.local_slices(t.shape, mesh, inputs or "R")] for t in batch]
     for got, want in zip(follow(recipe, model, own, True), follow(recipe, single, batch, False), strict=True):
         assert_same(got, want)
+
+
+def test_a_pending_result_is_summed_anew_after_each_replay(mesh):
+    single, x, graph = (
+        MLP().cuda().requires_grad_(False),
+        torch.randn(4, 6, device="cuda"),
+        torch.cuda.CUDAGraph(),
+    )
+    model = sw.parallelize(copy.deepcopy(single), mesh, MLP_PLAN)
+    earlier = model(x)
+    want = single(x).relu()
+    with torch.cuda.graph(graph):
+        result, fixed = model(x), earlier.relu()
+    for _ in range(3):
+        x.normal_()
+        graph.replay()
+        assert_same(result, single(x))
+        assert_same(fixed, want)

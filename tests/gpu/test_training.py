@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import ranks
 import torch
 import torch.distributed as dist
 from compiled import MLP, MLP_PLAN
@@ -188,3 +189,75 @@ def test_half_precision_gradients_can_be_summed_in_float32(mesh, plan):
     sw.parallelize(model, mesh, plan, "S0", reduce_dtype=torch.float32)
     model(torch.tensor([[[256.0, 1.0, 0.5, 0.5][dist.get_rank()]]]).bfloat16()).sum().backward()
     assert sw.full(model.weight.grad).flatten().tolist() == [258.0] * 4
+
+
+@pytest.mark.parametrize("settles_on_the_side", [False, True])
+def test_two_streams_may_read_one_pending_sum(mesh, settles_on_the_side):
+    single, x = MLP().cuda(), torch.randn(4, 6, device="cuda")
+    tensor, data = (sw.parallelize(copy.deepcopy(single), mesh, plan) for plan in (MLP_PLAN, {}))
+    for model, batch in ((single, x), (data, sw.shard(x, mesh, "S0"))):
+        model(batch).sum().backward()
+    main, side = torch.cuda.current_stream(), torch.cuda.Stream()
+    for pending, want in ((tensor(x), single(x)), (data.up.weight.grad, single.up.weight.grad)):
+        side.wait_stream(main)
+        with torch.cuda.stream(main if settles_on_the_side else side):
+            twice = pending * 2
+        with torch.cuda.stream(side if settles_on_the_side else main):
+            positive = pending.relu()
+        main.wait_stream(side)
+        assert_same(twice, want * 2)
+        assert_same(positive, want.relu())
+
+
+def plain_branch_on_a_side_stream(mesh):
+    single, x, side = MLP().cuda(), torch.randn(4, 6, device="cuda", requires_grad=True), torch.cuda.Stream()
+    gradients = []
+    for model in (sw.parallelize(copy.deepcopy(single), mesh, MLP_PLAN), single):
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            branch = x.tanh()
+        torch.cuda.current_stream().wait_stream(side)
+        gradients += torch.autograd.grad(model(branch).square().sum(), x)
+    assert_same(*gradients)
+
+
+@pytest.mark.gpu
+def test_a_gradient_may_be_the_first_to_meet_another_stream():
+    assert not ranks.job(plain_branch_on_a_side_stream, 2, device="cuda")
+
+
+def test_replicas_on_the_gpu_are_compared_by_value_and_a_difference_is_found(mesh):
+    model, rank = sw.parallelize(MLP().bfloat16(), mesh, MLP_PLAN, "R"), dist.get_rank()
+    buffer = torch.ones(25, device="cuda", dtype=torch.bfloat16)
+
+    def calls():
+        for _ in range(6):
+            model(buffer[rank : rank + 24].view(4, 6))
+            torch.cuda.synchronize()
+
+    calls()
+    buffer.add_(rank)
+    with pytest.raises(RuntimeError, match="differed in a recent call"):
+        calls()
+
+
+def test_under_autocast_products_share_the_gather_of_a_split_sequence(mesh):
+    class Gated(MLP):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.gate = nn.LayerNorm(6), nn.Linear(6, 16)
+
+        def forward(self, x):
+            normed = self.norm(x)
+            return (x + self.down(self.up(normed) * self.gate(normed).sigmoid())).square().mean()
+
+    single, x = Gated().cuda(), torch.randn(2, 64, 6, device="cuda")
+    model = sw.parallelize(copy.deepcopy(single), mesh, MLP_PLAN | {"gate.*": "S0"})
+    for network, batch in ((single, x), (model, sw.shard(x, mesh, "S1"))):
+        with sw.traffic() as log:
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = network(batch)
+            loss.backward()
+    assert_same_gradients(model, single, 2e-2)
+    kinds = [(event.kind, event.bytes) for event in log if event.bytes >= x.numel()]
+    assert sorted(kinds) == [("all_gather", x.numel())] * 3 + [("reduce_scatter", x.numel())] * 2
