@@ -25,4 +25,5 @@ def unsynchronize(model: nn.Module, mesh: DeviceMesh) -> None:
         if isinstance(module, nn.SyncBatchNorm) and not isinstance(module, _Unsynchronized):
             ranks = dist.get_process_group_ranks(module.process_group) if dist.is_initialized() else []
             if set(ranks) <= set(mesh.mesh.flatten().tolist()):
-                module.__class__ = _without_collectives(type(module))
+                kind: type = type(module)
+                module.__class__ = _without_collectives(kind)
