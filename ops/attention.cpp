@@ -1,10 +1,10 @@
 // The rules of fused attention. Batch and heads split freely; query heads follow the key head that they
 // share. A sequence that is still split here goes round a ring: see attention_heads.cpp for the alternative.
-#include <ATen/Context.h>
-#include <c10/util/ScopeExit.h>
-
-#include <ATen/ops/empty.h>
 #include "ops/attention.h"
+
+#include <ATen/Context.h>
+#include <ATen/ops/empty.h>
+#include <c10/util/ScopeExit.h>
 
 namespace shardwright {
 namespace {

@@ -17,7 +17,7 @@ bool hasStreams(at::Device device) { return !device.is_cpu() && !device.is_meta(
 template <class Stream>
 bool captures(const Stream& stream) {
   if constexpr (requires { stream.is_capturing(); }) return stream.is_capturing();
-  return false;
+  return captureProbe != nullptr && captureProbe(stream);
 }
 
 }  // namespace

@@ -23,7 +23,9 @@ void follow(const MaybeStream& earlier);
 void runOn(const MaybeStream& stream, c10::function_ref<void()> work);
 /// Keeps the tensor's memory from being used again before the current stream is done with it.
 void noteUse(const at::Tensor& tensor);
-/// Whether the current stream is being captured into a graph. Older releases of torch cannot tell.
+/// A vendor's answer to the next question, for releases of torch whose streams have none.
+inline bool (*captureProbe)(const c10::Stream&) = nullptr;
+/// Whether the current stream is being captured into a graph.
 bool isCapturing(at::Device device);
 /// Whether isCapturing() has ever said so.
 bool hasCaptured();

@@ -85,6 +85,18 @@ def finetune(mesh, folder, out, tp, steps):
     sys.stdout = sys.__stdout__
 
 
+@pytest.mark.gpu
+def test_the_example_loop_on_gpus_matches_the_cpu(tmp_path):
+    pytest.importorskip("transformers")
+    losses = []
+    for device, size in (("cpu", 1), ("cuda", 2)):
+        assert not ranks.job(finetune, size, device=device, folder=tmp_path, out=device, tp=1, steps=4)
+        log = (tmp_path / f"{device}0.log").read_text()
+        losses.append(list(map(float, re.findall(r": loss ([\d.]+)", log))))
+    assert len(losses[0]) == 4
+    assert losses[1] == pytest.approx(losses[0], abs=1e-3)
+
+
 def test_the_example_loop_resumes_on_other_ranks(tmp_path):
     pytest.importorskip("transformers")
     for size, out, tp, steps in ((1, "unbroken", 1, 4), (2, "resumed", 2, 2), (3, "resumed", 1, 4)):
