@@ -250,8 +250,8 @@ TEST_F(Philox, LeavesTheRestToTheWholeDraw) {
   capturing = true;
   EXPECT_FALSE(alone({}));
   const auto planned = [&](const Case& c) { return planOf(requestFor(c), 256).has_value(); };
-  EXPECT_TRUE(planned(rowsOf((1 << 22) - 1, {0, 1})));
-  EXPECT_FALSE(planned(rowsOf(1 << 22, {0, 1})));
+  EXPECT_TRUE(planned(rowsOf((1 << 25) - 1, {0, 1})));
+  EXPECT_FALSE(planned(rowsOf(1 << 25, {0, 1})));
   EXPECT_FALSE(planned({.dtype = at::kDouble}));
   EXPECT_FALSE(planned({.op = Op::Dropout, .first = 1}));
   Case ragged = rowsOf(1000, {0, 0});
