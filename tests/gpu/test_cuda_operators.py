@@ -106,7 +106,12 @@ def test_recurrent_layers(mesh, kind, plan, placements):
     assert sw.placements(outcomes[1][0]) == ("S1" if placements == "S1" else "R")
 
 
-@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD, torch.optim.Adagrad])
+OPTIMIZERS = [torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD]
+if torch.__version__ >= "2.16":
+    OPTIMIZERS.append(torch.optim.Adagrad)  # torch 2.11 fuses it only on the CPU.
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
 @pytest.mark.parametrize("options", [{"fused": True}, {"foreach": True}], ids=["fused", "foreach"])
 def test_optimizers_with_a_loss_scale(mesh, kind, options):
     """The second step overflows on one rank alone, and all must skip it."""
