@@ -2,15 +2,15 @@
 
 #include <algorithm>
 
-#include "planner/accurate/accurate_model.h"
+#include "planner/common/hardware_file.h"
 #include "planner/galvatron/convert.h"
 #include "planner/galvatron/galvatron_model.h"
-#include "planner/hardware/hardware_file.h"
-#include "planner/model/model_file.h"
-#include "planner/model/transformer.h"
-#include "planner/support/error.h"
-#include "planner/support/files.h"
-#include "planner/support/text.h"
+#include "planner/layer_search/analytic/analytic_model.h"
+#include "planner/layer_search/model/model_file.h"
+#include "planner/layer_search/model/transformer.h"
+#include "support/error.h"
+#include "support/files.h"
+#include "support/text.h"
 
 namespace shardwright::cli {
 
@@ -81,7 +81,7 @@ Inputs accurateInputs(Model model, const Hardware& hardware, Space space, Option
   inputs.summary =
       summarize(model) + summarize(hardware, space.ranks) + (searches ? summarizeBatch(space) : "");
   inputs.sequenceParallel = space.sequenceParallel;
-  inputs.model = std::make_unique<AccurateModel>(std::move(model), hardware, std::move(space));
+  inputs.model = std::make_unique<AnalyticModel>(std::move(model), hardware, std::move(space));
   return inputs;
 }
 

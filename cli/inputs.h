@@ -7,10 +7,10 @@
 #include <string>
 
 #include "cli/options.h"
-#include "planner/cost_model.h"
-#include "planner/hardware/hardware.h"
-#include "planner/model/model.h"
-#include "planner/support/json.h"
+#include "planner/common/hardware.h"
+#include "planner/layer_search/cost_model.h"
+#include "planner/layer_search/model/model.h"
+#include "support/json.h"
 
 namespace shardwright::cli {
 

@@ -3,8 +3,8 @@
 
 #include "cli/commands.h"
 #include "cli/process.h"
-#include "planner/support/error.h"
-#include "planner/support/text.h"
+#include "support/error.h"
+#include "support/text.h"
 
 namespace shardwright::cli {
 namespace {

@@ -5,8 +5,8 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "planner/support/error.h"
-#include "planner/support/text.h"
+#include "support/error.h"
+#include "support/text.h"
 
 namespace shardwright::cli {
 namespace {

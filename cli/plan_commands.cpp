@@ -1,12 +1,12 @@
 #include "cli/commands.h"
 #include "cli/inputs.h"
 #include "cli/report.h"
-#include "planner/accurate/run.h"
-#include "planner/hardware/hardware_file.h"
-#include "planner/plan_file.h"
-#include "planner/support/error.h"
-#include "planner/support/files.h"
-#include "planner/support/text.h"
+#include "planner/common/hardware_file.h"
+#include "planner/layer_search/analytic/run.h"
+#include "planner/layer_search/layer_plan_file.h"
+#include "support/error.h"
+#include "support/files.h"
+#include "support/text.h"
 
 namespace shardwright::cli {
 
@@ -102,7 +102,7 @@ int searchCommand(Arguments arguments) {
   const RankedPlan& best = result.plans[0];
   for (const std::string& warning : best.estimate.warnings) warn(warning);
   if (!result.proven) warn("the search reached its limit on work, so a slightly faster plan may exist.");
-  const auto planJson = [&](const Plan& plan) {
+  const auto planJson = [&](const LayerPlan& plan) {
     return inputs.format == PlanFormat::kGalvatron ? planToGalvatron(plan, inputs.defaultSharding)
                                                    : planToJson(plan);
   };
@@ -136,7 +136,7 @@ int estimateCommand(Arguments arguments) {
     const Json* ranks = file.find("format") != nullptr ? &file.at("ranks") : file.find("world_size");
     const Inputs inputs = readInputs(source, options, ranks != nullptr ? ranks->count(kMostRanks) : 0);
     options.requireAllUsed(cat("on ", source.file(), " with these options"));
-    const Plan plan = planFromJson(file, inputs.ranks, inputs.sequenceParallel);
+    const LayerPlan plan = planFromJson(file, inputs.ranks, inputs.sequenceParallel);
     if (plan.ranks != inputs.ranks)
       fail(*path, " is a plan for ", plan.ranks, " GPUs, not ", inputs.ranks,
            ". Search again for that many.");

@@ -14,8 +14,8 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "planner/support/error.h"
-#include "planner/support/files.h"
+#include "support/error.h"
+#include "support/files.h"
 
 namespace shardwright::cli {
 namespace {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "planner/support/json.h"
+#include "support/json.h"
 
 namespace shardwright::cli {
 

@@ -5,13 +5,13 @@
 #include "cli/inputs.h"
 #include "cli/process.h"
 #include "cli/report.h"
+#include "planner/common/hardware_file.h"
+#include "planner/common/hardware_fit.h"
 #include "planner/galvatron/convert.h"
-#include "planner/hardware/hardware_file.h"
-#include "planner/hardware/hardware_fit.h"
-#include "planner/model/model_file.h"
-#include "planner/support/error.h"
-#include "planner/support/files.h"
-#include "planner/support/text.h"
+#include "planner/layer_search/model/model_file.h"
+#include "support/error.h"
+#include "support/files.h"
+#include "support/text.h"
 
 namespace shardwright::cli {
 

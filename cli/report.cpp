@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstdio>
 
-#include "planner/support/error.h"
-#include "planner/support/text.h"
+#include "support/error.h"
+#include "support/text.h"
 
 namespace shardwright::cli {
 
@@ -19,7 +19,7 @@ std::string range(int first, int count) {
 }
 
 // Neighbouring chunks that are laid out alike take one row, so that a deep pipeline stays readable.
-std::string reportLayers(const Plan& plan) {
+std::string reportLayers(const LayerPlan& plan) {
   Table rows{{"layers", "stage", "strategy"}, {"embedding, head", "", describe(plan.embedding)}};
   const std::vector<LayerRun> runs = layerRuns(plan);
   const auto fillsChunk = [&](const LayerRun& run) { return run.count == plan.division[run.chunk]; };
@@ -68,7 +68,7 @@ std::string reportMemory(const Estimate& estimate) {
   return formatTable(rows, "lrrrrr");
 }
 
-std::string commonestStrategy(const Plan& plan) {
+std::string commonestStrategy(const LayerPlan& plan) {
   const auto uses = [&](const Strategy& s) { return std::ranges::count(plan.layers, s); };
   const Strategy commonest = std::ranges::max(plan.layers, {}, uses);
   return describe(commonest) + (uses(commonest) < std::ssize(plan.layers) ? ", and others" : "");

@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "planner/search/search.h"
-#include "planner/support/json.h"
+#include "planner/layer_search/search.h"
+#include "support/json.h"
 
 namespace shardwright::cli {
 

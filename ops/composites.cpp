@@ -8,7 +8,7 @@
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
 
-#include "ops/support.h"
+#include "ops/common/support.h"
 #include "plugin/tensor/api.h"
 
 namespace shardwright {

@@ -2,7 +2,7 @@
 // splits exchange halos.
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/zeros_like.h>
-#include "ops/halo.h"
+#include "ops/common/halo.h"
 #include "plugin/comm/in_flight.h"
 
 namespace shardwright {

@@ -1,7 +1,7 @@
 // Operators that read a tensor's shape and type, but not its values.
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
-#include "ops/support.h"
+#include "ops/common/support.h"
 #include "plugin/comm/members.h"
 
 namespace shardwright {

@@ -5,8 +5,8 @@
 #include <ATen/ops/searchsorted.h>
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
-#include "ops/support.h"
-#include "plugin/tensor/gradient.h"
+#include "ops/common/support.h"
+#include "plugin/training/gradient.h"
 
 namespace shardwright {
 namespace {

@@ -1,5 +1,5 @@
 // Operators on batches of images that need no halos: shuffles, grids, and pools of whole planes.
-#include "ops/support.h"
+#include "ops/common/support.h"
 
 namespace shardwright {
 namespace {

@@ -1,6 +1,6 @@
 // Advanced indexing, and writing by index. The dims that the indices do not touch keep their splits.
 #include <ATen/ops/zeros.h>
-#include "ops/support.h"
+#include "ops/common/support.h"
 
 namespace shardwright {
 namespace {

@@ -1,7 +1,7 @@
 // Linear algebra, distances and Fourier transforms, which keep the splits of the dims that they do not touch.
 #include <ranges>
 
-#include "ops/support.h"
+#include "ops/common/support.h"
 
 namespace shardwright {
 namespace {

@@ -1,7 +1,7 @@
 // Operators on lists of tensors: the foreach family and the fused optimizers.
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/stack.h>
-#include "ops/support.h"
+#include "ops/common/support.h"
 
 namespace shardwright {
 namespace {

@@ -1,7 +1,7 @@
 // Reading by index. Where the indexed dim is split, each rank answers for its own indices and gives zero for
 // the others, which is a pending sum.
 
-#include "ops/statistics.h"
+#include "ops/common/statistics.h"
 
 namespace shardwright {
 namespace {

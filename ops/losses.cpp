@@ -3,7 +3,7 @@
 #include <ATen/ops/stack.h>
 #include <ATen/ops/where.h>
 
-#include "ops/statistics.h"
+#include "ops/common/statistics.h"
 
 namespace shardwright {
 namespace {

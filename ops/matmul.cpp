@@ -1,5 +1,5 @@
 // Products. A split inner dim leaves a pending sum, and the bias joins it inside one rank's local product.
-#include "ops/support.h"
+#include "ops/common/support.h"
 
 namespace shardwright {
 namespace {

@@ -2,7 +2,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/native_batch_norm.h>
 #include <ATen/ops/native_batch_norm_backward.h>
-#include "ops/normalise.h"
+#include "ops/common/norm_math.h"
 
 namespace shardwright {
 namespace {

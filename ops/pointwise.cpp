@@ -1,5 +1,5 @@
 // Operators that work element by element, and which of them let a pending sum pass.
-#include "ops/support.h"
+#include "ops/common/support.h"
 
 namespace shardwright {
 namespace {

@@ -2,7 +2,7 @@
 #include <ATen/native/Pool.h>
 #include <ATen/ops/where.h>
 
-#include "ops/halo.h"
+#include "ops/common/halo.h"
 
 namespace shardwright {
 namespace {

@@ -4,7 +4,7 @@
 #include <ATen/ops/dropout.h>
 #include <torch/library.h>
 
-#include "ops/support.h"
+#include "ops/common/support.h"
 #include "plugin/comm/observer.h"
 #include "plugin/tensor/api.h"
 

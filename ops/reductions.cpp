@@ -2,7 +2,7 @@
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
-#include "ops/statistics.h"
+#include "ops/common/statistics.h"
 
 namespace shardwright {
 namespace {

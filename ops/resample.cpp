@@ -1,9 +1,9 @@
 // Average pooling, interpolation, and padding by reflection or replication: all are separable linear maps.
 #include <ATen/native/Pool.h>
 
-#include "ops/taps.h"
+#include "ops/common/taps.h"
 #include "plugin/layout/error.h"
-#include "plugin/tensor/gradient.h"
+#include "plugin/training/gradient.h"
 
 namespace shardwright {
 namespace {

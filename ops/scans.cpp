@@ -2,7 +2,7 @@
 #include <ATen/ops/addcmul.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>
-#include "ops/statistics.h"
+#include "ops/common/statistics.h"
 
 namespace shardwright {
 namespace {

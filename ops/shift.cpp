@@ -1,6 +1,6 @@
 // Operators that move elements along a dim: only those that change owner travel.
 
-#include "ops/support.h"
+#include "ops/common/support.h"
 
 namespace shardwright {
 namespace {

@@ -1,7 +1,7 @@
 // Views of a part of a tensor, their gradients, and the operators that overwrite such a part.
 #include <ATen/ops/zeros.h>
-#include "ops/support.h"
-#include "plugin/tensor/gradient.h"
+#include "ops/common/support.h"
+#include "plugin/training/gradient.h"
 
 namespace shardwright {
 namespace {

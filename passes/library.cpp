@@ -4,18 +4,18 @@
 
 #include <chrono>
 
-#include "passes/passes.h"
-#include "passes/saved.h"
-#include "passes/siblings.h"
+#include "passes/runtime/saved.h"
+#include "passes/transforms/passes.h"
+#include "passes/transforms/siblings.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/notation.h"
-#include "plugin/tensor/shared_random.h"
+#include "plugin/training/shared_random.h"
 
 namespace shardwright::passes {
 namespace {
 
 using Names = std::vector<std::string>;
-using StepPtr = c10::intrusive_ptr<Step>;
+using StepPtr = c10::intrusive_ptr<CompiledFunction>;
 
 // Saved values change hands in a call of their own. Python can then let go of them before backward starts,
 // which frees each at its last use.
@@ -66,20 +66,20 @@ std::tuple<Names, double> propagateOnText(const std::string& source, const std::
 
 TORCH_LIBRARY_FRAGMENT(shardwright, m) {
   m.class_<BackwardRun>("BackwardRun").def("next", &BackwardRun::next);
-  m.class_<Step>("Step")
+  m.class_<CompiledFunction>("Step")
       .def(torch::init<Tensors>())
-      .def("begin", &Step::begin)
-      .def("lay_out", &Step::layOut)
-      .def("learn_from", &Step::learnFrom)
-      .def("end_forward", &Step::endForward)
-      .def("end_backward", &Step::endBackward)
-      .def("finish", &Step::finish)
-      .def("met_error", &Step::metError)
+      .def("begin", &CompiledFunction::begin)
+      .def("lay_out", &CompiledFunction::layOut)
+      .def("learn_from", &CompiledFunction::learnFrom)
+      .def("end_forward", &CompiledFunction::endForward)
+      .def("end_backward", &CompiledFunction::endBackward)
+      .def("finish", &CompiledFunction::finish)
+      .def("met_error", &CompiledFunction::metError)
       .def("place_siblings", [](const StepPtr& step,
                                 const Tensors& inputs) { placeSiblings(step->executor().graph(), inputs); })
-      .def("abandon", &Step::abandon)
-      .def("forward", &Step::forward)
-      .def("mismatch", &Step::mismatch)
+      .def("abandon", &CompiledFunction::abandon)
+      .def("forward", &CompiledFunction::forward)
+      .def("mismatch", &CompiledFunction::mismatch)
       .def("hand_over", [](const StepPtr&, Tensors saved) { handedOver() = std::move(saved); })
       .def("backward",
            [](const StepPtr& step, const MaybeTensors& gradients) {
@@ -99,10 +99,10 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
            [](const StepPtr& step) {
              return step->random && SharedRandom::isNeeded(step->mesh()) ? step->mesh().name : std::string();
            })
-      .def("input_pieces", &Step::inputPieces)
-      .def("wrap_outputs", &Step::wrapOutputs)
-      .def("cotangent_pieces", &Step::cotangentPieces)
-      .def("wrap_gradients", &Step::wrapGradients)
+      .def("input_pieces", &CompiledFunction::inputPieces)
+      .def("wrap_outputs", &CompiledFunction::wrapOutputs)
+      .def("cotangent_pieces", &CompiledFunction::cotangentPieces)
+      .def("wrap_gradients", &CompiledFunction::wrapGradients)
       .def("run",
            [](const StepPtr& step, const Tensors& pieces, bool backward) {
              return backward ? step->executor().backward(pieces) : step->executor().forward(pieces);

@@ -2,7 +2,8 @@
 file(GLOB layout_sources CONFIGURE_DEPENDS layout/*.cpp)
 add_library(shardwright_layout OBJECT ${layout_sources})
 
-file(GLOB plugin_sources CONFIGURE_DEPENDS *.cpp comm/*.cpp rules/*.cpp tensor/*.cpp ../ops/*.cpp ../passes/*.cpp)
+file(GLOB_RECURSE plugin_sources CONFIGURE_DEPENDS *.cpp ../ops/*.cpp ../passes/*.cpp)
+list(FILTER plugin_sources EXCLUDE REGEX "/(layout|cuda)/[^/]+$")
 add_library(shardwright_plugin SHARED ${plugin_sources})
 set_target_properties(shardwright_plugin PROPERTIES OUTPUT_NAME shardwright)
 target_link_libraries(shardwright_plugin PRIVATE shardwright_layout PUBLIC torch::cpu)

@@ -10,13 +10,13 @@
 #include "plugin/comm/traffic.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/notation.h"
-#include "plugin/tensor/bundle.h"
+#include "plugin/tensor/from_pieces.h"
 #include "plugin/tensor/local_map.h"
-#include "plugin/tensor/parameter.h"
-#include "plugin/tensor/pieces.h"
-#include "plugin/tensor/replays.h"
-#include "plugin/tensor/shared_random.h"
-#include "plugin/tensor/stored.h"
+#include "plugin/training/bundle.h"
+#include "plugin/training/gathered_parameters.h"
+#include "plugin/training/graph_replays.h"
+#include "plugin/training/parameter_history.h"
+#include "plugin/training/shared_random.h"
 
 namespace shardwright {
 namespace {

@@ -6,11 +6,11 @@
 #include "plugin/comm/check.h"
 #include "plugin/comm/members.h"
 #include "plugin/comm/traffic.h"
+#include "plugin/io/blank.h"
+#include "plugin/io/file_blocks.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/notation.h"
 #include "plugin/layout/picture.h"
-#include "plugin/tensor/blank.h"
-#include "plugin/tensor/blocks.h"
 
 namespace shardwright {
 namespace {

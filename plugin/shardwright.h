@@ -3,6 +3,6 @@
 
 #include "plugin/comm/members.h"
 #include "plugin/comm/traffic.h"
+#include "plugin/io/file_blocks.h"
 #include "plugin/layout/notation.h"
 #include "plugin/tensor/api.h"
-#include "plugin/tensor/blocks.h"

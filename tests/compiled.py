@@ -3,11 +3,11 @@
 import copy
 
 import torch
-from support import assert_same
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import shardwright as sw
+from support import assert_same
 
 
 class MLP(nn.Module):

@@ -5,11 +5,11 @@ import functools
 
 import pytest
 import torch
-from support import assert_same
 from torch import nn
 from torch.nn import functional
 
 import shardwright as sw
+from support import assert_same
 
 needs_planner = pytest.mark.skipif(
     not hasattr(torch.ops.shardwright, "check_plan"), reason="built without the planner"

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import shardwright as sw
-from shardwright import _planning
+from shardwright._plan import search as _planning
 
 CONFIG = transformers.LlamaConfig(
     vocab_size=128256,

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import shardwright as sw
-from shardwright._compile_step import Compilation, StraightLine
+from shardwright._compile.function import Compilation, StraightLine
 
 ops = torch.ops.shardwright
 WIDTH, HEAD, HIDDEN, TOKENS = 32, 8, 64, 8

@@ -4,7 +4,7 @@
 
 #include <map>
 
-#include "ops/fused_linear.h"
+#include "ops/fused/linear.h"
 
 namespace shardwright::fused {
 namespace {

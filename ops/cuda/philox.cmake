@@ -5,7 +5,7 @@ set(nvcc ${CUDAToolkit_NVCC_EXECUTABLE} -ccbin ${CMAKE_CXX_COMPILER} -std=c++17 
 set(nvcc_status "absent")
 if(SHARDWRIGHT_CUDA AND CUDAToolkit_NVCC_EXECUTABLE AND CUDAToolkit_VERSION_MAJOR EQUAL torch_cuda_major)
   # Each nvcc rejects host compilers and C libraries that are too new for it.
-  execute_process(COMMAND ${nvcc} -x cu -ptx ${PROJECT_SOURCE_DIR}/ops/philox_map.h -o ${CMAKE_CURRENT_BINARY_DIR}/nvcc_probe.ptx
+  execute_process(COMMAND ${nvcc} -x cu -ptx ${PROJECT_SOURCE_DIR}/ops/random/philox_map.h -o ${CMAKE_CURRENT_BINARY_DIR}/nvcc_probe.ptx
                   RESULT_VARIABLE nvcc_status OUTPUT_QUIET ERROR_QUIET)
 endif()
 if(NOT nvcc_status EQUAL 0)
@@ -25,7 +25,7 @@ add_custom_command(
   OUTPUT ${kernel_object}
   COMMAND ${nvcc} -arch=compute_75 -code=${codes} -Wno-deprecated-gpu-targets -Xcompiler=-fPIC -I${PROJECT_SOURCE_DIR}
           -c ${kernel}.cu -o ${kernel_object}
-  DEPENDS ${kernel}.cu ${kernel}.h ${PROJECT_SOURCE_DIR}/ops/philox_map.h
+  DEPENDS ${kernel}.cu ${kernel}.h ${PROJECT_SOURCE_DIR}/ops/random/philox_map.h
   VERBATIM)
 add_library(shardwright_philox OBJECT ${CMAKE_CURRENT_LIST_DIR}/philox_engine.cpp)
 target_link_libraries(shardwright_philox PRIVATE torch::cpu torch::c10_cuda CUDA::cudart)

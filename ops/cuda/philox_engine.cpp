@@ -5,7 +5,7 @@
 #include <map>
 
 #include "ops/cuda/philox_kernel.h"
-#include "ops/philox.h"
+#include "ops/random/philox.h"
 
 namespace shardwright::philox {
 namespace {

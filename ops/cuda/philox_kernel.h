@@ -3,7 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "ops/philox_map.h"
+#include "ops/random/philox_map.h"
 
 namespace shardwright::philox {
 

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "planner/common/hardware_fit.h"
 #include "planner/galvatron/formulas.h"
-#include "planner/hardware/hardware_fit.h"
-#include "planner/support/error.h"
-#include "planner/support/text.h"
+#include "support/error.h"
+#include "support/text.h"
 
 namespace shardwright::planner::galvatron {
 namespace {

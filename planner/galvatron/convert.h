@@ -5,9 +5,9 @@
 #include <map>
 #include <string>
 
-#include "planner/accurate/space.h"
+#include "planner/common/hardware.h"
 #include "planner/galvatron/problem.h"
-#include "planner/hardware/hardware.h"
+#include "planner/layer_search/analytic/space.h"
 
 namespace shardwright::planner::galvatron {
 

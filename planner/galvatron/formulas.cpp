@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "planner/support/error.h"
-#include "planner/support/text.h"
+#include "support/error.h"
+#include "support/text.h"
 
 namespace shardwright::planner::galvatron {
 namespace {

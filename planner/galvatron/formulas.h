@@ -5,8 +5,8 @@
 #include <optional>
 #include <span>
 
-#include "planner/cost_model.h"
 #include "planner/galvatron/problem.h"
+#include "planner/layer_search/cost_model.h"
 
 namespace shardwright::planner::galvatron {
 

@@ -6,8 +6,8 @@
 #include <deque>
 
 #include "planner/galvatron/pipeline.h"
-#include "planner/support/error.h"
-#include "planner/support/text.h"
+#include "support/error.h"
+#include "support/text.h"
 
 namespace shardwright::planner::galvatron {
 namespace {
@@ -203,7 +203,7 @@ std::optional<int64_t> GalvatronModel::leastMemory() {
   return mb * kMiB;
 }
 
-Estimate GalvatronModel::estimate(const Plan& plan) const {
+Estimate GalvatronModel::estimate(const LayerPlan& plan) const {
   plan.verify();
   const Frame& frame = plan.frame;
   if (plan.ranks != problem_.ranks() || std::ssize(plan.layers) != problem_.layers) {

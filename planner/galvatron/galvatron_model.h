@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "planner/cost_model.h"
 #include "planner/galvatron/problem.h"
+#include "planner/layer_search/cost_model.h"
 
 namespace shardwright::planner::galvatron {
 
@@ -12,7 +12,7 @@ class GalvatronModel : public CostModel {
  public:
   explicit GalvatronModel(Problem problem);
 
-  Estimate estimate(const Plan& plan) const override;
+  Estimate estimate(const LayerPlan& plan) const override;
   int64_t budget() const override;
   std::vector<FrameBound> frames() override;
   double bound(const Frame& frame) override;

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "planner/galvatron/formulas.h"
-#include "planner/search/stage.h"
+#include "planner/layer_search/stage.h"
 
 namespace shardwright::planner::galvatron {
 

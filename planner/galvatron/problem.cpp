@@ -4,9 +4,9 @@
 #include <charconv>
 #include <optional>
 
-#include "planner/support/error.h"
-#include "planner/support/files.h"
-#include "planner/support/text.h"
+#include "support/error.h"
+#include "support/files.h"
+#include "support/text.h"
 
 namespace shardwright::planner::galvatron {
 namespace {

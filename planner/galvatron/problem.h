@@ -9,9 +9,9 @@
 #include <string>
 #include <vector>
 
-#include "planner/plan.h"
-#include "planner/support/fit.h"
-#include "planner/support/json.h"
+#include "planner/common/fit.h"
+#include "planner/layer_search/layer_plan.h"
+#include "support/json.h"
 
 namespace shardwright::planner::galvatron {
 

@@ -7,7 +7,7 @@
 #include "plugin/layout/error.h"
 #include "plugin/layout/notation.h"
 #include "plugin/tensor/differentiable.h"
-#include "plugin/tensor/gradient.h"
+#include "plugin/training/gradient.h"
 
 namespace shardwright {
 namespace {

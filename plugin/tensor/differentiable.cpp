@@ -3,7 +3,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/custom_function.h>
 
-#include "plugin/tensor/gradient.h"
+#include "plugin/training/gradient.h"
 
 namespace shardwright {
 

@@ -2,7 +2,7 @@
 
 #include "plugin/layout/error.h"
 #include "plugin/layout/notation.h"
-#include "plugin/tensor/pieces.h"
+#include "plugin/tensor/from_pieces.h"
 
 namespace shardwright {
 namespace {

@@ -1,10 +1,10 @@
 // Reading and writing a sharded tensor under a layout that is not its own.
 #include <mutex>
 
-#include "plugin/tensor/buckets.h"
-#include "plugin/tensor/gradient.h"
-#include "plugin/tensor/replays.h"
-#include "plugin/tensor/stored.h"
+#include "plugin/training/buckets.h"
+#include "plugin/training/gathered_parameters.h"
+#include "plugin/training/gradient.h"
+#include "plugin/training/graph_replays.h"
 
 namespace shardwright {
 namespace {

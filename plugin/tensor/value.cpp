@@ -3,7 +3,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 
 #include "plugin/comm/observer.h"
-#include "plugin/tensor/bundle.h"
+#include "plugin/training/bundle.h"
 
 namespace shardwright {
 namespace {

@@ -1,26 +1,30 @@
 """Write a PyTorch model for one device, run it on N. docs/interface.md describes these names."""
 
-from . import _dcp_writers, _patches, _save_methods, _wrappers, allocator
-from ._check import check_ranks
-from ._compile import compile, graphs
-from ._compile_save import save_rank
-from ._construct import initialize, meta_parameters
-from ._custom import all_to_all, check_rule, local_map, register_rule
-from ._dtensor import from_dtensor, to_dtensor
-from ._explain import Explanation, explain, visualize
-from ._export import save_pretrained
-from ._job import CheckpointError
-from ._library import cmake_prefix_path, library_path
-from ._load import has_checkpoint, load
-from ._mesh import mesh, mesh_name, virtual_mesh
-from ._parallelize import parallelize
-from ._plan import Plan
-from ._planned import step
-from ._planning import import_plan, plan
-from ._pretrained import load_pretrained
-from ._save import save
-from ._tensors import from_local, full, is_sharded, local, local_slices, placements, reshard, shard
-from ._traffic import Collective, Traffic, traffic
+from . import allocator
+from ._checkpoint.export import save_pretrained
+from ._checkpoint.load import has_checkpoint, load
+from ._checkpoint.pretrained import load_pretrained
+from ._checkpoint.save import save
+from ._compat import dcp_writers as _dcp_writers
+from ._compat import save_methods as _save_methods
+from ._compat import tensor_methods as _patches
+from ._compat import wrappers as _wrappers
+from ._compat.dtensor import from_dtensor, to_dtensor
+from ._compile.api import compile, graphs
+from ._compile.save_rank import save_rank
+from ._core.custom import all_to_all, check_rule, local_map, register_rule
+from ._core.job import CheckpointError
+from ._core.library import cmake_prefix_path, library_path
+from ._core.mesh import mesh, mesh_name, virtual_mesh
+from ._core.tensors import from_local, full, is_sharded, local, local_slices, placements, reshard, shard
+from ._inspect.check import check_ranks
+from ._inspect.explain import Explanation, explain, visualize
+from ._inspect.traffic import Collective, Traffic, traffic
+from ._model.construct import initialize, meta_parameters
+from ._model.parallelize import parallelize
+from ._plan.search import import_plan, plan
+from ._plan.spec import Plan
+from ._plan.step import step
 
 __all__ = [
     "CheckpointError",

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 
-from shardwright._library import check_torch, installed_file
+from shardwright._core.library import check_torch, installed_file
 
 __all__ = ["install", "library_path"]
 

@@ -9,8 +9,9 @@ from unittest.mock import patch
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from shardwright._model.blocks import find_blocks
+
 from . import sources
-from .blocks import find_blocks
 from .exchange import Document, Refusal, serve
 from .runner import Runner
 from .stopwatch import add_times

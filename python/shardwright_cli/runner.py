@@ -7,7 +7,8 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from .blocks import tensors_in
+from shardwright._model.blocks import tensors_in
+
 from .exchange import Refusal
 from .sources import Subject
 

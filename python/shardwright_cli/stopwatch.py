@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from .blocks import forward_replaced, listening, tensors_in
+from shardwright._model.blocks import forward_replaced, listening, tensors_in
+
 from .exchange import Document, say
 from .job import now
 from .runner import Runner

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .blocks import listening, tensors_in
+from shardwright._model.blocks import listening, tensors_in
+
 from .exchange import Document, Refusal
 from .runner import Runner
 from .tally import Tally, storage_of

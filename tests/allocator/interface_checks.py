@@ -12,7 +12,7 @@ import torch
 from torch.cuda import _memory_viz
 
 import shardwright.allocator
-from shardwright._library import installed_file
+from shardwright._core.library import installed_file
 
 MIB = 2**20
 SETTINGS = os.environ["SHARDWRIGHT_ALLOCATOR"]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from shardwright._library import installed_file
+from shardwright._core.library import installed_file
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("library")]
 HERE = Path(__file__).parent

@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from shardwright._library import installed_file
+from shardwright._core.library import installed_file
 
 MIB = 2**20
 TRACE = """# two streams

@@ -5,10 +5,10 @@ import copy
 import pytest
 import torch
 from plans import ConvNet, Transformer, mesh_of, needs_planner, tensor_parallel, tokens, train_alike
-from support import assert_same
 from torch import nn
 
 import shardwright as sw
+from support import assert_same
 
 pytestmark = [needs_planner, pytest.mark.sends]
 

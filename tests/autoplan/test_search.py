@@ -11,8 +11,8 @@ from plans import ConvNet, Transformer, needs_planner, tensor_parallel, tokens
 from torch import nn
 
 import shardwright as sw
-from shardwright._capture import capture_step
-from shardwright._planning import Options, search
+from shardwright._plan.capture import capture_step
+from shardwright._plan.search import Options, search
 
 pytestmark = needs_planner
 

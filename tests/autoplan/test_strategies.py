@@ -6,9 +6,9 @@ import gc
 import pytest
 import torch
 from plans import ConvNet, Transformer, mesh_of, needs_planner, tensor_parallel, tokens, train_alike
-from support import assert_same
 
 import shardwright as sw
+from support import assert_same
 
 pytestmark = needs_planner
 

@@ -5,10 +5,10 @@ import os
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same, check, strict
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import shardwright as sw
+from support import assert_same, check, strict
 
 pytestmark = pytest.mark.gpu_only
 

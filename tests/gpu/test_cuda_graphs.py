@@ -6,9 +6,9 @@ import pytest
 import torch
 from compiled import MLP, MLP_PLAN
 from plans import Transformer, tensor_parallel, tokens
-from support import assert_same
 
 import shardwright as sw
+from support import assert_same
 
 pytestmark = [pytest.mark.gpu_only, pytest.mark.sends, pytest.mark.captures]
 

@@ -5,11 +5,11 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same, check, strict
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import shardwright as sw
+from support import assert_same, check, strict
 
 pytestmark = pytest.mark.gpu_only
 

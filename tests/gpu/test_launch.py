@@ -12,7 +12,7 @@ from gpu.launching import free_port, launch
 from torch.distributed.device_mesh import init_device_mesh
 
 import shardwright as sw
-from shardwright._devices import take_gpu
+from shardwright._core.devices import take_gpu
 
 pytestmark = [pytest.mark.gpu, pytest.mark.simulated]
 

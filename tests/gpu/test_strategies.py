@@ -7,10 +7,10 @@ import os
 import pytest
 import torch
 from plans import mesh_of
-from support import strict
 from tiny import transformer
 
 import shardwright as sw
+from support import strict
 
 pytestmark = [pytest.mark.gpu_only, pytest.mark.allocator("native", "caching")]
 

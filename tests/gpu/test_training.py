@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 from compiled import MLP, MLP_PLAN
 from plans import Transformer, tensor_parallel, tokens
-from support import assert_same, strict
 from tiny import GPT2_PLAN, transformer
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import shardwright as sw
+from support import assert_same, strict
 
 pytestmark = pytest.mark.gpu_only
 

@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from tiny import NET_PLANS, Net, assert_equal, on_first_rank, wholes
 
 import shardwright as sw
-from shardwright._safetensors import header_for, read_headers
+from shardwright._checkpoint.safetensors import header_for, read_headers
 
 pytestmark = pytest.mark.cpu_only
 

@@ -5,10 +5,10 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from support import assert_same, strict
 from tiny import NET_PLANS, Net, assert_equal, on_meta, transformer, wholes
 
 import shardwright as sw
+from support import assert_same, strict
 
 
 def pair(mesh, name="LlamaForCausalLM", inputs=None, **changes):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from tiny import NET_PLANS, Net, assert_equal, transformer, wholes
 
 import shardwright as sw
-from shardwright import _job
+from shardwright._core import job as _job
 
 pytestmark = pytest.mark.cpu_only
 

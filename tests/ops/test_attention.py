@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 import torch.nn.functional as F
+
 from support import check, randn, strict
 
 

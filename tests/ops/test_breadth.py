@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same, check, randn, strict
 
 import shardwright as sw
+from support import assert_same, check, randn, strict
 
 # On x[5,4,4], with i[5,4,4] in 0..3, p a permutation of 4, and s = x @ x.mT + 1 positive definite.
 PROGRAMS = """

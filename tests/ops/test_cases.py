@@ -3,9 +3,9 @@
 import textwrap
 
 import torch
-from support import cases, check, strict
 
 import shardwright as sw
+from support import cases, check, strict
 
 # The budgets leave out a few numbers of bookkeeping, such as the flag for a bad target.
 SLACK_BYTES = 64

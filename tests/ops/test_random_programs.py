@@ -7,9 +7,9 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same, check, randn
 
 import shardwright as sw
+from support import assert_same, check, randn
 
 MESHES = pytest.mark.mesh((2,), (3,), (2, 2))
 PROGRAMS = 60

@@ -8,7 +8,7 @@
 
 #include <random>
 
-#include "ops/fused_linear.h"
+#include "ops/fused/linear.h"
 
 namespace shardwright::fused {
 namespace {

@@ -3,10 +3,10 @@
 import pytest
 import torch
 from compiled import forward_part, pair, same_step
-from support import assert_same
 from torch import nn
 
 import shardwright as sw
+from support import assert_same
 
 
 class Projections(nn.Module):

@@ -8,10 +8,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiled import MLP, MLP_PLAN, forward_part, pair, same_step
-from support import assert_same
 from torch import nn
 
 import shardwright as sw
+from support import assert_same
 
 
 class Block(MLP):

@@ -13,7 +13,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from compiled import MLP, MLP_PLAN, forward_part, same_step
 from ranks import SIMULATED
-from support import assert_same
 from torch import nn
 from torch.jit._fuser import optimized_execution
 from torch.jit._script import script as jit_script
@@ -21,7 +20,8 @@ from torch.jit._serialization import load as jit_load
 from torch.jit._trace import trace as jit_trace
 
 import shardwright as sw
-from shardwright._library import installed_file
+from shardwright._core.library import installed_file
+from support import assert_same
 
 
 def batch(mesh):

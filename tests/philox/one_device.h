@@ -5,7 +5,7 @@
 #include <ATen/core/PhiloxRNGEngine.h>
 #include <ATen/ops/empty_strided.h>
 
-#include "ops/philox.h"
+#include "ops/random/philox.h"
 
 namespace shardwright::philox {
 

@@ -5,7 +5,7 @@
 #include <numeric>
 #include <random>
 
-#include "ops/philox_plan.h"
+#include "ops/random/philox_plan.h"
 #include "tests/philox/one_device.h"
 
 namespace shardwright::philox {
@@ -96,7 +96,7 @@ class Philox : public testing::Test, public Engine {
 // The kernel with no comparison to hide its faults.
 Pieces unchecked(const Request& request, const std::function<Pieces()>& fromWhole) {
   Engine& engine = *engineFor(at::kCPU);
-  const std::optional<Plan> plan = planOf(request, engine.threads(at::kCPU));
+  const std::optional<DrawPlan> plan = planOf(request, engine.threads(at::kCPU));
   if (!plan) return fromWhole();
   auto& state = *request.generator.get<CountingGenerator>();
   return carryOut(*plan, request, engine, state.key,
@@ -144,7 +144,7 @@ TEST_F(Philox, RandomPiecesAreThoseOfOneDevice) {
     device = {1 + seed % 3, 1 + seed % 2};
     const Case c = randomCase(random);
     expectOneDevice(c, unchecked);
-    if (const std::optional<Plan> plan = planOf(requestFor(c), threads(at::kCPU))) {
+    if (const std::optional<DrawPlan> plan = planOf(requestFor(c), threads(at::kCPU))) {
       empty += plan->blocks.empty();
       ragged += plan->blocks.size() > 1;
       longByWidth[plan->launch.grid.widthLog] += plan->advance > 8 && !plan->blocks.empty();

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "planner/accurate/accurate_model.h"
-#include "planner/accurate/pipeline_cost.h"
+#include "planner/layer_search/analytic/analytic_model.h"
+#include "planner/layer_search/analytic/pipeline_cost.h"
 #include "tests/planner/support.h"
 
 namespace shardwright::planner {
@@ -11,14 +11,15 @@ namespace {
 
 constexpr int kLayers = 32;
 
-Plan uniform(Strategy strategy, Frame frame) {
-  Plan plan{strategy.ranks() * frame.stages, frame, std::vector(frame.chunks(), kLayers / frame.chunks()),
-            strategy, std::vector(kLayers, strategy)};
+LayerPlan uniform(Strategy strategy, Frame frame) {
+  LayerPlan plan{strategy.ranks() * frame.stages, frame,
+                 std::vector(frame.chunks(), kLayers / frame.chunks()), strategy,
+                 std::vector(kLayers, strategy)};
   plan.embedding.recompute = Recompute::kNone;
   return plan;
 }
 
-Estimate price(const Plan& plan, const Transformer& shape = gpt(kLayers)) {
+Estimate price(const LayerPlan& plan, const Transformer& shape = gpt(kLayers)) {
   return estimatePlan(deriveModel(shape), preset("A100", ""), plan);
 }
 
@@ -81,7 +82,7 @@ double simulated(const std::vector<double>& stageSeconds, int microBatches) {
 TEST(Cost, TheSlowestStageSetsThePaceWhereverItIs) {
   for (const std::vector<int>& division :
        {std::vector{8, 8, 8, 8}, {2, 14, 14, 2}, {20, 4, 4, 4}, {1, 1, 1, 29}}) {
-    Plan plan = uniform({}, {32, 32, 4, 1, Schedule::kGPipe});
+    LayerPlan plan = uniform({}, {32, 32, 4, 1, Schedule::kGPipe});
     plan.division = division;
     const Estimate estimate = price(plan);
     std::vector<double> seconds(4);
@@ -125,7 +126,7 @@ TEST(Cost, GradientsAreSummedOncePerStepButZero3GathersForEachMicroBatch) {
 }
 
 TEST(Cost, EachChangeOfLayoutIsChargedOnce) {
-  Plan plan = uniform({.data = 8}, {8, 1});
+  LayerPlan plan = uniform({.data = 8}, {8, 1});
   EXPECT_EQ(price(plan).time[Time::kReshard], 0);
   plan.layers[4] = plan.layers[5] = {.data = 2, .tensor = 4};
   const double oneIsland = price(plan).time[Time::kReshard];

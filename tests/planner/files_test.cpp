@@ -1,8 +1,8 @@
 // What the planner reads and writes: sizes, JSON, plans, profiles and configs.
 
-#include "planner/hardware/hardware_file.h"
-#include "planner/model/model_file.h"
-#include "planner/plan_file.h"
+#include "planner/common/hardware_file.h"
+#include "planner/layer_search/layer_plan_file.h"
+#include "planner/layer_search/model/model_file.h"
 #include "tests/planner/support.h"
 
 namespace shardwright::planner {
@@ -41,11 +41,11 @@ TEST(Json, WritesBackWhatItRead) {
   EXPECT_EQ(parsed(text).dump(), "{\n  " + text.substr(1, text.size() - 2) + "\n}\n");
 }
 
-Plan randomPlan(Dice& dice, bool forGalvatron) {
+LayerPlan randomPlan(Dice& dice, bool forGalvatron) {
   const int stages = dice.between(1, 3);
   const int count = stages * dice.between(1, 3);
-  Plan plan{12 * stages,
-            {24 * count, count, stages, 1, dice.flip() ? Schedule::kGPipe : Schedule::kOneFOneB}};
+  LayerPlan plan{12 * stages,
+                 {24 * count, count, stages, 1, dice.flip() ? Schedule::kGPipe : Schedule::kOneFOneB}};
   const auto strategy = [&] {
     Strategy s{.tensor = dice.between(1, 3), .context = dice.between(1, 2)};
     if (s.tensor == 1 || (s.tensor == 3 && !forGalvatron)) s.ulysses = dice.between(1, 2);
@@ -66,9 +66,9 @@ Plan randomPlan(Dice& dice, bool forGalvatron) {
 TEST(PlanFile, SurvivesBothFormats) {
   Dice dice(2);
   for (int i = 0; i < 200; ++i) {
-    const Plan any = randomPlan(dice, false);
+    const LayerPlan any = randomPlan(dice, false);
     EXPECT_EQ(planFromJson(reread(planToJson(any))), any);
-    const Plan theirs = randomPlan(dice, true);
+    const LayerPlan theirs = randomPlan(dice, true);
     const Json file = reread(planToGalvatron(theirs));
     EXPECT_EQ(planFromJson(file), theirs);
     EXPECT_EQ(file.at("vocab_sdp").flag(), theirs.embedding.sharding == Sharding::kZero3);
@@ -78,7 +78,7 @@ TEST(PlanFile, SurvivesBothFormats) {
 
 TEST(PlanFile, RefusesWhatDoesNotAddUp) {
   Dice dice(3);
-  Plan plan = randomPlan(dice, true);
+  LayerPlan plan = randomPlan(dice, true);
   EXPECT_REFUSED(planFromJson(reread(planToJson(plan).set("version", 2))), "Upgrade shardwright");
   EXPECT_REFUSED(planFromJson(reread(planToJson(plan).set("ranks", 2 * plan.ranks))), "but a stage has 24");
   plan.layers[0].recompute = Recompute::kSelective;

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "planner/accurate/accurate_model.h"
 #include "planner/galvatron/convert.h"
 #include "planner/galvatron/formulas.h"
 #include "planner/galvatron/galvatron_model.h"
+#include "planner/layer_search/analytic/analytic_model.h"
 #include "tests/planner/support.h"
 
 namespace shardwright::planner::galvatron {
@@ -115,7 +115,8 @@ std::vector<Outcome> everyPlan(const Problem& problem, double mostPlans) {
       if ((s.tensor > 1 && !problem.flags.sequenceParallel) ||
           (s.ulysses > 1 && !problem.flags.embeddingUlysses))
         continue;
-      Plan plan{problem.ranks(), f.frame, model.division(f.frame), s, std::vector<Strategy>(problem.layers)};
+      LayerPlan plan{problem.ranks(), f.frame, model.division(f.frame), s,
+                     std::vector<Strategy>(problem.layers)};
       plan.embedding.recompute = Recompute::kNone;
       forEachChoice(
           plan, std::vector(problem.layers, problem.flags.fineGrained ? strategies : std::vector{s}), [&] {
@@ -150,7 +151,7 @@ TEST(GalvatronSearch, EqualsBruteForceAtEveryBudget) {
   EXPECT_GT(compared, 200);
 }
 
-TEST(GalvatronProfiles, KeepTheirFiguresInTheAccurateModel) {
+TEST(GalvatronProfiles, KeepTheirFiguresInTheAnalyticModel) {
   Problem problem = madeUp(8, 8, 400, 100, 100, 10);
   problem.batches = {8};
   const Model model = toModel(problem);

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <optional>
 
-#include "planner/accurate/accurate_model.h"
+#include "planner/layer_search/analytic/analytic_model.h"
 #include "tests/planner/support.h"
 
 namespace shardwright::planner {
@@ -14,7 +14,7 @@ struct Case {
   Hardware hardware;
   Space space;
 
-  AccurateModel withMemory(int64_t bytes) const {
+  AnalyticModel withMemory(int64_t bytes) const {
     Hardware limited = hardware;
     limited.memoryBytes = bytes;
     return {model, limited, space};
@@ -111,7 +111,7 @@ std::optional<std::vector<Outcome>> everyPlan(const Case& c, double mostPlans) {
       }
       for (const Strategy& embedding : embeddings) {
         for (const std::vector<int>& division : divisions) {
-          Plan plan{c.space.ranks, frame, division, embedding, std::vector<Strategy>(layers)};
+          LayerPlan plan{c.space.ranks, frame, division, embedding, std::vector<Strategy>(layers)};
           forEachChoice(plan, menus, [&] {
             const Estimate estimate = estimatePlan(c.model, c.hardware, plan);
             outcomes.push_back({estimate.peakBytes(), frame.batch / estimate.time.total()});
@@ -143,7 +143,7 @@ TEST(Search, EqualsBruteForceAtEveryBudget) {
                                  static_cast<int64_t>(ample)};
     for (int i = 0; i < 4; ++i) budgets.push_back(static_cast<int64_t>(dice.scale(1.0 * least, ample)));
     for (const int64_t budget : budgets) {
-      AccurateModel model = c.withMemory(budget);
+      AnalyticModel model = c.withMemory(budget);
       const double best = bestWithin(*outcomes, budget);
       EXPECT_NEAR(searched(model), best, 1e-9 * best) << budget;
     }
@@ -162,7 +162,7 @@ TEST(Search, MoreMemoryNeverGivesASlowerPlan) {
     const int64_t least = c.withMemory(1).leastMemory().value_or(kGiB);
     double before = 0;
     for (int64_t bytes = least; bytes < 4 * least; bytes += bytes / 7) {
-      AccurateModel model = c.withMemory(bytes);
+      AnalyticModel model = c.withMemory(bytes);
       const double throughput = searched(model);
       EXPECT_GE(throughput, before * (1 - 1e-9)) << bytes;
       rises += before > 0 && throughput > before * 1.001 ? 1 : 0;
@@ -173,7 +173,7 @@ TEST(Search, MoreMemoryNeverGivesASlowerPlan) {
 }
 
 TEST(Search, RunnersUpAreDistinctAndInOrder) {
-  AccurateModel model(deriveModel(gpt(32)), preset("A100", ""),
+  AnalyticModel model(deriveModel(gpt(32)), preset("A100", ""),
                       {.ranks = 16, .leastBatch = 64, .mostBatch = 64});
   const std::vector<RankedPlan> plans = search(model, 5).plans;
   ASSERT_EQ(plans.size(), 5);
@@ -194,8 +194,8 @@ TEST(Search, GivesFewerLayersToTheStageWithALargeHead) {
                     .maxTensor = 1,
                     .maxUlysses = 1,
                     .maxContext = 1};
-  AccurateModel model(deriveModel(shape), preset("A100", ""), space);
-  const Plan plan = search(model).plans[0].plan;
+  AnalyticModel model(deriveModel(shape), preset("A100", ""), space);
+  const LayerPlan plan = search(model).plans[0].plan;
   ASSERT_EQ(plan.division.size(), 3);
   EXPECT_LT(plan.division[2], plan.division[0] - 1);
 }
@@ -203,7 +203,7 @@ TEST(Search, GivesFewerLayersToTheStageWithALargeHead) {
 TEST(Search, UsesDegreesThatAreNotPowersOfTwo) {
   Transformer shape = gpt(5, 1536);
   shape.heads = shape.kvHeads = 12;
-  AccurateModel model(deriveModel(shape), preset("H100", ""),
+  AnalyticModel model(deriveModel(shape), preset("H100", ""),
                       {.ranks = 21, .leastBatch = 7, .mostBatch = 7, .maxStages = 1});
   EXPECT_EQ(describe(search(model).plans[0].plan.layers[0]).substr(0, 7), "dp7 tp3");
 }

@@ -6,10 +6,10 @@
 #include <functional>
 #include <random>
 
-#include "planner/model/transformer.h"
-#include "planner/search/search.h"
-#include "planner/support/error.h"
-#include "planner/support/text.h"
+#include "planner/layer_search/model/transformer.h"
+#include "planner/layer_search/search.h"
+#include "support/error.h"
+#include "support/text.h"
 
 namespace shardwright::planner {
 
@@ -55,7 +55,7 @@ inline std::string errorOf(const std::function<void()>& action) {
   } while (false)
 
 // Calls `visit` once for each way to give every layer one of its strategies.
-inline void forEachChoice(Plan& plan, const std::vector<std::vector<Strategy>>& menus,
+inline void forEachChoice(LayerPlan& plan, const std::vector<std::vector<Strategy>>& menus,
                           const std::function<void()>& visit, size_t layer = 0) {
   if (layer == menus.size()) return visit();
   for (const Strategy& strategy : menus[layer]) {

@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.distributed as dist
-from support import assert_same, check, randn, strict
 
 import shardwright as sw
+from support import assert_same, check, randn, strict
 
 
 class RawScale(torch.autograd.Function):

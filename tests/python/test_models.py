@@ -5,9 +5,9 @@ import fnmatch
 
 import pytest
 import torch
-from support import assert_same, cases, private_shard, strict
 
 import shardwright as sw
+from support import assert_same, cases, private_shard, strict
 
 
 def step(model, inputs, optimizer, seed):

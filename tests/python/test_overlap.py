@@ -6,11 +6,11 @@ import time
 
 import pytest
 import torch
-from support import assert_same
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import shardwright as sw
+from support import assert_same
 
 
 def pair(mesh, plan=None):

@@ -8,12 +8,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from support import assert_same, strict
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, DistributedSampler
 
 import shardwright as sw
+from support import assert_same, strict
 
 PAD = {"tokens": 0, "labels": -100}
 

@@ -11,11 +11,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from support import assert_same, check, randn, strict
 from torch.utils.checkpoint import checkpoint
 
 import shardwright as sw
-from shardwright import _library
+from shardwright._core import library as _library
+from support import assert_same, check, randn, strict
 
 
 def on(mesh, *shape):

@@ -1,7 +1,7 @@
 // The one kernel that shardwright launches itself, compiled for the host from the same header.
 #include <vector>
 
-#include "ops/philox_map.h"
+#include "ops/random/philox_map.h"
 #include "tests/simgpu/device/api.h"
 #include "tests/simgpu/device/numbers.h"
 

@@ -1,0 +1,29 @@
+// What the files on fused attention share. Its tensors are [batch, head, sequence, feature].
+#pragma once
+
+#include "ops/common/support.h"
+
+namespace shardwright {
+
+constexpr int64_t kHead = 1, kSequence = 2;
+/// The efficient kernel reads a mask's rows in vectors of this many elements.
+constexpr int64_t kMaskRowUnit = 8;
+
+/// The arguments that lie as the queries do, those that lie as the keys do, and the kernels' names for a
+/// mask.
+constexpr std::array kLikeQuery{"query", "out", "grad_out", "grad_out_", "logsumexp"};
+constexpr std::array kLikeKey{"key", "value"};
+constexpr std::array kMasks{"attn_mask", "attn_bias"};
+
+/// Whether the operator is that kernel or its backward: "flash", "efficient" or "cudnn". The CPU's is none.
+inline bool isAttentionKernel(const c10::OperatorHandle& op, const std::string& kind) {
+  const std::string name = baseName(op), own = "_scaled_dot_product_" + kind + "_attention";
+  return name == own || name == own + "_backward";
+}
+
+/// The hook for a split sequence, forward or backward: keys and values visit each rank one piece at a time.
+Stack attendInRing(const Local& local, Dim sequence);
+/// The hook for dropout in forward, on a piece of the batch and of the key heads.
+Stack attendWithDropout(const Local& local, Dim batch, Dim head);
+
+}  // namespace shardwright

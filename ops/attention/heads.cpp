@@ -1,0 +1,144 @@
+// Gives each rank whole heads before attention runs: it trades a split sequence for split heads, and repeats
+// a key head for all the ranks that have its queries. This happens above autograd, which therefore saves the
+// operands as they then lie, and backward moves only gradients.
+#include <ATen/autocast_mode.h>
+#include <torch/library.h>
+
+#include "ops/attention/attention.h"
+#include "plugin/comm/environment.h"
+#include "plugin/comm/traffic.h"
+#include "plugin/tensor/api.h"
+
+namespace shardwright {
+namespace {
+
+bool prefersRing() {
+  const std::string word = environmentWord("SHARDWRIGHT_ATTENTION");
+  TORCH_CHECK(word.empty() || word == "auto" || word == "ring", "[shardwright] SHARDWRIGHT_ATTENTION is '",
+              word, "'. Set it to auto or ring.");
+  return word == "ring";
+}
+
+LayoutPtr presentLayout(const Tensor& tensor, const Mesh& mesh) {
+  return isSharded(tensor) ? valueOf(tensor).layout() : Layout::whole(mesh, tensor.sizes().vec());
+}
+
+// Other calls are wrong or unusual, and are left to the operator and its rules.
+bool isOrdinaryAttention(const Call& call) {
+  const Tensor query = call.tensor("query"), key = call.tensor("key"), value = call.tensor("value");
+  const auto fits = [](const Tensor& tensor) {
+    return !tensor.is_nested() && tensor.layout() == at::kStrided && tensor.dim() == 4 && tensor.numel() > 0;
+  };
+  if (!fits(query) || !fits(key) || !fits(value) || key.sizes().slice(0, 3) != value.sizes().slice(0, 3))
+    return false;
+  const Mesh& mesh = meshOf(call);
+  for (const Tensor& tensor : {query, key, value})
+    if (isSharded(tensor) && &valueOf(tensor).lastLayout()->mesh() != &mesh) return false;
+  return query.size(0) == key.size(0) && (call.flag("enable_gqa") ? query.size(kHead) % key.size(kHead) == 0
+                                                                  : query.size(kHead) == key.size(kHead));
+}
+
+// The axes on which heads are to take the place of the sequence.
+std::vector<int> tradingAxes(const Call& call, const Layout& queries, const Layout& keys) {
+  // No ring can draw dropout's masks.
+  const bool drops = call.real("dropout_p") > 0;
+  std::vector<int> axes;
+  int64_t ways = 1;
+  for (int a = 0; a < queries.mesh().rank(); ++a) {
+    const bool ofQueries = queries[a].dim == kSequence, ofKeys = keys[a].dim == kSequence;
+    if (ofQueries && !ofKeys && !drops) return {};
+    const bool trades = ofQueries || (ofKeys && queries[a].isWhole());
+    if (trades) axes.push_back(a);
+    if (trades || queries[a].dim == kHead) ways *= queries.mesh().axes[a].size;
+  }
+  if (axes.empty()) return {};
+  const bool divides =
+      drops ? queries.shape()[kHead] % ways == 0 : keys.shape()[kHead] % ways == 0 && !prefersRing();
+  return divides ? axes : std::vector<int>();
+}
+
+// The most query heads that share a key head and always lie on one rank.
+int64_t headsTogether(const Placements& queries, int64_t shares) {
+  for (int64_t together = shares; together > 1; --together) {
+    const auto keeps = [&](const Placement& own) {
+      return own.dim != kHead || own.split.coarsened(together);
+    };
+    if (shares % together == 0 && std::ranges::all_of(queries, keeps)) return together;
+  }
+  return 1;
+}
+
+// Whether some query heads lie apart from their keys. A cache that is longer than the queries stays in place.
+bool keysShouldFollow(const Layout& queries, const Layout& keys) {
+  const int64_t shares = queries.shape()[kHead] / keys.shape()[kHead];
+  bool apart = false;
+  for (int a = 0; a < queries.mesh().rank(); ++a) {
+    if (queries[a].dim != kHead) continue;
+    if (keys[a].isSplit() && keys[a].dim != kHead) return false;
+    apart |= keys[a].isSplit() ? keys[a].split.scaled(shares) != queries[a].split
+                               : !queries[a].split.coarsened(shares);
+  }
+  return apart && queries.shape()[kSequence] >= keys.shape()[kSequence];
+}
+
+Tensor movedTo(const Tensor& tensor, const Mesh& mesh, Placements placements) {
+  const LayoutPtr layout = Layout::make(mesh, tensor.sizes().vec(), std::move(placements))->settled();
+  const traffic::Cause cause("aten::scaled_dot_product_attention");
+  return layout == presentLayout(tensor, mesh) ? tensor : moved(tensor, layout);
+}
+
+// So that it travels in the dtype in which it will be used.
+Tensor autocast(const Tensor& tensor) {
+  const at::DeviceType device = tensor.device().type();
+  if (!at::autocast::is_autocast_available(device) || !at::autocast::is_autocast_enabled(device))
+    return tensor;
+  return at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), tensor, device);
+}
+
+void placeByHeads(Call& call, const Layout& queries, const std::vector<int>& traded) {
+  const Mesh& mesh = queries.mesh();
+  Placements ofQueries = queries.placements();
+  for (const int a : traded) ofQueries[a] = {};
+  for (const int a : traded)
+    ofQueries[a] = Placement::along(kHead, cut(mesh, a, ofQueries, kHead, queries.shape()[kHead]));
+  call["query"] = movedTo(autocast(call.tensor("query")), mesh, ofQueries);
+  const int64_t shares = queries.shape()[kHead] / call.tensor("key").size(kHead),
+                together = headsTogether(ofQueries, shares);
+  for (const char* name : kLikeKey) {
+    Tensor tensor = autocast(call.tensor(name));
+    if (together < shares)
+      tensor = tensor.unsqueeze(2).expand({-1, -1, shares / together, -1, -1}).flatten(kHead, 2);
+    Placements placements = presentLayout(tensor, mesh)->placements();
+    for (int a = 0; a < mesh.rank(); ++a)
+      if (ofQueries[a].dim == kHead)
+        placements[a] = Placement::along(kHead, *ofQueries[a].split.coarsened(together));
+    call[name] = movedTo(tensor, mesh, std::move(placements));
+  }
+}
+
+void attendByHeads(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  const size_t count = op.schema().arguments().size();
+  Call call{op, torch::jit::pop(*stack, count)};
+  LayoutPtr queries;
+  std::vector<int> traded;
+  if (isOrdinaryAttention(call)) {
+    queries = presentLayout(call.tensor("query"), meshOf(call));
+    const LayoutPtr ofKeys = presentLayout(call.tensor("key"), queries->mesh());
+    traded = tradingAxes(call, *queries, *ofKeys);
+    if (!traded.empty() || keysShouldFollow(*queries, *ofKeys)) placeByHeads(call, *queries, traded);
+  }
+  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kFirstUseKey), &call.args);
+  const Tensor output = call.args[0].toTensor();
+  if (traded.empty()) return stack->push_back(output);
+  Placements placements = presentLayout(output, queries->mesh())->placements();
+  for (const int a : traded) placements[a] = (*queries)[a];
+  stack->emplace_back(movedTo(output, queries->mesh(), std::move(placements)));
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(aten, TESTING_ONLY_GenericWrapper, m) {
+  m.impl("scaled_dot_product_attention", torch::CppFunction::makeFromBoxedFunction<&attendByHeads>());
+}
+
+}  // namespace shardwright

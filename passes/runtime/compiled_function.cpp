@@ -1,0 +1,165 @@
+// Running a step: from tensors to pieces, through the graph, and back.
+#include <ATen/autocast_mode.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+
+#include "passes/runtime/compiled_function.h"
+#include "plugin/comm/traffic.h"
+#include "plugin/layout/error.h"
+#include "plugin/training/buckets.h"
+#include "plugin/training/shared_random.h"
+
+namespace shardwright::passes {
+namespace {
+
+bool exists(const std::optional<Tensor>& tensor) { return tensor && tensor->defined(); }
+
+}  // namespace
+
+int64_t signatureOf(const Tensors& inputs) {
+  uint64_t hash = 0;
+  const auto mix = [&](auto... words) {
+    ((hash = c10::twang_mix64(hash + static_cast<uint64_t>(words))), ...);
+  };
+  mix(at::GradMode::is_enabled(), c10::InferenceMode::is_enabled());
+  for (const at::DeviceType device : {at::kCPU, at::kCUDA})
+    if (at::autocast::is_autocast_enabled(device)) mix(device, at::autocast::get_autocast_dtype(device));
+  std::unordered_map<const void*, size_t> firstWithMemory;
+  for (size_t k = 0; k < inputs.size(); ++k) {
+    const Tensor& input = inputs[k];
+    mix(input.scalar_type(), input.device().type(), input.get_device(), input.requires_grad(),
+        input.key_set().has(c10::DispatchKey::Python), input.is_conj(), input.is_neg());
+    if (input.layout() != at::kStrided || input.is_nested() || !input.has_storage()) continue;
+    mix(input.dim(), firstWithMemory.try_emplace(input.storage().unsafeGetStorageImpl(), k).first->second);
+    for (int64_t d = 0; d < input.dim(); ++d)
+      mix(input.sizes()[d], input.sizes()[d] > 1 ? input.strides()[d] : 0);
+    if (!isSharded(input)) continue;
+    Value& value = valueOf(input);
+    const Record& record = value.record();
+    // A step keeps its inputs' layouts alive, so an address stands for one layout.
+    mix(reinterpret_cast<uintptr_t>(value.layout().get()), value.isRoot(),
+        record.weight == Weight::Parameter);
+    for (const SumType& type : {record.gradientSumType, record.gatherType, record.sumType})
+      mix(type.value_or(at::ScalarType::Undefined));
+  }
+  return static_cast<int64_t>(hash);
+}
+
+const Executor& CompiledFunction::executor() const {
+  if (!executor_) refuse("this step has no graph. Record it first.");
+  return *executor_;
+}
+
+Tensors CompiledFunction::inputPieces(const Tensors& inputs) const {
+  if (inputs.size() != inputs_.size())
+    refuse("this step takes ", inputs_.size(), " tensors, but got ", inputs.size(), ". Compile it again.");
+  const at::AutoDispatchBelowADInplaceOrView belowAutograd;
+  Tensors pieces;
+  pieces.reserve(inputs.size());
+  for (size_t k = 0; k < inputs.size(); ++k) {
+    const LayoutPtr now = isSharded(inputs[k]) ? layoutOf(inputs[k]) : nullptr;
+    if (now != inputs_[k].layout) refuse("input ", k, " has changed its layout. Compile the step again.");
+    pieces.push_back(now ? inOrder(pieceOf(inputs[k]), inputs[k].strides()) : inputs[k]);
+  }
+  return pieces;
+}
+
+std::tuple<Tensors, Tensors> CompiledFunction::wrapOutputs(const Tensors& inputs, Tensors results) const {
+  if (traffic::isLogging())
+    for (const std::string& name : rewrites_) traffic::remark("rewrite", name);
+  for (const int64_t k : written) {
+    if (isSharded(inputs[k])) valueOf(inputs[k]).written();
+    if (!inputs[k].is_inference()) inputs[k].unsafeGetTensorImpl()->bump_version();
+  }
+  Tensors saved(results.begin() + std::ssize(outputs_), results.end());
+  results.resize(outputs_.size());
+  for (size_t k = 0; k < outputs_.size(); ++k) {
+    const Form& form = outputs_[k];
+    if (form.input != kNone) {
+      results[k] = inputs[form.input];
+      continue;
+    }
+    if (form.layout) {
+      results[k] = wrap(c10::make_intrusive<Value>(Piece{results[k], form.layout}, form.strides, 0));
+      valueOf(results[k]).record().pinned = form.pinned || form.sharesMemory;
+    }
+    // Autograd does not know that these share memory. It forbids writes to a view that a custom node returns.
+    if (form.sharesMemory && !cotangents_.empty()) results[k] = results[k].alias();
+  }
+  return {std::move(results), std::move(saved)};
+}
+
+std::tuple<Tensors, Tensors> CompiledFunction::forward(const Tensors& inputs) const {
+  std::optional<SharedRandom> shared;
+  if (random && SharedRandom::isNeeded(*mesh_)) shared.emplace(*mesh_);
+  return wrapOutputs(inputs, executor().forward(inputPieces(inputs)));
+}
+
+int64_t CompiledFunction::mismatch(const MaybeTensors& gradients) {
+  int64_t worst = 0;
+  expected_ = cotangents_;
+  for (size_t k = 0; k < cotangents_.size(); ++k) {
+    Form& form = expected_[k];
+    form.present = exists(gradients.at(k)) && std::ranges::count(constantOutputs, k) == 0;
+    if (form.present && form.layout) form.layout = pieceOn(*gradients[k], form.layout->mesh()).layout;
+    if (form.layout != cotangents_[k].layout) worst = std::max<int64_t>(worst, 1);
+    if (form.present != cotangents_[k].present) worst = 2;
+  }
+  return worst;
+}
+
+Tensors CompiledFunction::cotangentPieces(const MaybeTensors& gradients) const {
+  const at::AutoDispatchBelowADInplaceOrView belowAutograd;
+  const traffic::Cause cause("shardwright::compile");
+  Tensors pieces;
+  for (size_t k = 0; k < cotangents_.size(); ++k) {
+    const Form& form = cotangents_[k];
+    if (!form.present) continue;
+    if (!exists(gradients.at(k))) refuse("output ", k, " has no gradient. Compile the step again.");
+    pieces.push_back(
+        inOrder(form.layout ? obtain(*gradients[k], form.layout) : gathered(*gradients[k]), form.strides));
+  }
+  return pieces;
+}
+
+Tensor CompiledFunction::wrapGradient(size_t input, const Tensor& piece) const {
+  const Form& form = gradients_.at(input);
+  if (!form.layout) return piece;
+  Tensor gradient = wrap(piece, form.layout, form.strides);
+  valueOf(gradient).record().sumType = form.sumType;
+  return gradient;
+}
+
+MaybeTensors CompiledFunction::wrapGradients(const Tensors& results) const {
+  MaybeTensors gradients(inputs_.size());
+  size_t next = 0;
+  for (size_t k = 0; k < gradients_.size(); ++k)
+    if (gradients_[k].present) gradients[k] = wrapGradient(k, results.at(next++));
+  return gradients;
+}
+
+MaybeTensors CompiledFunction::backward(Tensors saved, const MaybeTensors& gradients) const {
+  std::ranges::move(cotangentPieces(gradients), std::back_inserter(saved));
+  return wrapGradients(executor().backward(std::move(saved)));
+}
+
+BackwardRun::BackwardRun(c10::intrusive_ptr<CompiledFunction> step, Tensors saved,
+                         const MaybeTensors& gradients)
+    : step_(std::move(step)) {
+  std::ranges::move(step_->cotangentPieces(gradients), std::back_inserter(saved));
+  progress_ = step_->executor().beginBackward(std::move(saved));
+}
+
+Tensors BackwardRun::next() {
+  const Portion& portion = step_->portions.at(done_++);
+  const std::vector<int>& values = step_->executor().graph().gradients;
+  collectGradients();
+  step_->executor().advance(progress_, portion.end);
+  Tensors gradients;
+  for (const int64_t k : portion.inputs)
+    gradients.push_back(step_->wrapGradient(k, progress_.values[values[k]]));
+  for (const int64_t k : portion.inputs) progress_.values[values[k]].reset();
+  if (done_ == step_->portions.size()) progress_ = {};
+  return gradients;
+}
+
+}  // namespace shardwright::passes

@@ -1,0 +1,112 @@
+// One compiled form of a straight-line function: for inputs of one signature, on this rank.
+#pragma once
+
+#include "passes/capture/recorder.h"
+#include "passes/transforms/portions.h"
+#include "plugin/tensor/tensor.h"
+
+namespace shardwright::passes {
+
+using MaybeTensors = std::vector<std::optional<Tensor>>;
+
+/// Equal for calls that can share a step. It depends on global facts only, so ranks compile at the same
+/// calls.
+int64_t signatureOf(const Tensors& inputs);
+
+/// The caller records by running its function on the stand-ins from begin(), and then calls endForward(),
+/// endBackward() if there are cotangents, and finish(). Every rank must do so.
+class CompiledFunction final : public torch::CustomClassHolder {
+ public:
+  explicit CompiledFunction(const Tensors& inputs);
+
+  /// Returns stand-ins for the inputs. `global` records for layOut() instead.
+  Tensors begin(const Tensors& inputs, bool global);
+  /// Ends a global recording, and gives the free inputs the layouts that the others imply. Returns the graph
+  /// and what changed, as text.
+  std::string layOut(const Tensors& inputs, const Shape& free, bool wantsText);
+  /// Expects the gradients that last came to `earlier`, in place of a guess.
+  void learnFrom(const c10::intrusive_ptr<CompiledFunction>& earlier) { expected_ = earlier->expected_; }
+  /// Returns a stand-in for each output's gradient, if it is expected to get one.
+  MaybeTensors endForward(const Tensors& outputs);
+  void endBackward(const MaybeTensors& gradients);
+  /// Ends any recording. Returns why the function must run eagerly; if one rank has a cause, all do.
+  std::string finish(std::string refusal, const std::vector<std::string>& passes, bool logs);
+  void abandon();
+  /// Whether the latest operator in forward raised, as it would have in eager code. It may have done so on
+  /// this rank alone, so the caller must raise too, and not wait for the others in finish().
+  bool metError() const { return recorder_ && recorder_->metError(); }
+
+  /// The outputs, and what backward needs.
+  std::tuple<Tensors, Tensors> forward(const Tensors& inputs) const;
+  /// 0 if backward was recorded for these gradients, 1 if it needs other layouts, 2 if it needs other ones.
+  int64_t mismatch(const MaybeTensors& gradients);
+  MaybeTensors backward(Tensors saved, const MaybeTensors& gradients) const;
+
+  /// The two above in three parts, for a caller that runs the graph by other means.
+  Tensors inputPieces(const Tensors& inputs) const;
+  std::tuple<Tensors, Tensors> wrapOutputs(const Tensors& inputs, Tensors results) const;
+  Tensors cotangentPieces(const MaybeTensors& gradients) const;
+  MaybeTensors wrapGradients(const Tensors& results) const;
+  Tensor wrapGradient(size_t input, const Tensor& piece) const;
+
+  const Executor& executor() const;
+  const Mesh& mesh() const { return *mesh_; }
+  /// The mesh that the collectives use, which is another one if the function placed them by hand.
+  const Mesh& communicatesOn() const { return *collectiveMesh_; }
+
+  /// Positions of the inputs that the graph writes to.
+  Shape written;
+  /// Positions, among the inputs and then the outputs, of the tensors whose memory backward reads.
+  Shape reread;
+  /// Positions of the outputs that have no gradient.
+  Shape constantOutputs;
+  /// Empty if backward runs in one go.
+  std::vector<Portion> portions;
+  bool random = false;
+  std::string log;
+
+ private:
+  /// How a piece becomes a tensor again. Without a layout it is plain.
+  struct Form {
+    LayoutPtr layout;
+    at::DimVector strides;
+    bool present = true, pinned = false, sharesMemory = false, learned = false;
+    SumType sumType;
+    /// For an output that is one of the inputs.
+    int input = kNone;
+    /// For an input: see Type::bundle.
+    int bundle = 0;
+  };
+
+  void giveOwnMemory(Graph& graph, std::string& refusal) const;
+  void studyEffects(Graph& graph, std::string& refusal);
+  void describeInputs(Graph& graph) const;
+  void findRereads();
+  Recorder& recorder() const;
+
+  const Mesh* mesh_;
+  const Mesh* collectiveMesh_;
+  std::vector<Form> inputs_, outputs_, cotangents_, gradients_, expected_;
+  std::string cause_;
+  std::vector<std::string> rewrites_;
+  Tensors standIns_;
+  std::unique_ptr<Recorder> recorder_;
+  std::vector<std::pair<at::Generator, Tensor>> generators_;
+  std::shared_ptr<void> sharedRandom_;
+  std::optional<Executor> executor_;
+};
+
+/// One backward pass of a step that has portions.
+class BackwardRun final : public torch::CustomClassHolder {
+ public:
+  BackwardRun(c10::intrusive_ptr<CompiledFunction> step, Tensors saved, const MaybeTensors& gradients);
+  /// Runs the next portion, and returns the gradients of its inputs.
+  Tensors next();
+
+ private:
+  c10::intrusive_ptr<CompiledFunction> step_;
+  Executor::Progress progress_;
+  size_t done_ = 0;
+};
+
+}  // namespace shardwright::passes

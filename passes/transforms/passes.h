@@ -1,0 +1,39 @@
+// The passes over a rank's graph, and the pipeline that runs them.
+#pragma once
+
+#include "passes/ir/graph.h"
+
+namespace shardwright::passes {
+
+void promoteLinear(Graph& graph);
+void simplify(Graph& graph);
+void dropRepeats(Graph& graph);
+void scatterSums(Graph& graph);
+void bundleStored(Graph& graph);
+void mergeProducts(Graph& graph);
+void fuseEpilogues(Graph& graph);
+void mergeSums(Graph& graph);
+void chunkProducts(Graph& graph);
+void overlap(Graph& graph);
+
+/// In the order in which they run.
+std::vector<std::string> passNames();
+
+struct PassOptions {
+  std::vector<std::string> names;
+  /// If set, its ranks all run the pipeline, and a pass is undone unless all changed their collectives alike.
+  const Mesh* mesh = nullptr;
+  /// If set, receives each pass's graph before and after.
+  std::string* log = nullptr;
+};
+
+/// Returns the names of the passes that changed the graph.
+std::vector<std::string> runPasses(Graph& graph, const PassOptions& options);
+
+/// For a graph of one device: spreads the splits of `layouts`, which has an entry for each value, in both
+/// directions. Null entries stand for whole values. Inputs that are not listed as `free` keep their layout,
+/// and so do free ones that some operator would have to move.
+void propagate(const Graph& graph, const Mesh& mesh, const std::vector<int64_t>& free,
+               std::vector<LayoutPtr>& layouts);
+
+}  // namespace shardwright::passes

@@ -1,0 +1,76 @@
+#include "passes/transforms/portions.h"
+
+#include <map>
+
+#include "passes/ir/rewrite.h"
+#include "plugin/comm/agree.h"
+
+namespace shardwright::passes {
+namespace {
+
+// A model of less than this many buckets is still cut into so many portions.
+constexpr int64_t kLeastPortions = 8;
+
+// The bytes that a sum on streams is waiting for: an even share, since all ranks must count alike.
+int64_t bytesToSum(const Layout& layout, at::ScalarType dtype) {
+  int64_t bytes = layout.numel() * static_cast<int64_t>(c10::elementSize(dtype));
+  bool waits = false;
+  for (int a = 0; a < layout.mesh().rank(); ++a) {
+    const Axis& axis = layout.mesh().axes[a];
+    waits |= layout[a].isPending() && axis.size > 1 && axis.backend.onStreams;
+    bytes /= layout[a].isSplit() ? axis.size : 1;
+  }
+  return waits ? bytes : 0;
+}
+
+// The inputs, by the node after which nothing touches their gradients' memory.
+std::map<int, Shape> byLastTouch(Graph& whole) {
+  const Rewrite graph(whole);
+  std::vector<int> last(whole.types.size(), graph.begin(true));
+  for (int n = graph.begin(true); n < graph.size(); ++n) {
+    const auto touch = [&](int value) {
+      if (value != kNone) last[graph.storage(value)] = n + 1;
+    };
+    graph[n].forEachUse(touch);
+    std::ranges::for_each(graph[n].results, touch);
+  }
+  std::map<int, Shape> inputs;
+  for (int64_t k = 0; k < std::ssize(whole.gradients); ++k)
+    if (whole.gradients[k] != kNone) inputs[last[graph.storage(whole.gradients[k])]].push_back(k);
+  return inputs;
+}
+
+// Sums start between the portions, and must keep one order with the graph's own collectives on all ranks.
+bool ranksCutAlike(const Graph& graph, const std::vector<Portion>& portions, const Mesh& mesh) {
+  size_t digest = 0, n = 0;
+  for (const Portion& portion : portions) {
+    for (; n < portion.end; ++n) digest += graph.nodes[n].isCollective() ? 1 : 0;
+    digest = c10::get_hash(digest, portion.inputs);
+  }
+  const std::vector<Shape> all = fromAllRanks({static_cast<int64_t>(digest)}, mesh);
+  return std::ranges::count(all, all[0]) == std::ssize(all);
+}
+
+}  // namespace
+
+std::vector<Portion> portionsOf(Graph graph, const std::vector<LayoutPtr>& gradients, const Mesh& mesh) {
+  Shape bytes(gradients.size());
+  for (size_t k = 0; k < gradients.size(); ++k)
+    if (gradients[k]) bytes[k] = bytesToSum(*gradients[k], graph.types[graph.gradients[k]].dtype);
+  const int64_t total = c10::sum_integers(bytes);
+  if (total == 0) return {};
+
+  const int64_t enough = std::min(kBucketBytes, ceilDiv(total, kLeastPortions));
+  std::vector<Portion> portions;
+  int64_t filled = enough;
+  for (const auto& [end, inputs] : byLastTouch(graph)) {
+    if (filled >= enough) portions.emplace_back(), filled = 0;
+    portions.back().end = end;
+    for (const int64_t k : inputs) portions.back().inputs.push_back(k), filled += bytes[k];
+  }
+  portions.back().end = graph.nodes.size();
+  for (Portion& portion : portions) std::ranges::sort(portion.inputs);
+  return ranksCutAlike(graph, portions, mesh) && portions.size() > 1 ? portions : std::vector<Portion>();
+}
+
+}  // namespace shardwright::passes

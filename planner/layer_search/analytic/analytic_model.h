@@ -1,0 +1,42 @@
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "planner/common/hardware.h"
+#include "planner/layer_search/analytic/space.h"
+#include "planner/layer_search/cost_model.h"
+
+namespace shardwright::planner {
+
+class FrameTables;
+
+// The step time and memory of any plan. Throws if the plan was made for another model.
+Estimate estimatePlan(const Model& model, const Hardware& cluster, const LayerPlan& plan);
+
+// The default cost model: docs/planner-cost-model.md gives its terms.
+class AnalyticModel : public CostModel {
+ public:
+  AnalyticModel(Model model, const Hardware& hardware, Space space);
+  ~AnalyticModel() override;
+
+  Estimate estimate(const LayerPlan& plan) const override { return estimatePlan(model_, hardware_, plan); }
+  int64_t budget() const override { return hardware_.memoryBytes; }
+  std::vector<FrameBound> frames() override;
+  double roughBound(const Frame& frame) override;
+  double bound(const Frame& frame) override;
+  FrameResult solve(const Frame& frame, double seconds) override;
+  std::optional<int64_t> leastMemory() override;
+
+ private:
+  // Without the hardware's reserve. It stops at the first plan that needs no more than `enough`.
+  double leastBytes(std::vector<Frame> frames, double enough);
+
+  Model model_;
+  Hardware hardware_;
+  Space space_;
+  std::unique_ptr<FrameTables> tables_;
+  std::map<std::array<int, 3>, double> slotBounds_;  // by stages, samples and whether gradients accumulate
+};
+
+}  // namespace shardwright::planner

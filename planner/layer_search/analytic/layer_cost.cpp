@@ -1,0 +1,226 @@
+#include "planner/layer_search/analytic/layer_cost.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace shardwright::planner {
+namespace {
+
+constexpr double kStateBytes = 16;      // per parameter: weight, gradient, fp32 copy if need be, two moments
+constexpr double kOptimizerBytes = 46;  // moved per parameter: unscale, clip, Adam, cast back, zero
+constexpr double kFusedBackward = 2.5;  // a fused attention kernel computes the scores again
+
+// One pass over a micro-batch.
+struct PassWork {
+  double matmuls = 0;
+  double attention = 0;
+  double other = 0;
+  double total() const { return matmuls + attention + other; }
+  void scaleTo(double seconds) {
+    const double before = total();
+    *this = before > 0
+                ? PassWork{matmuls * seconds / before, attention * seconds / before, other * seconds / before}
+                : PassWork{0, 0, seconds};
+  }
+};
+
+class Pricer {
+ public:
+  Pricer(const LayerType& layer, const Strategy& strategy, const Workload& work)
+      : layer_(layer),
+        s_(strategy),
+        work_(work),
+        hardware_(work.hardware),
+        element_(elementBytes(work.precision)),
+        share_(1.0 * work.samples / strategy.replicas()) {}
+
+  LayerCost run() {
+    timePasses();
+    Seconds& time = cost_.perMicroBatch;
+    time[Time::kCompute] = forward_.total() + backward_.total();
+    if (s_.recompute == Recompute::kFull) time[Time::kRecompute] = forward_.total();
+    if (s_.recompute == Recompute::kSelective && scoreBytes_ > 0) time[Time::kRecompute] = forward_.attention;
+    addTensorParallel();
+    for (const Attention& attention : layer_.attentions) addSequenceParallel(attention);
+    addGradients();
+    addActivations();
+    return cost_;
+  }
+
+ private:
+  double local(const TensorBytes& bytes) const {
+    return share_ * (bytes.split / s_.tensor + bytes.whole / (s_.sequenceParallel ? s_.tensor : 1));
+  }
+  int forwardPasses() const { return s_.recompute == Recompute::kFull ? 2 : 1; }
+
+  void timePasses() {
+    for (const Matmul& m : layer_.matmuls) {
+      // Tensor parallelism cuts a weight's longer side.
+      const double seconds =
+          m.count * hardware_.matmulSeconds(m.rows * share_, std::min(m.inner, m.columns),
+                                            std::max(m.inner, m.columns) / s_.tensor, element_);
+      forward_.matmuls += seconds;
+      backward_.matmuls += 2 * seconds;
+      widest_ = std::max(widest_, m.rows * share_ * std::max(m.inner, m.columns) / s_.tensor * element_);
+    }
+    for (const Attention& a : layer_.attentions) timeAttention(a);
+    forward_.other =
+        local(layer_.traffic) / hardware_.memoryBandwidth + layer_.kernels * hardware_.kernelLatency;
+    backward_.other = 2 * forward_.other;
+    if (!layer_.measured) return;
+    const double samples = share_ / s_.tensor;
+    forward_.scaleTo(layer_.measured->forward(samples));
+    backward_.scaleTo(layer_.measured->backward(samples));
+  }
+
+  void timeAttention(const Attention& a) {
+    const double part = share_ / s_.tensor;
+    const double arithmetic = part * a.flops() / hardware_.flops(element_);
+    if (a.fused) {
+      const double seconds = arithmetic / hardware_.attentionShare + s_.context * hardware_.kernelLatency;
+      forward_.attention += seconds;
+      backward_.attention += kFusedBackward * seconds;
+      return;
+    }
+    // Two products, a softmax and a dropout each write or read all scores; dropout's mask takes a byte.
+    const double scores = part * a.heads * a.queries * a.keys;
+    const auto pass = [&](double products, double touches) {
+      return std::max(products * arithmetic / 2, scores * products * element_ / hardware_.memoryBandwidth) +
+             scores * (touches * element_ + 1) / hardware_.memoryBandwidth +
+             (products + 2) * hardware_.kernelLatency;
+    };
+    forward_.attention += pass(2, 4);
+    backward_.attention += pass(4, 5);
+    scoreBytes_ += scores * (2 * element_ + 1);
+  }
+
+  // Forward sums hold up the layer. Backward ones run beside the products that give the weights' gradients.
+  void addTensorParallel() {
+    if (s_.tensor == 1) return;
+    const auto seconds = [&](Collective kind) {
+      return hardware_.seconds(kind, {s_.tensor, 1}, share_ * layer_.inputBytes);
+    };
+    double blocking = 0;
+    double hidden = 0;
+    if (s_.sequenceParallel) {
+      const double gather = seconds(Collective::kAllGather);
+      const double scatter = seconds(Collective::kReduceScatter);
+      blocking = forwardPasses() * (layer_.backwardSums * gather + layer_.forwardSums * scatter) +
+                 layer_.forwardSums * gather;
+      hidden = layer_.backwardSums * (gather + scatter);
+    } else {
+      const double sum = seconds(Collective::kAllReduce);
+      blocking = forwardPasses() * layer_.forwardSums * sum;
+      hidden = layer_.backwardSums * sum;
+    }
+    cost_.perMicroBatch[Time::kTensor] = blocking + hardware_.exposed(hidden, backward_.matmuls / 4);
+  }
+
+  void addSequenceParallel(const Attention& a) {
+    // Key heads are repeated where there are fewer of them than ranks.
+    const double kvHeads = std::max(1.0, 1.0 * a.kvHeads / (s_.tensor * s_.ulysses)) * s_.ulysses;
+    const double queryBytes = share_ * a.queries * a.headSize * element_ * a.heads / s_.tensor;
+    const double keyBytes = share_ * a.keys * a.headSize * element_ * kvHeads;
+    double& time = cost_.perMicroBatch[Time::kSequence];
+    const auto exchange = [&](double bytes) {
+      return hardware_.seconds(Collective::kAllToAll, {s_.ulysses, s_.tensor}, bytes);
+    };
+    time += (forwardPasses() + 1) * 2 * (exchange(queryBytes) + exchange(keyBytes));
+    if (s_.context == 1) return;
+    // Keys and values go round a ring while all blocks but one are computed. Backward sends their gradients
+    // too.
+    const double ring =
+        (s_.context - 1) *
+        hardware_.seconds(Collective::kSend, {s_.context, s_.tensor * s_.ulysses}, 2 * keyBytes);
+    const double cover = (s_.context - 1.0) / s_.context / static_cast<double>(layer_.attentions.size());
+    time += forwardPasses() * hardware_.exposed(ring, cover * forward_.attention) +
+            hardware_.exposed(2 * ring, cover * backward_.attention);
+    cost_.scratch += 4 * keyBytes;
+  }
+
+  void addGradients() {
+    const double parameters = layer_.parameters / s_.tensor;
+    const double bytes = parameters * element_;
+    const int replicas = s_.replicas();
+    const Sharding sharding = replicas == 1 ? Sharding::kNone : s_.sharding;
+    const auto seconds = [&](Collective kind) {
+      return hardware_.seconds(kind, {replicas, s_.tensor}, bytes);
+    };
+    const double backward = backward_.total() + cost_.perMicroBatch[Time::kRecompute];
+    const double owned = sharding == Sharding::kNone ? parameters : parameters / replicas;
+    cost_.perStep[Time::kOptimizer] = owned * kOptimizerBytes / hardware_.memoryBandwidth;
+    cost_.states = owned * kStateBytes;
+    if (sharding == Sharding::kNone) {
+      cost_.perStep[Time::kData] = hardware_.exposed(seconds(Collective::kAllReduce), backward);
+      return;
+    }
+    const double gather = seconds(Collective::kAllGather);
+    const double scatter = seconds(Collective::kReduceScatter);
+    const double gatherForward = hardware_.exposed(gather, forward_.total());
+    if (sharding == Sharding::kZero3) {
+      cost_.perMicroBatch[Time::kData] = gatherForward + hardware_.exposed(gather + scatter, backward);
+      cost_.scratch += 3 * bytes;  // these weights, the next layer's, and the whole gradient
+      return;
+    }
+    // ZeRO-2 keeps the weights whole, and the gradients too while they accumulate, so that it reduces once.
+    cost_.perStep[Time::kData] = gatherForward + hardware_.exposed(scatter, backward);
+    cost_.states += (work_.accumulates ? 2 : 1) * (bytes - bytes / replicas);
+    if (!work_.accumulates) cost_.scratch += bytes;
+  }
+
+  void addActivations() {
+    const double input = local({layer_.inputBytes, 0});
+    const double all = local(layer_.saved) + scoreBytes_;
+    cost_.activations = s_.recompute == Recompute::kFull        ? std::min(input, all)
+                        : s_.recompute == Recompute::kSelective ? all - scoreBytes_
+                                                                : all;
+    // Backward brings back what was dropped, and holds the gradients on both sides of an operator.
+    cost_.scratch += all - cost_.activations + 2 * std::max(widest_, input);
+  }
+
+  const LayerType& layer_;
+  const Strategy& s_;
+  const Workload& work_;
+  const Hardware& hardware_;
+  int element_;
+  double share_;  // the samples' worth of tokens that a tensor group sees
+  PassWork forward_;
+  PassWork backward_;
+  double scoreBytes_ = 0;
+  double widest_ = 0;
+  LayerCost cost_;
+};
+
+}  // namespace
+
+int64_t wholeBytes(double bytes) { return static_cast<int64_t>(std::ceil(std::min(bytes, 0x1p51))); }
+
+int64_t LayerCost::bytes(double inFlight) const {
+  return wholeBytes(states) + wholeBytes(activations * inFlight);
+}
+
+LayerCost layerCost(const LayerType& layer, const Strategy& strategy, const Workload& work) {
+  return Pricer(layer, strategy, work).run();
+}
+
+double leastSecondsPerSample(const LayerType& layer, const Hardware& hardware, Precision precision) {
+  if (layer.measured) return layer.measured->forward.slope + layer.measured->backward.slope;
+  double flops = 0;
+  for (const Matmul& m : layer.matmuls) flops += 3 * m.flops();
+  for (const Attention& a : layer.attentions) {
+    flops += a.flops() * (a.fused ? (1 + kFusedBackward) / hardware.attentionShare : 3);
+  }
+  return flops / hardware.flops(elementBytes(precision)) +
+         3 * (layer.traffic.whole + layer.traffic.split) / hardware.memoryBandwidth;
+}
+
+double reshardSeconds(const Hardware& hardware, Layout from, Layout to, int width, double bytes) {
+  if (from == to) return 0;
+  // The ranks that hold the same samples, before or after, exchange among themselves.
+  const Group group{width / std::gcd(from.data, to.data), 1};
+  const auto held = [&](Layout layout) { return bytes / layout.data / layout.sequence; };
+  return hardware.seconds(Collective::kAllToAll, group, held(to)) +
+         hardware.seconds(Collective::kAllToAll, group, held(from));
+}
+
+}  // namespace shardwright::planner

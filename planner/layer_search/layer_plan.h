@@ -1,0 +1,80 @@
+#pragma once
+
+#include <array>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace shardwright::planner {
+
+inline constexpr int kMostLayers = 1024;
+inline constexpr int kMostRanks = 1U << 20U;
+inline constexpr int kMostBatch = 1U << 20U;
+inline constexpr int kMostWidth = 1U << 24U;  // any size of a model: hidden, sequence, vocabulary
+
+enum class Sharding { kNone, kZero2, kZero3 };
+// Selective recomputation drops only the attention scores.
+enum class Recompute { kNone, kSelective, kFull };
+enum class Schedule { kGPipe, kOneFOneB, kInterleaved };
+
+inline constexpr std::array<std::string_view, 3> kShardingNames{"none", "zero2", "zero3"};
+inline constexpr std::array<std::string_view, 3> kRecomputeNames{"none", "selective", "full"};
+inline constexpr std::array<std::string_view, 3> kScheduleNames{"gpipe", "1f1b", "interleaved"};
+
+// How one layer uses its stage's ranks. Tensor ranks are adjacent; then come Ulysses, context and data.
+struct Strategy {
+  int data = 1;
+  int tensor = 1;
+  int ulysses = 1;
+  int context = 1;
+  bool sequenceParallel = false;  // Megatron's: between its matrix products, tensor ranks split the sequence
+  Sharding sharding = Sharding::kNone;
+  Recompute recompute = Recompute::kNone;
+
+  int ranks() const { return data * tensor * ulysses * context; }
+  // The ranks that hold the same weights, and so sum their gradients.
+  int replicas() const { return data * ulysses * context; }
+  // How many ways the sequence is cut where the layer starts and ends.
+  int sequenceParts() const { return ulysses * context * (sequenceParallel ? tensor : 1); }
+  bool operator==(const Strategy&) const = default;
+};
+
+// The choices that all layers share.
+struct Frame {
+  int batch = 1;
+  int microBatches = 1;
+  int stages = 1;
+  int interleave = 1;  // chunks of layers per stage
+  Schedule schedule = Schedule::kOneFOneB;
+
+  int samples() const { return batch / microBatches; }  // in one micro-batch, over all data ranks
+  int chunks() const { return stages * interleave; }
+  bool operator==(const Frame&) const = default;
+};
+
+struct LayerPlan {
+  int ranks = 1;
+  Frame frame;
+  std::vector<int> division;  // layers per chunk, in model order; chunk k runs on stage k mod stages
+  Strategy embedding;         // also the head's
+  std::vector<Strategy> layers;
+
+  // Throws an Error that names the first thing which does not add up.
+  void verify() const;
+  bool operator==(const LayerPlan&) const = default;
+};
+
+// Consecutive layers of one chunk that share a strategy.
+struct LayerRun {
+  int chunk = 0;
+  int first = 0;
+  int count = 0;
+  Strategy strategy;
+};
+
+std::vector<LayerRun> layerRuns(const LayerPlan& plan);
+std::string describe(const Strategy& strategy);
+std::string describe(const Frame& frame);
+std::vector<int> divisors(int number);
+
+}  // namespace shardwright::planner

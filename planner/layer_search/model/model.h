@@ -1,0 +1,88 @@
+#pragma once
+
+// What the accurate cost model knows of a network. Sizes and counts are for one sample on one device, in the
+// forward pass.
+
+#include <array>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "planner/common/fit.h"
+
+namespace shardwright::planner {
+
+// bf16 and fp16 keep half-precision weights beside an fp32 copy. The amp kinds are torch.autocast: the
+// residual stream and the norms stay in fp32.
+enum class Precision { kBf16, kFp16, kAmpBf16, kAmpFp16, kFp32 };
+inline constexpr std::array<std::string_view, 5> kPrecisionNames{"bf16", "fp16", "amp_bf16", "amp_fp16",
+                                                                 "fp32"};
+inline int elementBytes(Precision precision) { return precision == Precision::kFp32 ? 4 : 2; }
+
+// `count` products of [rows, inner] by [inner, columns].
+struct Matmul {
+  double rows = 0;
+  double inner = 0;
+  double columns = 0;
+  double count = 1;
+  double flops() const { return 2 * rows * inner * columns * count; }
+};
+
+struct Attention {
+  int heads = 1;
+  int kvHeads = 1;
+  double headSize = 0;
+  double queries = 0;
+  double keys = 0;
+  double density = 1;  // the share of scores that a causal mask or a window leaves
+  bool fused = true;   // otherwise all scores go through memory
+  double flops() const { return 4.0 * heads * headSize * queries * keys * (fused ? density : 1); }
+};
+inline constexpr std::array<std::string_view, 2> kAttentionNames{"unfused", "fused"};
+
+// Bytes under tensor parallelism: each rank has a part of `split`, and all of `whole` unless sequence
+// parallelism is on.
+struct TensorBytes {
+  double whole = 0;
+  double split = 0;
+};
+
+// Seconds against samples.
+struct Timing {
+  Line forward;
+  Line backward;
+};
+
+struct LayerType {
+  std::string name;
+  double parameters = 0;
+  std::vector<Matmul> matmuls;
+  std::vector<Attention> attentions;
+  TensorBytes traffic;    // to and from memory, by all other operators
+  int kernels = 0;        // of those operators
+  TensorBytes saved;      // for backward, apart from unfused attention scores
+  double inputBytes = 0;  // what passes from layer to layer
+  int forwardSums = 0;    // all-reduces of that size under tensor parallelism
+  int backwardSums = 0;
+  std::optional<Timing> measured;  // takes the place of times derived from the shapes
+};
+
+struct Model {
+  std::string name;
+  Precision precision = Precision::kBf16;
+  int sequence = 1;
+  std::vector<LayerType> types;
+  std::vector<int> layers;    // positions in `types`
+  LayerType embedding;        // all that comes before the layers
+  LayerType head;             // and all that comes after, with the loss
+  double tiedParameters = 0;  // counted in both of those
+
+  double parameters() const {
+    double total = embedding.parameters + head.parameters - tiedParameters;
+    for (const int type : layers) total += types[type].parameters;
+    return total;
+  }
+};
+
+}  // namespace shardwright::planner

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <optional>
+
+#include "planner/layer_search/model/model.h"
+#include "support/json.h"
+
+namespace shardwright::planner {
+
+struct Block {
+  int ffn = 0;      // of a dense MLP or of the shared experts; may be 0
+  int experts = 0;  // routed
+  int activeExperts = 0;
+  int expertFfn = 0;
+  int window = 0;  // of attention; 0 for none
+  bool operator==(const Block&) const = default;
+};
+
+// A stack of self-attention blocks between a token embedding and a language-model head.
+struct Transformer {
+  std::string name;
+  int hidden = 0;
+  int heads = 0;
+  int kvHeads = 0;
+  int headSize = 0;
+  int vocabulary = 0;
+  int sequence = 0;
+  int learnedPositions = 0;
+  bool gated = false;
+  bool causal = true;
+  bool tied = true;
+  bool dropout = false;
+  bool fusedAttention = true;
+  Precision precision = Precision::kBf16;
+  std::vector<Block> blocks;
+};
+
+Model deriveModel(const Transformer& shape);
+
+// Reads a `transformers` config.json. The sequence defaults to the model's own limit, but at most 4,096.
+Transformer readTransformer(const Json& config, std::optional<int> sequence = std::nullopt);
+
+}  // namespace shardwright::planner

@@ -1,0 +1,138 @@
+// Plans that give each layer a strategy, as placements for a model's blocks.
+#include <map>
+#include <set>
+
+#include "planner/model_search/planning.h"
+#include "planner/model_search/search.h"
+#include "support/error.h"
+#include "support/text.h"
+
+namespace shardwright::model_search {
+namespace {
+
+using planner::Strategy;
+
+enum class Role : uint8_t { Tensor, Sequence, Data };
+
+// The axes of a stage. Each boundary between the tensor, sequence and data ranks of any layer is one between
+// two axes.
+class LayerAxes {
+ public:
+  explicit LayerAxes(const planner::LayerPlan& layered) {
+    std::vector<Strategy> all = layered.layers;
+    all.push_back(layered.embedding);
+    std::set<int> spans;
+    for (const Strategy& s : all) spans.insert({s.tensor, s.tensor * s.ulysses * s.context, s.ranks()});
+    if (spans.size() > 1) spans.erase(1);
+    spans_.assign(spans.rbegin(), spans.rend());
+    for (size_t a = 0; a < spans_.size(); ++a) {
+      const int inner = a + 1 < spans_.size() ? spans_[a + 1] : 1;
+      if (spans_[a] % inner != 0)
+        planner::fail(
+            "the plan groups ranks by ", inner, " in one layer and by ", spans_[a],
+            " in another, which no one mesh can do. Search again with degrees that are powers of two.");
+      const auto plays = [&](Role wanted) {
+        return std::ranges::all_of(all, [&](const Strategy& s) { return role(s, a) == wanted; });
+      };
+      std::string name = plays(Role::Data)       ? "dp"
+                         : plays(Role::Tensor)   ? "tp"
+                         : plays(Role::Sequence) ? "sp"
+                                                 : "mixed";
+      if (std::ranges::count(axes, name, &ModelPlan::Axis::name) > 0) name += std::to_string(a);
+      axes.push_back({name, spans_[a] / inner});
+    }
+  }
+
+  std::string ofActivation(const Strategy& strategy, bool hasSequence) const {
+    const char* sequence = hasSequence ? "S1" : "R";
+    return words(strategy, strategy.sequenceParallel ? sequence : "R", sequence, "S0");
+  }
+
+  std::string ofParameter(const Strategy& strategy, const std::string& tensorWord, bool canStore) const {
+    const char* replica = canStore && strategy.sharding != planner::Sharding::kNone ? "F0" : "R";
+    return words(strategy, tensorWord, replica, replica);
+  }
+
+  std::vector<ModelPlan::Axis> axes;
+
+ private:
+  Role role(const Strategy& s, size_t axis) const {
+    return spans_[axis] <= s.tensor             ? Role::Tensor
+           : spans_[axis] <= s.ranks() / s.data ? Role::Sequence
+                                                : Role::Data;
+  }
+
+  std::string words(const Strategy& strategy, const std::string& tensor, const std::string& sequence,
+                    const std::string& data) const {
+    std::vector<std::string> all;
+    for (size_t a = 0; a < axes.size(); ++a) {
+      const Role own = role(strategy, a);
+      all.push_back(axes[a].size == 1       ? "R"
+                    : own == Role::Tensor   ? tensor
+                    : own == Role::Sequence ? sequence
+                                            : data);
+    }
+    return planner::join(all, ",");
+  }
+
+  std::vector<int> spans_;
+};
+
+}  // namespace
+
+ModelPlan applyLayered(const Trace& step, const planner::LayerPlan& layered) {
+  const Structure structure(step, std::vector<std::string>(step.parameters.size()));
+  std::vector<int> blocks;
+  for (int s = 0; s < std::ssize(step.segments); ++s)
+    if (!step.segments[s].block.empty()) blocks.push_back(s);
+  if (blocks.size() != layered.layers.size())
+    planner::fail("the plan was made for another model: it has ", layered.layers.size(),
+                  " layers, but this one calls ", blocks.size(),
+                  " repeated blocks. Search again for this model.");
+
+  const LayerAxes stage(layered);
+  ModelPlan plan{stage.axes, "", layered.frame.microBatches, layered.frame.schedule};
+  if (layered.frame.stages > 1) {
+    std::erase_if(plan.mesh, [](const ModelPlan::Axis& axis) { return axis.size == 1; });
+    plan.mesh.insert(plan.mesh.begin(), {plan.pipelineAxis = "pp", layered.frame.stages});
+  }
+  std::vector<const Strategy*> strategyOf(step.segments.size(), &layered.embedding);
+  for (const planner::LayerRun& run : planner::layerRuns(layered)) {
+    for (int k = run.first; k < run.first + run.count; ++k) {
+      const int chunk = layered.frame.stages > 1 ? run.chunk : 0;
+      if (k > 0 && chunk != plan.blocks.back().stage && !structure.canCut[blocks[k - 1]])
+        planner::fail(
+            "the plan ends a stage with ", step.segments[blocks[k - 1]].block,
+            ", but later code needs more than that block's outputs. Search again with --max-stages 1.");
+      strategyOf[blocks[k]] = &layered.layers[k];
+      plan.blocks.push_back({step.segments[blocks[k]].block, chunk,
+                             run.strategy.recompute == planner::Recompute::kFull,
+                             stage.ofActivation(run.strategy, true)});
+    }
+  }
+
+  Strategy ofInputs = layered.embedding;
+  ofInputs.sequenceParallel = false;
+  for (const NamedTensor& input : step.inputs) {
+    const Shape& shape = step.tensors[input.tensor].shape;
+    if (shape.empty() || shape[0] != step.tensors[step.inputs[0].tensor].shape[0]) continue;
+    plan.inputs.push_back({input.name, shape, stage.ofActivation(ofInputs, shape.size() == 2)});
+  }
+  std::map<int, std::vector<std::string>> tensorWords{
+      {1, std::vector<std::string>(step.parameters.size(), "R")}};
+  for (size_t p = 0; p < step.parameters.size(); ++p) {
+    const Strategy& strategy = *strategyOf[structure.segmentOf[p]];
+    if (!tensorWords.contains(strategy.tensor))
+      tensorWords[strategy.tensor] = tensorPlacements(structure, strategy.tensor);
+    const Shape& shape = step.tensors[step.parameters[p].tensor].shape;
+    // An explicit list of runs holds for one axis of that size only.
+    const std::string& found = tensorWords[strategy.tensor][p];
+    const std::string words =
+        stage.ofParameter(strategy, found.substr(0, found.find('[')), product(shape) > 1);
+    const bool keeps = strategy.sharding == planner::Sharding::kZero2 && words.find('F') != std::string::npos;
+    plan.parameters.push_back({step.parameters[p].name, shape, words, keeps, structure.homeOf[p]});
+  }
+  return plan;
+}
+
+}  // namespace shardwright::model_search

@@ -1,0 +1,49 @@
+// Time and bytes on whichever rank has the largest piece.
+#pragma once
+
+#include "planner/common/hardware.h"
+#include "planner/model_search/trace.h"
+
+namespace shardwright::model_search {
+
+struct Price {
+  double seconds = 0;
+  /// Bytes received, and bytes of buffers that live only while it runs.
+  double traffic = 0, scratch = 0;
+
+  Price& operator+=(const Price& other) {
+    seconds += other.seconds;
+    traffic += other.traffic;
+    scratch = std::max(scratch, other.scratch);
+    return *this;
+  }
+};
+
+struct Machine {
+  planner::Hardware hardware;
+  /// Its kernels run on the host, which then also pays for dispatch, and for every copy around a collective.
+  bool isHost = false;
+  /// Per mesh axis.
+  std::vector<planner::Group> groups;
+
+  Backend backend() const { return Backend::named(isHost ? "gloo" : "nccl", isHost); }
+  /// `bytes` are those of the rank's whole buffer.
+  Price collective(planner::Collective kind, int axis, double bytes) const;
+  Price transfer(const Layout& from, const Layout& to, double elementBytes) const;
+  /// One kernel that reads and writes so many bytes in all.
+  double streamSeconds(double bytes) const;
+  /// The operator on these pieces, without communication. Null stands for a number or an undefined result.
+  Price compute(const Signature& signature, const std::vector<LayoutPtr>& operands,
+                const std::vector<LayoutPtr>& results) const;
+  /// One update by Adam of a piece.
+  double updateSeconds(double bytes) const;
+};
+
+/// For when no profile is given: one core of a server, and gloo on Ethernet. Assuming a slow network keeps
+/// traffic low, which costs little if the network is in fact fast.
+planner::Hardware genericHost();
+
+Shape largestPiece(const Layout& layout);
+double pieceBytes(const Layout& layout, double elementBytes);
+
+}  // namespace shardwright::model_search

@@ -1,0 +1,96 @@
+// Plays a step through under given placements, as eager dispatch would, and adds up what it costs.
+#pragma once
+
+#include "planner/model_search/operators.h"
+#include "planner/model_search/structure.h"
+#include "planner/model_search/timeline.h"
+
+namespace shardwright::model_search {
+
+/// What the search decides for one family of parameters.
+struct Decision {
+  /// Split as the operand that it meets is, or else whole.
+  static constexpr int8_t kFollow = -1;
+  static constexpr int8_t kWhole = -2;
+  /// Follow, or else take the first column option. A run replaces this by what came of it.
+  static constexpr int8_t kPair = -3;
+
+  /// Per axis: one of the above, or the number of a SplitOption.
+  std::array<int8_t, Mesh::kMaxAxes> split{-1, -1, -1, -1, -1, -1, -1, -1};
+  /// A bit per axis that is `F0` if it would be whole.
+  uint8_t stored = 0;
+  bool keepGathered = false;
+  bool operator==(const Decision&) const = default;
+};
+
+struct Candidate {
+  std::vector<LayoutPtr> inputs;
+  std::vector<Decision> families;
+  bool operator==(const Candidate&) const = default;
+};
+
+class Simulator {
+ public:
+  /// All three must outlive it.
+  Simulator(const Structure& structure, const Mesh& mesh, const Machine& machine);
+
+  const StepCost& run(Candidate& candidate);
+  /// In the latest run.
+  const LayoutPtr& layoutOfFamily(int family) const { return familyLayouts_[family]; }
+  /// How many events all runs have played.
+  int64_t work() const { return work_; }
+
+ private:
+  struct Move {
+    Price price;
+    /// A bit per axis that goes from split to whole, and from pending to whole.
+    uint8_t gathers = 0, settles = 0;
+    bool fromStored = false;
+    double bytes = 0;
+  };
+  /// `layout` is per tensor, and the rest per root. Layouts live as long as the caches below.
+  struct State {
+    const Layout* layout = nullptr;
+    const Layout* remembered = nullptr;
+    double bytes = 0;
+    uint8_t settled = 0, gathered = 0;
+    bool detached = false, kept = false;
+  };
+
+  const Layout* keep(const LayoutPtr& layout);
+  const Layout* layoutOf(int tensor);
+  double bytesOf(const Layout* layout, int tensor);
+  const Move& move(const Layout* from, const Layout* to, int64_t elementBytes);
+  const Outcome& outcomeOf(const Event& event);
+  LayoutPtr decide(int family, Decision& decision);
+  void place(int parameter);
+  /// Returns the bytes that the moved operand takes while its operator runs.
+  double obtain(int tensor, const Layout* wanted, const Event& event);
+  void call(const Event& event);
+  void conform(const Event& event);
+  void countParameters();
+  PassCost& passOf(const Event& event);
+
+  const Structure& structure_;
+  const Trace& trace_;
+  const Mesh& mesh_;
+  const Machine& machine_;
+
+  std::unordered_map<const Layout*, LayoutPtr> layouts_;
+  std::unordered_map<uint64_t, const Layout*> settled_, decided_;
+  std::unordered_map<const Layout*, double> sizes_;
+  std::unordered_map<uint64_t, Move> moves_;
+  std::unordered_map<uint64_t, Outcome> outcomes_;
+  std::vector<State> start_;
+
+  Candidate* candidate_ = nullptr;
+  std::vector<State> states_;
+  std::vector<LayoutPtr> familyLayouts_;
+  /// Dispatch keeps its latest gather for the next operator that needs it.
+  int latestGather_ = -1;
+  double latestBytes_ = 0;
+  StepCost cost_;
+  int64_t work_ = 0;
+};
+
+}  // namespace shardwright::model_search

@@ -1,0 +1,203 @@
+#include "planner/model_search/structure.h"
+
+#include <map>
+#include <numeric>
+#include <set>
+
+#include "planner/model_search/options.h"
+#include "plugin/layout/error.h"
+#include "plugin/layout/notation.h"
+
+namespace shardwright::model_search {
+namespace {
+
+bool isForwardCall(const Event& event) { return event.kind == Event::Kind::Operator && !event.backward; }
+
+// The parameter of which the event makes a view or a cast, or -1.
+int restatedParameter(const Trace& step, const Event& event) {
+  if (!isForwardCall(event) || event.operands.size() != 1 || event.operands[0] < 0 || event.results.empty() ||
+      event.results[0] < 0)
+    return -1;
+  return step.tensors[event.results[0]].parameter;
+}
+
+std::vector<int> parametersOf(const Trace& step, const Event& event) {
+  std::vector<int> found;
+  for (const int number : event.operands)
+    if (number >= 0 && step.tensors[number].parameter >= 0) found.push_back(step.tensors[number].parameter);
+  return found;
+}
+
+bool isInside(const std::string& name, const std::string& block) {
+  return !block.empty() && name.size() > block.size() && name.starts_with(block) && name[block.size()] == '.';
+}
+
+// A stage gets the outputs of the block before it, and computes again whatever no block has touched.
+void findCuts(Structure& structure, std::vector<bool>& neededLater) {
+  const Trace& step = structure.step;
+  std::set<std::string> called;
+  bool once = true;
+  for (const Segment& segment : step.segments)
+    once &= segment.block.empty() || called.insert(segment.block).second;
+  for (const Segment& segment : step.segments) structure.canCut.push_back(once && !segment.block.empty());
+
+  std::vector<bool> fromBlock(step.tensors.size());
+  for (const Event& event : step.events) {
+    if (!isForwardCall(event)) continue;
+    bool tainted = !step.segments[event.segment].block.empty();
+    for (const int number : event.operands) {
+      if (number < 0) continue;
+      const int root = step.tensors[number].root;
+      tainted |= fromBlock[root];
+      if (!fromBlock[root] && event.segment > 1) neededLater[root] = true;
+      for (int s = std::max(step.tensors[root].segment, 0); fromBlock[root] && s < event.segment; ++s) {
+        const auto handsOn = [&](int output) { return step.tensors[output].root == root; };
+        if (std::ranges::none_of(step.segments[s].outputs, handsOn)) structure.canCut[s] = false;
+      }
+    }
+    for (const int number : event.results)
+      if (number >= 0 && tainted && step.tensors[step.tensors[number].root].segment == event.segment)
+        fromBlock[step.tensors[number].root] = true;
+  }
+  for (size_t s = step.segments.size(); s-- > 0;) {
+    structure.canCut[s] = false;
+    if (!step.segments[s].block.empty()) break;
+  }
+  for (auto event = step.events.rbegin(); event != step.events.rend(); ++event) {
+    const auto needed = [&](int number) { return number >= 0 && neededLater[step.tensors[number].root]; };
+    if (!isForwardCall(*event) || std::ranges::none_of(event->results, needed)) continue;
+    for (const int number : event->operands)
+      if (number >= 0) neededLater[step.tensors[number].root] = true;
+  }
+}
+
+void findHomes(Structure& structure) {
+  const Trace& step = structure.step;
+  std::vector<bool> neededLater(step.tensors.size());
+  findCuts(structure, neededLater);
+  std::vector<std::set<int>> usedIn(step.parameters.size());
+  structure.trained.resize(step.parameters.size());
+  for (const Event& event : step.events) {
+    if (event.kind == Event::Kind::Gradient && step.tensors[event.subject].parameter >= 0)
+      structure.trained[step.tensors[event.subject].parameter] = true;
+    if (isForwardCall(event))
+      for (const int p : parametersOf(step, event)) usedIn[p].insert(event.segment);
+  }
+  const int last = static_cast<int>(step.segments.size()) - 1;
+  for (size_t p = 0; p < step.parameters.size(); ++p) {
+    const auto block = std::ranges::find_if(step.segments, [&](const Segment& segment) {
+      return isInside(step.parameters[p].name, segment.block);
+    });
+    const bool inBlock = block != step.segments.end();
+    const int segment = inBlock                    ? static_cast<int>(block - step.segments.begin())
+                        : usedIn[p].contains(last) ? last
+                                                   : 0;
+    usedIn[p].erase(segment);
+    const bool shared = !usedIn[p].empty() || (segment == 0 && neededLater[step.parameters[p].tensor]);
+    structure.segmentOf.push_back(segment);
+    structure.homeOf.push_back(shared         ? Home::All
+                               : inBlock      ? Home::Block
+                               : segment == 0 ? Home::First
+                                              : Home::Last);
+  }
+}
+
+void findFamilies(Structure& structure, const std::vector<std::string>& pinned) {
+  const Trace& step = structure.step;
+  std::vector<std::vector<int>> calls(step.segments.size());
+  for (const Event& event : step.events)
+    if (isForwardCall(event)) calls[event.segment].push_back(event.subject);
+  std::map<std::vector<int>, int> kinds;
+  std::map<std::string, int> known;
+  for (size_t p = 0; p < step.parameters.size(); ++p) {
+    std::string key = step.parameters[p].name;
+    if (const int s = structure.segmentOf[p]; structure.homeOf[p] == Home::Block) {
+      key = text(kinds.try_emplace(calls[s], kinds.size()).first->second,
+                 key.substr(step.segments[s].block.size()), ' ',
+                 shapeText(step.tensors[step.parameters[p].tensor].shape), pinned[p]);
+    }
+    const auto [entry, fresh] = known.try_emplace(key, structure.families.size());
+    if (fresh) structure.families.push_back({static_cast<int>(p), pinned[p]});
+    structure.familyOf.push_back(entry->second);
+  }
+}
+
+// Views of a parameter wait for the operator that uses them, so that its placement can follow that
+// operator's other operands.
+void placeAtFirstUse(Structure& structure) {
+  const Trace& step = structure.step;
+  std::vector<bool> placed(step.parameters.size()), listed(structure.families.size());
+  std::map<int, std::vector<Event>> waiting;
+  const auto place = [&](int p, const Event& at) {
+    if (placed[p]) return;
+    placed[p] = true;
+    if (const int f = structure.familyOf[p]; !listed[f] && isForwardCall(at)) {
+      listed[f] = true;
+      structure.families[f].parameter = p;
+      listOptions(step, at, structure.families[f]);
+    }
+    structure.events.push_back({Event::Kind::Place, p, at.segment, at.backward});
+    std::ranges::move(waiting[p], std::back_inserter(structure.events));
+  };
+  for (const Event& event : step.events) {
+    if (const int p = restatedParameter(step, event); p >= 0 && !placed[p]) {
+      waiting[p].push_back(event);
+      continue;
+    }
+    std::vector<int> used = parametersOf(step, event);
+    std::ranges::stable_sort(used, std::greater(),
+                             [&](int p) { return product(step.tensors[step.parameters[p].tensor].shape); });
+    for (const int p : used) place(p, event);
+    structure.events.push_back(event);
+  }
+}
+
+void foldRepeats(Structure& structure) {
+  const Trace& step = structure.step;
+  const size_t count = step.segments.size();
+  std::vector<std::vector<int>> pattern(count), made(count);
+  for (const Event& event : structure.events) {
+    if (event.kind == Event::Kind::Place)
+      pattern[event.segment].push_back(-1 - structure.familyOf[event.subject]);
+    if (event.kind != Event::Kind::Operator) continue;
+    pattern[event.segment].push_back(event.subject);
+    made[event.segment].insert(made[event.segment].end(), event.results.begin(), event.results.end());
+  }
+  std::vector<int> twin(step.tensors.size());
+  std::iota(twin.begin(), twin.end(), 0);
+  structure.standIn.resize(count);
+  std::iota(structure.standIn.begin(), structure.standIn.end(), 0);
+  for (size_t first = 0, last = 0; first < count; first = ++last) {
+    while (last + 1 < count && !step.segments[last + 1].block.empty() && pattern[last + 1] == pattern[first])
+      ++last;
+    for (size_t s = first + 2; s < last; ++s) {
+      structure.standIn[s] = static_cast<int>(first) + 1;
+      // What a dropped block hands on comes from the nearest kept one that ran before it.
+      for (size_t k = 0; k < made[s].size(); ++k)
+        if (const int number = made[s][k]; number >= 0 && step.tensors[number].segment == s)
+          twin[number] = made[step.tensors[number].backward ? last : first + 1][k];
+    }
+  }
+  std::erase_if(structure.events,
+                [&](const Event& event) { return structure.standIn[event.segment] != event.segment; });
+  const auto redirect = [&](int& number) { number = number < 0 ? number : twin[number]; };
+  for (Event& event : structure.events) {
+    std::ranges::for_each(event.operands, redirect);
+    std::ranges::for_each(event.results, redirect);
+    redirect(event.hint);
+    if (event.kind == Event::Kind::Gradient || event.kind == Event::Kind::Free) redirect(event.subject);
+  }
+  for (Family& family : structure.families)
+    for (Link& link : family.links) redirect(link.other);
+}
+
+}  // namespace
+
+Structure::Structure(const Trace& captured, const std::vector<std::string>& pinned) : step(captured) {
+  findHomes(*this);
+  findFamilies(*this, pinned);
+  placeAtFirstUse(*this);
+  foldRepeats(*this);
+}
+
+}  // namespace shardwright::model_search

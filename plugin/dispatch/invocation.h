@@ -1,0 +1,55 @@
+// One call as it passes through dispatch, and the ways of running it.
+#pragma once
+
+#include "plugin/dispatch/traits.h"
+#include "plugin/tensor/tensor.h"
+
+namespace shardwright {
+
+struct Invocation {
+  /// A defined tensor among the arguments.
+  struct Slot {
+    int arg, element;
+    Tensor tensor;
+    /// Null for a plain tensor.
+    Value* value;
+    bool written;
+  };
+
+  /// Checks that the operands are on one mesh, and watches their gradients.
+  Invocation(const Traits& traits, Stack& stack);
+
+  const Traits& traits;
+  Stack& stack;
+  /// Where the arguments start on the stack; the results will start there too.
+  size_t first;
+  c10::SmallVector<Slot, 4> slots;
+  const Mesh* mesh = nullptr;
+  /// The operands' layouts, and a hint's, are all whole.
+  bool whole = true;
+  bool pending = false;
+  LayoutPtr hint;
+
+  IValue* args() const { return stack.data() + first; }
+  Call call() const { return {traits.op, Stack(stack.begin() + static_cast<int64_t>(first), stack.end())}; }
+  /// Moves one tensor per slot into the arguments.
+  void substitute(c10::SmallVectorImpl<Tensor>& tensors);
+  /// Calls the operator on the arguments as they now stand.
+  void runOperator();
+  void finish(Stack results);
+  /// Whether result `k` is an argument that the operator hands back. If so, puts the caller's tensor there.
+  bool handBack(size_t k);
+};
+
+/// Every rank runs the operator on all of each operand, gathering those that are split.
+void runWhole(Invocation& invocation);
+/// The same, for an operator that has no rule for this call: it warns, or raises in strict mode.
+void runFallback(Invocation& invocation);
+void runView(Invocation& invocation);
+/// Returns false, having done nothing, if the rule does not cover the call.
+bool runByRule(Invocation& invocation);
+
+/// The kernel behind every operator on sharded tensors.
+void dispatch(const c10::OperatorHandle& op, Stack* stack);
+
+}  // namespace shardwright

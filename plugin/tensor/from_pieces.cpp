@@ -1,0 +1,163 @@
+#include "plugin/tensor/from_pieces.h"
+#include <ATen/ops/constant_pad_nd.h>
+
+#include <numeric>
+
+#include "plugin/comm/agree.h"
+#include "plugin/comm/group.h"
+#include "plugin/layout/assemble.h"
+#include "plugin/layout/error.h"
+#include "plugin/tensor/differentiable.h"
+#include "plugin/training/replica_hashes.h"
+
+namespace shardwright {
+namespace {
+
+// What a rank tells the others of its piece, followed by its sizes.
+enum Field : uint8_t { kDims, kDtype, kPlacements, kDevice, kChecksum, kReady, kSizes };
+constexpr int64_t kMaxJoinedDims = 16;
+
+int64_t hashOf(const std::string& words) { return static_cast<int64_t>(std::hash<std::string>()(words)); }
+
+std::string normalised(std::string placements) {
+  std::erase(placements, ' ');
+  for (char& c : placements) c = static_cast<char>(std::toupper(static_cast<unsigned char>(c)));
+  return placements;
+}
+
+bool hasReplicas(const std::string& words, const Mesh& mesh) {
+  int a = 0;
+  for (const char letter : words) {
+    a += letter == ',' ? 1 : 0;
+    if (letter == 'R' && (a >= mesh.rank() || mesh.axes[a].size > 1)) return true;
+  }
+  return false;
+}
+
+void compareReplicas(const Layout& layout, const std::vector<Shape>& reports, const std::string& name,
+                     bool late) {
+  const Mesh& mesh = layout.mesh();
+  const std::vector<Coordinates> ranks = allRanks(mesh);
+  for (size_t r = 0; r < ranks.size(); ++r) {
+    size_t twin = 0;
+    for (int a = 0; a < mesh.rank(); ++a)
+      twin = twin * mesh.axes[a].size + (layout[a].isWhole() ? 0 : ranks[r][a]);
+    if (reports[r][kChecksum] != reports[twin][kChecksum])
+      refuse(name, " is replicated (R) between ranks ", rankText(mesh, ranks[twin]), " and ",
+             rankText(mesh, ranks[r]), ", but their values ", late ? "differed in a recent call" : "differ",
+             ". Give them the same data (seed a sampler by the data-parallel coordinate, not the rank), or "
+             "split that axis, with S0 in the placements or in inputs=.");
+  }
+}
+
+Tensor exchangeRows(const Tensor& rows, const Axis& axis, const Shape& send, const Shape& receive) {
+  return differentiable(
+      rows,
+      [&] {
+        Shape shape = rows.sizes().vec(), out = send, in = receive;
+        shape[0] = std::reduce(receive.begin(), receive.end());
+        for (Shape* counts : {&out, &in})
+          for (int64_t& count : *counts) count *= product(shape, 1);
+        return Group(axis).allToAll(flat(rows), out, in, "all_to_all").view(shape);
+      },
+      [&axis, send, receive](const Tensor& gradient) {
+        return exchangeRows(full(gradient), axis, receive, send);
+      });
+}
+
+}  // namespace
+
+Piece join(const Tensor& piece, const Mesh& mesh, const std::string& placements, const JoinOptions& options) {
+  if (isSharded(piece))
+    refuse(options.name, " is sharded already: ", describe(piece), ". Pass sw.local(x), or use sw.reshard.");
+  const std::string words = normalised(placements);
+  std::optional<ReplicaHash> hash;
+  if (options.compare && hasReplicas(words, mesh))
+    hash.emplace(piece.detach(), text(mesh.name, options.name, words, piece.dtype(), piece.dim()),
+                 options.first);
+  Shape report{piece.dim(),
+               static_cast<int64_t>(piece.scalar_type()),
+               hashOf(words),
+               static_cast<int64_t>(piece.device().type()),
+               hash ? hash->value() : 0,
+               hash ? hash->ready() : 0};
+  report.insert(report.end(), piece.sizes().begin(), piece.sizes().end());
+  report.resize(kSizes + kMaxJoinedDims);
+  const std::vector<Shape> reports = fromAllRanks(report, mesh);
+  if (hash)
+    hash->agreeOn(std::ranges::min(reports, {}, [](const Shape& own) { return own[kReady]; })[kReady]);
+
+  std::vector<Shape> shapes;
+  for (const Shape& other : reports) {
+    if (other[kDims] > kMaxJoinedDims)
+      refuse(options.name, " has more than ", kMaxJoinedDims, " dims. Pass shape=.");
+    if (other[kPlacements] != report[kPlacements])
+      refuse("the ranks give different placements for ", options.name, ". Give the same on all.");
+    if (other[kDtype] != reports[0][kDtype])
+      refuse("the pieces of ", options.name, " form no tensor: their dtypes differ, ",
+             static_cast<at::ScalarType>(reports[0][kDtype]), " and ",
+             static_cast<at::ScalarType>(other[kDtype]), ". Cast them to one.");
+    if (hash && other[kDevice] != report[kDevice])
+      refuse("the pieces of ", options.name,
+             " are on unlike devices. Put them on the same kind on every rank.");
+    shapes.emplace_back(other.begin() + kSizes, other.begin() + kSizes + other[kDims]);
+  }
+
+  Tensor data = piece;
+  const auto sameDims = [&](const Shape& shape) { return std::ssize(shape) == piece.dim(); };
+  if (options.pad && std::ranges::all_of(shapes, sameDims)) {
+    const std::vector<Word> parsed = parseWords(placements, mesh, piece.dim());
+    Shape amounts;
+    for (int64_t d = piece.dim() - 1; d >= 0; --d) {
+      const int64_t longest = std::ranges::max(shapes, {}, [&](const Shape& shape) { return shape[d]; })[d];
+      const bool split = std::ranges::count(parsed, d, &Word::dim) > 0;
+      amounts.insert(amounts.end(), {0, split ? 0 : longest - piece.size(d)});
+      for (Shape& shape : shapes) shape[d] = split ? shape[d] : longest;
+    }
+    if (std::reduce(amounts.begin(), amounts.end()) > 0)
+      data = at::constant_pad_nd(piece, amounts, *options.pad);
+  }
+  LayoutPtr layout = assemble(mesh, placements, shapes, options.name);
+  compareReplicas(*layout, reports, options.name, hash && hash->isLate());
+  return {data, std::move(layout)};
+}
+
+int64_t firstDifference(const std::vector<std::string>& texts, const Mesh& mesh) {
+  const Shape counts = std::ranges::max(fromAllRanks({std::ssize(texts)}, mesh));
+  if (counts[0] == 0) return -1;
+  Shape hashes;
+  std::ranges::transform(texts, std::back_inserter(hashes), hashOf);
+  hashes.resize(counts[0]);
+  const std::vector<Shape> all = fromAllRanks(hashes, mesh);
+  for (int64_t k = 0; k < counts[0]; ++k)
+    if (std::ranges::any_of(all, [&](const Shape& other) { return other[k] != hashes[k]; })) return k;
+  return -1;
+}
+
+std::string fingerprint(const Tensor& tensor) {
+  return isSharded(tensor) ? describe(tensor) : text(describe(tensor), " ", checksum(tensor.detach()));
+}
+
+std::pair<Tensor, Shape> allToAll(const Tensor& rows, const Axis& axis, const Shape& counts) {
+  const bool valid = !isSharded(rows) && rows.dim() > 0 && std::ssize(counts) == axis.size &&
+                     std::ranges::min(counts) >= 0 &&
+                     std::reduce(counts.begin(), counts.end()) == rows.size(0);
+  // The counts travel with a check of the arguments, so that one rank's mistake raises on all.
+  Shape report = valid ? counts : Shape(axis.size, -1);
+  report.push_back(valid ? hashOf(text(rows.dtype(), rows.sizes().slice(1))) : 0);
+  const std::vector<Shape> reports = fromAllRanks(report, Mesh{"", {axis}});
+  for (int q = 0; q < axis.size; ++q)
+    if (reports[q][0] < 0)
+      refuse("all_to_all got bad arguments at coordinate ", q, " of axis '", axis.name,
+             "'. Pass a plain tensor (sw.local) and ", axis.size,
+             " counts, none negative, that add up to its number of rows.");
+  Shape receive;
+  for (const Shape& other : reports) {
+    if (other.back() != report.back())
+      refuse("all_to_all got rows whose shape or dtype differs between ranks. Make them agree.");
+    receive.push_back(other[axis.coordinate]);
+  }
+  return {exchangeRows(rows, axis, counts, receive), receive};
+}
+
+}  // namespace shardwright

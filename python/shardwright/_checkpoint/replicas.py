@@ -1,0 +1,172 @@
+"""Replicas that have drifted apart, as kernels that add with atomics make them. A save keeps the first."""
+
+import contextlib
+import math
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .._compat.dcp import Offsets, blocks
+from .._core.job import Job, some
+from .._core.mesh import meshes
+from .._core.ops import ops
+from .._core.tensors import is_ours
+from .._inspect.traffic import module_names
+
+#: Of a tensor's largest magnitude. Values that are further apart than this are not taken for replicas.
+CLOSE = 1e-3
+SLAB_ELEMENTS = 1 << 20
+
+#: A key, and where one of its blocks starts.
+Block = tuple[str, Offsets]
+
+#: Those that have handed out a state_dict.
+optimizers: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
+
+
+class Home(NamedTuple):
+    """The ranks that should hold a tensor alike."""
+
+    mesh: int  #: the same number on all ranks of a mesh
+    sure: bool  #: not for a buffer, in which a program may keep each rank's own values
+
+
+class Homes:
+    """Knows the plain tensors of parallelized models, such as adapters, and their optimizers' moments.
+
+    `modules` may wrap such a model, and have further tensors.
+    """
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self.numbers = {name: hash(tuple(mesh.mesh.flatten().tolist())) for name, mesh in meshes.items()}
+        self.plain: dict[torch.UntypedStorage, Home] = {}
+        for model in [*modules, *(module for module, label in list(module_names.items()) if not label)]:
+            sharded = next(filter(is_ours, model.parameters()), None)
+            if sharded is None or not (home := self.of(sharded)):
+                continue
+            for tensors, sure in ((model.buffers(), False), (model.parameters(), True)):
+                self.plain |= {t.untyped_storage(): home._replace(sure=sure) for t in tensors if _is_plain(t)}
+        for optimizer in list(optimizers):
+            for parameter, moments in optimizer.state.items():
+                if (
+                    isinstance(parameter, Tensor)
+                    and isinstance(moments, dict)
+                    and (home := self.of(parameter))
+                ):
+                    self.plain |= {t.untyped_storage(): home for t in moments.values() if _is_plain(t)}
+
+    def of(self, tensor: Tensor) -> Home | None:
+        if is_ours(tensor):
+            number = self.numbers.get(ops.mesh_of(tensor))
+            return None if number is None else Home(number, True)
+        return self.plain.get(tensor.untyped_storage()) if _is_plain(tensor) else None
+
+
+def _is_plain(tensor: Any) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not is_ours(tensor)
+
+
+class Difference(NamedTuple):
+    """Between the first rank that holds a block and another."""
+
+    size: float
+    first: int
+    other: int
+    is_close: bool
+
+
+def differences(
+    job: Job, hashes: list[dict[Block, str]], fetch: Callable[[str], Mapping[Offsets, Tensor]]
+) -> dict[str, Difference]:
+    """The largest difference for each key whose replicas differ. `hashes` has every rank's.
+
+    A block travels only if it differs, and once for each other version of it. All ranks get the same result.
+    """
+    versions: dict[Block, dict[str, int]] = {}
+    for rank, own in enumerate(hashes):
+        for block, text in own.items():
+            versions.setdefault(block, {}).setdefault(text, rank)
+    apart = {block: list(ranks.values()) for block, ranks in versions.items() if len(ranks) > 1}
+    if not apart:
+        return {}
+
+    found: dict[str, list[Difference]] = {}
+    parts: dict[str, Mapping[Offsets, Tensor]] = {}
+    for (key, at), (first, *others) in apart.items():
+        if job.rank != first and job.rank not in others:
+            continue
+        parts = parts if key in parts else {key: fetch(key)}
+        part = parts[key][at].detach().resolve_conj().resolve_neg().to(job.device).contiguous().view(-1)
+        if job.rank == first:
+            for other in others:
+                dist.send(part.view(torch.uint8), group=job.group, group_dst=other)
+        else:
+            dist.recv((theirs := torch.empty_like(part)).view(torch.uint8), group=job.group, group_src=first)
+            size, is_close = _compare(theirs.cpu(), part.cpu())
+            found[key] = [_worst([*found.get(key, ()), Difference(size, first, job.rank, is_close)])]
+    everywhere = job.gather(found)
+    keys = dict.fromkeys(key for key, _ in apart)
+    return {key: _worst([one for own in everywhere for one in own.get(key, ())]) for key in keys}
+
+
+def _compare(first: Tensor, other: Tensor) -> tuple[float, bool]:
+    """A NaN on one side only is infinitely far off."""
+    inexact = first.is_floating_point() or first.is_complex()
+    tolerance = max(CLOSE, 2 * torch.finfo(first.dtype).eps) if inexact else 0
+    wide = torch.complex128 if first.is_complex() else torch.float64
+    size = magnitude = 0.0
+    for slabs in zip(first.split(SLAB_ELEMENTS), other.split(SLAB_ELEMENTS), strict=True):
+        a, b = (slab.to(wide) for slab in slabs)
+        gaps = (a - b).abs().masked_fill_((a == b) | (a.isnan() & b.isnan()), 0)
+        size = max(size, gaps.nan_to_num_(math.inf, math.inf).max().item())
+        magnitude = max(magnitude, a.abs().nan_to_num_(0, 0).max().item())
+    return size, inexact and size <= tolerance * magnitude
+
+
+def _worst(found: list[Difference]) -> Difference:
+    return max(found)._replace(is_close=all(one.is_close for one in found))
+
+
+def parts_of(value: object) -> dict[Offsets, Tensor]:
+    """The blocks to compare: none of a value that cannot have drifted, or that the save will refuse."""
+    if not isinstance(value, Tensor) or value.is_meta:
+        return {}
+    if is_ours(value):
+        comparable = not ops.is_blank(value) and "P" not in ops.placements(value)
+    else:
+        comparable = _is_plain(value) and (value.is_floating_point() or value.is_complex())
+    with contextlib.suppress(RuntimeError):
+        return blocks(value) if comparable else {}
+    return {}
+
+
+def compare(job: Job, parts: Mapping[str, Mapping[Offsets, Tensor]]) -> dict[str, Difference]:
+    """The same from each rank's blocks. It reads only those that several ranks hold in one form."""
+    forms = {(key, at): (part.shape, part.dtype) for key in parts for at, part in parts[key].items()}
+    holders = dict.fromkeys(forms, 0)
+    for theirs in job.gather(forms):
+        for block in forms.keys() & theirs.keys():
+            holders[block] += 1 if theirs[block] == forms[block] else -job.size
+    shared = [block for block, count in holders.items() if count > 1]
+    hashes = job.together(lambda: {(key, at): ops.fingerprint(parts[key][at]) for key, at in shared})
+    return differences(job, hashes, parts.__getitem__)
+
+
+def warn(step: str, drift: Mapping[str, Difference]) -> None:
+    if not drift:
+        return
+    keys = sorted(drift, key=lambda key: -drift[key].size)
+    worst = drift[keys[0]]
+    warnings.warn(
+        f"[shardwright] {step} kept the first replica of {some(keys)}, whose replicas differ. The largest "
+        f"difference is {worst.size:.3g}, in {keys[0]} between ranks {worst.first} and {worst.other}. "
+        "Kernels that add with atomics let replicas drift: sw.parallelize(..., equal_replicas=True), called "
+        "after any adapters are added, keeps them equal. If the difference is large, find its source with "
+        "SHARDWRIGHT_CHECK=1.",
+        stacklevel=3,
+    )

@@ -1,0 +1,340 @@
+"""sw.save. A checkpoint is a folder in torch.distributed.checkpoint's format:
+
+.metadata           where each block of each key lies; replacing this file is what commits a save
+save-<id>/          one data file for each rank, and manifest.json with the version and the checksums
+"""
+
+import hashlib
+import io
+import json
+import os
+import pickle
+import re
+import shutil
+import uuid
+import zlib
+from collections.abc import Container, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._compat.dcp import Offsets, blocks, chunk
+from .._core.job import Job, durable_file, progress, refusal, sync_folder
+from .._core.ops import ops
+from .._core.tensors import is_sharded
+from . import replicas as _replicas
+from . import state as _state
+from . import tree as _tree
+
+VERSION = 1
+DCP_VERSION = "1.0.0"
+METADATA, MANIFEST = ".metadata", "manifest.json"
+#: The first part of the keys of values that differ between ranks. The second is the rank.
+PER_RANK = "per_rank"
+SAVE_FOLDER = re.compile("save-[0-9a-f]{32}")
+
+
+class Offer(NamedTuple):
+    """What one rank has of one key. A value that is no tensor is one block, at None."""
+
+    path: _tree.Path
+    sharded: bool
+    dtype: torch.dtype | None
+    shape: Offsets
+    by_layer: bool
+    blocks: dict[Offsets | None, tuple[Offsets, str]]  #: the sizes, and a hash
+    home: _replicas.Home | None = None
+
+
+class Item(NamedTuple):
+    key: str  #: in the state
+    stored_key: str
+    offsets: Offsets | None
+    size: int
+
+
+def is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized
+
+
+def save(
+    state: Mapping[str, Any], path: str | os.PathLike[str], *, group: dist.ProcessGroup | None = None
+) -> None:
+    """Writes `state` to the folder `path`, which all ranks must see. Every rank must call this.
+
+    Entries are modules, optimizers, generators, other objects with a state_dict, state_dicts or plain
+    values. The checkpoint that the folder held stays whole until the new one is.
+    """
+    job, folder = Job("sw.save", group), Path(path).expanduser()
+    opened: list[_state.State] = []
+    job.together(lambda: opened.append(_state.State(state)))
+    values = opened[0].values
+    for value in filter(is_dense, values.values()):
+        ops.settle(value)
+        ops.local(value)  # A view that reads from a copy may have to fetch it again, which is a collective.
+    offers = job.together(lambda: _offers(opened[0]))
+    drift = _drift(job, offers, values)
+    described, shares = _divide(offers, drift)
+    name = job.first(lambda: _begin(folder))
+    try:
+        written = job.together(lambda: _write(folder, name, job.rank, shares[job.rank], values))
+    except RuntimeError:
+        if job.rank == 0:
+            shutil.rmtree(folder / name, ignore_errors=True)
+        raise
+    job.first(lambda: _commit(folder, name, described, shares, written))
+    _replicas.warn("sw.save", drift)
+
+
+def _serialized(value: Any) -> memoryview:
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return buffer.getbuffer()
+
+
+class _Hasher(pickle.Pickler):
+    """Equal values pickle alike here: tensors go by content, sets in order, and shared objects are written
+    out again."""
+
+    fast = True
+
+    def persistent_id(self, value: Any) -> str | None:
+        if isinstance(value, Tensor) and is_sharded(value):
+            raise pickle.PicklingError("it hides a sharded tensor")
+        if type(value) in (set, frozenset):
+            return " ".join([type(value).__name__, *sorted(map(_digest, value))])
+        return str(ops.fingerprint(value.to_dense())) if isinstance(value, Tensor) else None
+
+
+def _digest(value: Any) -> str:
+    buffer = io.BytesIO()
+    _Hasher(buffer).dump(value)
+    return hashlib.sha256(buffer.getbuffer()).hexdigest()
+
+
+def _offers(state: _state.State) -> dict[str, Offer]:
+    homes = _replicas.Homes(state.modules.values())
+    return {key: _offer(key, state, homes) for key in state.values}
+
+
+def _offer(key: str, state: _state.State, homes: _replicas.Homes) -> Offer:
+    path, value = state.paths[key], state.values[key]
+    if is_dense(value):
+        if ops.is_blank(value):
+            raise refusal(f"{key} has no values yet. Call sw.initialize or sw.load_pretrained before saving.")
+        parts: dict[Offsets | None, tuple[Offsets, str]] = {
+            at: (tuple(part.shape), ops.fingerprint(part)) for at, part in blocks(value).items()
+        }
+        shape, by_layer = tuple(value.shape), state.is_by_layer(path)
+        return Offer(path, is_sharded(value), value.dtype, shape, by_layer, parts, homes.of(value))
+    try:
+        digest = _digest(value)
+    except Exception as error:
+        raise refusal(
+            f"{key} cannot be saved: {error}. Use tensors, numbers, text, lists and dicts."
+        ) from None
+    return Offer(path, False, None, (), state.is_by_layer(path), {None: ((), digest)})
+
+
+def _of_some_ranks(offers: list[dict[str, Offer]]) -> set[str]:
+    """The keys of lists and dicts that have other items on other ranks, such as the files that a loader has
+    done. A dict whose tensors are spread over the ranks is not one of them: it is a model in stages."""
+    everywhere = set.intersection(*map(set, offers))
+    partial = {key: offer for own in offers for key, offer in own.items() if key not in everywhere}
+    if not partial:
+        return set()
+    forms = [
+        {offer.path[:depth] for offer in own.values() for depth in range(1, len(offer.path) + 1)}
+        for own in offers
+    ]
+    parted: dict[str, _tree.Path] = {}
+    for key, offer in partial.items():
+        steps = [offer.path[:depth] for depth in range(1, len(offer.path) + 1)]
+        if any(steps[0] in form and key not in own for form, own in zip(forms, offers, strict=True)):
+            others = [form for form in forms if steps[0] in form]
+            parted[key] = next((p for p in steps if any(p not in form for form in others)), (*offer.path, 0))
+    staged = {path[:-1] for key, path in parted.items() if partial[key].dtype and isinstance(path[-1], str)}
+    return {key for key, path in parted.items() if not (partial[key].by_layer or path[:-1] in staged)}
+
+
+def _drift(
+    job: Job, offers: list[dict[str, Offer]], values: dict[str, Any]
+) -> dict[str, _replicas.Difference]:
+    """The keys whose replicas differ. Buffers, and tensors of different meshes, must also be close."""
+    homes: dict[str, set[_replicas.Home | None]] = {}
+    firsts: dict[str, Offer] = {}
+    sizes: dict[tuple[str, Offsets | None], Offsets] = {}
+    for own in offers:
+        for key, offer in own.items():
+            alike = offer[:4] == firsts.setdefault(key, offer)[:4] and all(
+                sizes.setdefault((key, at), size) == size for at, (size, _) in offer.blocks.items()
+            )
+            homes.setdefault(key, set()).add(offer.home if alike else None)
+    hashes = [
+        {(key, at or ()): text for key in own if all(homes[key]) for at, (_, text) in own[key].blocks.items()}
+        for own in offers
+    ]
+    sure = {key for key, (home, *others) in homes.items() if home and home.sure and not others}
+    found = _replicas.differences(job, hashes, lambda key: blocks(values[key]))
+    return {key: difference for key, difference in found.items() if key in sure or difference.is_close}
+
+
+def _divide(
+    offers: list[dict[str, Offer]], drifted: Container[str]
+) -> tuple[dict[str, Offer], list[list[Item]]]:
+    """Gives each block to one of the ranks that have the first one's values: the one with least to write."""
+    described: dict[str, Offer] = {}
+    shares: list[list[Item]] = [[] for _ in offers]
+    loads = [0] * len(offers)
+    personal = _of_some_ranks(offers)
+
+    def assign(key: str, stored_key: str, holders: dict[int, Offer], path: _tree.Path) -> None:
+        first = next(iter(holders.values()))
+        owners: dict[Offsets | None, list[int]] = {}
+        for rank, offer in holders.items():
+            for at in offer.blocks:
+                owners.setdefault(at, []).append(rank)
+        merged = {at: holders[ranks[0]].blocks[at] for at, ranks in owners.items()}
+        described[stored_key] = first._replace(path=path, blocks=merged)
+        for at, ranks in owners.items():
+            apart = {rank for rank in ranks if holders[rank].blocks[at] != merged[at]}
+            if apart and key not in drifted:
+                raise refusal(
+                    f"ranks {ranks[0]} and {min(apart)} hold different values for the same part of {key}, "
+                    "and are no replicas on one mesh. Give them different keys."
+                )
+            size = torch.Size(merged[at][0]).numel() * (first.dtype.itemsize if first.dtype else 1)
+            writer = min((rank for rank in ranks if rank not in apart), key=loads.__getitem__)
+            loads[writer] += size
+            shares[writer].append(Item(key, stored_key, at, size))
+        if (
+            first.dtype
+            and sum(torch.Size(s).numel() for s, _ in merged.values()) != torch.Size(first.shape).numel()
+        ):
+            raise refusal(
+                f"the ranks' pieces of {key} do not add up to one tensor. Pass it on every rank of its mesh, "
+                "and on those alone."
+            )
+
+    for key in dict.fromkeys(key for own in offers for key in own):
+        holders = {rank: own[key] for rank, own in enumerate(offers) if key in own}
+        first = next(iter(holders.values()))
+        if first.path[0] == PER_RANK:
+            raise refusal(
+                f"the entry {PER_RANK!r} is reserved for values that differ between ranks. Rename it."
+            )
+        if any(offer.sharded for offer in holders.values()):
+            if any(offer[:4] != first[:4] for offer in holders.values()):
+                raise refusal(f"{key} has another shape or dtype on some ranks. Give those different keys.")
+        elif key not in drifted and (key in personal or any(o[:6] != first[:6] for o in holders.values())):
+            for rank, offer in holders.items():
+                assign(key, f"{PER_RANK}.{rank}.{key}", {rank: offer}, (PER_RANK, str(rank), *offer.path))
+            continue
+        assign(key, key, holders, first.path)
+    return described, shares
+
+
+def _begin(folder: Path) -> str:
+    name = f"save-{uuid.uuid4().hex}"
+    try:
+        (folder / name).mkdir(parents=True)
+    except OSError as error:
+        raise refusal(
+            f"cannot save to {folder}: {error.strerror}. Choose a folder that can be written."
+        ) from None
+    return name
+
+
+def _data_file(name: str, rank: int) -> str:
+    return f"{name}/__{rank}_0.distcp"
+
+
+def _write(
+    folder: Path, name: str, rank: int, items: list[Item], values: dict[str, Any]
+) -> list[tuple[int, int, int]]:
+    """Returns each item's offset, length and CRC-32."""
+    if not (folder / name).is_dir():
+        raise refusal(
+            f"rank {rank} does not see rank 0's {folder}. Give all ranks one folder that they share."
+        )
+    places = []
+    parts: dict[str, dict[Offsets, Tensor]] = {}
+    path = folder / _data_file(name, rank)
+    try:
+        with durable_file(path) as file, progress(f"saving {folder}", sum(i.size for i in items)) as advance:
+            for item in items:
+                value = values[item.key]
+                if item.offsets is not None:
+                    parts = parts if item.key in parts else {item.key: blocks(value)}
+                    value = parts[item.key][item.offsets].to(
+                        "cpu", copy=True, memory_format=torch.contiguous_format
+                    )
+                data = _serialized(value)
+                places.append((file.tell(), len(data), zlib.crc32(data)))
+                file.write(data)
+                advance(item.size)
+    except OSError as error:
+        raise refusal(f"cannot write {path}: {error.strerror}. The last checkpoint is still whole.") from None
+    return places
+
+
+def _commit(
+    folder: Path,
+    name: str,
+    described: dict[str, Offer],
+    shares: list[list[Item]],
+    written: list[list[tuple[int, int, int]]],
+) -> None:
+    from torch.distributed.checkpoint import metadata as dcp
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    kinds: dict[str, Any] = {
+        key: dcp.TensorStorageMetadata(
+            dcp.TensorProperties(offer.dtype),
+            torch.Size(offer.shape),
+            [chunk(at or (), sizes) for at, (sizes, _) in offer.blocks.items()],
+        )
+        if offer.dtype
+        else dcp.BytesStorageMetadata()
+        for key, offer in described.items()
+    }
+    places = {
+        dcp.MetadataIndex(item.stored_key, item.offsets): _StorageInfo(_data_file(name, rank), offset, length)
+        for rank, items in enumerate(shares)
+        for item, (offset, length, _) in zip(items, written[rank], strict=True)
+    }
+    paths = {
+        key: tuple(step if isinstance(step, int) else str(step) for step in offer.path)
+        for key, offer in described.items()
+    }
+    names = {
+        _tree.key_of(offer.path[: depth + 1]): step.name
+        for offer in described.values()
+        for depth, step in enumerate(offer.path)
+        if isinstance(step, _tree.Key)
+    }
+    metadata = pickle.dumps(dcp.Metadata(kinds, paths, places, dcp.StorageMeta(save_id=name), DCP_VERSION))
+    manifest = {
+        "version": VERSION,
+        "ranks": len(shares),
+        "opens_objects": True,
+        "int_keys": sorted(key for key in names if type(names[key]) is int),
+        "other_keys": {key: pickle.dumps(names[key]).hex() for key in names if type(names[key]) is not int},
+        "metadata_crc32": zlib.crc32(metadata),
+        "crc32": {
+            _data_file(name, r): {offset: crc for offset, _, crc in own} for r, own in enumerate(written)
+        },
+    }
+    for file_name, data in ((MANIFEST, json.dumps(manifest).encode()), (METADATA, metadata)):
+        with durable_file(folder / name / file_name) as file:
+            file.write(data)
+    sync_folder(folder / name)
+    sync_folder(folder)
+    os.replace(folder / name / METADATA, folder / METADATA)
+    sync_folder(folder)
+    for old in folder.iterdir():
+        if old.name != name and SAVE_FOLDER.fullmatch(old.name):
+            shutil.rmtree(old, ignore_errors=True)

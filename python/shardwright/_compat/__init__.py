@@ -1,0 +1,1 @@
+"""Fitting in with PyTorch's internals and with other libraries."""

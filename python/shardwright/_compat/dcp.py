@@ -1,0 +1,76 @@
+"""torch.distributed.checkpoint's protocol for sharded tensors, so that dcp.save and dcp.load take them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.ops import ops
+
+#: A reader holds one block at a time beside its piece.
+MAX_BLOCK_BYTES = 32 << 20
+
+Offsets = tuple[int, ...]
+
+
+def blocks(tensor: Tensor) -> dict[Offsets, Tensor]:
+    """The rectangles of this rank's piece, as plain aliases, by where they start in the whole."""
+    offsets, parts = ops.blocks(tensor, MAX_BLOCK_BYTES)
+    return dict(zip(map(tuple, offsets), parts, strict=True))
+
+
+def chunk(offsets: Offsets, sizes: Offsets) -> Any:
+    from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+
+    return ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
+
+
+def write_items(tensor: Tensor, key: str, parts: dict[Offsets, Tensor]) -> list[Any]:
+    from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+    from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+
+    return [
+        WriteItem(
+            MetadataIndex(key, offsets),
+            WriteItemType.SHARD,
+            tensor_data=TensorWriteData(
+                chunk(offsets, part.shape), TensorProperties(tensor.dtype), tensor.shape
+            ),
+        )
+        for offsets, part in parts.items()
+    ]
+
+
+def unfilled(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"[shardwright] {what} has no values yet. Call sw.initialize or sw.load_pretrained before saving."
+    )
+
+
+def _write_items(tensor: Tensor, key: str, _: object) -> list[Any]:
+    if ops.is_blank(tensor):
+        raise unfilled(key)
+    ops.settle(tensor)
+    return write_items(tensor, key, blocks(tensor))
+
+
+def _chunk_list(tensor: Tensor) -> list[Any]:
+    if ops.is_copied_view(tensor):
+        raise RuntimeError(
+            f"[shardwright] dcp.load cannot write through this view, {ops.describe(tensor)}. "
+            "Load into its base, or use sw.load."
+        )
+    ops.settle(tensor)
+    return [chunk(offsets, part.shape) for offsets, part in blocks(tensor).items()]
+
+
+def _shard(tensor: Tensor, index: Any) -> Tensor:
+    return blocks(tensor)[tuple(index.offset)]
+
+
+METHODS: dict[str, Callable[..., Any]] = {
+    "__create_write_items__": _write_items,
+    "__create_chunk_list__": _chunk_list,
+    "__get_tensor_shard__": _shard,
+}

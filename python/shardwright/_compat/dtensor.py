@@ -1,0 +1,49 @@
+"""Conversion to and from torch's DTensor. Both are differentiable, and share memory where they can."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.mesh import meshes
+from .._core.ops import ops
+from .._core.tensors import from_local, local, placements, reshard
+
+
+def to_dtensor(tensor: Tensor) -> Any:
+    """Splits that a DTensor cannot describe, such as grouped ones, become its plain Shard first."""
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+    name, own = ops.mesh_of(tensor), placements(tensor)
+    if name not in meshes:
+        raise ValueError(f"[shardwright] mesh {name} has no DeviceMesh with ranks. Use one from sw.mesh.")
+    words = [
+        word if word in ("R", "P") else "S" + word[1:].split("/")[0].split("[")[0] for word in own.split(",")
+    ]
+    if ",".join(words) != own:
+        tensor = reshard(tensor, words)
+    kinds = [
+        Replicate() if word == "R" else Partial() if word == "P" else Shard(int(word[1:])) for word in words
+    ]
+    strides = torch.empty(tensor.shape, device="meta").stride()
+    return DTensor.from_local(
+        local(tensor).contiguous(), meshes[name], kinds, shape=tensor.shape, stride=strides
+    )
+
+
+def from_dtensor(tensor: Any) -> Tensor:
+    """Placements that have no counterpart here, such as a pending maximum, are replicated first."""
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+    if not isinstance(tensor, DTensor):
+        raise TypeError(
+            f"[shardwright] expected a DTensor, not {type(tensor).__name__}. Use sw.shard instead."
+        )
+    kinds = [
+        p if type(p) is Shard or (type(p) is Partial and p == Partial()) else Replicate()
+        for p in tensor.placements
+    ]
+    if kinds != list(tensor.placements):
+        tensor = tensor.redistribute(placements=kinds)
+    piece = tensor.to_local(grad_placements=[Replicate() if p.is_partial() else p for p in kinds])
+    return from_local(piece, tensor.device_mesh, kinds, tensor.shape)

@@ -1,0 +1,1 @@
+"""sw.compile: its front ends, and the compiled functions behind them."""

@@ -1,0 +1,106 @@
+"""sw.compile: the choice of a front end, and the object that stands for the compiled model."""
+
+import copy
+import functools
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar, cast, overload
+
+import torch
+from torch import nn
+
+from .._model.arguments import uncompiled
+from .dynamo import Forward, through_dynamo
+from .function import Compilation
+from .script import ScriptFrontEnd, places_own_collectives, promoted
+
+Model = TypeVar("Model", bound=Callable[..., Any])
+
+UNDER_MODE = "it is called under a dispatch mode, such as FlopCounterMode or a selective checkpoint"
+
+_compilations: weakref.WeakKeyDictionary[Any, Compilation] = weakref.WeakKeyDictionary()
+
+
+@overload
+def compile(model: "torch.export.ExportedProgram", fullgraph: bool = ..., **options: bool) -> nn.Module: ...
+@overload
+def compile(model: Model, fullgraph: bool = ..., **options: bool) -> Model: ...
+def compile(model: Any, fullgraph: bool = False, **options: bool) -> Any:
+    """The model, run as one graph per rank. It shares its parameters, buffers and hooks with `model`.
+
+    Takes a module, a function, an exported program or a TorchScript module. What cannot be captured runs
+    eagerly with one warning, or with `fullgraph` is an error. docs/compile.md lists the options.
+    Every rank must call the result alike.
+    """
+    compilation = Compilation(fullgraph, options)
+    if isinstance(model, torch.export.ExportedProgram):
+        model = model.module()
+    if not callable(model):
+        raise TypeError(
+            f"[shardwright] cannot compile a {type(model).__name__}. "
+            "Pass a module, a function, an exported program or a TorchScript module."
+        )
+    model = uncompiled(model)
+    if isinstance(model, torch.jit.ScriptModule) and places_own_collectives(model):
+        return promoted(model) if "promote_linear" in compilation.passes else model
+    forward = front_end(model, compilation)
+    again = functools.partial(compile, fullgraph=fullgraph, **options)
+    methods = {
+        "_shardwright_part": staticmethod(functools.cache(lambda part: front_end(part, compilation))),
+        "__reduce_ex__": lambda *_: (again, (model,)),
+        "__deepcopy__": lambda _, memo: again(copy.deepcopy(model, memo)),
+    }
+    result = twin_of(model, forward, methods) if isinstance(model, nn.Module) else forward
+    _compilations[result] = compilation
+    return result
+
+
+def graphs(compiled: Any) -> list[str]:
+    """This rank's graphs so far, as text, oldest first."""
+    if isinstance(compiled, torch.jit.ScriptModule) and compiled not in _compilations:
+        return [str(compiled.graph)]
+    if not callable(compiled) or compiled not in _compilations:
+        raise TypeError("[shardwright] this has no graphs. Pass what sw.compile returned.")
+    return _compilations[compiled].texts()
+
+
+def front_end(model: Any, compilation: Compilation) -> Forward:
+    forward = model.forward if isinstance(model, nn.Module) else model
+    scripted = isinstance(model, torch.jit.ScriptModule)
+    captured = ScriptFrontEnd(model, compilation) if scripted else through_dynamo(forward, compilation)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return forward(*args, **kwargs)
+        # Such a mode wants to see the model's own operators, and would hide them from the recorder.
+        if torch._C._len_torch_dispatch_stack():
+            compilation.forbid(UNDER_MODE)
+            compilation.warn(UNDER_MODE)
+            return forward(*args, **kwargs)
+        return captured(*args, **kwargs)
+
+    return call if scripted else functools.update_wrapper(call, forward, updated=())
+
+
+class _OwnForward:
+    """Outranks a `forward` in the instance's dictionary, which the twin shares with its model."""
+
+    def __init__(self, kind: type[nn.Module], forward: Forward) -> None:
+        self.kind, self.forward = kind, forward
+
+    def __get__(self, instance: object, owner: object = None) -> Forward:
+        return self.kind.forward if instance is None else self.forward
+
+    def __set__(self, instance: object, forward: Forward) -> None:
+        self.forward = forward
+
+
+def twin_of(model: nn.Module, forward: Forward, methods: dict[str, Any]) -> nn.Module:
+    """Another object with the model's own attributes, so that both always have the same mode and state."""
+    kind = type(model)
+    members = {"__module__": kind.__module__, "_shardwright_original": model, **methods}
+    members["forward"] = _OwnForward(kind, forward)
+    twin: Any = object.__new__(types.new_class(kind.__name__, (kind,), {}, lambda body: body.update(members)))
+    object.__setattr__(twin, "__dict__", model.__dict__)
+    return cast(nn.Module, twin)

@@ -1,0 +1,149 @@
+"""The front end for Python modules and functions."""
+
+import collections
+import itertools
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from .function import Compilation, StraightLine
+
+Forward = Callable[..., Any]
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """torch 2.11 cannot put ignored logging functions into its metrics, and logs a traceback each time."""
+    ignored = torch._dynamo.config.ignore_logging_functions
+    return not (ignored and record.exc_info and record.exc_info[0] is TypeError)
+
+
+logging.getLogger("torch._dynamo.metrics_context").addFilter(_is_worth_logging)
+
+
+def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
+    from torch._dynamo import config, eval_frame, exc
+
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs)
+
+    def backend(graph: torch.fx.GraphModule, _: list[Any]) -> Forward:
+        return StraightLine(as_in_eager(graph), compilation).__call__
+
+    def afresh() -> Forward:
+        # Dynamo's cache and its limit belong to a code object, so each model gets its own.
+        entry.__code__ = entry.__code__.replace()
+        return torch.compile(entry, backend=backend, fullgraph=True, dynamic=False)
+
+    run, in_pieces = afresh(), False
+    captures: collections.Counter[str] = collections.Counter()
+    # Models log notices from forward, which would otherwise end the graph.
+    quiet: set[Any] = config.ignore_logging_functions
+    names = ("debug", "info", "warning", "info_once", "warning_once")
+    notices = {getattr(logging.Logger, name) for name in names if hasattr(logging.Logger, name)}
+
+    def capture(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        added, known = notices - quiet, len(compilation.functions)
+        quiet.update(added)
+        # By default Dynamo never notices a hook that is added after the first call.
+        skipped, config.skip_nnmodule_hook_guards = config.skip_nnmodule_hook_guards, False
+        try:
+            return run(*args, **kwargs)
+        finally:
+            config.skip_nnmodule_hook_guards = skipped
+            quiet.difference_update(added)
+            if len(compilation.functions) > known:
+                captures[_shapes_of(args, kwargs)] += 1
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        nonlocal run, in_pieces
+        try:
+            return capture(args, kwargs)
+        except (exc.TorchDynamoException, exc.FailOnRecompileLimitHit) as error:
+            too_many = isinstance(error, exc.FailOnRecompileLimitHit)
+            cause = "its shapes or Python state keep changing" if too_many else _first_lines(error)
+            raised = isinstance(error, exc.TorchRuntimeError) or cause.startswith(
+                ("Observed exception", "failed to bind arguments")
+            )
+            divisible = not in_pieces and (too_many or isinstance(error, exc.Unsupported | exc.UserError))
+        # Running eagerly is forbidden, so new shapes take the place of the old ones.
+        if too_many and compilation.fullgraph and 2 * captures[_shapes_of(args, kwargs)] < captures.total():
+            eval_frame.remove_from_cache(entry)
+            compilation.functions.clear()
+            captures.clear()
+            run = afresh()
+            return call(*args, **kwargs)
+        if not raised:
+            compilation.forbid(cause)
+        if divisible and not raised:
+            compilation.warn(cause)
+            run, in_pieces = torch.compile(entry, backend=backend, dynamic=False), True
+            return call(*args, **kwargs)
+        # If the call itself is wrong, this raises the model's own error, and nothing changes.
+        result = forward(*args, **kwargs)
+        compilation.forbid(cause)
+        compilation.warn(cause)
+        run = forward
+        return result
+
+    return call
+
+
+def _shapes_of(*arguments: Any) -> str:
+    return repr([(leaf.shape, leaf.dtype) for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)])
+
+
+def as_in_eager(graph: torch.fx.GraphModule) -> torch.fx.GraphModule:
+    """Puts plain Python in the place of the operators that Dynamo leaves for a compiler to finish."""
+    plain: dict[str, Forward] = {
+        "tag_activation_checkpoint": _checkpoint,
+        "cond": _cond,
+        "while_loop": _while_loop,
+    }
+    for module in graph.modules():
+        if not isinstance(module, torch.fx.GraphModule):
+            continue
+        for node in module.graph.nodes:
+            if isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() in plain:
+                node.target = plain[node.target.name()]
+        module.recompile()
+    return graph
+
+
+def _checkpoint(body: Forward, *args: Any, preserve_rng_state: bool | None = None, **_: Any) -> Any:
+    """Dynamo's own stand-in draws new random numbers in backward, and hides its work from the recorder."""
+    from torch.utils.checkpoint import checkpoint
+
+    # The buffers are arguments too by now, and checkpoint forbids writes to those that it is shown.
+    tracked = [isinstance(value, Tensor) and value.requires_grad for value in args]
+    rest = [None if shown else value for value, shown in zip(args, tracked, strict=True)]
+
+    def run(*tensors: Tensor) -> Any:
+        remaining = iter(tensors)
+        return body(
+            *(next(remaining) if shown else value for value, shown in zip(rest, tracked, strict=True))
+        )
+
+    keep = preserve_rng_state is not False
+    return checkpoint(run, *itertools.compress(args, tracked), use_reentrant=False, preserve_rng_state=keep)
+
+
+def _cond(predicate: Any, if_true: Forward, if_false: Forward, operands: Sequence[Any]) -> Any:
+    return (if_true if predicate else if_false)(*operands)
+
+
+def _while_loop(
+    goes_on: Forward, body: Forward, carried: Sequence[Any], fixed: Sequence[Any], **_: Any
+) -> Any:
+    while goes_on(*carried, *fixed):
+        carried = body(*carried, *fixed)
+    return tuple(carried)
+
+
+def _first_lines(error: Exception) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    place = [line for line in lines if line.startswith('File "')][-1:]
+    return "; ".join([*lines[:2], *place])[:600] or type(error).__name__

@@ -1,0 +1,58 @@
+"""Handing a rank's graph to Inductor."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.ops import ops
+from .flights import split_collectives
+
+#: Inductor's own generator would not draw what one device draws, and its own order would undo the overlap.
+OPTIONS = {"fallback_random": True, "reorder_for_locality": False, "reorder_for_peak_memory": False}
+
+
+class InductorStep:
+    """Runs a step as the step itself would. Each of its two parts is compiled at its first use."""
+
+    def __init__(self, step: Any) -> None:
+        self.step = step
+        self.parts: dict[bool, Callable[[list[Tensor]], list[Tensor]]] = {}
+        self.saved: list[Tensor] = []
+
+    def forward(self, inputs: Sequence[Tensor]) -> Any:
+        mesh = self.step.mesh_to_share_random()
+        if mesh:
+            ops.enter_shared_random(mesh, True)
+        try:
+            return self.step.wrap_outputs(inputs, self.run(self.step.input_pieces(inputs), False))
+        finally:
+            if mesh:
+                ops.leave_shared_random()
+
+    def hand_over(self, saved: Sequence[Tensor]) -> None:
+        self.saved = list(saved)
+
+    def backward(self, gradients: Sequence[Tensor | None]) -> Any:
+        pieces, self.saved = self.saved + self.step.cotangent_pieces(gradients), []
+        return self.step.wrap_gradients(self.run(pieces, True))
+
+    def run(self, pieces: list[Tensor], backward: bool) -> list[Tensor]:
+        pieces = [piece.detach() for piece in pieces]
+        with torch.no_grad(), torch._C._DisableAutocast():
+            if backward not in self.parts:
+                self.parts[backward] = _compiled(lambda *tensors: self.step.run(tensors, backward), pieces)
+            return self.parts[backward](pieces)
+
+
+def _compiled(run: Callable[..., Any], pieces: list[Tensor]) -> Callable[[list[Tensor]], list[Tensor]]:
+    from torch import _inductor
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    # Tracing tells inputs apart by identity, and Inductor builds their sharing of memory into its code.
+    apart = [torch.empty_strided(p.shape, p.stride(), dtype=p.dtype, device=p.device) for p in pieces]
+    module = make_fx(run, tracing_mode="fake", _allow_non_fake_inputs=True)(*apart)
+    count = split_collectives(module)
+    compiled: Any = _inductor.compile(module, [*apart], OPTIONS)
+    return lambda tensors: list(compiled(*tensors))[:count]

@@ -1,0 +1,164 @@
+"""Saving one rank's share of a model for a program without Python."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.jit._script import script
+from torch.jit._serialization import save
+from torch.utils._pytree import tree_leaves
+
+from .._model.arguments import uncompiled
+from .api import front_end, twin_of
+from .function import Compilation
+
+#: The first call may fill a cache.
+MAX_CALLS = 3
+MAX_DEPTH = 4
+
+
+class RankModule(nn.Module):
+    def __init__(self, saved: Any) -> None:
+        super().__init__()
+        self.saved = saved
+
+    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
+        return self.saved.run(inputs)  # type: ignore[no-any-return]
+
+
+class Call(NamedTuple):
+    """One call of a model as one graph."""
+
+    step: Any
+    inputs: list[Tensor]
+    #: The positions of the call's tensors among the graph's inputs and outputs, or -1.
+    arguments: list[int]
+    results: list[int]
+
+    def repeats(self, earlier: "Call") -> bool:
+        pairs = enumerate(zip(self.inputs, earlier.inputs, strict=False))
+        return self.step is earlier.step and all(a is b or k in self.arguments for k, (a, b) in pairs)
+
+
+def save_rank(model: Any, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
+    """Saves this rank's pieces and its graph for model(*args, **kwargs) as a TorchScript module.
+
+    Every rank must call this, each with its own path. The module takes a list of this rank's pieces of the
+    tensor arguments, in order, and returns a list of the tensor results, whole.
+    """
+    model = model.module() if isinstance(model, torch.export.ExportedProgram) else uncompiled(model)
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"[shardwright] save_rank cannot save a {type(model).__name__}. "
+            "Pass a module or an exported program, and then the path."
+        )
+    given = _tensors_in([args, kwargs])
+    if len({id(tensor) for tensor in given}) < len(given):
+        raise ValueError("[shardwright] save_rank got one tensor for two arguments. Pass a clone for one.")
+    with torch.no_grad(), _restored(list(model.buffers())):
+        call = _steady_call(model, args, kwargs)
+    saved = torch.classes.shardwright.SavedRank(*call)
+    try:
+        # An earlier file stays whole if this one cannot be written.
+        with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
+            save(script(RankModule(saved)), Path(folder, "module"))
+            Path(folder, "module").replace(path)
+    except OSError as error:
+        raise type(error)(
+            f"[shardwright] cannot write {path}: {error.strerror}. Give a file in a folder that exists."
+        ) from None
+
+
+def _steady_call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    """Calls the model until two calls do the same, since the file will do that every time."""
+    compilation = Compilation(True, {"propagate": False})
+    forward = front_end(model, compilation)
+    replays: list[Any] = []
+    compilation.on_replay = lambda *replay: replays.append(replay)
+    seen: list[Tensor] = []
+
+    # The model's hooks have joined the arguments by now.
+    def spy(*args: Any, **kwargs: Any) -> Any:
+        seen[:] = _tensors_in([args, kwargs])
+        return forward(*args, **kwargs)
+
+    twin, earlier = twin_of(model, spy, {}), None
+    hooks = {name: _watched(vars(model)[name]) for name in ("_forward_pre_hooks", "_forward_hooks")}
+    object.__setattr__(twin, "__dict__", {**vars(model), **hooks})
+    for _ in range(MAX_CALLS):
+        replays.clear()
+        results = [leaf for leaf in tree_leaves(twin(*args, **kwargs)) if isinstance(leaf, Tensor)]
+        step, inputs, outputs = replays[0] if len(replays) == 1 else (None, [], [])
+        call = Call(step, inputs, _positions(seen, inputs), _positions(results, outputs))
+        if not results or -1 in call.results:
+            raise ValueError(
+                "[shardwright] save_rank needs results that forward computes. Return at least one tensor, "
+                "and none that is an argument or an attribute or comes from a hook."
+            )
+        if earlier and call.repeats(earlier):
+            return call
+        earlier = call
+    raise ValueError(
+        "[shardwright] the model changes Python state at every call, which a saved graph cannot do. "
+        "Keep that state in a buffer, and update it in place."
+    )
+
+
+def _watched(hooks: dict[int, Any]) -> dict[int, Any]:
+    """The model's own hooks stay outside the graph, so a user's may only look."""
+
+    def watch(hook: Any, module: nn.Module, *values: Any) -> Any:
+        tensors = _tensors_in(values)
+        before = _versions(tensors)
+        result = hook(module, *values)
+        if -1 in _positions(_tensors_in(result), tensors) or _versions(tensors) != before:
+            raise ValueError(
+                "[shardwright] a hook of the model changes its arguments or results, which would not be "
+                "saved. Move that code into forward, or the hook to a submodule."
+            )
+        return result
+
+    return {
+        key: hook if str(getattr(hook, "__module__", "")).startswith("shardwright.") else partial(watch, hook)
+        for key, hook in hooks.items()
+    }
+
+
+@contextlib.contextmanager
+def _restored(tensors: list[Tensor]) -> Iterator[None]:
+    copies = [tensor.clone() for tensor in tensors]
+    with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+        try:
+            yield
+        finally:
+            for tensor, copy in zip(tensors, copies, strict=True):
+                if not torch.equal(tensor, copy):
+                    tensor.copy_(copy)
+
+
+def _versions(tensors: list[Tensor]) -> list[int]:
+    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def _tensors_in(value: Any, depth: int = 0) -> list[Tensor]:
+    """Looks into mappings, dataclasses and other objects too, whose tensors would be saved as constants."""
+    found = []
+    for leaf in tree_leaves(value):
+        if isinstance(leaf, Tensor):
+            found.append(leaf)
+        elif depth < MAX_DEPTH and not callable(leaf) and not isinstance(leaf, ModuleType):
+            slots = (getattr(leaf, name, None) for name in getattr(leaf, "__slots__", ()))
+            found += _tensors_in([*getattr(leaf, "__dict__", {}).values(), *slots], depth + 1)
+    return found
+
+
+def _positions(tensors: list[Tensor], among: list[Tensor]) -> list[int]:
+    found = {id(tensor): k for k, tensor in enumerate(among)}
+    return [found.get(id(tensor), -1) for tensor in tensors]

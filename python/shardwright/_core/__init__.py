@@ -1,0 +1,1 @@
+"""The plugin, meshes and sharded tensors, on which all else builds."""

@@ -1,0 +1,137 @@
+"""Running users' own kernels and operators on sharded tensors."""
+
+import functools
+import itertools
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.utils._pytree import tree_leaves
+
+from .mesh import mesh_name
+from .ops import ops, outside_graphs
+from .tensors import Placements, as_text, full, is_sharded, shard
+
+MAX_CHECKED_LAYOUTS = 2000
+
+
+def local_map(
+    function: Callable[..., Any],
+    inputs: Sequence[Placements | None],
+    outputs: Sequence[Placements | None] | str,
+    mesh: DeviceMesh | None = None,
+) -> Callable[..., Any]:
+    """Wraps `function` so that it gets plain pieces, and its results become sharded tensors again.
+
+    There is one entry per positional argument and per result; None stands for one that is no tensor.
+    Without `mesh`, a call on plain tensors alone runs `function` as it is.
+    """
+    if isinstance(inputs, str):
+        inputs = [inputs]
+    results = [outputs] if isinstance(outputs, str) else outputs
+
+    @functools.wraps(function)
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        _check_count("inputs", inputs, len(args))
+        placed = {
+            k: as_text(p) for k, p in enumerate(inputs) if p is not None and isinstance(args[k], Tensor)
+        }
+        others = [value for k, value in enumerate(args) if k not in placed]
+        if any(isinstance(leaf, Tensor) and is_sharded(leaf) for leaf in tree_leaves([others, kwargs])):
+            raise ValueError(
+                "[shardwright] local_map got a sharded tensor that has no placements. "
+                "Pass it by position, with an entry in inputs=."
+            )
+        sharded = [args[k] for k in placed if is_sharded(args[k])]
+        if mesh is None and not sharded:
+            return function(*args, **kwargs)
+        name = ops.mesh_of(sharded[0]) if mesh is None else mesh_name(mesh)
+        pieces, divided = ops.enter_local([args[k] for k in placed], name, list(placed.values()))
+        by_position = dict(zip(placed, pieces, strict=True))
+        returned = function(*(by_position.get(k, value) for k, value in enumerate(args)), **kwargs)
+
+        several = isinstance(returned, tuple | list)
+        values = returned if several else [returned]
+        _check_count("outputs", results, len(values))
+        wrapped = tuple(
+            value
+            if placements is None or value is None
+            else ops.leave_local(value, name, as_text(placements), divided)
+            for value, placements in zip(values, results, strict=True)
+        )
+        return wrapped if several else wrapped[0]
+
+    return outside_graphs(mapped)
+
+
+def _check_count(name: str, entries: Sequence[object], count: int) -> None:
+    if len(entries) != count:
+        raise ValueError(
+            f"[shardwright] local_map's {name}= has {len(entries)} entries, but the function has "
+            f"{count} {name}. Give one for each, and None for what is no tensor."
+        )
+
+
+@outside_graphs
+def all_to_all(
+    rows: Tensor, counts: Sequence[int] | Tensor, mesh: DeviceMesh, axis: str
+) -> tuple[Tensor, list[int]]:
+    """Sends the next counts[q] rows to coordinate q of the axis. Returns what arrives, and its counts."""
+    numbers = counts.tolist() if isinstance(counts, Tensor) else list(counts)
+    arrived, received = ops.all_to_all(rows, mesh_name(mesh), axis, numbers)
+    return arrived, received
+
+
+def register_rule(op: Any, notation: str, reduces: str = "") -> None:
+    """Gives an operator, or its name such as "mylib::op", a rule such as "m k, k n -> m n"."""
+    if isinstance(op, torch._ops.OpOverload):
+        op = op.name()
+    name = (
+        op if isinstance(op, str) else getattr(op, "_qualified_op_name", None) or getattr(op, "_qualname", op)
+    )
+    ops.register_rule(name, notation, reduces)
+
+
+def check_rule(op: Callable[..., Any], mesh: DeviceMesh, *args: Any, **kwargs: Any) -> int:
+    """Raises AssertionError unless `op` gives the plain result on every layout of its positional tensors.
+
+    Returns how many layouts it tried: all, or a sample of MAX_CHECKED_LAYOUTS. Every rank must call this.
+    """
+
+    def copies() -> list[Any]:
+        return [value.detach().clone() if isinstance(value, Tensor) else value for value in args]
+
+    plain = copies()
+    expected = tree_leaves([op(*plain, **kwargs), plain])
+    positions = [k for k, value in enumerate(args) if isinstance(value, Tensor)]
+    slots = [["R", *(f"S{d}" for d in range(args[k].dim()))] for k in positions for _ in range(mesh.ndim)]
+    layouts = list(itertools.islice(itertools.product(*slots), MAX_CHECKED_LAYOUTS + 1))
+    if len(layouts) > MAX_CHECKED_LAYOUTS:
+        seeded = random.Random(0)
+        layouts = [tuple(map(seeded.choice, slots)) for _ in range(MAX_CHECKED_LAYOUTS)]
+
+    for words in layouts:
+        texts = [",".join(words[n : n + mesh.ndim]) for n in range(0, len(words), mesh.ndim)]
+        operands = copies()
+        for k, text in zip(positions, texts, strict=True):
+            operands[k] = shard(operands[k], mesh, text)
+        failure = ""
+        try:
+            results = tree_leaves([op(*operands, **kwargs), operands])
+        except (RuntimeError, IndexError, ValueError) as error:
+            failure = str(error)
+        # A piece may fail on one rank alone, and the others must not wait for it in a gather.
+        if ops.first_difference([failure], mesh_name(mesh)) >= 0 or failure:
+            raise AssertionError(
+                f"[shardwright] the rule fails on {texts}: {failure or 'see the other ranks'}"
+            )
+        for got, want in zip(
+            [full(t) if isinstance(t, Tensor) else t for t in results], expected, strict=True
+        ):
+            if isinstance(want, Tensor):
+                prefix = f"[shardwright] the rule is wrong on {texts}: "
+                torch.testing.assert_close(got, want, equal_nan=True, msg=prefix.__add__)
+    return len(layouts)

@@ -1,0 +1,148 @@
+"""What all ranks of a job do together around files: sharing small objects, and failing as one."""
+
+import contextlib
+import io
+import os
+import pickle
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from .devices import backends
+from .ops import ops
+
+T = TypeVar("T")
+
+QUIET_SECONDS = 2.0
+
+
+class CheckpointError(RuntimeError):
+    """A save or a load failed. All ranks raise it, with the same message."""
+
+
+class Job:
+    """The ranks of a process group, by default all; or this process alone if there are none."""
+
+    def __init__(self, step: str, group: dist.ProcessGroup | None = None) -> None:
+        self.step, self.group = step, group
+        self.rank = dist.get_rank(group) if dist.is_initialized() else 0
+        self.size = dist.get_world_size(group) if dist.is_initialized() else 1
+        # A background save may start inside sw.check_ranks on one rank, and after it on another.
+        in_step = threading.current_thread() is threading.main_thread()
+        if in_step and self.size > 1 and (members := group or dist.group.WORLD):
+            ops.check_arrival(step, members.group_name, self.rank, self.size)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the group's messages lie: on the CPU, if it has a backend for that."""
+        carriers = backends(self.group)
+        if "cpu" in carriers:
+            return torch.device("cpu")
+        group: Any = self.group or dist.group.WORLD
+        return torch.device(group.bound_device_id or next(iter(carriers)))
+
+    def gather(self, value: T) -> list[T]:
+        """Unlike all_gather_object, this needs no NumPy."""
+        if self.size == 1:
+            return [value]
+        payload = pickle.dumps(value)
+        longest = max(int.from_bytes(row, "little") for row in self._rows(len(payload).to_bytes(8, "little")))
+        return [pickle.loads(row) for row in self._rows(payload.ljust(longest))]
+
+    def together(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result of `work`, which must not communicate. If it fails on any, all raise."""
+        result = failure = None
+        message = ""
+        try:
+            result = work()
+        except CheckpointError as error:
+            message = str(error)
+        except Exception as error:
+            failure, message = error, f"[shardwright] rank {self.rank} met {type(error).__name__}: {error}"
+        outcomes: list[tuple[str, Any]] = self.gather((message, result))
+        for message, _ in outcomes:
+            if message:
+                raise CheckpointError(message) from failure
+        return [result for _, result in outcomes]
+
+    def first(self, work: Callable[[], T]) -> T:
+        """The same, for work that rank 0 does for all."""
+        results: list[Any] = self.together(lambda: work() if self.rank == 0 else None)
+        result: T = results[0]
+        return result
+
+    def _rows(self, own: bytes) -> list[bytearray]:
+        rows = [bytearray(own) for _ in range(self.size)]
+        views = [torch.frombuffer(row, dtype=torch.uint8) for row in rows]
+        mine = views[self.rank].to(self.device, copy=True)
+        wire = views if mine.is_cpu else [torch.empty_like(mine) for _ in rows]
+        try:
+            dist.all_gather(wire, mine, self.group)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise dist.DistBackendError(
+                f"[shardwright] all_gather for {self.step} failed on rank {self.rank}. Another rank has "
+                f"probably died, or did not call it, as every rank must. The backend says: {error}"
+            ) from None
+        for view, arrived in zip(views, wire, strict=True):
+            view.copy_(arrived)
+        return rows
+
+
+def refusal(message: str) -> CheckpointError:
+    return CheckpointError(f"[shardwright] {message}")
+
+
+def some(names: list[str], limit: int = 5) -> str:
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+def sync_folder(folder: Path) -> None:
+    """Makes the folder's entries survive a power cut, where the file system can."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    with contextlib.suppress(OSError):
+        os.fsync(descriptor)
+    os.close(descriptor)
+
+
+@contextlib.contextmanager
+def durable_file(path: Path) -> Iterator[io.BufferedWriter]:
+    with path.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yields a function that takes the amount just done. Rank 0 reports to stderr if the work is long."""
+    setting = os.environ.get("SHARDWRIGHT_PROGRESS", "1").strip().lower()
+    silent = setting in ("0", "false", "no", "off") or (dist.is_initialized() and dist.get_rank() != 0)
+    terminal = sys.stderr.isatty()
+    start = time.monotonic()
+    done, due, shown = 0, start + QUIET_SECONDS, False
+
+    def show(end: str) -> None:
+        percent = min(100 * done // max(total, 1), 100)
+        line = f"[shardwright] {title}: {percent}% after {time.monotonic() - start:.0f} s"
+        print(line, end=end, file=sys.stderr, flush=True)
+
+    def advance(amount: int) -> None:
+        nonlocal done, due, shown
+        done += amount
+        if not silent and time.monotonic() >= due:
+            due, shown = time.monotonic() + (0.2 if terminal else 10), True
+            show("\r" if terminal else "\n")
+
+    try:
+        yield advance
+    finally:
+        if shown:
+            show("\n")

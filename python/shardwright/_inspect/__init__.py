@@ -1,0 +1,1 @@
+"""Watching a program: its traffic, its layouts, and whether its ranks agree."""

@@ -1,0 +1,1 @@
+"""Parallelizing a model: its parameters, its inputs and its blocks."""

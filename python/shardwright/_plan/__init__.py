@@ -1,0 +1,1 @@
+"""Plans: their description, the search for one, and running one."""

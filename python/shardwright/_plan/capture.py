@@ -1,0 +1,145 @@
+"""Runs one step on tensors without data, and reports each operator to the planner."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import fake_tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .._core.tensors import is_sharded
+from .._model.arguments import Arguments, find_loss, map_arguments, replaced, tensors_in
+from .._model.blocks import find_blocks
+
+#: What no weight has touched is computed up to this size, since models branch on masks and positions.
+REAL_ELEMENTS = 1 << 22
+NEEDS_VALUES = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.UnsupportedOperatorException,
+)
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, capture: Any, fake: fake_tensor.FakeTensorMode | None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
+        self.capture, self.fake = capture, fake
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace in ("prim", "profiler"):
+            return func(*args, **kwargs)
+        result = self.run(func, args, kwargs)
+        schema = func._schema
+        values = [*args, *(kwargs.get(a.name, a.default_value) for a in schema.arguments[len(args) :])]
+        results = [
+            item if isinstance(item, Tensor) else None
+            for part in (result if isinstance(result, tuple) else [result])
+            for item in (part if isinstance(part, list) else [part])
+        ]
+        self.capture.record(schema.name, schema.overload_name, _as_value(values), results)
+        return result
+
+    def run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        is_real = not any(isinstance(t, fake_tensor.FakeTensor) for t in tensors_in((args, kwargs)))
+        if self.fake is not None and is_real and not func.is_view and not func._schema.is_mutable:
+            with contextlib.suppress(*NEEDS_VALUES), self.fake:
+                result = func(*args, **kwargs)
+                if any(t.numel() > REAL_ELEMENTS for t in tensors_in(result)):
+                    return result
+        return func(*args, **kwargs)
+
+
+def _as_value(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(_as_value, value))
+    return (
+        value
+        if isinstance(value, Tensor | int | float | complex | str | torch.dtype | torch.device)
+        else None
+    )
+
+
+@contextlib.contextmanager
+def _untouched(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Undoes what forward stores on the modules, and what it draws from the generators."""
+    tables = [t for module in model.modules() for t in (vars(module), module._buffers)]
+    before = [dict(table) for table in tables]
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        for table, entries in zip(tables, before, strict=True):
+            table.clear()
+            table.update(entries)
+
+
+def _run(model: nn.Module, arguments: Arguments, device: torch.device, without_data: bool) -> Any:
+    capture = torch.classes.shardwright.Capture()
+    fake = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True) if without_data else None
+
+    def stand_in(tensor: Tensor, is_weight: bool = False) -> Tensor:
+        if fake is None or not (is_weight or tensor.is_meta or tensor.numel() > REAL_ELEMENTS):
+            return tensor.detach().to(device, copy=not is_weight)
+        with fake:
+            return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+
+    def as_input(name: str, tensor: Tensor) -> Tensor:
+        capture.add_input(name, own := stand_in(tensor))
+        return own
+
+    stand_ins = {buffer: stand_in(buffer) for buffer in model.buffers()}
+    for name, parameter in model.named_parameters():
+        stand_ins[parameter] = stand_in(parameter, is_weight=True).requires_grad_(parameter.requires_grad)
+        capture.add_parameter(name, stand_ins[parameter])
+    args, kwargs = map_arguments(model, arguments, as_input)
+
+    names = {module: name for name, module in model.named_modules()}
+    with contextlib.ExitStack() as scopes:
+        scopes.enter_context(_untouched(model, device))
+        scopes.enter_context(replaced(model, stand_ins))
+        for block in find_blocks(model):
+            if block is not model:
+                scopes.enter_context(
+                    block.register_forward_pre_hook(lambda own, _: capture.enter_block(names[own]))
+                )
+                scopes.enter_context(
+                    block.register_forward_hook(lambda *call: capture.leave_block(tensors_in(call[2])))
+                )
+        with _Recorder(capture, fake):
+            loss = _loss_or_sum(model(*args, **kwargs))
+            if loss is not None and loss.requires_grad:
+                loss.backward()
+    return capture
+
+
+def _loss_or_sum(output: Any) -> Tensor | None:
+    if (loss := find_loss(output)) is not None:
+        return loss
+    sums = [tensor.sum() for tensor in tensors_in(output) if tensor.requires_grad]
+    return sum(sums[1:], sums[0]) if sums else None
+
+
+def capture_step(model: nn.Module, arguments: Arguments, device_type: str | None) -> Any:
+    tensors = [*model.parameters(), *model.buffers(), *tensors_in(arguments)]
+    if any(nn.parameter.is_lazy(tensor) for tensor in tensors):
+        raise ValueError(
+            "[shardwright] the model has lazy parameters, with no shape yet. Call it once first."
+        )
+    if any(map(is_sharded, tensors)):
+        raise ValueError(
+            "[shardwright] planning needs the model and a batch as one device would have them, but some "
+            "are sharded. Plan before sw.parallelize; a copy on the meta device will do."
+        )
+    device = torch.device(device_type or next((t.device.type for t in tensors if not t.is_meta), "cpu"))
+    try:
+        return _run(model, arguments, device, without_data=True)
+    except NEEDS_VALUES as error:
+        cause = f"[shardwright] the step cannot be followed without its values ({error.func})"
+        if any(tensor.is_meta for tensor in tensors):
+            raise ValueError(f"{cause}. Plan with real weights and inputs, not on the meta device.") from None
+        warnings.warn(f"{cause}, so planning runs it once, whole, on each rank.", stacklevel=3)
+    return _run(model, arguments, device, without_data=False)

@@ -1,0 +1,251 @@
+"""Running a model's stages under a schedule of torch.distributed.pipelining."""
+
+import collections
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ..._core.ops import ops
+from ..._core.tensors import is_sharded
+from ..._model.arguments import Arguments, compiled_parts, map_arguments, replaced, tensors_in, uncompiled
+from ..._model.blocks import forward_replaced
+from ..._model.inputs import ModelCalls
+from .stage import Forms, Stage
+from .stage_map import StageMap
+
+#: Each shape of batch has its own schedule, with its own buffers.
+KEPT_SCHEDULES = 4
+
+
+class _Prepared(NamedTuple):
+    schedule: Any
+    loss_dtype: torch.dtype
+    #: The buffers that a step changes, and the coordinate of the rank that has their true values.
+    buffers: dict[str, int]
+
+
+class _Calling(nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.forward = function
+
+
+class Pipeline:
+    def __init__(self, stages: StageMap) -> None:
+        self.map = stages
+        self.prepared: collections.OrderedDict[str, _Prepared] = collections.OrderedDict()
+        #: During a step: the model, and per stage the micro-batches that it has yet to run.
+        self.running: tuple[nn.Module, dict[int, Iterator[Arguments]]] | None = None
+
+    def __deepcopy__(self, _: Any) -> "Pipeline":
+        return Pipeline(self.map)
+
+    def step(self, model: nn.Module, calls: ModelCalls, batches: list[Arguments]) -> Tensor:
+        try:
+            return self._step(model, calls, batches)
+        except RuntimeError as error:
+            # gloo's errors have no type of their own, but name its source file.
+            if "gloo/transport/" not in str(error) or str(error).startswith("[shardwright]"):
+                raise
+            axis = self.map.document["pipeline_axis"]
+            raise dist.DistBackendError(
+                f"[shardwright] a message of the pipeline over {axis} failed on rank {dist.get_rank()}. "
+                "Another stage has probably died or taken another path: look at the first error in its log. "
+                f"The backend says: {error}"
+            ) from None
+
+    def _step(self, model: nn.Module, calls: ModelCalls, batches: list[Arguments]) -> Tensor:
+        self.group = self.map.device_mesh.get_group(self.map.axis)
+        self.here = dist.get_rank(self.group)
+        self.device = torch.empty(0, device=self.map.device_mesh.device_type).device
+        # A stage is cut out of the model's forward as it runs, so only its blocks can be graphs.
+        blocks = [b["name"] for b in self.map.document["blocks"] if b["stage"] % self.map.size == self.here]
+        compiled, model = compiled_parts(model, blocks), uncompiled(model)
+        batches = [self._on_stage(model, calls, batch) for batch in batches]
+        kinds = {_describe(model, batch) for batch in batches}
+        if len(kinds) > 1:
+            raise ValueError(
+                "[shardwright] the micro-batches differ in shape. Give them one shape, padding if need be."
+            )
+        own, foreign = self._parameters(model)
+        losses: list[Tensor] = []
+        with replaced(model, own | foreign), self._calls_on_stage(calls), contextlib.ExitStack() as scopes:
+            prepared = self._prepare(kinds.pop(), model, batches[0], list(foreign.values()))
+            for block, forward in compiled.items():
+                scopes.enter_context(forward_replaced(block, forward))
+            self.running = model, {stage: iter(batches) for stage in range(self.map.count)}
+            try:
+                # The stages take their micro-batches themselves; the schedule only counts them.
+                counter = torch.zeros(len(batches), device=self.device)
+                first = (counter,) if self.here == 0 else ()
+                prepared.schedule.step(*first, target=counter, losses=losses)
+            finally:
+                self.running = None
+        return self._finish(model, own, losses, prepared)
+
+    def _on_stage(self, model: nn.Module, calls: ModelCalls, batch: Arguments) -> Arguments:
+        if any(tensor.requires_grad for tensor in tensors_in(batch)):
+            raise ValueError("[shardwright] a pipeline gives its inputs no gradient. Detach them.")
+        batch = calls.prepare(model, *batch)
+
+        def narrowed(name: str, tensor: Tensor) -> Tensor:
+            if not is_sharded(tensor):
+                return tensor
+            if ops.placements(tensor).split(",")[self.map.axis] != "R":
+                raise ValueError(
+                    f"[shardwright] every stage needs {name}. Place it as R on the pipeline's axis."
+                )
+            result: Tensor = ops.stage_parameter(tensor, self.map.stage_mesh, self.map.axis)
+            return result
+
+        return map_arguments(model, batch, narrowed)
+
+    @contextlib.contextmanager
+    def _calls_on_stage(self, calls: ModelCalls) -> Iterator[None]:
+        calls.mesh = self.map.stage_mesh
+        try:
+            yield
+        finally:
+            calls.mesh = self.map.mesh
+
+    def _parameters(self, model: nn.Module) -> tuple[dict[Tensor, Tensor], dict[Tensor, Tensor]]:
+        """This rank's parameters on the stage's mesh, and stand-ins without memory for the others."""
+        own: dict[Tensor, Tensor] = {}
+        foreign: dict[Tensor, Tensor] = {}
+        parameters = dict(model.named_parameters())
+        for entry in self.map.document["parameters"]:
+            parameter, stage = parameters[entry["name"]], self.map.stage_of[entry["name"]]
+            if stage is None or stage % self.map.size == self.here:
+                own[parameter] = ops.stage_parameter(parameter.detach(), self.map.stage_mesh, self.map.axis)
+                own[parameter].requires_grad_(parameter.requires_grad)
+                if entry.get("keep_gathered"):
+                    ops.keep_gathered(own[parameter])
+            else:
+                real = parameter.is_floating_point()
+                one = torch.full((), math.nan if real else 0, dtype=parameter.dtype, device=self.device)
+                foreign[parameter] = one.expand(parameter.shape).requires_grad_(real)
+        return own, foreign
+
+    def _prepare(self, kind: str, model: nn.Module, batch: Arguments, foreign: list[Tensor]) -> _Prepared:
+        if kind not in self.prepared:
+            stages = self.map.stages(model, self.device)
+            forms, buffers = self._rehearse(model, stages, batch, foreign)
+            self.prepared[kind] = _Prepared(self._schedule(stages, forms), forms[""][0].dtype, buffers)
+            if len(self.prepared) > KEPT_SCHEDULES:
+                self.prepared.popitem(last=False)
+        self.prepared.move_to_end(kind)
+        return self.prepared[kind]
+
+    def _rehearse(
+        self, model: nn.Module, stages: list[Stage], batch: Arguments, foreign: list[Tensor]
+    ) -> tuple[Forms, dict[str, int]]:
+        """Stage after stage runs forward once, leaving no trace. An error in one is raised by all."""
+        forms: Forms = {}
+        owners: dict[str, int] = {}
+        for index, stage in enumerate(stages):
+            report: list[Any] = [None, None, None]
+            if index % self.map.size == self.here:
+                spares = {buffer: buffer.clone() for buffer in model.buffers()}
+                named = dict(model.named_buffers())
+                try:
+                    with (
+                        replaced(model, spares),
+                        torch.random.fork_rng([self.device] * (self.device.type == "cuda")),
+                    ):
+                        report[0] = stage.rehearse(model, batch, forms, foreign)
+                        report[1] = _changed_buffers(model, named)
+                except Exception as error:
+                    report[2] = f"{type(error).__name__}: {str(error).removeprefix('[shardwright] ')}"
+            dist.broadcast_object_list(
+                report, dist.get_global_rank(self.group, index % self.map.size), self.group
+            )
+            if report[2] is not None:
+                raise RuntimeError(f"[shardwright] stage {index} of the pipeline cannot run. {report[2]}")
+            forms |= report[0]
+            owners = dict.fromkeys(report[1], index % self.map.size) | owners
+        return forms, owners
+
+    def _schedule(self, stages: list[Stage], forms: Forms) -> Any:
+        from torch.distributed import pipelining
+
+        def wrapped(index: int) -> Any:
+            stage = stages[index]
+
+            def forward(*received: Tensor) -> Any:
+                assert self.running is not None
+                model, waiting = self.running
+                pieces = stage.forward(model, next(waiting[index]), forms, received if index else ())
+                return pieces[0] if stage.is_last else tuple(pieces)
+
+            loss = torch.zeros(1, dtype=forms[""][0].dtype, device=self.device, requires_grad=True)
+            return pipelining.PipelineStage(
+                _Calling(forward),
+                index,
+                self.map.count,
+                self.device,
+                input_args=stage.examples(forms, stage.skipped[-1])
+                if index
+                else (torch.zeros(1, device=self.device),),
+                output_args=(loss,) if stage.is_last else stage.examples(forms, stage.own[-1]),
+                group=self.group,
+            )
+
+        own = [wrapped(index) for index in range(self.here, self.map.count, self.map.size)]
+        batches = self.map.document["micro_batches"]
+        options: Any = {"loss_fn": lambda loss, _: loss.sum() / batches, "scale_grads": False}
+        if len(own) > 1:
+            return pipelining.ScheduleInterleaved1F1B(own, batches, **options)
+        # With fewer micro-batches than stages, torch's 1F1B refuses, and GPipe holds no more.
+        if self.map.document["schedule"] == "gpipe" or batches < self.map.count:
+            return pipelining.ScheduleGPipe(own[0], batches, **options)
+        return pipelining.Schedule1F1B(own[0], batches, **options)
+
+    def _finish(
+        self, model: nn.Module, own: dict[Tensor, Tensor], losses: list[Tensor], prepared: _Prepared
+    ) -> Tensor:
+        """Hands the gradients to the model's parameters, and brings the stages to one loss and one state."""
+        parameters = list(model.parameters())
+        gradients = [own[parameter].grad if parameter in own else None for parameter in parameters]
+        # Which stages have a gradient is known on the hosts, so the device is not waited for.
+        flags = ops.numbers_along([int(g is not None) for g in gradients], self.map.mesh, self.map.axis)
+        total = torch.zeros((), dtype=torch.float64, device=self.device)
+        for loss in losses:
+            total += loss.detach()
+        dist.all_reduce(total, group=self.group)
+        with torch.no_grad():
+            for parameter, gradient, stages in zip(
+                parameters, gradients, map(sum, zip(*flags, strict=True)), strict=True
+            ):
+                if stages:
+                    whole = ops.whole_mesh_gradient(
+                        parameter.detach(), gradient, self.map.stage_mesh, self.map.axis
+                    )
+                    parameter.grad = whole if parameter.grad is None else parameter.grad.add_(whole)
+        for name, owner in prepared.buffers.items():
+            dist.broadcast(model.get_buffer(name), dist.get_global_rank(self.group, owner), self.group)
+        return total.to(prepared.loss_dtype)
+
+
+def _describe(model: nn.Module, batch: Arguments) -> str:
+    """All that decides what the stages send, in a form on which all ranks agree."""
+    tensors = [(ops.describe(t), is_sharded(t) and ops.placements(t)) for t in tensors_in(batch)]
+    flags = [
+        (name, value)
+        for name, value in (*enumerate(batch[0]), *batch[1].items())
+        if isinstance(value, bool | None)
+    ]
+    device = next(model.parameters()).device.type
+    autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+    return repr((tensors, flags, list(batch[1]), [module.training for module in model.modules()], autocast))
+
+
+def _changed_buffers(model: nn.Module, before: dict[str, Tensor]) -> list[str]:
+    """All buffers of each module that has changed one: the others may change with other data."""
+    changed = (name for name, now in model.named_buffers() if name in before and not now.equal(before[name]))
+    modules = {name.rpartition(".")[0] for name in changed}
+    return [name for name in before if name.rpartition(".")[0] in modules]

@@ -1,0 +1,187 @@
+"""One stage of a pipeline, cut from a model that knows nothing of it.
+
+A stage calls the whole model. Modules of earlier stages are skipped, and answer with NaNs of the right
+form, except that the last of them answers with what the previous stage sent. The call is abandoned after
+the stage's own last block. Whatever else the blocks need, such as masks, is thus made by the model itself.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..._core.ops import ops
+from ..._core.tensors import full, is_sharded, local
+from ..._model.arguments import Arguments, require_loss, tensors_in
+from ..._model.blocks import forward_replaced
+
+#: Per module, what each of its calls returned, with a TensorSpec in place of each tensor.
+Forms = dict[str, list[Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorSpec:
+    shape: tuple[int, ...]
+    piece: tuple[int, ...]
+    dtype: torch.dtype
+    #: None for a plain tensor.
+    placements: str | None
+
+    @staticmethod
+    def of(tensor: Tensor) -> "TensorSpec":
+        words = ops.placements(tensor).replace("P", "R") if is_sharded(tensor) else None
+        return TensorSpec(tuple(tensor.shape), tuple(local(tensor.detach()).shape), tensor.dtype, words)
+
+    @property
+    def wire_dtype(self) -> torch.dtype:
+        """Schedules expect a gradient for all that they send."""
+        return self.dtype if self.dtype.is_floating_point or self.dtype.is_complex else torch.float64
+
+    def pack(self, tensor: Tensor, mesh: str) -> Tensor:
+        if self.placements is None:
+            tensor = full(tensor)
+        elif not is_sharded(tensor) or ops.placements(tensor) != self.placements:
+            tensor = ops.shard(tensor, mesh, self.placements)
+        piece = local(tensor).to(self.wire_dtype).contiguous()
+        return piece if piece.requires_grad else piece.detach().requires_grad_()
+
+    def unpack(self, piece: Tensor, mesh: str) -> Tensor:
+        piece = piece.to(self.dtype)
+        return piece if self.placements is None else ops.from_local(piece, mesh, self.placements, self.shape)
+
+
+def forms_in(tree: Any) -> list[TensorSpec]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, TensorSpec)]
+
+
+class _StageEnd(Exception):
+    """Leaves the model's forward."""
+
+
+class _Anchor(torch.autograd.Function):
+    """Gives every received tensor a gradient, even one that the stage does not use."""
+
+    @staticmethod
+    def forward(context: Any, result: Tensor, *received: Tensor) -> Tensor:
+        context.received = received
+        return result.view_as(result)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Any:
+        return gradient, *map(torch.zeros_like, context.received)
+
+
+@dataclasses.dataclass
+class Stage:
+    mesh: str
+    device: torch.device
+    #: Names of modules. The last of `skipped` is the block before this stage.
+    skipped: list[str]
+    own: list[str]
+    is_last: bool
+
+    def __post_init__(self) -> None:
+        #: All that skipped modules return derives from this leaf.
+        self.missing = torch.full((), math.nan, device=self.device, requires_grad=True)
+
+    def run(self, model: nn.Module, batch: Arguments, forms: Forms, received: Sequence[Tensor]) -> Any:
+        """The output of the stage's last block, or the loss."""
+        outputs = []
+        fillers: dict[TensorSpec, Tensor] = {}
+
+        def filler(form: TensorSpec) -> Tensor:
+            if form not in fillers:
+                value = self.missing if form.wire_dtype == form.dtype else torch.zeros_like(self.missing)
+                fillers[form] = form.unpack(value.expand(form.piece).clone(), self.mesh)
+            return fillers[form]
+
+        def skip(name: str) -> Callable[..., Any]:
+            calls, pieces = iter(forms.get(name, [])), iter(received)
+
+            def arrived(form: TensorSpec) -> Tensor:
+                fillers.clear()
+                return form.unpack(next(pieces).clone(), self.mesh)
+
+            return lambda *_, **__: tree_map_only(
+                TensorSpec, arrived if name == self.skipped[-1] else filler, next(calls)
+            )
+
+        def end(_: nn.Module, __: Any, output: Any) -> None:
+            outputs.append(output)
+            raise _StageEnd
+
+        with contextlib.ExitStack() as scopes:
+            for name in self.skipped:
+                scopes.enter_context(forward_replaced(model.get_submodule(name), skip(name)))
+            if not self.is_last:
+                scopes.enter_context(model.get_submodule(self.own[-1]).register_forward_hook(end))
+            with contextlib.suppress(_StageEnd):
+                return require_loss(model(*batch[0], **batch[1]))
+        return outputs.pop()
+
+    def forward(
+        self, model: nn.Module, batch: Arguments, forms: Forms, received: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """Plain pieces in, plain pieces out."""
+        output = self.run(model, batch, forms, received)
+        if self.is_last:
+            pieces = [full(output).reshape(1)]
+            pieces[0] = pieces[0] if pieces[0].requires_grad else pieces[0].detach().requires_grad_()
+        else:
+            pairs = zip(forms_in(forms[self.own[-1]]), tensors_in(output), strict=True)
+            pieces = [form.pack(tensor, self.mesh) for form, tensor in pairs]
+        if len(received) > 1:
+            pieces[0] = _Anchor.apply(pieces[0], *received)
+        return pieces
+
+    def examples(self, forms: Forms, block: str) -> tuple[Tensor, ...]:
+        """Tensors like that block's outputs in transit. Zeros would leave statistics as they are."""
+        ramp = functools.partial(torch.linspace, -0.5, 0.75, device=self.device)
+        return tuple(
+            ramp(math.prod(form.piece), dtype=form.wire_dtype).view(form.piece).requires_grad_()
+            for form in forms_in(forms[block])
+        )
+
+    def rehearse(self, model: nn.Module, batch: Arguments, forms: Forms, foreign: Sequence[Tensor]) -> Forms:
+        """Runs the stage once, on made-up values, to learn what its modules return."""
+        found: Forms = {}
+        names = {model.get_submodule(name): name for name in self.own}
+
+        def note(module: nn.Module, _: Any, output: Any) -> None:
+            found.setdefault(names[module], []).append(tree_map_only(Tensor, TensorSpec.of, output))
+
+        with contextlib.ExitStack() as hooks:
+            for module in names:
+                hooks.enter_context(module.register_forward_hook(note))
+            output = self.run(
+                model, batch, forms, self.examples(forms, self.skipped[-1]) if self.skipped else ()
+            )
+        if _reaches(tensors_in(output), [self.missing, *foreign]):
+            raise ValueError(
+                f"the stage that ends with {self.own[-1]} needs a value or a parameter of another stage, "
+                "and not only the outputs of the block before it. Let sw.plan choose the stages, or mark "
+                'the parameter with "stage": "all".'
+            )
+        if self.is_last:
+            found[""] = [TensorSpec.of(output)]
+        return found
+
+
+def _reaches(tensors: Sequence[Tensor], leaves: Sequence[Tensor]) -> bool:
+    wanted = set(map(id, leaves))
+    waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen = set()
+    while waiting:
+        if (node := waiting.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        if id(getattr(node, "variable", None)) in wanted:
+            return True
+        waiting += [earlier for earlier, _ in node.next_functions]
+    return False
