@@ -1,0 +1,294 @@
+"""Every private name of PyTorch that the Python source uses, apart from those that patches.py replaces.
+
+Importing this loads nothing that `import torch` has not: Dynamo, Inductor and torch.distributed.checkpoint
+take seconds, so the functions that need them import them.
+"""
+
+import contextlib
+import datetime
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._C import (
+    DisableTorchFunction,
+    _dispatch_key_parse,
+    _dispatch_keys,
+)
+from torch._C import _DisableAutocast as DisableAutocast
+from torch._C._distributed_c10d import Backend, FileStore, HashStore, PrefixStore, Store, TCPStore
+from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
+from torch._compile import _disable_dynamo as disable_dynamo
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    UnsupportedOperatorException,
+)
+from torch.distributed.device_mesh import DeviceMesh
+from torch.jit._fuser import optimized_execution
+from torch.jit._script import script as script_module
+from torch.jit._serialization import save as save_script
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.nn.modules.conv import _ConvNd as Convolution
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+__all__ = [
+    "Backend",
+    "BatchNorm",
+    "Convolution",
+    "DisableAutocast",
+    "DisableTorchFunction",
+    "FakeTensor",
+    "FakeTensorMode",
+    "FileStore",
+    "HashStore",
+    "HigherOrderOperator",
+    "PrefixStore",
+    "Store",
+    "TCPStore",
+    "TorchDispatchMode",
+    "TreeSpec",
+    "disable_dynamo",
+    "optimized_execution",
+    "save_script",
+    "script_module",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map_only",
+    "tree_unflatten",
+]
+
+#: What an operator on fake tensors raises if it cannot do without values.
+NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, UnsupportedOperatorException)
+
+# Tensors
+
+#: The plugin's kShardedKey.
+_SHARDED_KEY = _dispatch_key_parse("CustomRNGKeyId")
+
+
+def has_sharded_key(tensor: Tensor) -> bool:
+    """Runs no operator, so no transform, mode or tracer sees the question."""
+    while is_functorch_wrapped_tensor(tensor):
+        tensor = get_unwrapped(tensor)
+    return _dispatch_keys(tensor).has(_SHARDED_KEY)
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    """Numbers that change with every write in place. Inference tensors keep no count."""
+    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def swap_tensor_impl(first: Tensor, second: Tensor) -> None:
+    """Unlike torch.utils.swap_tensors, this allows weak references, which an RNN keeps to its weights."""
+    torch._C._swap_tensor_impl(first, second)
+
+
+def storage_id(tensor: Tensor) -> int:
+    """The same for all views of one storage, even one without memory."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def tensor_without_data(kind: type[Tensor], shape: torch.Size, dtype: torch.dtype) -> Any:
+    """An instance of a subclass that has __torch_dispatch__."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=torch.device("cpu"))
+
+
+# Operators
+
+
+def schema_of(op: Any) -> Any:
+    """The schema of an operator's overload."""
+    return op._schema
+
+
+def operator_name(op: Any) -> Any:
+    """Such as "mylib::op", for an overload, a packet or a custom_op. Anything else stays as it is."""
+    if isinstance(op, OpOverload):
+        return op.name()
+    return getattr(op, "_qualified_op_name", None) or getattr(op, "_qualname", op)
+
+
+def foreach_add(tensors: list[Tensor], number: float) -> list[Tensor]:
+    """Adds to many tensors with few kernels."""
+    return list(torch._foreach_add(tensors, number))
+
+
+def fused_cpu_attention(*args: Any, **kwargs: Any) -> Any:
+    """The operator that attention becomes on the CPU. It takes meta tensors too."""
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*args, **kwargs)
+
+
+# What is in force on this thread
+
+
+def is_under_dispatch_mode() -> bool:
+    """Such as FlopCounterMode, or a selective checkpoint."""
+    return bool(torch._C._len_torch_dispatch_stack())
+
+
+def is_tracing() -> bool:
+    """Whether torch.jit.trace is recording. Unlike torch.jit.is_tracing, Dynamo does not answer for it."""
+    return bool(torch._C._get_tracing_state())
+
+
+def has_saved_tensors_hooks() -> bool:
+    """Whether this is inside torch.autograd.graph.saved_tensors_hooks, as under a checkpoint."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+# Modules
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The module's own table: a write to it changes the module, and checks nothing."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """The module's own table: a write to it changes the module, and checks nothing."""
+    return module._buffers
+
+
+def forward_pre_hooks(module: nn.Module) -> dict[int, Any]:
+    """The module's own table, by handle."""
+    return module._forward_pre_hooks
+
+
+def forward_hooks(module: nn.Module) -> dict[int, Any]:
+    """The module's own table, by handle."""
+    return module._forward_hooks
+
+
+def set_forward_hooks(module: nn.Module, before: dict[int, Any], after: dict[int, Any]) -> None:
+    """Gives the module other tables, so that one that shared them keeps its hooks."""
+    vars(module).update(_forward_pre_hooks=before, _forward_hooks=after)
+
+
+def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool) -> Any:
+    """What Module.to does to each parameter, gradient and buffer."""
+    return module._apply(convert, recurse=recurse)
+
+
+def rnn_weights(rnn: nn.RNNBase) -> Sequence[Tensor | None]:
+    """Those that the next call will use, which a parametrization may have computed."""
+    return rnn._flat_weights
+
+
+def is_state_dict(value: object) -> bool:
+    """Whether a module's state_dict() made this."""
+    return hasattr(value, "_metadata")
+
+
+# Process groups
+
+
+def default_store() -> Store:
+    """The store that the default process group met through."""
+    return dist.distributed_c10d._get_default_store()
+
+
+def set_group_timeout(timeout: datetime.timedelta, group: Any) -> None:
+    """torch 2.11 has no public name for it."""
+    (getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout)(timeout, group)
+
+
+def mesh_without_groups(members: Tensor, names: tuple[str, ...], rank: int) -> DeviceMesh:
+    """A CPU mesh as `rank` sees it, which needs no job."""
+    return DeviceMesh("cpu", members, mesh_dim_names=names, _init_backend=False, _rank=rank)
+
+
+# torch.distributed.checkpoint
+
+
+def storage_info(path: str, offset: int, length: int) -> Any:
+    """Where a block lies, as a checkpoint's metadata has it."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(path, offset, length)
+
+
+def flat_state(state: Any) -> dict[str, Any]:
+    """The values under the keys that dcp.save gives them. Raises ValueError if two keys collide."""
+    from torch.distributed.checkpoint._nested_dict import flatten_state_dict
+
+    return flatten_state_dict(state)[0]
+
+
+# TorchScript
+
+
+def script_object(module: Any) -> Any:
+    """The C++ module behind a ScriptModule."""
+    return module._c
+
+
+def is_script_object(value: object) -> bool:
+    """Whether this is a C++ module."""
+    return isinstance(value, torch._C.ScriptModule)
+
+
+def wrap_script_object(value: Any) -> Any:
+    """A ScriptModule around a C++ module."""
+    return torch.jit._recursive.wrap_cpp_module(value)
+
+
+# Dynamo and Inductor
+
+
+def dynamo_errors() -> Any:
+    """The module of Dynamo's exceptions."""
+    from torch._dynamo import exc
+
+    return exc
+
+
+def forget_compiled(function: Callable[..., Any]) -> None:
+    """Drops what Dynamo has cached for the function's code."""
+    from torch._dynamo.eval_frame import remove_from_cache
+
+    remove_from_cache(function)
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """torch 2.11 cannot put ignored logging functions into its metrics, and logs a traceback each time."""
+    return not (record.exc_info and record.exc_info[0] is TypeError)
+
+
+@contextlib.contextmanager
+def dynamo_settings(ignored_loggers: set[Any]) -> Iterator[None]:
+    """Dynamo passes over these logging functions, and notices a hook that is added after the first call."""
+    from torch._dynamo import config, metrics_context
+
+    ignored = config.ignore_logging_functions
+    added = ignored_loggers - ignored
+    ignored.update(added)
+    skipped, config.skip_nnmodule_hook_guards = config.skip_nnmodule_hook_guards, False
+    metrics_context.log.addFilter(_is_worth_logging)
+    try:
+        yield
+    finally:
+        metrics_context.log.removeFilter(_is_worth_logging)
+        config.skip_nnmodule_hook_guards = skipped
+        ignored.difference_update(added)
+
+
+def trace_on_fakes(function: Callable[..., Any], inputs: Sequence[Tensor]) -> torch.fx.GraphModule:
+    """make_fx, for a function that may also read real tensors."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+
+
+def inductor_compile(graph: torch.fx.GraphModule, inputs: Sequence[Tensor], options: dict[str, Any]) -> Any:
+    """Inductor's code for a graph of ATen operators."""
+    from torch._inductor import compile
+
+    return compile(graph, [*inputs], options)
