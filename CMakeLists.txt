@@ -24,11 +24,12 @@ if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
 endif()
 
 include(cmake/Torch.cmake)
-include(cmake/Tests.cmake)
+add_subdirectory(support)
 
 set(SHARDWRIGHT_PARTS plugin allocator planner cli CACHE STRING "The folders to build")
 set(parts ${SHARDWRIGHT_PARTS})
 if(SHARDWRIGHT_TESTS)
+  include(cmake/Tests.cmake)
   list(TRANSFORM SHARDWRIGHT_PARTS PREPEND tests/ OUTPUT_VARIABLE tests)
   list(APPEND parts ${tests} tests/simgpu)
 endif()

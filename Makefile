@@ -16,13 +16,12 @@ BUILD_ONLY = $(filter build,$(PART))
 
 .NOTPARALLEL:
 .PHONY: build test test-simulated site test-site test-gpu bench-gpu run-test-gpu run-bench-gpu
-.PHONY: lint format demo bench clean
+.PHONY: lint format docs demo bench clean
 
 .venv/.ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	test -x $(BIN)/uv || $(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --group build --group test --group lint
-	sh cmake/system-packages.sh
 	touch $@
 
 build: .venv/.ready
@@ -40,7 +39,7 @@ test-simulated: build
 	@if [ -e $(SIMULATION) ] || [ -n "$(REQUIRE_SIMULATION)" ]; then \
 	  $(SIMULATE) $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile -m gpu $(TESTS); \
 	else \
-	  echo "WARNING: the tests marked gpu did NOT run, as the simulated GPUs were not built. See docs/simulation.md."; \
+	  echo "WARNING: the tests marked gpu did NOT run, as the simulated GPUs were not built. See docs/internals/simulation.md."; \
 	fi
 
 demo: build
@@ -91,6 +90,9 @@ lint: build
 format: .venv/.ready
 	clang-format -i $(SOURCES)
 	ruff format
+
+docs: build
+	$(BIN)/python docs/generate.py
 
 clean:
 	rm -rf build

@@ -1,10 +1,7 @@
-if(SHARDWRIGHT_TESTS)
-  enable_testing()
-  find_package(GTest QUIET)
-  if(NOT GTest_FOUND)
-    message(WARNING "GoogleTest was not found, so the C++ tests are left out. Install libgtest-dev to get them.")
-    set(SHARDWRIGHT_TESTS OFF)
-  endif()
+enable_testing()
+find_package(GTest)
+if(NOT GTest_FOUND)
+  message(FATAL_ERROR "The tests need GoogleTest. Install libgtest-dev (Debian, Ubuntu) or gtest (conda-forge).")
 endif()
 
 # Each target is one unoptimized compilation: optimizing the checks takes longer than it saves.
@@ -46,3 +43,6 @@ function(shardwright_gtest name)
   add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
   set_tests_properties(${name} PROPERTIES TIMEOUT 600)
 endfunction()
+
+shardwright_sanitized(sanitized_support LIKE shardwright_support)
+target_include_directories(sanitized_support SYSTEM PUBLIC ${NLOHMANN_JSON_INCLUDE_DIR})

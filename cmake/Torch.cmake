@@ -4,7 +4,7 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
 
 execute_process(
   COMMAND ${Python_EXECUTABLE} -W ignore -c
-          "import torch; print(torch.__path__[0], torch.__version__, torch.version.cuda or 'none', int(torch.compiled_with_cxx11_abi()), sep=';', end='')"
+          "import sys, torch; print(torch.__path__[0], torch.__version__, torch.version.cuda or 'none', int(torch.compiled_with_cxx11_abi()), *filter(None, sys.path), sep=';', end='')"
   OUTPUT_VARIABLE torch_facts
   RESULT_VARIABLE torch_status)
 if(NOT torch_status EQUAL 0)
@@ -15,6 +15,7 @@ list(GET torch_facts 0 TORCH_DIR)
 list(GET torch_facts 1 TORCH_FULL_VERSION)
 list(GET torch_facts 2 TORCH_CUDA_VERSION)
 list(GET torch_facts 3 TORCH_CXX11_ABI)
+list(SUBLIST torch_facts 4 -1 PYTHON_MODULE_PATH)
 string(REGEX MATCH "^[0-9]+\\.[0-9]+\\.[0-9]+" TORCH_VERSION ${TORCH_FULL_VERSION})
 if(TORCH_VERSION VERSION_LESS 2.11)
   message(FATAL_ERROR "shardwright needs torch 2.11 or newer, but found ${TORCH_FULL_VERSION}.")

@@ -1,14 +1,7 @@
-find_package(nlohmann_json 3.9 QUIET)
-if(NOT nlohmann_json_FOUND)
-  message(WARNING "nlohmann/json was not found, so the planner and its commands are left out. "
-                  "Install nlohmann-json3-dev to get them.")
-  return()
-endif()
-
 # The planner needs no torch, so that the command starts at once and runs anywhere.
-file(GLOB_RECURSE planner_sources CONFIGURE_DEPENDS common/*.cpp galvatron/*.cpp layer_search/*.cpp ../support/*.cpp)
+file(GLOB_RECURSE planner_sources CONFIGURE_DEPENDS common/*.cpp galvatron/*.cpp layer_search/*.cpp)
 add_library(shardwright_planner STATIC ${planner_sources})
-target_link_libraries(shardwright_planner PRIVATE nlohmann_json::nlohmann_json)
+target_link_libraries(shardwright_planner PUBLIC shardwright_support)
 
 # sw.plan reads the rule table, so it is part of the plugin's library.
 if(TARGET shardwright_plugin)

@@ -1,6 +1,6 @@
 find_package(Threads REQUIRED)
 
-shardwright_sanitized(sanitized_policy LIKE shardwright_allocator_policy)
+shardwright_sanitized(sanitized_policy LIKE shardwright_allocator_policy LIBRARIES sanitized_support)
 shardwright_sanitized(sanitized_simulation LIKE shardwright_allocator_simulation LIBRARIES sanitized_policy)
 shardwright_gtest(
   allocator_test
@@ -16,7 +16,7 @@ if(SHARDWRIGHT_THREAD_SANITIZER)
   shardwright_gtest(
     allocator_threads_test
     SOURCES threads_test.cpp ${policy} ${PROJECT_SOURCE_DIR}/allocator/simulated_device.cpp
-    LIBRARIES Threads::Threads
+    LIBRARIES shardwright_support Threads::Threads
     SANITIZERS thread)
 else()
   message(WARNING "ThreadSanitizer does not run here, so allocator_threads_test is left out.")

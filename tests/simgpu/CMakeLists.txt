@@ -1,4 +1,4 @@
-# Simulated GPUs for the tests, never installed. docs/simulation.md describes them.
+# Simulated GPUs for the tests, never installed. docs/internals/simulation.md describes them.
 find_path(SHARDWRIGHT_NCCL_INCLUDE nccl.h HINTS ${TORCH_DIR}/../nvidia/nccl/include ${CUDAToolkit_INCLUDE_DIRS})
 if(NOT SHARDWRIGHT_CUDA OR NOT CUDAToolkit_VERSION_MAJOR EQUAL 13 OR NOT TORCH_CUDA_VERSION MATCHES "^13\\."
    OR NOT SHARDWRIGHT_NCCL_INCLUDE)

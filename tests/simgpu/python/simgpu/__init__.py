@@ -17,7 +17,7 @@ class Counts(collections.Counter):
 
 
 def counters():
-    """This process's totals. docs/simulation.md lists the names."""
+    """This process's totals. docs/internals/simulation.md lists the names."""
     lines = device.simgpuCounters().decode().splitlines()
     return Counts({name: int(value) for name, value in (line.split("\t") for line in lines)})
 
