@@ -5,10 +5,8 @@ import re
 from pathlib import Path
 
 import pytest
-from plans import needs_planner
 from ranks import load
 
-pytestmark = needs_planner
 pytest.importorskip("transformers")
 examples = load(str(Path(__file__).parents[1] / "python" / "test_examples.py"))
 

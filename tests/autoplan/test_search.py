@@ -7,14 +7,14 @@ import re
 
 import pytest
 import torch
-from plans import ConvNet, Transformer, needs_planner, tensor_parallel, tokens
+from plans import ConvNet, Transformer, tensor_parallel, tokens
 from torch import nn
 
 import shardwright as sw
+from shardwright._core.placements import Placements
 from shardwright._plan.capture import capture_step
 from shardwright._plan.search import Options, search
 
-pytestmark = needs_planner
 
 
 class Perceptron(nn.Module):
@@ -43,15 +43,13 @@ def test_the_search_equals_brute_force(seed):
     share = chance.choice([1, 0.75, 0.55])
     limit = share * sum(parameter.nbytes for parameter in model.parameters())
 
-    def seconds(inputs="", pinned=("", "", ""), **more):
-        options = Options(
-            ranks, [{"name": "x", "size": ranks}], list(pinned), [inputs], [True], preset="A100"
-        )
-        answer = search(capture, options._replace(parameter_memory=limit, **more))
-        return answer["plan"]["predicted"]["step_seconds"] if "plan" in answer else float("inf")
+    def seconds(*words, **more):
+        inputs, *pinned = map(Placements.parse, words) if words else [None] * 4
+        options = Options(ranks, {"x": ranks}, pinned, [inputs], [True], preset="A100")
+        return search(capture, options._replace(parameter_memory=limit, **more)).seconds
 
     every = itertools.product(["R", "S0", "S1"], itertools.product(["R", "S0", "S1", "F0"], repeat=3))
-    best = min(seconds(inputs, pinned) for inputs, pinned in every)
+    best = min(seconds(inputs, *pinned) for inputs, pinned in every)
     assert seconds() == pytest.approx(best, rel=1e-9)
     assert best * (1 - 1e-9) <= seconds(enumerate=False) <= 1.05 * best
 

@@ -5,12 +5,11 @@ import gc
 
 import pytest
 import torch
-from plans import ConvNet, Transformer, mesh_of, needs_planner, tensor_parallel, tokens, train_alike
+from plans import ConvNet, Transformer, mesh_of, tensor_parallel, tokens, train_alike
 
 import shardwright as sw
 from support import assert_same
 
-pytestmark = needs_planner
 
 STRATEGIES = {
     "data": {"inputs": "S0", "pinned": {"*": "R"}},

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from .._core.tensors import is_sharded
-from .._model.inputs import ModelCalls
+from .._model.state import ParallelState
 from .imports import when_loaded
 
 FSDP = "torch.distributed.fsdp"
@@ -62,9 +62,9 @@ def _follow_tuner(parent: nn.Module, name: str, child: nn.Module | None) -> None
     """peft's tuners call the model's forward directly, past the hooks that join and check its inputs."""
     tuners = sys.modules.get("peft.tuners.tuners_utils")
     if child is not None and isinstance(parent, getattr(tuners, "BaseTuner", ())):
-        for calls in ModelCalls.of(child):
-            calls.checked = False
-            calls.attach(parent)
+        if state := ParallelState.of(child):
+            state.checked = False
+            state.attach(parent)
 
 
 def install() -> None:

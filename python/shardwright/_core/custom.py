@@ -9,25 +9,37 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.utils._pytree import tree_leaves
 
+from .errors import InputError
+from .._compat.torch_private import operator_name, tree_leaves
+from .walker import tensors_in
 from .mesh import mesh_name
 from .ops import ops, outside_graphs
-from .tensors import Placements, as_text, full, is_sharded, shard
+from .placements import PlacementsLike, as_text
+from .tensors import full, is_sharded, shard
 
 MAX_CHECKED_LAYOUTS = 2000
 
 
 def local_map(
     function: Callable[..., Any],
-    inputs: Sequence[Placements | None],
-    outputs: Sequence[Placements | None] | str,
+    inputs: Sequence[PlacementsLike | None],
+    outputs: Sequence[PlacementsLike | None] | str,
     mesh: DeviceMesh | None = None,
 ) -> Callable[..., Any]:
-    """Wraps `function` so that it gets plain pieces, and its results become sharded tensors again.
+    """Wraps a function that needs plain tensors, such as a kernel that takes raw pointers, for sharded ones.
 
-    There is one entry per positional argument and per result; None stands for one that is no tensor.
-    Without `mesh`, a call on plain tensors alone runs `function` as it is.
+    The wrapper moves each argument to its placements, calls `function` on this rank's shards, and makes sharded
+    tensors of the results. It is differentiable, and every rank must call it.
+
+    Args:
+        function: It gets and returns plain tensors.
+        inputs: Placements for each positional argument, and `None` for one that is no tensor.
+        outputs: The same for each result.
+        mesh: By default, that of the first sharded argument; if none is sharded, `function` runs as it is.
+
+    Returns:
+        The wrapper.
     """
     if isinstance(inputs, str):
         inputs = [inputs]
@@ -40,9 +52,9 @@ def local_map(
             k: as_text(p) for k, p in enumerate(inputs) if p is not None and isinstance(args[k], Tensor)
         }
         others = [value for k, value in enumerate(args) if k not in placed]
-        if any(isinstance(leaf, Tensor) and is_sharded(leaf) for leaf in tree_leaves([others, kwargs])):
-            raise ValueError(
-                "[shardwright] local_map got a sharded tensor that has no placements. "
+        if any(map(is_sharded, tensors_in([others, kwargs]))):
+            raise InputError(
+                "local_map got a sharded tensor that has no placements. "
                 "Pass it by position, with an entry in inputs=."
             )
         sharded = [args[k] for k in placed if is_sharded(args[k])]
@@ -69,8 +81,8 @@ def local_map(
 
 def _check_count(name: str, entries: Sequence[object], count: int) -> None:
     if len(entries) != count:
-        raise ValueError(
-            f"[shardwright] local_map's {name}= has {len(entries)} entries, but the function has "
+        raise InputError(
+            f"local_map's {name}= has {len(entries)} entries, but the function has "
             f"{count} {name}. Give one for each, and None for what is no tensor."
         )
 
@@ -79,26 +91,48 @@ def _check_count(name: str, entries: Sequence[object], count: int) -> None:
 def all_to_all(
     rows: Tensor, counts: Sequence[int] | Tensor, mesh: DeviceMesh, axis: str
 ) -> tuple[Tensor, list[int]]:
-    """Sends the next counts[q] rows to coordinate q of the axis. Returns what arrives, and its counts."""
+    """Exchanges rows of a plain tensor along one mesh axis, as expert parallelism does inside `sw.local_map`.
+
+    It is differentiable, and every rank of the axis must call it.
+
+    Args:
+        rows: This rank's rows, sorted by the coordinate that they go to.
+        counts: How many rows go to each coordinate.
+        mesh: The mesh.
+        axis: The name of one of its axes.
+
+    Returns:
+        The rows that arrive, in the order of their senders, and how many came from each.
+    """
     numbers = counts.tolist() if isinstance(counts, Tensor) else list(counts)
-    arrived, received = ops.all_to_all(rows, mesh_name(mesh), axis, numbers)
-    return arrived, received
+    return ops.all_to_all(rows, mesh_name(mesh), axis, numbers)
 
 
-def register_rule(op: Any, notation: str, reduces: str = "") -> None:
-    """Gives an operator, or its name such as "mylib::op", a rule such as "m k, k n -> m n"."""
-    if isinstance(op, torch._ops.OpOverload):
-        op = op.name()
-    name = (
-        op if isinstance(op, str) else getattr(op, "_qualified_op_name", None) or getattr(op, "_qualname", op)
-    )
-    ops.register_rule(name, notation, reduces)
+def register_rule(op: object, notation: str, reduces: str = "") -> None:
+    """Tells how an operator of your own runs on shards, so that its operands need not be gathered.
+
+    Args:
+        op: The operator, or its name, such as `"mylib::op"`.
+        notation: Its dims in einsum notation, such as `"m k, k n -> m n"`.
+        reduces: The dims that it sums over, such as `"k"`. Splitting one leaves a partial sum.
+    """
+    ops.register_rule(operator_name(op), notation, reduces)
 
 
 def check_rule(op: Callable[..., Any], mesh: DeviceMesh, *args: Any, **kwargs: Any) -> int:
-    """Raises AssertionError unless `op` gives the plain result on every layout of its positional tensors.
+    """Tests an operator on each layout of its positional tensors. Every rank must call this.
 
-    Returns how many layouts it tried: all, or a sample of MAX_CHECKED_LAYOUTS. Every rank must call this.
+    Args:
+        op: The operator, or any function of tensors.
+        mesh: The ranks to try it on.
+        *args: Its arguments, with plain tensors that are the same on every rank.
+        **kwargs: Its keyword arguments, which are passed as they are.
+
+    Returns:
+        How many layouts were tried: all, or a sample of 2,000.
+
+    Raises:
+        AssertionError: A layout gives another result than plain tensors do.
     """
 
     def copies() -> list[Any]:

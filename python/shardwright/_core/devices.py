@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
+
+from .errors import InputError
+from .._compat.torch_private import FileStore, PrefixStore, Store, TCPStore
 
 _meetings = itertools.count()
 
@@ -49,14 +51,14 @@ def require_backend(device: str, group: dist.ProcessGroup | None = None) -> None
         return
     remedy = 'Pass "cpu:gloo,cuda:nccl" to init_process_group, or leave that call to sw.mesh.'
     if device == "cuda" and dist.get_backend(group) == "gloo":
-        raise ValueError(
-            "[shardwright] a CUDA mesh cannot use a plain gloo process group, which stages each collective "
+        raise InputError(
+            "a CUDA mesh cannot use a plain gloo process group, which stages each collective "
             f"on the host and cannot send CUDA tensors. {remedy} To use gloo anyway, pass "
             '"cpu:gloo,cuda:gloo".'
         )
     if device not in backends(group):
-        raise ValueError(
-            f"[shardwright] the process group ({dist.get_backend_config(group)}) has no backend for a mesh "
+        raise InputError(
+            f"the process group ({dist.get_backend_config(group)}) has no backend for a mesh "
             f"on {device}. {remedy}"
         )
 
@@ -76,7 +78,7 @@ def take_gpu(store: Store | None, rank: int, ranks: int, required: bool, shares:
             torch.cuda.set_device(seat.due)
         return True
     if required or not verdict.crowded:
-        raise RuntimeError(f"[shardwright] {verdict.fault}")
+        raise InputError(f"{verdict.fault}")
     if seat.gpus:
         warnings.warn(f"[shardwright] the mesh is on the CPU, because {verdict.fault}", stacklevel=4)
     return False

@@ -34,10 +34,10 @@ def check_torch() -> None:
 
 
 def cmake_prefix_path() -> str:
-    """The folder to put in CMAKE_PREFIX_PATH for `find_package(shardwright)`."""
+    """The folder to put in `CMAKE_PREFIX_PATH` for `find_package(shardwright)`."""
     return str(installed_file("cmake/shardwrightConfig.cmake").parents[1])
 
 
 def library_path() -> str:
-    """The file to pass to `torch.ops.load_library`, or to link a C++ program with."""
+    """The plugin's shared library, to pass to `torch.ops.load_library` or to link a C++ program with."""
     return str(installed_file("libshardwright.so"))

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Backend, HashStore, PrefixStore, Store
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.rendezvous import rendezvous
 
+from .errors import InputError
+from .._compat.torch_private import Backend, HashStore, PrefixStore, Store, default_store, mesh_without_groups, set_group_timeout
 from .devices import backends, require_backend, take_gpu
 from .ops import ops
 
@@ -21,18 +22,25 @@ WITH_NCCL = "cpu:gloo,cuda:nccl"
 #: By the name that the plugin knows them by.
 meshes: dict[str, DeviceMesh] = {}
 #: Jobs that a CPU mesh has joined over gloo, which their program did not choose.
-_joined_for_cpu: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_joined_for_cpu: "weakref.WeakSet[object]" = weakref.WeakSet()
 
 
 def mesh(*, device: str | None = None, timeout: float | None = None, **axes: int) -> DeviceMesh:
-    """A mesh over all ranks of the job, which it joins if need be. One size may be -1.
+    """Arranges all ranks of the job in a grid with named axes. Every rank must call this.
 
-    `device` is "cuda" by default if every rank can have a GPU, and otherwise "cpu". A rank's GPU is the one
-    that the process group is bound to, or else LOCAL_RANK's, or else its rank modulo the number of GPUs.
-    `timeout` is how many seconds a collective waits for the other ranks; by default, torch's own limit.
+    It joins torchrun's job if the program has not, and selects the rank's GPU: the one that the process group is
+    bound to, or else `LOCAL_RANK`'s, or else its rank modulo the number of GPUs.
+
+    Args:
+        device: `"cuda"` or `"cpu"`. By default CUDA, if every rank can have a GPU of its own.
+        timeout: How many seconds a collective waits for the other ranks. By default, torch's own limit.
+        **axes: The size of each axis, outermost first, as in `dp=2, tp=4`. One may be `-1`; there are at most 8.
+
+    Returns:
+        A torch `DeviceMesh`. One that was made in another way works in its place too.
     """
     if timeout is not None and not 0 < timeout <= 1e7:
-        raise ValueError(f"[shardwright] timeout={timeout} is no number of seconds to wait. Pass 600, say.")
+        raise InputError(f"timeout={timeout} is no number of seconds to wait. Pass 600, say.")
     ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     sizes = _sizes(axes, ranks)
     device = _device_in_job(device) if dist.is_initialized() else _join(device, ranks)
@@ -56,8 +64,8 @@ def _join(device: str | None, ranks: int) -> str:
     if "WORLD_SIZE" not in os.environ:
         store = HashStore()
     elif "RANK" not in os.environ:
-        raise ValueError(
-            "[shardwright] WORLD_SIZE is set, but RANK is not. Set both, or launch with torchrun."
+        raise InputError(
+            "WORLD_SIZE is set, but RANK is not. Set both, or launch with torchrun."
         )
     else:
         rank = int(os.environ["RANK"])
@@ -85,7 +93,7 @@ def _device_in_job(device: str | None) -> str:
         return device
     required = device is not None
     shares = required and not adds_nccl and not carriers.get("cuda", "").startswith("nccl")
-    store = dist.distributed_c10d._get_default_store()
+    store = default_store()
     return "cuda" if take_gpu(store, dist.get_rank(), dist.get_world_size(), required, shares) else "cpu"
 
 
@@ -98,23 +106,29 @@ def _mesh_with_timeout(
         dist.all_reduce(torch.zeros(1, device="cpu"))
         overrides = {name: ("gloo", Backend.Options("gloo", timeout)) for name in names}
     result = init_device_mesh(device, sizes, mesh_dim_names=names, backend_override=overrides)
-    set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
     for group in (dist.group.WORLD, *result.get_all_groups()):
-        set_timeout(timeout, group)
+        set_group_timeout(timeout, group)
     return result
 
 
 def virtual_mesh(*, rank: int = 0, **axes: int) -> DeviceMesh:
-    """A mesh for sw.explain and sw.visualize that needs no job: this process plays `rank`."""
+    """A mesh that needs no job, for `sw.explain`, `sw.visualize` and `sw.plan`.
+
+    Its collectives are logged but not run, so values on it mean nothing.
+
+    Args:
+        rank: The rank that this process plays.
+        **axes: The size of each axis, as for `sw.mesh`, up to 131,072 ranks in all.
+    """
     ranks = math.prod(size for size in axes.values() if type(size) is int and size > 0)
     sizes = _sizes(axes, ranks)
     if ranks > MAX_VIRTUAL_RANKS or not 0 <= rank < ranks:
-        raise ValueError(
-            f"[shardwright] cannot play rank {rank} of {ranks}. Name one of the mesh's ranks, "
+        raise InputError(
+            f"cannot play rank {rank} of {ranks}. Name one of the mesh's ranks, "
             f"of which there may be {MAX_VIRTUAL_RANKS}."
         )
     members = torch.arange(ranks, device="cpu").view(sizes)
-    result = DeviceMesh("cpu", members, mesh_dim_names=tuple(axes), _init_backend=False, _rank=rank)
+    result = mesh_without_groups(members, tuple(axes), rank)
     coordinates = (members == rank).nonzero()[0].tolist()
     # Having no members keeps it apart from a real mesh of the same shape.
     vars(result)["_shardwright_name"] = ops.define_mesh(
@@ -124,11 +138,11 @@ def virtual_mesh(*, rank: int = 0, **axes: int) -> DeviceMesh:
 
 
 def is_virtual(mesh: DeviceMesh) -> bool:
-    return bool(ops.is_virtual(mesh_name(mesh)))
+    return ops.is_virtual(mesh_name(mesh))
 
 
 def mesh_name(mesh: DeviceMesh) -> str:
-    """The text that stands for this mesh in torch.ops.shardwright.*, such as "dp=2,tp=4"."""
+    """The text that stands for `mesh` in `torch.ops.shardwright.*` and in C++, such as `"dp=2,tp=4"`."""
     if not isinstance(mesh, DeviceMesh):
         raise TypeError(
             f"[shardwright] expected a DeviceMesh, not {type(mesh).__name__}. Make one with sw.mesh."
@@ -139,19 +153,24 @@ def mesh_name(mesh: DeviceMesh) -> str:
     return str(vars(mesh)["_shardwright_name"])
 
 
+def axes_of(mesh: DeviceMesh) -> dict[str, int]:
+    names = mesh.mesh_dim_names or [f"axis{k}" for k in range(mesh.ndim)]
+    return dict(zip(names, mesh.shape, strict=True))
+
+
 def _sizes(axes: dict[str, int], ranks: int) -> tuple[int, ...]:
     written = ", ".join(f"{name}={size!r}" for name, size in axes.items())
     sizes = list(axes.values())
     if not sizes or sizes.count(-1) > 1 or any(type(n) is not int or (n < 1 and n != -1) for n in sizes):
-        raise ValueError(
-            f"[shardwright] mesh({written}) needs axes with positive whole sizes, one of which may be -1. "
+        raise InputError(
+            f"mesh({written}) needs axes with positive whole sizes, one of which may be -1. "
             "Write it like sw.mesh(dp=2, tp=4)."
         )
     known = abs(math.prod(sizes))
     sizes = [max(ranks // known, 1) if size == -1 else size for size in sizes]
     if math.prod(sizes) != ranks:
-        raise ValueError(
-            f"[shardwright] mesh({written}) needs {math.prod(sizes)} ranks, but the job has {ranks}. "
+        raise InputError(
+            f"mesh({written}) needs {math.prod(sizes)} ranks, but the job has {ranks}. "
             f"Launch with torchrun --nproc-per-node {math.prod(sizes)}, or change the sizes."
         )
     return tuple(sizes)
@@ -159,28 +178,26 @@ def _sizes(axes: dict[str, int], ranks: int) -> tuple[int, ...]:
 
 def _define(mesh: DeviceMesh) -> str:
     if mesh.get_coordinate() is None:
-        raise ValueError(
-            f"[shardwright] rank {dist.get_rank()} is not in this mesh. Use it on its members only."
+        raise InputError(
+            f"rank {dist.get_rank()} is not in this mesh. Use it on its members only."
         )
     ranks = mesh.mesh
     # A process group numbers its members in ascending order, and those numbers are the coordinates.
     for axis in range(mesh.ndim):
         orders = ranks.argsort(axis).movedim(axis, -1).flatten(0, -2) if mesh.ndim > 1 else ranks[None]
         if (orders != orders[0]).any():
-            raise ValueError(
-                f"[shardwright] the lines of axis {axis} of this mesh order their ranks differently. "
+            raise InputError(
+                f"the lines of axis {axis} of this mesh order their ranks differently. "
                 "Build the mesh with ranks that ascend along each axis."
             )
     groups = [mesh.get_group(axis) for axis in range(mesh.ndim)]
     for group in groups:
         require_backend(mesh.device_type, group)
-    return str(
-        ops.define_mesh(
-            list(mesh.mesh_dim_names or (f"axis{axis}" for axis in range(mesh.ndim))),
-            list(mesh.shape),
-            [dist.get_rank(group) for group in groups],
-            [group.group_name for group in groups],
-            ranks.flatten().tolist(),
-            mesh.device_type,
-        )
+    return ops.define_mesh(
+        list(axes_of(mesh)),
+        mesh.shape,
+        [dist.get_rank(group) for group in groups],
+        [group.group_name for group in groups],
+        ranks.flatten().tolist(),
+        mesh.device_type,
     )

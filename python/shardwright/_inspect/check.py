@@ -8,9 +8,12 @@ from .._core.ops import ops
 
 @contextlib.contextmanager
 def check_ranks(timeout: float | None = None) -> Iterator[None]:
-    """Raises if the ranks take different paths in this block, or differ in a replicated tensor.
+    """A context that raises if the ranks take different paths in it, or differ in a replicated tensor.
 
-    Every rank must enter it. A rank waits `timeout` seconds for the others at each step.
+    It does for one block what `SHARDWRIGHT_CHECK=1` does for a program. Every rank must enter it.
+
+    Args:
+        timeout: How many seconds a rank waits for the others at each step.
     """
     before = ops.enter_check(timeout)
     try:

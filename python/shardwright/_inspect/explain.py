@@ -4,22 +4,24 @@ import collections
 import contextlib
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .._core.errors import InputError
 from .._core.job import progress
 from .._core.mesh import mesh_name
 from .._core.ops import ops
-from .._core.tensors import Placements, as_text, is_sharded, local
-from .._model.blank import mesh_of_model
-from .._model.dry_run import WithoutValues, without_effects
-from .._plan.step import PlannedModel
-from .traffic import Collective, module_names, traffic
+from .._core.placements import Placements, PlacementsLike, as_text
+from .._core.tensors import is_sharded, local
+from .._model.arguments import backward_roots
+from .._core.walker import map_tensors, tensors_in
+from .._model.blank import finish_buffers, mesh_of_model
+from .._model.dry_run import WithoutValues, dry_run
+from .._model.state import ParallelState, name_modules
+from .traffic import Collective, traffic
 
 #: What only a model's first call does.
 ONCE = "shardwright::parallelize"
@@ -51,16 +53,26 @@ class Row:
 
 @dataclasses.dataclass(repr=False)
 class Explanation:
-    """It prints as a table, in which numbered modules that behave alike share a line."""
+    """What `sw.explain` found. It prints as a table, in which numbered modules that behave alike share a line.
 
-    rows: list[Row]  #: the costliest first
+    Attributes:
+        rows: One per module, the costliest first, with `module`, `parameters`, `output`, `forward_bytes`,
+            `backward_bytes`, `bytes`, `collectives`, `fallbacks` and `rewrites`.
+        mesh: The mesh, as text.
+        parameter_bytes: What the parameters take on this rank.
+        guesses: How many values Python read from meta tensors, and got as zero.
+        staged: Whether the plan has a pipeline, which a direct call does not use.
+    """
+
+    rows: list[Row]
     mesh: str
-    parameter_bytes: int  #: on this rank
-    guesses: int  #: how many values Python read from meta tensors
-    staged: bool = False  #: the plan has a pipeline, which a direct call does not use
+    parameter_bytes: int
+    guesses: int
+    staged: bool = False
 
     @property
     def bytes(self) -> int:
+        """What this rank receives in forward and backward together."""
         return sum(row.bytes for row in self.rows)
 
     def __repr__(self) -> str:
@@ -133,26 +145,33 @@ def _cells(rows: list[Row]) -> tuple[str, ...]:
     )
 
 
-def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Explanation:
-    """Runs forward and, if the result needs gradients, backward, and reports what each module did.
+def explain(model: nn.Module, /, *args: object, **kwargs: object) -> Explanation:
+    """Runs forward and backward once, and reports each module's layouts and traffic.
 
-    The model is left as it was. On a real mesh every rank must call this; a virtual one needs no others.
+    The model is left as it was. Every rank must call this, unless the mesh is a `sw.virtual_mesh`.
+
+    Args:
+        model: A parallelized model, which may be on the meta device.
+        *args: Its arguments. Backward starts at the loss, or else at every result that takes a gradient.
+        **kwargs: Its keyword arguments.
+
+    Returns:
+        An `Explanation`, which prints as a table.
     """
     mesh = mesh_of_model(model)
     if mesh is None:
-        raise ValueError(
-            "[shardwright] this model is not parallelized. Call sw.parallelize on it first; "
+        raise InputError(
+            "this model is not parallelized. Call sw.parallelize on it first; "
             "sw.virtual_mesh(dp=2, tp=4) needs no other ranks."
         )
     names = {module: name or type(module).__name__ for name, module in model.named_modules()}
     rows = {name: Row(name) for name in names.values()}
     mode = WithoutValues()
+    finish_buffers(model)
     with contextlib.ExitStack() as stack:
         if any(parameter.is_meta for parameter in model.parameters()):
-            args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
+            args, kwargs = map_tensors(lambda tensor: tensor.to("meta"), (args, kwargs))
             stack.enter_context(mode)
-        stack.callback(module_names.update, {module: module_names.get(module, "") for module in names})
-        module_names.update(names)
         advance = stack.enter_context(progress("explaining", len(names) + sum(1 for _ in model.parameters())))
         for module, name in names.items():
             own = module.named_parameters(recurse=False)
@@ -163,12 +182,14 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Explanation:
         trained = [p for p in model.parameters() if p.requires_grad]
         for parameter in trained:
             stack.enter_context(parameter.register_post_accumulate_grad_hook(lambda _: advance(1)))
-        stack.enter_context(without_effects(model))
+        stack.enter_context(dry_run(model))
+        name_modules(model)
         log = stack.enter_context(traffic())
         first_remark = ops.count_remarks()
         result = model(*args, **kwargs)
         in_forward = len(log)
-        _backward(result, trained)
+        if trained and (roots := backward_roots(result)):
+            torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
         # A gradient's pending sum is paid when the optimizer first reads it.
         for module, name in names.items():
             ops.enter_module(name)
@@ -193,42 +214,37 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Explanation:
     ]
     held = sum(local(parameter.detach()).nbytes for parameter in model.parameters())
     shown.sort(key=lambda row: -row.bytes)
-    planned = PlannedModel.of(model)
-    return Explanation(shown, mesh.partition("#")[0], held, mode.guesses, bool(planned and planned.pipeline))
+    state = ParallelState.of(model)
+    return Explanation(shown, mesh.partition("#")[0], held, mode.guesses, bool(state and state.pipeline))
 
 
-def _output_recorder(row: Row, advance: Any) -> Any:
-    def record(module: nn.Module, args: Any, output: Any) -> None:
+def _output_recorder(row: Row, advance: Callable[[int], None]) -> Callable[..., None]:
+    def record(module: nn.Module, args: object, output: object) -> None:
         if torch.compiler.is_dynamo_compiling():
             return
-        tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
+        tensors = tensors_in(output)
         row.output = row.output or (ops.describe(max(tensors, key=Tensor.numel)) if tensors else "")
         advance(1)
 
     return record
 
 
-def _backward(result: Any, parameters: list[nn.Parameter]) -> None:
-    loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
-    roots = [
-        t for t in tree_leaves(result if loss is None else loss) if isinstance(t, Tensor) and t.requires_grad
-    ]
-    roots = [root for root in roots if root.dim() == 0][:1] or roots
-    if roots and parameters:
-        torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
-
-
 def visualize(
     what: Tensor | nn.Module | Sequence[int],
     mesh: DeviceMesh | None = None,
-    placements: Placements | None = None,
+    placements: PlacementsLike | None = None,
 ) -> str:
-    """Draws which rank holds what: of a sharded tensor, of a model's split parameters, or of a shape under
-    `placements` on `mesh`. It never communicates."""
+    """Draws, as text, which rank holds which part of a tensor. It never communicates.
+
+    Args:
+        what: A sharded tensor, a model, whose split parameters are drawn, or a shape.
+        mesh: For a shape: the mesh, which may be virtual.
+        placements: For a shape: how it is spread over the mesh.
+    """
     if isinstance(what, nn.Module):
         pictures = collections.defaultdict(list)
         for name, parameter in what.named_parameters():
-            if is_sharded(parameter) and not set(ops.placements(parameter)) <= set("R,"):
+            if is_sharded(parameter) and not Placements.of(parameter).is_whole:
                 pictures[visualize(parameter)].append(_printable(re.sub(r"(?<![^.])\d+(?![^.])", "*", name)))
         parts = [f"{_counted(iter(names))}\n{picture}" for picture, names in pictures.items()]
         return Text("\n\n".join(parts) or "No parameter is split.")
@@ -236,7 +252,7 @@ def visualize(
     if mesh is not None and placements is not None:
         return Text(ops.picture(shape, mesh_name(mesh), as_text(placements)).rstrip("\n"))
     if not isinstance(what, Tensor) or mesh is not None or placements is not None:
-        raise ValueError(
-            '[shardwright] a shape needs both a mesh and placements, as in sw.visualize((8, 4), mesh, "S0").'
+        raise InputError(
+            'a shape needs both a mesh and placements, as in sw.visualize((8, 4), mesh, "S0").'
         )
     return Text(ops.picture(shape, ops.mesh_of(what), ops.placements(what)).rstrip("\n"))

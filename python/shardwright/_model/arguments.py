@@ -1,76 +1,75 @@
-"""Looking into a model and its arguments, for planning and for running plans."""
+"""A model's arguments by name, their micro-batches, and the loss among its results."""
 
-import contextlib
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from .inputs import _parameters_of
+from .._core.errors import InputError
+from .._core.walker import map_leaves, map_tensors, tensors_in
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def uncompiled(model: Any) -> Any:
-    return getattr(type(model), "_shardwright_original", model)
+def parameters_of(model: nn.Module) -> list[inspect.Parameter]:
+    """Those of its `forward`, which may be TorchScript's."""
+    if (schema := getattr(model.forward, "schema", None)) is None:
+        return list(inspect.signature(model.forward).parameters.values())
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    return [inspect.Parameter(argument.name.replace(".", "_"), kind) for argument in schema.arguments[1:]]
 
 
-def compiled_parts(model: nn.Module, names: Iterable[str]) -> dict[nn.Module, Callable[..., Any]]:
-    """If the model is compiled: for each of these submodules a forward, compiled alone with its options."""
-    compile_part = getattr(type(model), "_shardwright_part", None)
-    return {part: compile_part(part) for part in map(model.get_submodule, names)} if compile_part else {}
+def positional_names(model: nn.Module) -> list[str]:
+    return [p.name for p in parameters_of(model) if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
-def tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+def named_arguments(positional: Sequence[str], arguments: Arguments) -> list[tuple[str, Any]]:
+    args, kwargs = arguments
+    names = [*positional, *(f"argument {k}" for k in range(len(positional), len(args)))]
+    return [*zip(names, args, strict=False), *kwargs.items()]
+
+
+def map_named(
+    positional: Sequence[str], arguments: Arguments, change: Callable[[str, Any], object]
+) -> Arguments:
+    """Passes each whole argument through `change`, with its name."""
+    values = [change(name, value) for name, value in named_arguments(positional, arguments)]
+    count = len(arguments[0])
+    return tuple(values[:count]), dict(zip(arguments[1], values[count:], strict=True))
 
 
 def map_arguments(
     model: nn.Module, arguments: Arguments, change: Callable[[str, Tensor], Tensor]
 ) -> Arguments:
-    """Passes each tensor through `change`, with its argument's name. Those in a container are numbered."""
-    args, kwargs = arguments
-    parameters = _parameters_of(model.forward)
-    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-
-    def changed(name: str, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return change(name, value)
-        # Containers without tensors, such as caches, must reach the model as the same objects.
-        if not tensors_in(value):
-            return value
-        leaves, form = tree_flatten(value)
-        return tree_unflatten(
-            [change(f"{name}[{k}]", v) if isinstance(v, Tensor) else v for k, v in enumerate(leaves)], form
-        )
-
-    names = itertools.chain(positional, (f"argument {k}" for k in itertools.count(len(positional))))
-    return tuple(map(changed, names, args)), {name: changed(name, value) for name, value in kwargs.items()}
+    """Passes each tensor through `change`, with a path that starts with its argument's name."""
+    return map_named(
+        positional_names(model), arguments, lambda name, value: map_leaves(Tensor, change, value, name)
+    )
 
 
 def batch_size(arguments: Arguments) -> int:
     return next((len(tensor) for tensor in tensors_in(arguments) if tensor.dim()), 1)
 
 
-def micro_batch(model: nn.Module, arguments: Arguments, index: int, count: int) -> Arguments:
+def micro_batch(arguments: Arguments, index: int, count: int) -> Arguments:
     """Cuts dim 0 of the first tensor, and of all others that are as long in it."""
     if count == 1:
         return arguments
     batch = batch_size(arguments)
     if batch % count:
-        raise ValueError(
-            f"[shardwright] a batch of {batch} cannot be cut into {count} equal micro-batches. "
+        raise InputError(
+            f"a batch of {batch} cannot be cut into {count} equal micro-batches. "
             f"Pass a multiple of {count} samples, or plan with other micro_batches."
         )
     size = batch // count
-    return map_arguments(
-        model, arguments, lambda _, t: t.narrow(0, index * size, size) if t.dim() and len(t) == batch else t
+    part: Arguments = map_tensors(
+        lambda t: t.narrow(0, index * size, size) if t.dim() and len(t) == batch else t, arguments
     )
+    return part
 
 
-def find_loss(output: Any) -> Tensor | None:
+def find_loss(output: object) -> Tensor | None:
     if isinstance(output, Mapping):
         output = output.get("loss")
     elif hasattr(output, "loss"):
@@ -80,26 +79,24 @@ def find_loss(output: Any) -> Tensor | None:
     return output if isinstance(output, Tensor) and output.numel() == 1 else None
 
 
-def require_loss(output: Any) -> Tensor:
+def require_loss(output: object) -> Tensor:
     if (loss := find_loss(output)) is None:
-        raise ValueError(
-            "[shardwright] sw.step needs the model to return a loss: alone, first in a tuple, or as `loss`. "
+        raise InputError(
+            "sw.step needs the model to return a loss: alone, first in a tuple, or as `loss`. "
             "Pass the labels, or wrap the model in a module that computes the loss."
         )
     return loss
 
 
-@contextlib.contextmanager
-def replaced(model: nn.Module, stand_ins: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    """Swaps parameters and buffers. Unlike torch.func.functional_call, this can last through backward."""
-    tables: list[dict[str, Any]] = [
-        t for module in model.modules() for t in (module._parameters, module._buffers)
-    ]
-    originals = [(table, name, own) for table in tables for name, own in table.items() if own in stand_ins]
-    try:
-        for table, name, own in originals:
-            table[name] = stand_ins[own]
-        yield
-    finally:
-        for table, name, own in originals:
-            table[name] = own
+def backward_roots(output: object) -> list[Tensor]:
+    """Where backward starts in a dry run: at the loss, or else at every result that takes a gradient."""
+    loss = find_loss(output)
+    return [tensor for tensor in tensors_in(output if loss is None else loss) if tensor.requires_grad]
+
+
+def __getattr__(name: str) -> Any:  # MOVED
+    from . import dry_run, state
+
+    if name not in ("replaced", "uncompiled", "compiled_parts"):
+        raise AttributeError(name)
+    return getattr(dry_run if name == "replaced" else state, name)

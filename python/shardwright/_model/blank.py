@@ -6,16 +6,18 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from .._core.errors import InputError
+from .._compat.torch_private import swap_tensor_impl
 from .._core.job import some
 from .._core.mesh import is_virtual, mesh_name
 from .._core.ops import ops
+from .._core.placements import Placements
 from .._core.tensors import is_sharded
 
 
 def become(tensor: Tensor, data: Tensor) -> None:
     """Like assigning to .data, which cannot cross to or from the meta device. Ties stay as they are."""
-    # torch.utils.swap_tensors would refuse the weak references that an RNN keeps to its weights.
-    torch._C._swap_tensor_impl(tensor, data.detach().requires_grad_(tensor.requires_grad))
+    swap_tensor_impl(tensor, data.detach().requires_grad_(tensor.requires_grad))
 
 
 def named_tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
@@ -25,7 +27,7 @@ def named_tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
 def allocate_blanks(
     model: nn.Module,
     mesh: DeviceMesh,
-    chosen: Mapping[Tensor, str],
+    chosen: Mapping[Tensor, Placements],
     reduce_dtype: torch.dtype | None,
     gather_dtype: torch.dtype | None,
 ) -> set[Tensor]:
@@ -35,12 +37,11 @@ def allocate_blanks(
     device = torch.device(mesh.device_type)
     if blanks and is_virtual(mesh):
         blanks, device = tensors, torch.device("meta")
-    whole = ",".join("R" * mesh.ndim)
     for tensor in blanks:
         if device.type == "meta" and not isinstance(tensor, nn.Parameter):
             data = tensor.to(device)
         else:
-            placements = chosen.get(tensor, whole)
+            placements = str(chosen.get(tensor, Placements.whole(mesh.ndim)))
             data = ops.blank_parameter(
                 tensor, mesh_name(mesh), placements, device, reduce_dtype, gather_dtype
             )
@@ -52,7 +53,7 @@ def finish_buffers(model: nn.Module) -> None:
     """Buffers are plain tensors, but are held as replicated ones while blank."""
     with torch.inference_mode(False):
         for buffer in model.buffers():
-            if is_sharded(buffer) and set(ops.placements(buffer)) <= set("R,") and not ops.is_blank(buffer):
+            if is_sharded(buffer) and Placements.of(buffer).is_whole and not ops.is_blank(buffer):
                 buffer.data = ops.full(buffer)
 
 
@@ -66,8 +67,8 @@ def require_filled(model: nn.Module, mesh: str) -> None:
             if not blank or any(name in kept for name in blank)
             else "No checkpoint holds such buffers: build the model under sw.meta_parameters() to keep them."
         )
-        raise RuntimeError(
-            f"[shardwright] nothing has filled {some(blank) or 'tensors of other ranks'} since the model "
+        raise InputError(
+            f"nothing has filled {some(blank) or 'tensors of other ranks'} since the model "
             f"left the meta device. {remedy}"
         )
     finish_buffers(model)

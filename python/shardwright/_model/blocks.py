@@ -5,39 +5,41 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
-import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
+
+from .._core.walker import tensors_in as tensors_in
 
 CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 
 
-def tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+def _kind(module: nn.Module) -> object:
+    """Its class. A TorchScript module keeps only the name."""
+    name = getattr(module, "original_name", None)
+    return getattr(nn, name, name) if isinstance(name, str) else type(module)
 
 
-def _repeated(module: nn.Module, is_container: bool) -> list[nn.Module]:
+def _is_a(module: nn.Module, *kinds: type) -> bool:
+    return isinstance(module, kinds) or _kind(module) in kinds
+
+
+def listed_blocks(module: nn.Module, as_container: bool = False) -> list[nn.Module]:
+    """The outermost entries of a ModuleList, and the repeated classes of other containers."""
     children = [child for child in module.children() if next(child.parameters(), None) is not None]
-    counts = Counter(type(child) for child in children)
-
-    def is_layer(child: nn.Module) -> bool:
-        if not is_container or isinstance(child, nn.Embedding | nn.ModuleList | nn.ModuleDict):
-            return False
-        return counts[type(child)] > 1 or isinstance(module, nn.ModuleList)
-
+    counts = Counter(map(_kind, children))
     found = []
     for child in children:
-        found += [child] if is_layer(child) else _repeated(child, isinstance(child, CONTAINERS))
-    return found
+        is_block = (
+            (as_container or _is_a(module, *CONTAINERS))
+            and not _is_a(child, nn.Embedding, nn.ModuleList, nn.ModuleDict)
+            and (counts[_kind(child)] > 1 or _is_a(module, nn.ModuleList))
+        )
+        found += [child] if is_block else listed_blocks(child)
+    return list(dict.fromkeys(found))
 
 
 def find_blocks(module: nn.Module) -> list[nn.Module]:
-    """The outermost entries of a ModuleList, and the repeated classes of other containers.
-
-    Failing those, the repeated classes among the module's own children; failing those, the module itself.
-    """
-    found = _repeated(module, isinstance(module, CONTAINERS)) or _repeated(module, True) or [module]
-    return list(dict.fromkeys(found))
+    """Its listed blocks; failing those, the repeated classes among its children; failing those, itself."""
+    return listed_blocks(module) or listed_blocks(module, as_container=True) or [module]
 
 
 @contextmanager

@@ -1,12 +1,14 @@
 """Telling the plugin which of a model's `F` parameters travel together: those of one block."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor, nn
 
+from .._compat.torch_private import own_parameters
 from .._core.ops import ops
+from .._core.placements import Placements
 from .._core.tensors import is_sharded
+from .blocks import listed_blocks
 
 #: In elements. A larger block is cut up, since several blocks are gathered at any time.
 LARGEST_BLOCK = 2**30
@@ -15,17 +17,17 @@ LARGEST_REST = 2**26
 AROUND = -1
 
 #: A module's dictionary of parameters, and a key. It finds the parameter even after that has been replaced.
-Place = tuple[Any, str]
+Place = tuple[dict[str, Tensor | None], str]
 
 
 class Bundles:
     def __init__(self, model: nn.Module, equal_replicas: bool) -> None:
         places = {
-            parameter: (module._parameters, name)
+            parameter: (own_parameters(module), name)
             for module in model.modules()
             for name, parameter in module.named_parameters(recurse=False)
         }
-        stored = [p for p in places if is_sharded(p) and "F" in ops.placements(p)]
+        stored = [p for p in places if is_sharded(p) and Placements.of(p).has_stored]
         self.stored = [places[parameter] for parameter in stored]
         self.numbers = _numbers(model, stored) if stored else []
         self.equalized = list(places.values()) if equal_replicas else []
@@ -45,7 +47,7 @@ def _at(places: list[Place]) -> list[Tensor | None]:
     return [parameters[name] if name in parameters else None for parameters, name in places]  # noqa: SIM401
 
 
-def _numbers(model: nn.Module, stored: list[Any]) -> list[int]:
+def _numbers(model: nn.Module, stored: Sequence[Tensor]) -> list[int]:
     """The number of each parameter's bundle."""
     owners: dict[Tensor, nn.Module] = {}
     for block in _blocks(model, _size(model)):
@@ -70,32 +72,9 @@ def _numbers(model: nn.Module, stored: list[Any]) -> list[int]:
 
 
 def _blocks(module: nn.Module, total: int) -> Iterator[nn.Module]:
-    """The items of lists and sequences of modules. A stage of further blocks gives way to those."""
-    kinds = [_kind(child) for child in module.children()]
-    for child in module.children():
-        repeated = kinds.count(_kind(child)) > 1 and 2 * _size(child) <= total
-        if (
-            _is_stack(module)
-            and _kind(child) != "ModuleList"
-            and (repeated or not any(map(_repeats, child.modules())))
-        ):
-            yield child
-        else:
-            yield from _blocks(child, total)
-
-
-def _kind(module: nn.Module) -> str:
-    return str(getattr(module, "original_name", type(module).__name__))  # TorchScript keeps it there.
-
-
-def _is_stack(module: nn.Module) -> bool:
-    containers = nn.ModuleList | nn.Sequential | nn.ModuleDict
-    return isinstance(module, containers) or _kind(module) in ("ModuleList", "Sequential", "ModuleDict")
-
-
-def _repeats(module: nn.Module) -> bool:
-    kinds = [_kind(child) for child in module.children() if _size(child)] if _is_stack(module) else []
-    return len(set(kinds)) < len(kinds)
+    """A block that is most of the model gives way to the blocks in it, or nothing would be left to overlap."""
+    for block in listed_blocks(module):
+        yield from _blocks(block, total) if 2 * _size(block) > total and listed_blocks(block) else [block]
 
 
 def _size(module: nn.Module) -> int:

@@ -10,13 +10,15 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from .._core.errors import InputError
 from .._core.job import progress, some
 from .._core.ops import ops
+from .._core.placements import Placements, Replicate, Split
 from .._core.tensors import is_sharded
 from .blank import become, finish_buffers, mesh_of_model, named_tensors
 
 
-def is_transformers(model: Any) -> bool:
+def is_transformers(model: object) -> bool:
     modeling = sys.modules.get("transformers.modeling_utils")
     return modeling is not None and isinstance(model, modeling.PreTrainedModel)
 
@@ -34,7 +36,10 @@ def _each_new_parameter(change: Callable[[nn.Parameter], None]) -> Iterator[None
 
 
 def meta_parameters() -> contextlib.AbstractContextManager[None]:
-    """Models built in this block have their parameters on the meta device, but real buffers."""
+    """A context in which new modules get their parameters on the meta device, but real buffers.
+
+    Unlike `torch.device("meta")`, it keeps buffers that no checkpoint holds, such as rotary frequencies.
+    """
     return _each_new_parameter(lambda parameter: become(parameter, parameter.to("meta")))
 
 
@@ -66,26 +71,29 @@ def rebuild_buffers(model: nn.Module) -> None:
 
 
 def initialize(model: nn.Module, build: Callable[[], nn.Module] | None = None) -> None:
-    """Gives a parallelized model the values that `build()` gives on one device, from rank 0's generator.
+    """Gives a parallelized model the first values that it would have on one device. Every rank must call this.
 
-    `build` runs with its parameters spread over the ranks. A transformers model needs none.
-    Every rank must call this.
+    The constructor runs again with its parameters spread over the ranks, and with rank 0's random numbers.
+
+    Args:
+        model: A model that was built on the meta device, after `sw.parallelize`.
+        build: Builds the same model, as in `lambda: Net(config)`. A transformers model needs none.
     """
     mesh = mesh_of_model(model)
     if mesh is None or ops.is_virtual(mesh):
-        raise ValueError("[shardwright] this model is on no real mesh. Call sw.parallelize on it first.")
+        raise InputError("this model is on no real mesh. Call sw.parallelize on it first.")
     if build is None and not is_transformers(model):
-        raise ValueError(
-            f"[shardwright] only the constructor of {type(model).__name__} knows its first values. "
+        raise InputError(
+            f"only the constructor of {type(model).__name__} knows its first values. "
             f"Pass it, as in sw.initialize(model, lambda: {type(model).__name__}(...))."
         )
-    axes = mesh.count("=")
+    axes = len(Placements.of(next(filter(is_sharded, model.parameters()))))
     tensors = named_tensors(model)
     with progress("initialising", 2 * sum(tensor.numel() for _, tensor in tensors)) as advance:
 
         def spread(parameter: nn.Parameter) -> None:
-            placements = ",".join(["S0" if parameter.dim() else "R"] * axes)
-            parameter.data = ops.shard(parameter.detach(), mesh, placements)
+            placements = Placements([Split(0) if parameter.dim() else Replicate()] * axes)
+            parameter.data = ops.shard(parameter.detach(), mesh, str(placements))
             advance(parameter.numel())
 
         ops.enter_shared_random(mesh, True)
@@ -102,8 +110,8 @@ def initialize(model: nn.Module, build: Callable[[], nn.Module] | None = None) -
         if lacking := [
             n for n, t in tensors if n not in values or values[n].shape != t.shape or values[n].is_meta
         ]:
-            raise ValueError(
-                f"[shardwright] the constructor gives no values of the right shape for {some(lacking)}. "
+            raise InputError(
+                f"the constructor gives no values of the right shape for {some(lacking)}. "
                 "Pass a function that builds this same model, and not on the meta device."
             )
         with torch.no_grad():

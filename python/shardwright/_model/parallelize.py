@@ -1,175 +1,175 @@
 """Sharding a model's parameters in place."""
 
-import difflib
-import fnmatch
+import functools
 from collections.abc import Mapping
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .._compat.wrappers import refuse_wrapped
-from .._core.mesh import is_virtual, mesh_name
+from .._core.errors import InputError
+from .._core.mesh import axes_of, is_virtual, mesh_name
 from .._core.ops import ops
-from .._core.tensors import Placements, as_text, is_sharded
-from .._inspect.traffic import module_names
-from .._plan.spec import Plan
-from .._plan.step import PlannedModel
-from .blank import allocate_blanks, require_filled
+from .._core.placements import Placements, PlacementsLike, as_text
+from .._core.tensors import is_sharded
+from .._plan.block_calls import PlannedForward, remove_planned_forwards
+from .._plan.pipeline.schedule import Pipeline
+from .._plan.pipeline.stage_map import StageMap
+from .._plan.spec import Plan, PlanSpec
+from .blank import allocate_blanks, named_tensors, require_filled
 from .bundles import Bundles
 from .construct import rebuild_buffers
-from .inputs import ModelCalls
-from .styles import expand_styles
+from .inputs import InputRules
+from .state import ParallelState, mark_planned, name_modules, parallelized_models, unplanned_among
 from .sync_norms import unsynchronize
 
 Model = TypeVar("Model", bound=nn.Module)
-
-#: Parameters that no plan has named, which sw.compile may lay out.
-unplanned = WeakIdKeyDictionary()
 
 
 def parallelize(
     model: Model,
     mesh: DeviceMesh,
-    plan: Mapping[str, Placements] | None = None,
-    inputs: Placements | Mapping[str, Placements] | None = None,
+    plan: Mapping[str, PlacementsLike] | None = None,
+    inputs: PlacementsLike | Mapping[str, PlacementsLike] | None = None,
     pad: float | Mapping[str, float] | None = None,
     reduce_dtype: torch.dtype | None = None,
     gather_dtype: torch.dtype | None = None,
     equal_replicas: bool = False,
 ) -> Model:
-    """Shards the parameters as `plan` says, from the first rank's values. Every rank must call this.
+    """Shards a model's parameters in place, starting from the first rank's values. Every rank must call this.
 
-    `plan` maps globs over parameter names to placements; the first match wins and the rest is replicated.
-    A transformers `tp_plan` is a plan too. Parameters on the meta device get their pieces, but no values.
-    With `inputs`, plain tensor arguments are each rank's own piece, and `pad` evens out their lengths.
-    With `equal_replicas`, ranks that each compute all of a gradient take the first one's, bit for bit.
+    The `Parameter` objects, their names and ties, and the `state_dict` keys stay. The model moves to the
+    mesh's device, and so do the tensor arguments of each call. Create the optimizer afterwards.
+
+    Args:
+        model: Any module. Parameters on the meta device get their shards, but no values: fill them with
+            `sw.load_pretrained`, `sw.load` or `sw.initialize`.
+        mesh: The ranks to run on.
+        plan: A `Plan`, or a dict from globs over names to placements or to styles such as `"colwise"`, as
+            in a transformers `tp_plan`. The first match wins, and all other parameters are replicated.
+        inputs: If each rank passes its own part of a batch: the placements of those parts, such as `"S0"`,
+            or a dict of them by argument name. Without it, all ranks must pass the same tensors.
+        pad: A fill value, or a dict of them by argument name, for parts whose other dims differ in length.
+        reduce_dtype: The dtype in which gradients are summed.
+        gather_dtype: The dtype in which `F` parameters are gathered.
+        equal_replicas: Ranks that each compute all of a gradient take the first rank's. Some CUDA kernels add
+            in no fixed order, so replicas otherwise drift in their last bits. It costs one all-reduce.
+
+    Returns:
+        `model` itself.
+
+    Raises:
+        InputError: On every rank, before the model has changed.
     """
     name = mesh_name(mesh)
     refuse_wrapped(model)
-    planned = PlannedModel(model, mesh, plan) if isinstance(plan, Plan) else None
-    plan = planned.placements if planned else plan
-    globs = {glob: as_text(placements) for glob, placements in (plan or {}).items()}
-    _check_ranks_agree(model, name, globs)
+    spec = _agreed_spec(model, mesh, {} if plan is None else plan)
     for dtype in (reduce_dtype, gather_dtype):
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-            raise ValueError(
-                f"[shardwright] {dtype!r} is no floating dtype. Pass one such as torch.bfloat16."
-            )
-    whole = ",".join("R" * mesh.ndim)
-    chosen = _match(model, expand_styles(model, mesh, globs))
+            raise InputError(f"{dtype!r} is no floating dtype. Pass one such as torch.bfloat16.")
+    pipeline = Pipeline(StageMap(mesh, spec)) if spec.pipeline_axis else None
+    planned = pipeline.map.placements() if pipeline else {n: p.placements for n, p in spec.parameters.items()}
+    chosen: dict[Tensor, Placements] = {}
     for label, parameter in model.named_parameters():
-        _check_parameter(label, parameter, name, chosen.get(parameter, whole))
-    calls = ModelCalls(model, name, mesh.device_type, inputs, pad)
-    if any(earlier.blank for module in model.modules() for earlier in ModelCalls.of(module)):
+        chosen[parameter] = planned.get(label, Placements.whole(mesh.ndim))
+        _check_parameter(label, parameter, name, chosen[parameter])
+    rules = InputRules(model, name, mesh.device_type != "cpu", inputs, pad)
+    state = ParallelState(model, name, spec, rules, pipeline)
+    if any(earlier and earlier.blank for earlier in map(ParallelState.of, model.modules())):
         require_filled(model, name)
-
-    def on_device(tensor: Tensor) -> Tensor:
-        return (
-            tensor.detach()
-            if tensor.device.type == mesh.device_type
-            else tensor.detach().to(mesh.device_type)
-        )
 
     if not is_virtual(mesh):
         rebuild_buffers(model)
     blanks = allocate_blanks(model, mesh, chosen, reduce_dtype, gather_dtype)
-    for parameter in model.parameters():
-        if parameter in blanks:
-            continue
-        placements, gradient = chosen.get(parameter, whole), parameter.grad
-        parameter.grad = None
-        parameter.data = ops.make_parameter(
-            on_device(parameter), name, placements, reduce_dtype, gather_dtype
-        )
-        if gradient is not None:
-            parameter.grad = ops.shard(on_device(gradient), name, placements)
-    for buffer in model.buffers():
-        if buffer.layout == torch.strided and not is_sharded(buffer) and buffer not in blanks:
-            buffer.data = ops.full(ops.make_parameter(on_device(buffer), name, whole))
+    _distribute(model, mesh, chosen, blanks, reduce_dtype, gather_dtype)
     if not is_virtual(mesh):  # Finds out whether the ranks are seeded apart, for draws outside a call.
         ops.enter_shared_random(name, True)
         ops.leave_shared_random()
-    module_names.update({module: label for label, module in model.named_modules()})
-    calls.blank = bool(blanks) and not is_virtual(mesh)
-    for parameter in model.parameters():
-        if parameter in chosen:
-            unplanned.pop(parameter, None)
-        else:
-            unplanned[parameter] = True
     unsynchronize(model, mesh)
-    calls.attach(model)
-    PlannedModel.detach(model)
-    if planned:
-        planned.attach(model, calls)
-    calls.bundles = Bundles(model, equal_replicas)
+    name_modules(model)
+    _follow_plan(model, state)
+    state.blank = bool(blanks) and not is_virtual(mesh)
+    state.bundles = Bundles(model, equal_replicas)
+    state.attach(model)
+    parallelized_models.add(model)
     return model
 
 
-def _check_ranks_agree(model: nn.Module, mesh: str, globs: dict[str, str]) -> None:
-    tensors = [*model.named_parameters(), *model.named_buffers()]
-    facts = [
-        f"the plan {globs}",
-        *(f"{label}: {ops.describe(tensor)}{' on meta' * tensor.is_meta}" for label, tensor in tensors),
-    ]
-    if (k := ops.first_difference(facts, mesh)) >= 0:
-        own = facts[k] if k < len(facts) else "fewer tensors than another"
-        raise ValueError(
-            f"[shardwright] the ranks pass different models or plans; this one has {own}. "
-            "Build the same model and plan on every rank."
-        )
+def _agreed_spec(model: nn.Module, mesh: DeviceMesh, plan: Mapping[str, PlacementsLike]) -> PlanSpec:
+    """The ranks compare what they were given first, so that any later fault is everyone's."""
+    tensors = named_tensors(model)
+    choices = plan.spec.choices() if isinstance(plan, Plan) else [f"{g}: {as_text(p)}" for g, p in plan.items()]
+    forms = [f"{label}: {ops.describe(tensor)}{' on meta' * tensor.is_meta}" for label, tensor in tensors]
+    for kind, facts in (("plan", choices), ("model", forms)):
+        if (k := ops.first_difference(facts, mesh_name(mesh))) >= 0:
+            own = facts[k] if k < len(facts) else "fewer entries than another"
+            raise InputError(f"the ranks pass different {kind}s; this one has {own}. Pass the same on all.")
     for label, tensor in tensors:
         if nn.parameter.is_lazy(tensor):
-            raise ValueError(f"[shardwright] {label} has no shape yet. Call the model once first.")
+            raise InputError(f"{label} has no shape yet. Call the model once first.")
+    if not isinstance(plan, Plan):
+        return PlanSpec.from_globs(model, axes_of(mesh), plan)
+    plan.check(model, mesh)
+    return plan.spec
 
 
-def _match(model: nn.Module, globs: dict[str, str]) -> dict[Tensor, str]:
-    named = dict(model.named_parameters(remove_duplicate=False))
-    by_name: dict[str, str] = {}
-    for glob, placements in globs.items():
-        matches = [glob] if glob in named else [name for name in named if fnmatch.fnmatchcase(name, glob)]
-        if not matches:
-            raise ValueError(
-                f"[shardwright] the plan's {glob!r} matches no parameter. {_suggest(glob, list(named))}"
-            )
-        for name in matches:
-            by_name.setdefault(name, placements)
-
-    chosen: dict[Tensor, tuple[str, str]] = {}
-    for name, placements in by_name.items():
-        other, taken = chosen.setdefault(named[name], (name, placements))
-        if taken.replace(" ", "").upper() != placements.replace(" ", "").upper():
-            raise ValueError(
-                f"[shardwright] {other} and {name} are one tied parameter, but the plan places them as "
-                f"{taken} and {placements}. Give them the same placements."
-            )
-    return {parameter: placements for parameter, (_, placements) in chosen.items()}
-
-
-def _suggest(glob: str, names: list[str]) -> str:
-    """Compares the glob with every run of as many name parts as it has."""
-    wanted = glob.strip("*.")[:200]
-    length = wanted.count(".") + 1
-    runs = {}
-    for name in reversed(names):
-        parts = name.split(".")
-        runs.update({".".join(parts[k : k + length]): name for k in range(max(len(parts) - length, 0) + 1)})
-    nearest = difflib.get_close_matches(wanted, runs, n=1, cutoff=0)
-    return f"The nearest is {runs[nearest[0]]!r}." if nearest else "The model has none; pass an empty plan."
-
-
-def _check_parameter(label: str, parameter: Tensor, mesh: str, placements: str) -> None:
-    try:
-        ops.local_ranges(parameter.shape, mesh, placements)
-    except RuntimeError as error:
-        raise ValueError(f"[shardwright] {label}: {str(error).removeprefix('[shardwright] ')}") from None
-    if "P" in placements.upper():
-        raise ValueError(f"[shardwright] {label}: a parameter cannot be a pending sum (P). Use R, S or F.")
+def _check_parameter(label: str, parameter: Tensor, mesh: str, placements: Placements) -> None:
+    placements.check(label, parameter.shape, mesh)
     if parameter.layout != torch.strided or type(parameter.detach()) is not Tensor:
-        raise ValueError(f"[shardwright] {label} is no ordinary dense tensor. Convert it to one first.")
+        raise InputError(f"{label} is no ordinary dense tensor. Convert it to one first.")
     if is_sharded(parameter) and (own := ops.mesh_of(parameter)) != mesh:
-        raise ValueError(
-            f"[shardwright] {label} is on mesh {own} already. Parallelize a fresh model on {mesh}."
-        )
+        raise InputError(f"{label} is on mesh {own} already. Parallelize a fresh model on {mesh}.")
+
+
+def _distribute(
+    model: nn.Module,
+    mesh: DeviceMesh,
+    chosen: Mapping[Tensor, Placements],
+    blanks: set[Tensor],
+    reduce_dtype: torch.dtype | None,
+    gather_dtype: torch.dtype | None,
+) -> None:
+    """Gives each rank its pieces of the first rank's values."""
+    name, device = mesh_name(mesh), mesh.device_type
+
+    def on_device(tensor: Tensor) -> Tensor:
+        return tensor.detach() if tensor.device.type == device else tensor.detach().to(device)
+
+    for parameter in model.parameters():
+        if parameter not in blanks:
+            words, gradient = str(chosen[parameter]), parameter.grad
+            parameter.grad = None
+            parameter.data = ops.make_parameter(on_device(parameter), name, words, reduce_dtype, gather_dtype)
+            if gradient is not None:
+                parameter.grad = ops.shard(on_device(gradient), name, words)
+    for buffer in model.buffers():
+        if buffer.layout == torch.strided and not is_sharded(buffer) and buffer not in blanks:
+            buffer.data = ops.full(ops.make_parameter(on_device(buffer), name, str(Placements.whole(mesh.ndim))))
+
+
+def _follow_plan(model: nn.Module, state: ParallelState) -> None:
+    """Applies what the plan says beyond the placements of parameters, in place of any earlier plan."""
+    remove_planned_forwards(model)
+    for name, block in state.spec.blocks.items():
+        move = functools.partial(state.moved, placements=block.input) if block.input else None
+        if move or block.recompute:
+            PlannedForward(model.get_submodule(name), block.recompute, move)
+    mark_planned(list(model.parameters()))
+    for name, parameter in model.named_parameters():
+        if (entry := state.spec.parameters.get(name)) is None:
+            state.unplanned[parameter] = True
+        elif entry.keep_gathered and not state.pipeline:
+            ops.keep_gathered(parameter)
+
+
+class _Unplanned:  # MOVED
+    def __contains__(self, tensor: Tensor) -> bool:
+        return bool(unplanned_among([tensor]))
+
+    def pop(self, tensor: Tensor, _: None) -> None:
+        mark_planned([tensor])
+
+
+unplanned = _Unplanned()

@@ -1,10 +1,14 @@
 """The words of a transformers tp_plan, such as "colwise", as placements of parameters."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
+
+from .._compat.torch_private import Convolution
+from .._core.errors import InputError
+from .._core.placements import Split
 
 #: Which side of a layer each word splits, and into how many groups. Gathers and sums need no words here.
 STYLES = {
@@ -42,61 +46,42 @@ NO_SPLIT = [
     "replicated_with_grad_allreduce",
     "sequence_parallel",
 ]
-WORD = re.compile(r"[a-z_]{4,}")
+#: No placement has this many letters.
+WORD = re.compile(r"[a-z_]{4,}", re.IGNORECASE)
 
 
-def expand_styles(model: nn.Module, mesh: DeviceMesh, plan: dict[str, str]) -> dict[str, str]:
-    """A word's key names modules or parameters. Alone, it acts on the axis "tp", or else on the last."""
-    axes = mesh.mesh_dim_names or ()
-    default_axis = axes.index("tp") if "tp" in axes else mesh.ndim - 1
-    targets = {
-        **dict(model.named_modules(remove_duplicate=False)),
-        **dict(model.named_parameters(remove_duplicate=False)),
-    }
-    expanded: dict[str, str] = {}
-    styled, found = [], False
-    for key, text in plan.items():
-        words = [word.strip() for word in text.split(",")]
-        axis = next((a for a, word in enumerate(words) if WORD.fullmatch(word.lower())), None)
-        if axis is None:
-            expanded.setdefault(key, text)
-            continue
-        style = words[axis].lower()
-        if len(words) == 1:
-            words, axis = ["R"] * mesh.ndim, default_axis
-        if style not in STYLES and style not in NO_SPLIT:
-            raise ValueError(
-                f"[shardwright] the plan's {text!r} for {key!r} is no placement and no style. Use placements "
-                f"such as S0, or one of {', '.join([*STYLES, *NO_SPLIT])}."
-            )
-        styled.append(key)
-        # A wrapper such as peft's puts its own names in front.
-        pattern = re.compile(r"(.*\.)?" + "[^.]+".join(map(re.escape, re.sub(r"\*+", "*", key).split("*"))))
-        for name in filter(pattern.fullmatch, targets):
-            found = True
-            for label, word in _splits(model, name, targets[name], *STYLES[style]) if style in STYLES else ():
-                expanded.setdefault(label, ",".join([*words[:axis], word, *words[axis + 1 :]]))
-    # A model's own plan may name layers that this configuration leaves out.
-    if styled and not found:
-        raise ValueError(
-            f"[shardwright] the plan's {styled[0]!r} matches no module. Pass this model's own tp_plan."
+class Style(NamedTuple):
+    side: str | None
+    groups: int
+    #: The text for the other axes.
+    before: str
+    after: str
+
+    def placements(self, owner: nn.Module, name: str, parameter: Tensor) -> str | None:
+        """None if the style does not split this parameter of `owner`."""
+        dim = _dim(owner, name, parameter, self.side) if self.side else None
+        return None if dim is None else f"{self.before}{Split(dim, (1,) * self.groups)}{self.after}"
+
+    @property
+    def lora_parts(self) -> tuple[str, str]:
+        """Of a LoRA pair, the matrix on the split side is split with the layer."""
+        return "base_layer.", "lora_B." if self.side == "out" else "lora_A."
+
+
+def style_in(glob: str, text: str, axes: Sequence[str]) -> Style | None:
+    """The style among a plan's words, if there is one. Alone, it acts on the axis "tp", or else on the last."""
+    if (found := WORD.search(text)) is None:
+        return None
+    if (word := found[0].lower()) not in STYLES and word not in NO_SPLIT:
+        raise InputError(
+            f"the plan's {text!r} for {glob!r} is no placement and no style. Use placements such as S0, "
+            f"or one of {', '.join([*STYLES, *NO_SPLIT])}."
         )
-    return expanded
-
-
-def _splits(model: nn.Module, name: str, target: object, side: str, groups: int) -> Iterator[tuple[str, str]]:
-    if isinstance(target, Tensor):
-        owner = model.get_submodule(name.rpartition(".")[0])
-        if (dim := _dim(owner, name, target, side)) is not None:
-            yield name, f"S{dim}" + (f"/{groups}" if groups > 1 else "")
-    elif isinstance(target, nn.Module):
-        parts = [""]
-        if hasattr(target, "base_layer"):
-            # Of a LoRA pair, the matrix on the split side is split with the layer.
-            parts = ["base_layer.", "lora_B." if side == "out" else "lora_A."]
-        for label, parameter in target.named_parameters(recurse=parts != [""]):
-            if label.startswith(tuple(parts)):
-                yield from _splits(model, f"{name}.{label}", parameter, side, groups)
+    before, after = text[: found.start()], text[found.end() :]
+    if text.strip() == found[0]:
+        axis = axes.index("tp") if "tp" in axes else len(axes) - 1
+        before, after = "R," * axis, ",R" * (len(axes) - 1 - axis)
+    return Style(*STYLES.get(word, (None, 1)), before, after)
 
 
 def _dim(owner: nn.Module, name: str, parameter: Tensor, side: str) -> int | None:
@@ -107,7 +92,7 @@ def _dim(owner: nn.Module, name: str, parameter: Tensor, side: str) -> int | Non
         return 0
     if last == 0 or name.endswith("bias"):
         return last if side == "out" else None
-    if isinstance(owner, nn.modules.conv._ConvNd):
+    if isinstance(owner, Convolution):
         return int((side == "in") != owner.transposed)
     # Embeddings, and transformers' Conv1D with its `nf` outputs, hold their inputs along dim 0.
     inputs_first = isinstance(owner, nn.Embedding) or hasattr(owner, "nf")

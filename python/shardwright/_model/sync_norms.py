@@ -6,10 +6,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from .._compat.torch_private import BatchNorm
+
 
 class _Unsynchronized(nn.SyncBatchNorm):
     def forward(self, input: Tensor) -> Tensor:
-        result: Tensor = nn.modules.batchnorm._BatchNorm.forward(self, input)
+        result: Tensor = BatchNorm.forward(self, input)
         return result
 
 

@@ -3,14 +3,14 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .._model.arguments import replaced
+from .._model.dry_run import replaced
 
 #: How deep a block's arguments are searched for objects that the call may change, such as a cache of keys.
 STATE_DEPTH = 4
@@ -24,11 +24,6 @@ class PlannedForward:
         self.own = vars(block).get("forward")
         self.__wrapped__ = block.forward
         vars(block)["forward"] = self
-
-    def remove(self) -> None:
-        del vars(self.block)["forward"]
-        if self.own is not None:
-            vars(self.block)["forward"] = self.own
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.move is not None:
@@ -88,7 +83,9 @@ def _snapshot(value: Any, depth: int) -> Any:
     return twin
 
 
-def planned_forwards(model: nn.Module) -> Iterator[PlannedForward]:
+def remove_planned_forwards(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(forward := vars(module).get("forward"), PlannedForward):
-            yield forward
+            del vars(module)["forward"]
+            if forward.own is not None:
+                vars(module)["forward"] = forward.own

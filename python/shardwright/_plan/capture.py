@@ -2,29 +2,25 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import fake_tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from .._core.errors import InputError
+from .._compat.torch_private import NEEDS_VALUES, FakeTensor, FakeTensorMode, TorchDispatchMode, schema_of
 from .._core.tensors import is_sharded
-from .._model.arguments import Arguments, find_loss, map_arguments, replaced, tensors_in
+from .._model.arguments import Arguments, backward_roots, map_arguments
+from .._core.walker import tensors_in
 from .._model.blocks import find_blocks
+from .._model.dry_run import dry_run
 
 #: What no weight has touched is computed up to this size, since models branch on masks and positions.
 REAL_ELEMENTS = 1 << 22
-NEEDS_VALUES = (
-    fake_tensor.DataDependentOutputException,
-    fake_tensor.DynamicOutputShapeException,
-    fake_tensor.UnsupportedOperatorException,
-)
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, capture: Any, fake: fake_tensor.FakeTensorMode | None) -> None:
+    def __init__(self, capture: Any, fake: FakeTensorMode | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
         self.capture, self.fake = capture, fake
 
@@ -33,7 +29,7 @@ class _Recorder(TorchDispatchMode):
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
         result = self.run(func, args, kwargs)
-        schema = func._schema
+        schema = schema_of(func)
         values = [*args, *(kwargs.get(a.name, a.default_value) for a in schema.arguments[len(args) :])]
         results = [
             item if isinstance(item, Tensor) else None
@@ -44,8 +40,8 @@ class _Recorder(TorchDispatchMode):
         return result
 
     def run(self, func: Any, args: Any, kwargs: Any) -> Any:
-        is_real = not any(isinstance(t, fake_tensor.FakeTensor) for t in tensors_in((args, kwargs)))
-        if self.fake is not None and is_real and not func.is_view and not func._schema.is_mutable:
+        is_real = not any(isinstance(t, FakeTensor) for t in tensors_in((args, kwargs)))
+        if self.fake is not None and is_real and not func.is_view and not schema_of(func).is_mutable:
             with contextlib.suppress(*NEEDS_VALUES), self.fake:
                 result = func(*args, **kwargs)
                 if any(t.numel() > REAL_ELEMENTS for t in tensors_in(result)):
@@ -53,7 +49,7 @@ class _Recorder(TorchDispatchMode):
         return func(*args, **kwargs)
 
 
-def _as_value(value: Any) -> Any:
+def _as_value(value: object) -> object:
     if isinstance(value, list | tuple):
         return tuple(map(_as_value, value))
     return (
@@ -63,23 +59,9 @@ def _as_value(value: Any) -> Any:
     )
 
 
-@contextlib.contextmanager
-def _untouched(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Undoes what forward stores on the modules, and what it draws from the generators."""
-    tables = [t for module in model.modules() for t in (vars(module), module._buffers)]
-    before = [dict(table) for table in tables]
-    try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            yield
-    finally:
-        for table, entries in zip(tables, before, strict=True):
-            table.clear()
-            table.update(entries)
-
-
 def _run(model: nn.Module, arguments: Arguments, device: torch.device, without_data: bool) -> Any:
     capture = torch.classes.shardwright.Capture()
-    fake = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True) if without_data else None
+    fake = FakeTensorMode(allow_non_fake_inputs=True) if without_data else None
 
     def stand_in(tensor: Tensor, is_weight: bool = False) -> Tensor:
         if fake is None or not (is_weight or tensor.is_meta or tensor.numel() > REAL_ELEMENTS):
@@ -99,8 +81,7 @@ def _run(model: nn.Module, arguments: Arguments, device: torch.device, without_d
 
     names = {module: name for name, module in model.named_modules()}
     with contextlib.ExitStack() as scopes:
-        scopes.enter_context(_untouched(model, device))
-        scopes.enter_context(replaced(model, stand_ins))
+        scopes.enter_context(dry_run(model, stand_ins))
         for block in find_blocks(model):
             if block is not model:
                 scopes.enter_context(
@@ -110,28 +91,21 @@ def _run(model: nn.Module, arguments: Arguments, device: torch.device, without_d
                     block.register_forward_hook(lambda *call: capture.leave_block(tensors_in(call[2])))
                 )
         with _Recorder(capture, fake):
-            loss = _loss_or_sum(model(*args, **kwargs))
-            if loss is not None and loss.requires_grad:
-                loss.backward()
+            losses = [t if t.numel() == 1 else t.sum() for t in backward_roots(model(*args, **kwargs))]
+            if losses:
+                sum(losses[1:], losses[0]).backward()
     return capture
-
-
-def _loss_or_sum(output: Any) -> Tensor | None:
-    if (loss := find_loss(output)) is not None:
-        return loss
-    sums = [tensor.sum() for tensor in tensors_in(output) if tensor.requires_grad]
-    return sum(sums[1:], sums[0]) if sums else None
 
 
 def capture_step(model: nn.Module, arguments: Arguments, device_type: str | None) -> Any:
     tensors = [*model.parameters(), *model.buffers(), *tensors_in(arguments)]
     if any(nn.parameter.is_lazy(tensor) for tensor in tensors):
-        raise ValueError(
-            "[shardwright] the model has lazy parameters, with no shape yet. Call it once first."
+        raise InputError(
+            "the model has lazy parameters, with no shape yet. Call it once first."
         )
     if any(map(is_sharded, tensors)):
-        raise ValueError(
-            "[shardwright] planning needs the model and a batch as one device would have them, but some "
+        raise InputError(
+            "planning needs the model and a batch as one device would have them, but some "
             "are sharded. Plan before sw.parallelize; a copy on the meta device will do."
         )
     device = torch.device(device_type or next((t.device.type for t in tensors if not t.is_meta), "cpu"))

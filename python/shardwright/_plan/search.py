@@ -11,25 +11,26 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._core.mesh import is_virtual, mesh_name, virtual_mesh
+from .._core.errors import InputError, checking
+from .._core.mesh import axes_of, is_virtual, mesh_name, virtual_mesh
 from .._core.ops import ops
-from .._core.tensors import Placements, as_text
-from .._model.arguments import Arguments, batch_size, map_arguments, micro_batch
-from .._model.parallelize import _match
-from .spec import Plan, axes_of, planner_errors
+from .._core.placements import Placements, PlacementsLike
+from .._core.walker import tensors_in
+from .._model.arguments import Arguments, batch_size, micro_batch, named_arguments, positional_names
+from .capture import capture_step
+from .spec import Plan, PlanSpec
 
 PIPELINE_AXIS = "pp"
 
 
 class Options(NamedTuple):
-    """What the search in C++ reads. The lists have an entry per tensor; "" leaves the choice open."""
+    """For the search in C++. The lists have an entry per tensor, and None leaves a choice to the search."""
 
     ranks: int
-    mesh: list[dict[str, Any]] | None
-    pinned: list[str]
-    inputs: list[str]
-    #: Whether micro-batches cut the input.
-    cut_inputs: list[bool]
+    axes: dict[str, int]  #: empty if the search chooses the mesh
+    pinned: Sequence[Placements | None]
+    inputs: Sequence[Placements | None]
+    cut_inputs: Sequence[bool]  #: whether micro-batches cut the input
     pipeline_axis: str | None = None
     micro_batches: int = 1
     memory: float | str | None = None
@@ -41,8 +42,17 @@ class Options(NamedTuple):
     profile: str | None = None
     preset: str | None = None
     device_memory: int | None = None
-    #: Without this, even a small space is searched as a large one is.
-    enumerate: bool = True
+    enumerate: bool = True  #: without this, even a small space is searched as a large one is
+
+
+class Answer(NamedTuple):
+    plan: Plan | None
+    refusal: str | None  #: if nothing fits
+    excess: float  #: by how much the best plan misses the limits
+
+    @property
+    def seconds(self) -> float:
+        return self.plan.predicted.step_seconds if self.plan is not None and self.plan.predicted else math.inf
 
 
 def plan(
@@ -52,37 +62,67 @@ def plan(
     kwargs: Mapping[str, Any] | None = None,
     memory: float | str | None = None,
     parameter_memory: float | str | None = None,
-    pinned: Mapping[str, Placements] | None = None,
+    pinned: Mapping[str, PlacementsLike] | None = None,
     hardware: str | os.PathLike[str] | None = None,
     *,
-    inputs: Placements | Mapping[str, Placements] | None = None,
+    inputs: PlacementsLike | Mapping[str, PlacementsLike] | None = None,
     micro_batches: int | None = None,
     schedule: str = "1f1b",
     recompute: bool | None = None,
     keep_gathered: bool | None = None,
     optimizer_states: int = 2,
 ) -> Plan:
-    """The fastest plan found for a step on `args` and `kwargs`, a whole batch, within the memory limits.
+    """Searches for the fastest way to run one step of a model within the memory limits.
 
-    With a mesh, every rank must call this, and an axis named "pp" becomes a pipeline. With a number of
-    ranks, it chooses the mesh and needs no job. docs/plans.md describes the other arguments.
+    Call it as the step will run: in training mode, and under the same autocast. Under `torch.no_grad()` it plans
+    for inference. The model is left as it was.
+
+    Args:
+        model: The model as one device would have it. It may be on the meta device.
+        mesh: A mesh, on which every rank must call this and gets the first rank's plan; an axis named `pp` is
+            a pipeline. Or a number of ranks: that needs no job, and the search chooses the mesh too.
+        args: The positional arguments of one whole batch, which may be on the meta device.
+        kwargs: Its keyword arguments.
+        memory: The most that a rank may hold at its peak: bytes, or text such as `"24GB"`. By default, the
+            hardware's.
+        parameter_memory: The same for a rank's parameters, with the gathered copies that it keeps.
+        pinned: Placements or styles that the search must keep, by glob as for `sw.parallelize`. They have no
+            word for the `pp` axis.
+        hardware: A file from `shardwright profile hardware`, or `"A100-40GB"`, `"A100"` or `"H100"`. By default,
+            the preset nearest to the GPU; on CPUs, one core per rank and 1 Gbit/s Ethernet.
+        inputs: Placements that the search must keep for all inputs, or a dict of them by argument name.
+        micro_batches: By default 1; on a `pp` axis, the best of about 1, 2, 4 and 8 per stage. With a number of
+            ranks, pipelines of up to this many stages are considered.
+        schedule: A pipeline's: `"1f1b"` or `"gpipe"`.
+        recompute: `True` or `False` decides activation recomputation for all blocks.
+        keep_gathered: `True` or `False` decides for all `F` parameters whether the gathered copy stays until
+            the optimizer writes, as under ZeRO-2.
+        optimizer_states: How many tensors the optimizer keeps per parameter: 2 for Adam.
+
+    Returns:
+        A `Plan` for `sw.parallelize`.
+
+    Raises:
+        InputError: If nothing fits, it gives the least memory that would do, and what takes it.
     """
     arguments = _arguments(model, args, kwargs)
-    device = None if isinstance(mesh, int) else _device_of(mesh)
-    axes = {} if isinstance(mesh, int) else axes_of(mesh)
-    if isinstance(mesh, int) and (pinned or inputs is not None):
-        raise ValueError(
-            "[shardwright] pinned= and inputs= name axes, so they need a mesh. Pass one, not a count."
-        )
-    stages = axes.get(PIPELINE_AXIS, 1)
+    if isinstance(mesh, int):
+        if pinned or inputs is not None:
+            raise InputError("pinned= and inputs= name axes, so they need a mesh. Pass one, not a count.")
+        ranks, axes, device = mesh, {}, None
+    else:
+        mesh_name(mesh)
+        ranks, axes = mesh.size(), axes_of(mesh)
+        device = mesh.device_type if mesh.device_type in ("cpu", "cuda") else None
+    stages, batch = axes.get(PIPELINE_AXIS, 1), batch_size(arguments)
     stage_axes = {name: size for name, size in axes.items() if name != PIPELINE_AXIS or stages == 1}
-    input_words, cut_inputs = _pinned_inputs(model, arguments, inputs, stage_axes)
+    stage_axes = stage_axes or {"stage": 1}
     options = Options(
-        mesh if isinstance(mesh, int) else mesh.size(),
-        [{"name": name, "size": size} for name, size in axes.items()] or None,
+        ranks,
+        axes,
         _pinned_parameters(model, pinned or {}, stage_axes),
-        input_words,
-        cut_inputs,
+        _pinned_inputs(model, arguments, inputs, stage_axes),
+        [tensor.dim() > 0 and len(tensor) == batch for tensor in tensors_in(arguments)],
         pipeline_axis=PIPELINE_AXIS if stages > 1 else None,
         memory=None if memory == math.inf else memory,
         parameter_memory=None if parameter_memory == math.inf else parameter_memory,
@@ -90,24 +130,18 @@ def plan(
         recompute=recompute,
         keep_gathered=keep_gathered,
         optimizer_states=optimizer_states,
-        **_hardware(hardware, device),
     )
+    options = _on_hardware(options, hardware, device)
     answers = [
-        search(
-            _capture(model, micro_batch(model, arguments, 0, count), device),
-            options._replace(micro_batches=count),
-        )
-        for count in _micro_batch_counts(micro_batches, batch_size(arguments), stages)
+        search(capture_step(model, micro_batch(arguments, 0, n), device), options._replace(micro_batches=n))
+        for n in _micro_batch_counts(micro_batches, batch, stages)
     ]
-    best = min(
-        answers,
-        key=lambda a: (a.get("excess", 0), a["plan"]["predicted"]["step_seconds"] if "plan" in a else 0),
-    )
+    best = min(answers, key=lambda answer: (answer.excess, answer.seconds))
     if not isinstance(mesh, int) and not is_virtual(mesh):
         best = _from_first_rank(best, mesh)
-    if "refusal" in best:
-        raise ValueError(f"[shardwright] {best['refusal']}")
-    return Plan(best["plan"])
+    if best.plan is None:
+        raise InputError(best.refusal)
+    return best.plan
 
 
 def import_plan(
@@ -119,28 +153,32 @@ def import_plan(
     ranks: int | None = None,
     sequence_parallel: bool = True,
 ) -> Plan:
-    """Applies a file from `shardwright search` or Galvatron to the model's repeated blocks.
+    """Turns a strategy for each layer, from `shardwright search` or Galvatron, into a plan for a model.
 
-    Galvatron's files do not tell whether `sequence_parallel` was on, nor the older ones how many `ranks`
-    there are; by default, those of this job.
+    Args:
+        path: The file. Layer k's strategy goes to the model's k-th block, and the embedding's to the rest.
+        model: The model as one device would have it. It may be on the meta device.
+        args: The positional arguments of one whole batch.
+        kwargs: Its keyword arguments.
+        ranks: How many there are, which Galvatron's older files do not tell. By default, those of this job.
+        sequence_parallel: Whether that was on, which Galvatron's files do not tell.
+
+    Returns:
+        A `Plan` without predictions. Its `make_mesh` builds the mesh that it needs.
     """
-    capture = _capture(model, _arguments(model, args, kwargs), None)
+    capture = capture_step(model, _arguments(model, args, kwargs), None)
     job = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 0))
-    with planner_errors():
+    with checking():
         return Plan(json.loads(capture.import_plan(os.fspath(path), ranks or job, sequence_parallel)))
 
 
-def search(capture: Any, options: Options) -> dict[str, Any]:
-    """Returns {"plan"}, or {"refusal", "excess"} if nothing fits."""
-    with planner_errors():
-        return dict(json.loads(capture.plan(json.dumps(options._asdict()))))
-
-
-def _capture(model: nn.Module, arguments: Arguments, device: str | None) -> Any:
-    # Fake tensors take a second to import, which a program that only runs plans need not pay.
-    with planner_errors():
-        from .capture import capture_step
-    return capture_step(model, arguments, device)
+def search(capture: Any, options: Options) -> Answer:
+    texts = {key: [str(p or "") for p in getattr(options, key)] for key in ("pinned", "inputs")}
+    mesh = [{"name": name, "size": size} for name, size in options.axes.items()] or None
+    with checking():
+        answer = json.loads(capture.plan(json.dumps({**options._asdict(), **texts, "mesh": mesh})))
+    found = Plan(answer["plan"]) if "plan" in answer else None
+    return Answer(found, answer.get("refusal"), answer.get("excess", 0))
 
 
 def _arguments(model: nn.Module, args: Sequence[Any] | Tensor, kwargs: Mapping[str, Any] | None) -> Arguments:
@@ -152,73 +190,61 @@ def _arguments(model: nn.Module, args: Sequence[Any] | Tensor, kwargs: Mapping[s
         raise TypeError("[shardwright] args is a dict. Pass keyword inputs as kwargs=.")
     arguments = ((args,) if isinstance(args, Tensor) else tuple(args)), dict(kwargs or {})
     if not any(arguments):
-        raise ValueError("[shardwright] planning needs one example batch. Pass it as args= or kwargs=.")
+        raise InputError("planning needs one example batch. Pass it as args= or kwargs=.")
     return arguments
 
 
-def _device_of(mesh: DeviceMesh) -> str | None:
-    axes_of(mesh)
-    return mesh.device_type if mesh.device_type in ("cpu", "cuda") else None
-
-
-def _checked(name: str, tensor: Tensor, placements: Placements, axes: dict[str, int], allowed: str) -> str:
-    words = as_text(placements)
-    try:
-        ops.local_ranges(tensor.shape, mesh_name(virtual_mesh(rank=0, **axes or {"stage": 1})), words)
-    except RuntimeError as error:
-        raise ValueError(f"[shardwright] {name}: {str(error).removeprefix('[shardwright] ')}") from None
-    if set(words.upper()) & (set("FP") - set(allowed)):
-        raise ValueError(f"[shardwright] {name} cannot be placed as {words}. Use only {', '.join(allowed)}.")
-    return words
-
-
-def _pinned_parameters(model: nn.Module, pinned: Mapping[str, Placements], axes: dict[str, int]) -> list[str]:
-    chosen = _match(model, {glob: as_text(words) for glob, words in pinned.items()})
-    return [
-        _checked(name, parameter, chosen[parameter], axes, "RSF") if parameter in chosen else ""
-        for name, parameter in model.named_parameters()
-    ]
+def _pinned_parameters(
+    model: nn.Module, pinned: Mapping[str, PlacementsLike], axes: dict[str, int]
+) -> list[Placements | None]:
+    entries = PlanSpec.from_globs(model, axes, pinned).parameters
+    stage = mesh_name(virtual_mesh(rank=0, **axes))
+    for name, entry in entries.items():
+        entry.placements.check(name, entry.shape, stage)
+    return [entries[name].placements if name in entries else None for name, _ in model.named_parameters()]
 
 
 def _pinned_inputs(
     model: nn.Module,
     arguments: Arguments,
-    inputs: Placements | Mapping[str, Placements] | None,
+    inputs: PlacementsLike | Mapping[str, PlacementsLike] | None,
     axes: dict[str, int],
-) -> tuple[list[str], list[bool]]:
-    words, cut, names = [], [], set()
+) -> list[Placements | None]:
+    named = named_arguments(positional_names(model), arguments)
+    tensors = [(name, tensor) for name, value in named for tensor in tensors_in(value)]
+    names = sorted({name for name, _ in tensors})
+    for name in sorted(set(inputs) - set(names)) if isinstance(inputs, Mapping) else ():
+        raise InputError(f"inputs= names {name!r}, which is no input. Use one of {names}.")
 
-    def note(name: str, tensor: Tensor) -> Tensor:
-        names.add(name := name.partition("[")[0])
-        own = inputs.get(name) if isinstance(inputs, Mapping) else inputs if tensor.dim() else None
-        words.append("" if own is None else _checked(name, tensor, own, axes, "RS"))
-        cut.append(tensor.dim() > 0 and len(tensor) == batch_size(arguments))
-        return tensor
+    def pinned(name: str, tensor: Tensor) -> Placements | None:
+        given = inputs.get(name) if isinstance(inputs, Mapping) else inputs if tensor.dim() else None
+        if given is None:
+            return None
+        with checking(name):
+            placements = Placements.parse(given)
+        placements.check(name, tensor.shape, mesh_name(virtual_mesh(rank=0, **axes)))
+        if placements.has_pending or placements.has_stored:
+            raise InputError(f"{name} cannot be placed as {placements}. Use only R, S.")
+        return placements
 
-    map_arguments(model, arguments, note)
-    for name in sorted(set(inputs) - names) if isinstance(inputs, Mapping) else ():
-        raise ValueError(
-            f"[shardwright] inputs= names {name!r}, which is no input. Use one of {sorted(names)}."
-        )
-    return words, cut
+    return [pinned(name, tensor) for name, tensor in tensors]
 
 
-def _hardware(hardware: str | os.PathLike[str] | None, device: str | None) -> dict[str, Any]:
+def _on_hardware(options: Options, hardware: str | os.PathLike[str] | None, device: str | None) -> Options:
+    if isinstance(hardware, str) and not (os.path.exists(hardware) or hardware.lower().endswith(".json")):
+        return options._replace(preset=hardware)
     if hardware is not None:
-        is_file = (
-            not isinstance(hardware, str) or os.path.exists(hardware) or hardware.lower().endswith(".json")
-        )
-        return {"profile" if is_file else "preset": os.fspath(hardware)}
+        return options._replace(profile=os.fspath(hardware))
     if device == "cpu" or not torch.cuda.is_available():
-        return {}
+        return options
     gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
-    return {"preset": "H100" if gpu.major >= 9 else "A100", "device_memory": gpu.total_memory}
+    return options._replace(preset="H100" if gpu.major >= 9 else "A100", device_memory=gpu.total_memory)
 
 
 def _micro_batch_counts(given: int | None, batch: int, stages: int) -> list[int]:
     if given is not None:
         if type(given) is not int or given < 1:
-            raise ValueError(f"[shardwright] micro_batches is {given!r}. Pass a positive whole number.")
+            raise InputError(f"micro_batches is {given!r}. Pass a positive whole number.")
         return [given]
     if stages == 1:
         return [1]
@@ -226,7 +252,7 @@ def _micro_batch_counts(given: int | None, batch: int, stages: int) -> list[int]
     return sorted({max(n for n in range(1, k * stages + 1) if batch % n == 0) for k in (1, 2, 4, 8)})
 
 
-def _from_first_rank(answer: dict[str, Any], mesh: DeviceMesh) -> dict[str, Any]:
+def _from_first_rank(answer: Answer, mesh: DeviceMesh) -> Answer:
     """Ranks may hold different example data or profiles, so their searches need not agree."""
     holder = [answer]
     for group in mesh.get_all_groups():

@@ -14,11 +14,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..._core.ops import ops
+from ..._core.placements import Placements
 from ..._core.tensors import full, is_sharded, local
-from ..._model.arguments import Arguments, require_loss, tensors_in
+from ..._model.arguments import Arguments, require_loss
+from ..._core.walker import leaves_in, map_leaves, map_tensors, tensors_in
 from ..._model.blocks import forward_replaced
 
 #: Per module, what each of its calls returned, with a TensorSpec in place of each tensor.
@@ -31,11 +32,11 @@ class TensorSpec:
     piece: tuple[int, ...]
     dtype: torch.dtype
     #: None for a plain tensor.
-    placements: str | None
+    placements: Placements | None
 
     @staticmethod
     def of(tensor: Tensor) -> "TensorSpec":
-        words = ops.placements(tensor).replace("P", "R") if is_sharded(tensor) else None
+        words = Placements.of(tensor).settled() if is_sharded(tensor) else None
         return TensorSpec(tuple(tensor.shape), tuple(local(tensor.detach()).shape), tensor.dtype, words)
 
     @property
@@ -46,18 +47,14 @@ class TensorSpec:
     def pack(self, tensor: Tensor, mesh: str) -> Tensor:
         if self.placements is None:
             tensor = full(tensor)
-        elif not is_sharded(tensor) or ops.placements(tensor) != self.placements:
-            tensor = ops.shard(tensor, mesh, self.placements)
+        elif not is_sharded(tensor) or Placements.of(tensor) != self.placements:
+            tensor = ops.shard(tensor, mesh, str(self.placements))
         piece = local(tensor).to(self.wire_dtype).contiguous()
         return piece if piece.requires_grad else piece.detach().requires_grad_()
 
     def unpack(self, piece: Tensor, mesh: str) -> Tensor:
         piece = piece.to(self.dtype)
-        return piece if self.placements is None else ops.from_local(piece, mesh, self.placements, self.shape)
-
-
-def forms_in(tree: Any) -> list[TensorSpec]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, TensorSpec)]
+        return piece if self.placements is None else ops.from_local(piece, mesh, str(self.placements), self.shape)
 
 
 class _StageEnd(Exception):
@@ -108,11 +105,10 @@ class Stage:
                 fillers.clear()
                 return form.unpack(next(pieces).clone(), self.mesh)
 
-            return lambda *_, **__: tree_map_only(
-                TensorSpec, arrived if name == self.skipped[-1] else filler, next(calls)
-            )
+            answer = arrived if name == self.skipped[-1] else filler
+            return lambda *_, **__: map_leaves(TensorSpec, lambda _, form: answer(form), next(calls))
 
-        def end(_: nn.Module, __: Any, output: Any) -> None:
+        def end(_: nn.Module, __: object, output: object) -> None:
             outputs.append(output)
             raise _StageEnd
 
@@ -134,7 +130,7 @@ class Stage:
             pieces = [full(output).reshape(1)]
             pieces[0] = pieces[0] if pieces[0].requires_grad else pieces[0].detach().requires_grad_()
         else:
-            pairs = zip(forms_in(forms[self.own[-1]]), tensors_in(output), strict=True)
+            pairs = zip(leaves_in(TensorSpec, forms[self.own[-1]]), tensors_in(output), strict=True)
             pieces = [form.pack(tensor, self.mesh) for form, tensor in pairs]
         if len(received) > 1:
             pieces[0] = _Anchor.apply(pieces[0], *received)
@@ -145,7 +141,7 @@ class Stage:
         ramp = functools.partial(torch.linspace, -0.5, 0.75, device=self.device)
         return tuple(
             ramp(math.prod(form.piece), dtype=form.wire_dtype).view(form.piece).requires_grad_()
-            for form in forms_in(forms[block])
+            for form in leaves_in(TensorSpec, forms[block])
         )
 
     def rehearse(self, model: nn.Module, batch: Arguments, forms: Forms, foreign: Sequence[Tensor]) -> Forms:
@@ -153,8 +149,8 @@ class Stage:
         found: Forms = {}
         names = {model.get_submodule(name): name for name in self.own}
 
-        def note(module: nn.Module, _: Any, output: Any) -> None:
-            found.setdefault(names[module], []).append(tree_map_only(Tensor, TensorSpec.of, output))
+        def note(module: nn.Module, _: object, output: object) -> None:
+            found.setdefault(names[module], []).append(map_tensors(TensorSpec.of, output))
 
         with contextlib.ExitStack() as hooks:
             for module in names:

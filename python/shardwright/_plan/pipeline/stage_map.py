@@ -1,58 +1,62 @@
 """Which of a pipeline's stages has each block and parameter of a plan, and which ranks have each stage."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from ..._compat.torch_private import own_parameters
 from ..._core.mesh import is_virtual, mesh_name, virtual_mesh
 from ..._core.ops import ops
+from ..._core.placements import Placements
+from ..spec import PlanSpec
 from .stage import Stage
 
 
 class StageMap:
-    def __init__(self, mesh: DeviceMesh, document: dict[str, Any]) -> None:
-        self.device_mesh, self.mesh, self.document = mesh, mesh_name(mesh), document
-        self.stage_mesh = _stage_mesh(mesh, document)
-        self.axis = [axis["name"] for axis in document["mesh"]].index(document["pipeline_axis"])
+    def __init__(self, mesh: DeviceMesh, spec: PlanSpec) -> None:
+        self.device_mesh, self.mesh, self.spec = mesh, mesh_name(mesh), spec
+        self.stage_mesh = _stage_mesh(mesh, spec)
+        self.axis = [name == spec.pipeline_axis for name in spec.axes].index(True)
         self.size = mesh.size(self.axis)
-        self.count = document["blocks"][-1]["stage"] + 1 if document["blocks"] else 1
+        self.count = max((block.stage for block in spec.blocks.values()), default=0) + 1
         #: None for a parameter that all stages keep.
-        self.stage_of = {entry["name"]: self._stage_of(entry) for entry in document["parameters"]}
+        self.stage_of = {name: self._stage_of(name) for name in spec.parameters}
 
-    def _stage_of(self, entry: dict[str, Any]) -> int | None:
-        if "stage" in entry:
-            return {"first": 0, "last": self.count - 1, "all": None}[entry["stage"]]
-        return next(
-            (b["stage"] for b in self.document["blocks"] if entry["name"].startswith(b["name"] + ".")), None
-        )
+        self.document = {  # MOVED
+            **vars(spec),
+            "blocks": [{"name": name, **block._asdict()} for name, block in spec.blocks.items()],
+            "parameters": [{"name": name, **entry._asdict()} for name, entry in spec.parameters.items()],
+        }
 
-    def on_whole_mesh(self, shape: Sequence[int], words: str, stage: int | None) -> str:
+    def _stage_of(self, name: str) -> int | None:
+        if stage := self.spec.parameters[name].stage:
+            return {"first": 0, "last": self.count - 1, "all": None}[stage]
+        return next((b.stage for prefix, b in self.spec.blocks.items() if name.startswith(prefix + ".")), None)
+
+    def on_whole_mesh(self, shape: Sequence[int], placements: Placements, stage: int | None) -> Placements:
         owner = -1 if stage is None else stage % self.size
-        return str(ops.across_stages(shape, self.stage_mesh, words, self.mesh, self.axis, owner))
+        words = ops.across_stages(shape, self.stage_mesh, str(placements), self.mesh, self.axis, owner)
+        return Placements.parse(words)
 
-    def placements(self) -> dict[str, str]:
+    def placements(self) -> dict[str, Placements]:
         return {
-            entry["name"]: self.on_whole_mesh(
-                entry["shape"], entry["placements"], self.stage_of[entry["name"]]
-            )
-            for entry in self.document["parameters"]
+            name: self.on_whole_mesh(entry.shape, entry.placements, self.stage_of[name])
+            for name, entry in self.spec.parameters.items()
         }
 
     def stages(self, model: nn.Module, device: torch.device) -> list[Stage]:
-        first = {entry["name"] for entry in self.document["parameters"] if entry.get("stage") == "first"}
-        first_only = [
-            name
+        first = {name for name, entry in self.spec.parameters.items() if entry.stage == "first"}
+        blocks = [
+            (name, 0)
             for name, module in model.named_modules()
-            if module._parameters
-            and not module._modules
+            if own_parameters(module)
+            and next(module.children(), None) is None
             and all(own in first for own, _ in module.named_parameters(name))
         ]
-        blocks = [(name, 0) for name in first_only]
-        blocks += [(block["name"], block["stage"]) for block in self.document["blocks"]]
+        blocks += [(name, block.stage) for name, block in self.spec.blocks.items()]
         return [
             Stage(
                 self.stage_mesh,
@@ -65,11 +69,11 @@ class StageMap:
         ]
 
 
-def _stage_mesh(mesh: DeviceMesh, document: dict[str, Any]) -> str:
-    others = {a["name"]: a["size"] for a in document["mesh"] if a["name"] != document["pipeline_axis"]}
+def _stage_mesh(mesh: DeviceMesh, spec: PlanSpec) -> str:
+    others = {name: size for name, size in spec.axes.items() if name != spec.pipeline_axis}
     if is_virtual(mesh):
         return mesh_name(virtual_mesh(rank=0, **others or {"stage": 1}))
     if others:
         return mesh_name(mesh[tuple(others)])
     group = mesh.get_group(0).group_name
-    return str(ops.define_mesh(["stage"], [1], [0], [group], [dist.get_rank()], mesh.device_type))
+    return ops.define_mesh(["stage"], [1], [0], [group], [dist.get_rank()], mesh.device_type)

@@ -1,0 +1,31 @@
+"""The exception for bad input."""
+
+import contextlib
+from collections.abc import Iterator
+
+PREFIX = "[shardwright] "
+
+
+class InputError(ValueError, RuntimeError):
+    """A call was given something that cannot work. The message names the cause, and then the remedy.
+
+    It is both a `ValueError` and a `RuntimeError`. Operators on tensors raise a plain `RuntimeError`, as
+    PyTorch's own do, so `except RuntimeError` catches every refusal.
+    """
+
+    def __str__(self) -> str:
+        return PREFIX + super().__str__()
+
+
+def cause_of(error: Exception) -> str:
+    """An error's message, for quoting in another."""
+    return str(error).removeprefix(PREFIX)
+
+
+@contextlib.contextmanager
+def checking(subject: str = "") -> Iterator[None]:
+    """Raises what the plugin refuses in this block as an InputError about `subject`."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise InputError(f"{subject}: {cause_of(error)}" if subject else cause_of(error)) from None

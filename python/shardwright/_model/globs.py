@@ -1,0 +1,81 @@
+"""Which parameters a dict of globs names, and where it puts them."""
+
+import difflib
+import fnmatch
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from torch import Tensor, nn
+
+from .._core.errors import InputError, checking
+from .._core.placements import Placements, PlacementsLike, as_text
+from .styles import Style, style_in
+
+
+def resolve(
+    model: nn.Module, axes: Sequence[str], globs: Mapping[str, PlacementsLike]
+) -> dict[Tensor, Placements]:
+    """The placements of the parameters that a glob names. The first glob to name one wins.
+
+    A glob names the parameters whose whole names it matches. If there are none, it names the modules and
+    parameters whose names it matches whole or from any dot on: a wrapper such as peft's puts its own names in
+    front. A module stands for its own parameters, without its children's.
+    """
+    parameters: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
+    targets: dict[str, Tensor | nn.Module] = {**dict(model.named_modules(remove_duplicate=False)), **parameters}
+    chosen: dict[str, Placements] = {}
+    styled: dict[str, bool] = {}
+    for glob, value in globs.items():
+        text = as_text(value)
+        names = [glob] if glob in parameters else _matching(parameters, glob)
+        names = names or _matching(targets, glob, f"*.{glob}")
+        if style := style_in(glob, text, axes):
+            styled[glob] = bool(names)
+        placed = [pair for name in names for pair in _placed(model, name, targets[name], style or text)]
+        if not placed and not style:
+            raise InputError(f"the plan's {glob!r} matches no parameter. {_suggest(glob, list(parameters))}")
+        for name, words in placed:
+            with checking(name):
+                chosen.setdefault(name, Placements.parse(words))
+    # A model's own plan may name layers that this configuration leaves out.
+    if styled and not any(styled.values()):
+        raise InputError(f"the plan's {next(iter(styled))!r} matches no module. Pass this model's own tp_plan.")
+
+    first: dict[Tensor, str] = {}
+    for name, placements in chosen.items():
+        if chosen[other := first.setdefault(parameters[name], name)] != placements:
+            raise InputError(
+                f"{other} and {name} are one tied parameter, but the plan places them as "
+                f"{chosen[other]} and {placements}. Give them the same placements."
+            )
+    return {parameter: chosen[name] for parameter, name in first.items()}
+
+
+def _matching(names: Iterable[str], *globs: str) -> list[str]:
+    return [name for name in names if any(fnmatch.fnmatchcase(name, glob) for glob in globs)]
+
+
+def _placed(
+    model: nn.Module, name: str, target: Tensor | nn.Module, value: Style | str
+) -> Iterator[tuple[str, str]]:
+    """The name and the placements of each parameter that `target` stands for."""
+    if isinstance(target, Tensor):
+        owner = model.get_submodule(name.rpartition(".")[0])
+        if (words := value if isinstance(value, str) else value.placements(owner, name, target)) is not None:
+            yield name, words
+        return
+    adapted = hasattr(target, "base_layer") and isinstance(value, Style)
+    for label, parameter in target.named_parameters(recurse=adapted, remove_duplicate=False):
+        if isinstance(value, str) or not adapted or label.startswith(value.lora_parts):
+            yield from _placed(model, f"{name}.{label}" if name else label, parameter, value)
+
+
+def _suggest(glob: str, names: list[str]) -> str:
+    """Compares the glob with every run of as many name parts as it has."""
+    wanted = glob.strip("*.")[:200]
+    length = wanted.count(".") + 1
+    runs = {}
+    for name in reversed(names):
+        parts = name.split(".")
+        runs.update({".".join(parts[k : k + length]): name for k in range(max(len(parts) - length, 0) + 1)})
+    nearest = difflib.get_close_matches(wanted, runs, n=1, cutoff=0)
+    return f"The nearest is {runs[nearest[0]]!r}." if nearest else "The model has none; pass an empty plan."

@@ -1,0 +1,189 @@
+"""What sw.parallelize leaves on a model, and what then happens around each call of it."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .._compat.torch_private import disable_dynamo, is_tracing
+from .._core.errors import InputError
+from .._core.mesh import meshes
+from .._core.ops import ops, outside_graphs
+from .._core.placements import Placements
+from .._core.tensors import is_sharded
+from .._plan.spec import PlanSpec
+from .arguments import Arguments, map_named, named_arguments, positional_names
+from .._core.walker import map_leaves
+from .blank import require_filled
+from .bundles import Bundles
+from .inputs import InputRules, check_late_parameters, check_replicas
+from .sync_norms import unsynchronize
+
+if TYPE_CHECKING:
+    from .._plan.pipeline.schedule import Pipeline
+
+#: Attributes: of a parallelized model, and of each of its modules.
+STATE, NAME = "_shardwright_state", "_shardwright_name"
+
+#: What sw.parallelize was called on, for code that is handed only tensors.
+parallelized_models: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+
+
+class ParallelState:
+    """Copies and pickles of the model get their own. It does not refer to the model, so dropping the model
+    frees its memory at once."""
+
+    def __init__(
+        self, model: nn.Module, mesh: str, spec: PlanSpec, rules: InputRules, pipeline: "Pipeline | None"
+    ) -> None:
+        #: Where the inputs go: within a step of a pipeline, that is the stage's mesh.
+        self.mesh = mesh
+        self.spec, self.rules, self.pipeline = spec, rules, pipeline
+        self.positional = positional_names(model)
+        self.bundles: Bundles | None = None
+        #: Parameters that the plan does not name, which sw.compile may lay out.
+        self.unplanned = WeakIdKeyDictionary()
+        self.blank = False  #: whether tensors from the meta device may still lack values
+        self.checked = False  #: whether a call has compared the ranks' plain tensors
+        self.generating = False
+        self.drew = True  #: whether the last call drew random numbers
+        self.open_scopes = 0
+
+    @staticmethod
+    def of(model: nn.Module) -> "ParallelState | None":
+        return vars(model).get(STATE)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "unplanned": {}}
+
+    def attach(self, model: nn.Module) -> None:
+        if STATE not in vars(model):
+            # TorchScript modules hide these methods, but run the hooks.
+            nn.Module.register_forward_pre_hook(model, _before_call, with_kwargs=True, prepend=True)
+            nn.Module.register_forward_hook(model, _after_call, always_call=True)
+        vars(model)[STATE] = self
+        if not isinstance(model, torch.jit.ScriptModule):
+            vars(model)["__prepare_scriptable__"] = _refuse_capture
+        if callable(getattr(type(model), "generate", None)):
+            vars(model)["generate"] = functools.partial(self.generate, model)
+
+    def generate(self, model: Any, /, *args: object, **kwargs: object) -> object:
+        """The prompt is joined once. What the loop makes of it for each call is then nobody's piece."""
+        if not self.generating:
+            first = getattr(model, "main_input_name", "input_ids")
+            # The prompt's mask has the prompt's rows, whether or not inputs= names it.
+            names = {"inputs": first, "attention_mask": first}
+            join = functools.partial(self.rules.joined, self.mesh, first_call=not self.checked, pads=False)
+            args = (*(join(first, value) for value in args[:1]), *args[1:])
+            kwargs = {name: join(names.get(name, name), value) for name, value in kwargs.items()}
+            check_replicas([*((first, value) for value in args), *kwargs.items()], self.mesh)
+        outer, self.generating = self.generating, True
+        try:
+            return type(model).generate(model, *args, **kwargs)
+        finally:
+            self.generating = outer
+
+    def prepare(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        """Joins the ranks' pieces of the arguments, and at the first call checks them and the model."""
+        arguments = args, kwargs
+        if not self.generating:
+            join = functools.partial(self.rules.joined, self.mesh, first_call=not self.checked)
+            arguments = map_named(self.positional, arguments, join)
+        if self.blank:
+            require_filled(model, self.mesh)
+            self.blank = False
+        if not self.checked:
+            check_replicas(named_arguments(self.positional, arguments), self.mesh)
+            check_late_parameters(model, self.mesh)
+            if self.mesh in meshes:
+                unsynchronize(model, meshes[self.mesh])
+            self.checked = True
+        return arguments
+
+    def placed(self, name: str, value: object) -> object:
+        """An argument, with its tensors where the plan has them."""
+
+        def place(path: str, tensor: Tensor) -> Tensor:
+            entry = self.spec.inputs.get(path)
+            return self.moved(tensor, entry.placements) if entry and len(entry.shape) == tensor.dim() else tensor
+
+        return map_leaves(Tensor, place, value, name)
+
+    @outside_graphs
+    def moved(self, tensor: Tensor, placements: Placements) -> Tensor:
+        """`placements` are as in a plan, with no word for a pipeline's axis."""
+        if self.pipeline and self.mesh == self.pipeline.map.mesh:
+            placements = self.pipeline.map.on_whole_mesh(tensor.shape, placements, None)
+        if Placements.of(tensor) == placements if is_sharded(tensor) else placements.is_whole:
+            return tensor
+        return ops.shard(tensor, self.mesh, str(placements))
+
+
+@disable_dynamo
+def _before_call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    if torch.compiler.is_exporting() or is_tracing():
+        _refuse_capture()
+    state: ParallelState = vars(model)[STATE]
+    arguments = state.prepare(model, args, kwargs)
+    if state.bundles:
+        state.bundles.declare()
+    # Comparing generators is a collective, which inference can do without unless it draws numbers.
+    ops.enter_shared_random(state.mesh, model.training or state.drew)
+    state.open_scopes += 1
+    if state.rules.on_accelerator:
+        ops.begin_call()
+    return map_named(state.positional, arguments, state.placed) if state.spec.inputs else arguments
+
+
+@disable_dynamo
+def _after_call(model: nn.Module, *_: object) -> None:
+    state: ParallelState = vars(model)[STATE]
+    if state.open_scopes:
+        state.open_scopes -= 1
+        state.drew = ops.leave_shared_random()
+        if state.rules.on_accelerator:
+            ops.end_call()
+
+
+def _refuse_capture() -> None:
+    raise InputError(
+        "a parallelized model cannot be scripted, traced or exported. Do that first, and pass the script "
+        "module, or the exported program's module(), to sw.parallelize."
+    )
+
+
+def name_modules(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        vars(module)[NAME] = name
+
+
+def module_name(module: nn.Module) -> str:
+    """Its name within a parallelized model, or else its class's."""
+    return vars(module).get(NAME) or type(module).__name__
+
+
+def unplanned_among(tensors: Sequence[Tensor]) -> list[int]:
+    """The positions of the parameters that no plan has named."""
+    states: list[ParallelState] = [vars(model)[STATE] for model in parallelized_models]
+    return [k for k, tensor in enumerate(tensors) if any(tensor in state.unplanned for state in states)]
+
+
+def mark_planned(tensors: Sequence[Tensor]) -> None:
+    for model in parallelized_models:
+        for tensor in tensors:
+            vars(model)[STATE].unplanned.pop(tensor, None)
+
+
+def uncompiled(model: Any) -> Any:
+    """What sw.compile was given, if it returned `model`."""
+    return getattr(type(model), "_shardwright_original", model)
+
+
+def compiled_parts(model: nn.Module, names: Iterable[str]) -> dict[nn.Module, Callable[..., Any]]:
+    """If the model is compiled: for each of these submodules a forward, compiled alone with its options."""
+    compile_part = getattr(type(model), "_shardwright_part", None)
+    return {part: compile_part(part) for part in map(model.get_submodule, names)} if compile_part else {}
