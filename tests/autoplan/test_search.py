@@ -16,7 +16,6 @@ from shardwright._plan.capture import capture_step
 from shardwright._plan.search import Options, search
 
 
-
 class Perceptron(nn.Module):
     def __init__(self, sizes):
         super().__init__()

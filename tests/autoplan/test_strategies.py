@@ -10,7 +10,6 @@ from plans import ConvNet, Transformer, mesh_of, tensor_parallel, tokens, train_
 import shardwright as sw
 from support import assert_same
 
-
 STRATEGIES = {
     "data": {"inputs": "S0", "pinned": {"*": "R"}},
     "accumulation": {"inputs": "S0", "pinned": {"*": "R"}, "micro_batches": 4},

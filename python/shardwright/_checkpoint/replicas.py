@@ -16,7 +16,7 @@ from .._core.job import Job, some
 from .._core.mesh import meshes
 from .._core.ops import ops
 from .._core.tensors import is_ours
-from .._inspect.traffic import module_names
+from .._model.state import parallelized_models
 
 #: Of a tensor's largest magnitude. Values that are further apart than this are not taken for replicas.
 CLOSE = 1e-3
@@ -45,7 +45,7 @@ class Homes:
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self.numbers = {name: hash(tuple(mesh.mesh.flatten().tolist())) for name, mesh in meshes.items()}
         self.plain: dict[torch.UntypedStorage, Home] = {}
-        for model in [*modules, *(module for module, label in list(module_names.items()) if not label)]:
+        for model in [*modules, *parallelized_models]:
             sharded = next(filter(is_ours, model.parameters()), None)
             if sharded is None or not (home := self.of(sharded)):
                 continue

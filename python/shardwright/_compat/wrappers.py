@@ -61,10 +61,10 @@ def _guard_fsdp(fsdp: Any) -> None:
 def _follow_tuner(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     """peft's tuners call the model's forward directly, past the hooks that join and check its inputs."""
     tuners = sys.modules.get("peft.tuners.tuners_utils")
-    if child is not None and isinstance(parent, getattr(tuners, "BaseTuner", ())):
-        if state := ParallelState.of(child):
-            state.checked = False
-            state.attach(parent)
+    state = None if child is None else ParallelState.of(child)
+    if state and isinstance(parent, getattr(tuners, "BaseTuner", ())):
+        state.checked = False
+        state.attach(parent)
 
 
 def install() -> None:

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from .errors import InputError
 from .._compat.torch_private import operator_name, tree_leaves
-from .walker import tensors_in
+from .errors import InputError
 from .mesh import mesh_name
 from .ops import ops, outside_graphs
 from .placements import PlacementsLike, as_text
 from .tensors import full, is_sharded, shard
+from .walker import tensors_in
 
 MAX_CHECKED_LAYOUTS = 2000
 
@@ -29,8 +29,8 @@ def local_map(
 ) -> Callable[..., Any]:
     """Wraps a function that needs plain tensors, such as a kernel that takes raw pointers, for sharded ones.
 
-    The wrapper moves each argument to its placements, calls `function` on this rank's shards, and makes sharded
-    tensors of the results. It is differentiable, and every rank must call it.
+    The wrapper moves each argument to its placements, calls `function` on this rank's shards, and makes
+    sharded tensors of the results. It is differentiable, and every rank must call it.
 
     Args:
         function: It gets and returns plain tensors.

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from .errors import InputError
 from .._compat.torch_private import FileStore, PrefixStore, Store, TCPStore
+from .errors import InputError
 
 _meetings = itertools.count()
 

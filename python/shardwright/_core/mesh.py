@@ -11,9 +11,17 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.rendezvous import rendezvous
 
-from .errors import InputError
-from .._compat.torch_private import Backend, HashStore, PrefixStore, Store, default_store, mesh_without_groups, set_group_timeout
+from .._compat.torch_private import (
+    Backend,
+    HashStore,
+    PrefixStore,
+    Store,
+    default_store,
+    mesh_without_groups,
+    set_group_timeout,
+)
 from .devices import backends, require_backend, take_gpu
+from .errors import InputError
 from .ops import ops
 
 MAX_VIRTUAL_RANKS = 1 << 17
@@ -28,13 +36,14 @@ _joined_for_cpu: "weakref.WeakSet[object]" = weakref.WeakSet()
 def mesh(*, device: str | None = None, timeout: float | None = None, **axes: int) -> DeviceMesh:
     """Arranges all ranks of the job in a grid with named axes. Every rank must call this.
 
-    It joins torchrun's job if the program has not, and selects the rank's GPU: the one that the process group is
-    bound to, or else `LOCAL_RANK`'s, or else its rank modulo the number of GPUs.
+    It joins torchrun's job if the program has not, and selects the rank's GPU: the one that the process group
+    is bound to, or else `LOCAL_RANK`'s, or else its rank modulo the number of GPUs.
 
     Args:
         device: `"cuda"` or `"cpu"`. By default CUDA, if every rank can have a GPU of its own.
         timeout: How many seconds a collective waits for the other ranks. By default, torch's own limit.
-        **axes: The size of each axis, outermost first, as in `dp=2, tp=4`. One may be `-1`; there are at most 8.
+        **axes: The size of each axis, outermost first, as in `dp=2, tp=4`. One may be `-1`; there are at most
+            8.
 
     Returns:
         A torch `DeviceMesh`. One that was made in another way works in its place too.
@@ -64,9 +73,7 @@ def _join(device: str | None, ranks: int) -> str:
     if "WORLD_SIZE" not in os.environ:
         store = HashStore()
     elif "RANK" not in os.environ:
-        raise InputError(
-            "WORLD_SIZE is set, but RANK is not. Set both, or launch with torchrun."
-        )
+        raise InputError("WORLD_SIZE is set, but RANK is not. Set both, or launch with torchrun.")
     else:
         rank = int(os.environ["RANK"])
         if "MASTER_ADDR" in os.environ:  # Otherwise init_process_group names what is missing.
@@ -178,9 +185,7 @@ def _sizes(axes: dict[str, int], ranks: int) -> tuple[int, ...]:
 
 def _define(mesh: DeviceMesh) -> str:
     if mesh.get_coordinate() is None:
-        raise InputError(
-            f"rank {dist.get_rank()} is not in this mesh. Use it on its members only."
-        )
+        raise InputError(f"rank {dist.get_rank()} is not in this mesh. Use it on its members only.")
     ranks = mesh.mesh
     # A process group numbers its members in ascending order, and those numbers are the coordinates.
     for axis in range(mesh.ndim):

@@ -115,5 +115,3 @@ def leaves_in(kind: type[Leaf], value: object) -> list[Leaf]:
 
 def tensors_in(value: object) -> list[Tensor]:
     return leaves_in(Tensor, value)
-
-

@@ -16,8 +16,8 @@ from .._core.mesh import mesh_name
 from .._core.ops import ops
 from .._core.placements import Placements, PlacementsLike, as_text
 from .._core.tensors import is_sharded, local
-from .._model.arguments import backward_roots
 from .._core.walker import map_tensors, tensors_in
+from .._model.arguments import backward_roots
 from .._model.blank import finish_buffers, mesh_of_model
 from .._model.dry_run import WithoutValues, dry_run
 from .._model.state import ParallelState, name_modules
@@ -53,7 +53,7 @@ class Row:
 
 @dataclasses.dataclass(repr=False)
 class Explanation:
-    """What `sw.explain` found. It prints as a table, in which numbered modules that behave alike share a line.
+    """What `sw.explain` found. It prints as a table, where numbered modules that behave alike share a line.
 
     Attributes:
         rows: One per module, the costliest first, with `module`, `parameters`, `output`, `forward_bytes`,
@@ -252,7 +252,5 @@ def visualize(
     if mesh is not None and placements is not None:
         return Text(ops.picture(shape, mesh_name(mesh), as_text(placements)).rstrip("\n"))
     if not isinstance(what, Tensor) or mesh is not None or placements is not None:
-        raise InputError(
-            'a shape needs both a mesh and placements, as in sw.visualize((8, 4), mesh, "S0").'
-        )
+        raise InputError('a shape needs both a mesh and placements, as in sw.visualize((8, 4), mesh, "S0").')
     return Text(ops.picture(shape, ops.mesh_of(what), ops.placements(what)).rstrip("\n"))

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,9 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as hooks
 
 from .._core.ops import ops
-
-#: Filled in by `parallelize`.
-module_names: "weakref.WeakKeyDictionary[nn.Module, str]" = weakref.WeakKeyDictionary()
+from .._model.state import module_name
 
 
 class Collective(NamedTuple):
@@ -71,7 +68,7 @@ _running = [""]
 
 def _enter(module: nn.Module, _: object) -> None:
     if not is_dynamo_compiling():
-        _running.append(module_names.get(module) or type(module).__name__)
+        _running.append(module_name(module))
         ops.enter_module(_running[-1])
 
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._core.errors import InputError
 from .._compat.torch_private import swap_tensor_impl
+from .._core.errors import InputError
 from .._core.job import some
 from .._core.mesh import is_virtual, mesh_name
 from .._core.ops import ops

@@ -72,7 +72,7 @@ def _numbers(model: nn.Module, stored: Sequence[Tensor]) -> list[int]:
 
 
 def _blocks(module: nn.Module, total: int) -> Iterator[nn.Module]:
-    """A block that is most of the model gives way to the blocks in it, or nothing would be left to overlap."""
+    """A block that is most of the model gives way to the blocks in it, or nothing could overlap."""
     for block in listed_blocks(module):
         yield from _blocks(block, total) if 2 * _size(block) > total and listed_blocks(block) else [block]
 

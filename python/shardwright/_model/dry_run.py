@@ -37,7 +37,9 @@ def dry_run(model: nn.Module, stand_ins: Mapping[Tensor, Tensor] | None = None) 
     stand_ins = stand_ins or {}
     tables = [(t, dict(t.items())) for module in model.modules() for t in (vars(module), own_buffers(module))]
     gradients = {p: p.grad for p in model.parameters() if p not in stand_ins}
-    values = {b: b.detach().clone() for b in model.buffers() if not (b in stand_ins or b.is_meta or ops.is_blank(b))}
+    values = {
+        b: b.detach().clone() for b in model.buffers() if not (b in stand_ins or b.is_meta or ops.is_blank(b))
+    }
     gpus = {tensor.device.index for tensor in (*gradients, *stand_ins.values()) if tensor.is_cuda}
     gpus |= {torch.cuda.current_device()} if torch.cuda.is_initialized() else set()
     try:
@@ -94,4 +96,6 @@ def _attention(
             query, key, value, attn_mask, dropout_p, is_causal, **options
         )
     mask = None if attn_mask is None else attn_mask.to(query.dtype)
-    return fused_cpu_attention(query, key, value, 0.0, is_causal, attn_mask=mask, scale=options.get("scale"))[0]
+    return fused_cpu_attention(query, key, value, 0.0, is_causal, attn_mask=mask, scale=options.get("scale"))[
+        0
+    ]

@@ -21,7 +21,10 @@ def resolve(
     front. A module stands for its own parameters, without its children's.
     """
     parameters: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
-    targets: dict[str, Tensor | nn.Module] = {**dict(model.named_modules(remove_duplicate=False)), **parameters}
+    targets: dict[str, Tensor | nn.Module] = {
+        **dict(model.named_modules(remove_duplicate=False)),
+        **parameters,
+    }
     chosen: dict[str, Placements] = {}
     styled: dict[str, bool] = {}
     for glob, value in globs.items():
@@ -38,7 +41,9 @@ def resolve(
                 chosen.setdefault(name, Placements.parse(words))
     # A model's own plan may name layers that this configuration leaves out.
     if styled and not any(styled.values()):
-        raise InputError(f"the plan's {next(iter(styled))!r} matches no module. Pass this model's own tp_plan.")
+        raise InputError(
+            f"the plan's {next(iter(styled))!r} matches no module. Pass this model's own tp_plan."
+        )
 
     first: dict[Tensor, str] = {}
     for name, placements in chosen.items():

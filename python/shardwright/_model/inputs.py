@@ -10,8 +10,8 @@ from .._core.errors import InputError
 from .._core.ops import ops
 from .._core.placements import Placements, PlacementsLike
 from .._core.tensors import is_sharded
-from .arguments import parameters_of
 from .._core.walker import map_tensors, tensors_in
+from .arguments import parameters_of
 
 ANY_NAME = "*"
 ANY_SHAPE = [0] * 16
@@ -73,7 +73,9 @@ def check_replicas(arguments: Iterable[tuple[str, object]], mesh: str) -> None:
 
 def check_late_parameters(model: nn.Module, mesh: str) -> None:
     """Parameters added after parallelize, such as LoRA's, are plain and so count as replicated."""
-    if not all(map(is_sharded, model.parameters())) and (name := _first_unlike(model.named_parameters(), mesh)):
+    if not all(map(is_sharded, model.parameters())) and (
+        name := _first_unlike(model.named_parameters(), mesh)
+    ):
         raise InputError(
             f"{name} was added after sw.parallelize and differs between ranks. Seed all ranks alike before "
             "adding it, or call sw.parallelize again."
@@ -82,7 +84,9 @@ def check_late_parameters(model: nn.Module, mesh: str) -> None:
 
 def _first_unlike(values: Iterable[tuple[str, object]], mesh: str) -> str | None:
     """The name of the first value with a plain tensor that is not the same on all ranks."""
-    plain = [(name, tensor) for name, value in values for tensor in tensors_in(value) if not is_sharded(tensor)]
+    plain = [
+        (name, tensor) for name, value in values for tensor in tensors_in(value) if not is_sharded(tensor)
+    ]
     k = ops.first_difference([ops.fingerprint(tensor) for _, tensor in plain], mesh)
     return None if k < 0 else plain[k][0] if k < len(plain) else "a tensor"
 

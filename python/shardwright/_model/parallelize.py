@@ -100,7 +100,9 @@ def parallelize(
 def _agreed_spec(model: nn.Module, mesh: DeviceMesh, plan: Mapping[str, PlacementsLike]) -> PlanSpec:
     """The ranks compare what they were given first, so that any later fault is everyone's."""
     tensors = named_tensors(model)
-    choices = plan.spec.choices() if isinstance(plan, Plan) else [f"{g}: {as_text(p)}" for g, p in plan.items()]
+    choices = (
+        plan.spec.choices() if isinstance(plan, Plan) else [f"{g}: {as_text(p)}" for g, p in plan.items()]
+    )
     forms = [f"{label}: {ops.describe(tensor)}{' on meta' * tensor.is_meta}" for label, tensor in tensors]
     for kind, facts in (("plan", choices), ("model", forms)):
         if (k := ops.first_difference(facts, mesh_name(mesh))) >= 0:
@@ -146,7 +148,9 @@ def _distribute(
                 parameter.grad = ops.shard(on_device(gradient), name, words)
     for buffer in model.buffers():
         if buffer.layout == torch.strided and not is_sharded(buffer) and buffer not in blanks:
-            buffer.data = ops.full(ops.make_parameter(on_device(buffer), name, str(Placements.whole(mesh.ndim))))
+            buffer.data = ops.full(
+                ops.make_parameter(on_device(buffer), name, str(Placements.whole(mesh.ndim)))
+            )
 
 
 def _follow_plan(model: nn.Module, state: ParallelState) -> None:

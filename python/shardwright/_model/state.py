@@ -15,9 +15,9 @@ from .._core.mesh import meshes
 from .._core.ops import ops, outside_graphs
 from .._core.placements import Placements
 from .._core.tensors import is_sharded
+from .._core.walker import map_leaves
 from .._plan.spec import PlanSpec
 from .arguments import Arguments, map_named, named_arguments, positional_names
-from .._core.walker import map_leaves
 from .blank import require_filled
 from .bundles import Bundles
 from .inputs import InputRules, check_late_parameters, check_replicas
@@ -109,7 +109,9 @@ class ParallelState:
 
         def place(path: str, tensor: Tensor) -> Tensor:
             entry = self.spec.inputs.get(path)
-            return self.moved(tensor, entry.placements) if entry and len(entry.shape) == tensor.dim() else tensor
+            return (
+                self.moved(tensor, entry.placements) if entry and len(entry.shape) == tensor.dim() else tensor
+            )
 
         return map_leaves(Tensor, place, value, name)
 

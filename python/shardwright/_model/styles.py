@@ -69,7 +69,7 @@ class Style(NamedTuple):
 
 
 def style_in(glob: str, text: str, axes: Sequence[str]) -> Style | None:
-    """The style among a plan's words, if there is one. Alone, it acts on the axis "tp", or else on the last."""
+    """The style among a plan's words, if any. Alone, it acts on the axis "tp", or else on the last."""
     if (found := WORD.search(text)) is None:
         return None
     if (word := found[0].lower()) not in STYLES and word not in NO_SPLIT:

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._core.errors import InputError
 from .._compat.torch_private import NEEDS_VALUES, FakeTensor, FakeTensorMode, TorchDispatchMode, schema_of
+from .._core.errors import InputError
 from .._core.tensors import is_sharded
-from .._model.arguments import Arguments, backward_roots, map_arguments
 from .._core.walker import tensors_in
+from .._model.arguments import Arguments, backward_roots, map_arguments
 from .._model.blocks import find_blocks
 from .._model.dry_run import dry_run
 
@@ -100,9 +100,7 @@ def _run(model: nn.Module, arguments: Arguments, device: torch.device, without_d
 def capture_step(model: nn.Module, arguments: Arguments, device_type: str | None) -> Any:
     tensors = [*model.parameters(), *model.buffers(), *tensors_in(arguments)]
     if any(nn.parameter.is_lazy(tensor) for tensor in tensors):
-        raise InputError(
-            "the model has lazy parameters, with no shape yet. Call it once first."
-        )
+        raise InputError("the model has lazy parameters, with no shape yet. Call it once first.")
     if any(map(is_sharded, tensors)):
         raise InputError(
             "planning needs the model and a batch as one device would have them, but some "

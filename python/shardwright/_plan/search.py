@@ -13,7 +13,6 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .._core.errors import InputError, checking
 from .._core.mesh import axes_of, is_virtual, mesh_name, virtual_mesh
-from .._core.ops import ops
 from .._core.placements import Placements, PlacementsLike
 from .._core.walker import tensors_in
 from .._model.arguments import Arguments, batch_size, micro_batch, named_arguments, positional_names
@@ -74,8 +73,8 @@ def plan(
 ) -> Plan:
     """Searches for the fastest way to run one step of a model within the memory limits.
 
-    Call it as the step will run: in training mode, and under the same autocast. Under `torch.no_grad()` it plans
-    for inference. The model is left as it was.
+    Call it as the step will run: in training mode, and under the same autocast. Under `torch.no_grad()` it
+    plans for inference. The model is left as it was.
 
     Args:
         model: The model as one device would have it. It may be on the meta device.
@@ -88,11 +87,11 @@ def plan(
         parameter_memory: The same for a rank's parameters, with the gathered copies that it keeps.
         pinned: Placements or styles that the search must keep, by glob as for `sw.parallelize`. They have no
             word for the `pp` axis.
-        hardware: A file from `shardwright profile hardware`, or `"A100-40GB"`, `"A100"` or `"H100"`. By default,
-            the preset nearest to the GPU; on CPUs, one core per rank and 1 Gbit/s Ethernet.
+        hardware: A file from `shardwright profile hardware`, or `"A100-40GB"`, `"A100"` or `"H100"`. By
+            default, the preset nearest to the GPU; on CPUs, one core per rank and 1 Gbit/s Ethernet.
         inputs: Placements that the search must keep for all inputs, or a dict of them by argument name.
-        micro_batches: By default 1; on a `pp` axis, the best of about 1, 2, 4 and 8 per stage. With a number of
-            ranks, pipelines of up to this many stages are considered.
+        micro_batches: By default 1; on a `pp` axis, the best of about 1, 2, 4 and 8 per stage. With a number
+            of ranks, pipelines of up to this many stages are considered.
         schedule: A pipeline's: `"1f1b"` or `"gpipe"`.
         recompute: `True` or `False` decides activation recomputation for all blocks.
         keep_gathered: `True` or `False` decides for all `F` parameters whether the gathered copy stays until

@@ -46,7 +46,9 @@ class PlanSpec:
     @staticmethod
     def from_globs(model: nn.Module, axes: dict[str, int], globs: Mapping[str, PlacementsLike]) -> "PlanSpec":
         chosen = resolve(model, list(axes), globs)
-        entries = {n: TensorPlan(tuple(p.shape), chosen[p]) for n, p in model.named_parameters() if p in chosen}
+        entries = {
+            n: TensorPlan(tuple(p.shape), chosen[p]) for n, p in model.named_parameters() if p in chosen
+        }
         for name, entry in entries.items():
             if entry.placements.has_pending:
                 raise InputError(f"{name}: a parameter cannot be a pending sum (P). Use R, S or F.")
@@ -69,7 +71,9 @@ class PlanSpec:
             tensors("parameters"),
             tensors("inputs"),
             {
-                b["name"]: BlockPlan(b["stage"], b["recompute"], b.get("input") and Placements.parse(b["input"]))
+                b["name"]: BlockPlan(
+                    b["stage"], b["recompute"], b.get("input") and Placements.parse(b["input"])
+                )
                 for b in contents["blocks"]
             },
             contents["pipeline_axis"],

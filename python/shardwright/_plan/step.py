@@ -15,7 +15,8 @@ def step(model: nn.Module, /, *args: object, **kwargs: object) -> Tensor:
 
     Args:
         model: It must return its loss: alone, first in a tuple, or as `loss`.
-        *args: The model's arguments. Micro-batches cut dim 0 of the first tensor, and of each that is as long.
+        *args: The model's arguments. Micro-batches cut dim 0 of the first tensor, and of each that is as
+            long.
         **kwargs: Its keyword arguments, cut alike.
 
     Returns:

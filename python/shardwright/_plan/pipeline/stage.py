@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from ..._core.ops import ops
 from ..._core.placements import Placements
 from ..._core.tensors import full, is_sharded, local
-from ..._model.arguments import Arguments, require_loss
 from ..._core.walker import leaves_in, map_leaves, map_tensors, tensors_in
+from ..._model.arguments import Arguments, require_loss
 from ..._model.blocks import forward_replaced
 
 #: Per module, what each of its calls returned, with a TensorSpec in place of each tensor.
@@ -54,7 +54,11 @@ class TensorSpec:
 
     def unpack(self, piece: Tensor, mesh: str) -> Tensor:
         piece = piece.to(self.dtype)
-        return piece if self.placements is None else ops.from_local(piece, mesh, str(self.placements), self.shape)
+        return (
+            piece
+            if self.placements is None
+            else ops.from_local(piece, mesh, str(self.placements), self.shape)
+        )
 
 
 class _StageEnd(Exception):

@@ -34,7 +34,9 @@ class StageMap:
     def _stage_of(self, name: str) -> int | None:
         if stage := self.spec.parameters[name].stage:
             return {"first": 0, "last": self.count - 1, "all": None}[stage]
-        return next((b.stage for prefix, b in self.spec.blocks.items() if name.startswith(prefix + ".")), None)
+        return next(
+            (b.stage for prefix, b in self.spec.blocks.items() if name.startswith(prefix + ".")), None
+        )
 
     def on_whole_mesh(self, shape: Sequence[int], placements: Placements, stage: int | None) -> Placements:
         owner = -1 if stage is None else stage % self.size
