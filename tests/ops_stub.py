@@ -12,6 +12,7 @@ STUB = SOURCE / "shardwright/_core/operators.pyi"
 HEADER = '''"""The plugin's operators that Python calls. tests/ops_stub.py writes this from their schemas."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
 import shardwright as sw
+from shardwright._compat.torch_private import script_module
 from shardwright._core.walker import map_leaves, map_tensors, tensors_in
 from shardwright._model.dry_run import dry_run
 from support import assert_same
@@ -102,7 +103,7 @@ def test_a_batch_is_joined_and_cut_into_micro_batches(mesh, kind):
     batch = put(own)
     assert_same(sw.parallelize(model, mesh, inputs="S0")(batch), want)
     assert take(batch) is own
-    with pytest.raises(sw.InputError, match="batch differs between ranks"):
+    with pytest.raises(ValueError, match="batch differs between ranks"):
         sw.parallelize(model, mesh)(batch)
 
 
@@ -129,7 +130,7 @@ def test_a_packed_sequences_batch_sizes_stay_on_the_host():
 def test_a_container_that_holds_itself_is_refused(loop):
     loop[0] = loop
     try:
-        with pytest.raises(sw.InputError, match="nested over 32 deep"):
+        with pytest.raises(ValueError, match="nested over 32 deep"):
             tensors_in(loop)
     finally:
         loop[0] = None
@@ -139,7 +140,7 @@ def test_a_container_that_holds_itself_is_refused(loop):
 def test_a_dry_run_leaves_no_trace_even_if_it_fails(scripted):
     model = nn.Sequential(nn.BatchNorm1d(3), nn.Dropout())
     model.register_buffer("expanded", torch.zeros(1).expand(4))
-    model = torch.jit.script(model) if scripted else model
+    model = script_module(model) if scripted else model
     model(torch.randn(4, 3)).sum().backward()
     gradients, generator = [p.grad for p in model.parameters()], torch.get_rng_state()
     state = {name: tensor.clone() for name, tensor in model.state_dict().items()}

@@ -13,6 +13,7 @@ from plans import Transformer, tensor_parallel, tokens
 from torch import nn
 
 import shardwright as sw
+from shardwright._compat.torch_private import script_module
 from shardwright._core.placements import Pending, Placements, Replicate, Split
 from shardwright._model.blocks import find_blocks
 from support import assert_same
@@ -76,13 +77,13 @@ def test_a_glob_names_the_same_parameters_wherever_it_stands(glob, names, value)
 
 
 def test_placements_for_a_module_without_parameters_of_its_own_are_refused():
-    with pytest.raises(sw.InputError, match="'blocks' matches no parameter"):
+    with pytest.raises(ValueError, match="'blocks' matches no parameter"):
         sw.parallelize(Transformer(), sw.virtual_mesh(tp=2), {"blocks": "F0"})
 
 
 def test_a_script_module_has_the_blocks_of_its_source():
     model = nn.Sequential(nn.Embedding(4, 4), *(nn.Sequential(nn.Linear(4, 4)) for _ in range(2)))
-    for module in (model, torch.jit.script(model)):
+    for module in (model, script_module(model)):
         assert find_blocks(module) == list(module.children())[1:]
 
 

@@ -71,7 +71,7 @@ def rebuild_buffers(model: nn.Module) -> None:
 
 
 def initialize(model: nn.Module, build: Callable[[], nn.Module] | None = None) -> None:
-    """Gives a parallelized model the first values that it would have on one device. Every rank must call this.
+    """Gives a parallelized model the first values that it has on one device. Every rank must call this.
 
     The constructor runs again with its parameters spread over the ranks, and with rank 0's random numbers.
 
