@@ -17,17 +17,12 @@ add_library(
   options.cpp
   pages.cpp
   private_pools.cpp
-  stream_ordered.cpp
-  text.cpp)
+  stream_ordered.cpp)
+target_link_libraries(shardwright_allocator_policy PUBLIC shardwright_support)
 
-add_library(shardwright_allocator_simulation STATIC simulated_device.cpp replay/pickle.cpp replay/replay.cpp
-                                                    replay/snapshot.cpp replay/trace.cpp replay/workload.cpp)
+add_library(shardwright_allocator_simulation STATIC simulated_device.cpp replay/replay.cpp replay/trace.cpp
+                                                    replay/workload.cpp)
 target_link_libraries(shardwright_allocator_simulation PUBLIC shardwright_allocator_policy)
-
-add_executable(shardwright-replay replay/main.cpp)
-target_link_libraries(shardwright-replay PRIVATE shardwright_allocator_simulation)
-set_target_properties(shardwright-replay PROPERTIES INSTALL_RPATH "")
-install(TARGETS shardwright-replay DESTINATION shardwright)
 
 if(NOT SHARDWRIGHT_CUDA)
   return()
@@ -56,6 +51,7 @@ add_library(
 target_link_libraries(shardwright_allocator PRIVATE shardwright_allocator_policy torch::c10_cuda CUDA::cudart
                                                     Threads::Threads)
 # Tensors hold its deleter until the process ends.
-target_link_options(shardwright_allocator PRIVATE LINKER:-z,nodelete LINKER:--no-undefined)
+target_link_options(shardwright_allocator PRIVATE LINKER:-z,nodelete LINKER:--no-undefined
+                                                  LINKER:--exclude-libs,libshardwright_support.a)
 install(TARGETS shardwright_allocator DESTINATION shardwright)
 install(FILES shardwright_allocator.h DESTINATION shardwright/include)

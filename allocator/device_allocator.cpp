@@ -1,8 +1,10 @@
 // Allocating, freeing, and recovering when memory runs out.
 #include "allocator/device_allocator.h"
-#include "allocator/text.h"
+#include "support/text.h"
 
 namespace shardwright::allocator {
+
+using support::formatBytes;
 namespace {
 
 constexpr size_t kLargestRequest = size_t{1} << 60U;  // keeps sums of sizes from overflowing

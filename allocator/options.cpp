@@ -2,30 +2,32 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <set>
 #include <stdexcept>
 
-#include "allocator/text.h"
+#include "support/text.h"
 
 namespace shardwright::allocator {
 namespace {
 
+using support::fail;
+using support::inQuotes;
+
+std::string tidy(std::string_view text) { return support::lower(support::trim(text)); }
+
 bool parseFlag(const std::string& value) {
   if (value == "true" || value == "1" || value == "on" || value == "yes") return true;
   if (value == "false" || value == "0" || value == "off" || value == "no") return false;
-  throw std::invalid_argument(quote(value) + " is neither true nor false");
+  fail(inQuotes(value), " is neither true nor false");
 }
 
 double parseShare(const std::string& value) {
-  double share = -1;
-  const auto [end, error] = std::from_chars(value.data(), value.data() + value.size(), share);
-  const bool inRange = share >= 0 && share <= 1;
-  if (error != std::errc() || end != value.data() + value.size() || !inRange) {
-    throw std::invalid_argument(quote(value) + " is not a number from 0 to 1");
-  }
+  const double share = support::parseNumber(value).value_or(-1);
+  if (share < 0 || share > 1) fail(inQuotes(value), " is not a number from 0 to 1");
   return share;
 }
+
+size_t parseSize(const std::string& value) { return support::parseByteCount(value, "the size"); }
 
 struct Setting {
   std::string_view name;
@@ -45,7 +47,7 @@ constexpr std::array<Setting, 7> kSettings{{
     {"auto_free_on_launch", Mode::Async, assign<&Options::autoFreeOnLaunch, parseFlag>},
     {"ipc", Mode::Async, assign<&Options::ipc, parseFlag>},
     {"throttle", Mode::Async, assign<&Options::throttle, parseShare>},
-    {"release_threshold", Mode::Async, assign<&Options::releaseThreshold, parseBytes>},
+    {"release_threshold", Mode::Async, assign<&Options::releaseThreshold, parseSize>},
 }};
 
 const Setting& findSetting(const std::string& name, Mode mode) {
@@ -56,9 +58,10 @@ const Setting& findSetting(const std::string& name, Mode mode) {
     valid.append(valid.empty() ? "" : ", ").append(setting.name);
   }
   const bool otherMode = std::ranges::find(kSettings, name, &Setting::name) != kSettings.end();
-  throw std::invalid_argument(
-      (otherMode ? "option " + quote(name) + " belongs to the other mode" : "unknown option " + quote(name)) +
-      "; the options of " + (mode == Mode::Async ? "async" : "caching") + " mode are " + valid);
+  throw std::invalid_argument((otherMode ? "option " + inQuotes(name) + " belongs to the other mode"
+                                         : "unknown option " + inQuotes(name)) +
+                              "; the options of " + (mode == Mode::Async ? "async" : "caching") +
+                              " mode are " + valid);
 }
 
 }  // namespace
@@ -73,7 +76,7 @@ Options parseOptions(std::string_view text) {
   Options options;
   const std::string mode = nextItem();
   if (mode != "caching" && mode != "async") {
-    throw std::invalid_argument("unknown mode " + quote(mode) + "; the modes are caching and async");
+    throw std::invalid_argument("unknown mode " + inQuotes(mode) + "; the modes are caching and async");
   }
   options.mode = mode == "async" ? Mode::Async : Mode::Caching;
 
@@ -85,10 +88,10 @@ Options parseOptions(std::string_view text) {
     const std::string name = tidy(item.substr(0, equals));
     const Setting& setting = findSetting(name, options.mode);
     try {
-      if (equals == std::string::npos) throw std::invalid_argument("no value; write " + name + "=VALUE");
-      if (!seen.insert(name).second) throw std::invalid_argument("given twice; keep one");
+      if (equals == std::string::npos) fail("no value; write ", name, "=VALUE");
+      if (!seen.insert(name).second) fail("given twice; keep one");
       setting.apply(options, tidy(item.substr(equals + 1)));
-    } catch (const std::invalid_argument& error) {
+    } catch (const support::Error& error) {
       throw std::invalid_argument("option " + name + ": " + error.what());
     }
   }

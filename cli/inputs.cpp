@@ -130,9 +130,7 @@ std::vector<OptionSpec> inputOptions(const std::vector<OptionSpec>& more) {
   return options;
 }
 
-Json readOperand(const std::string& path) {
-  return Json::read(isFolder(path) ? path + "/config.json" : path);
-}
+Json readOperand(const std::string& path) { return Json::read(fileOrInFolder(path, "config.json")); }
 
 Hardware readHardware(Options& options, const Json* named) {
   Hardware hardware;
@@ -169,31 +167,6 @@ Inputs readInputs(const Json& json, Options& options, std::optional<int> ranks) 
   if (space.ranks == 0) fail("say how many GPUs there are, with --gpus.");
   space.mostBatch = defaultMostBatch(space.ranks, model.sequence);
   return accurateInputs(std::move(model), hardware, space, options, !ranks);
-}
-
-std::string summarize(const Model& model) {
-  const double count = model.parameters();
-  const bool unfused = std::ranges::any_of(
-      model.types, [](const LayerType& t) { return !t.attentions.empty() && !t.attentions[0].fused; });
-  return cat("Model     ", model.name.empty() ? "" : printable(model.name) + ": ",
-             count >= 1e9 ? fixed(count / 1e9, 2) + "B" : fixed(count / 1e6, 2) + "M", " parameters, ",
-             model.layers.size(), " layers",
-             model.types.size() > 1 ? cat(" of ", model.types.size(), " types") : "", ", sequence ",
-             model.sequence, ", ", kPrecisionNames[static_cast<int>(model.precision)],
-             unfused ? ", unfused attention" : "", "\n");
-}
-
-std::string summarize(const Hardware& hardware, int ranks) {
-  return cat("Hardware  ", ranks, " x ", hardware.name, ", ", std::min(ranks, hardware.ranksPerNode),
-             " per node, ", formatBytes(1.0 * hardware.memoryBytes), " each\n");
-}
-
-void requireOutput(const std::string& path, const std::vector<std::string>& inputs) {
-  for (const std::string& input : inputs) {
-    if (!path.empty() && sameFile(path, input))
-      fail("--output would overwrite the input ", path, ". Name another file.");
-  }
-  requireWritable(path);
 }
 
 }  // namespace shardwright::cli

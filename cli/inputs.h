@@ -9,7 +9,7 @@
 #include "cli/options.h"
 #include "planner/common/hardware.h"
 #include "planner/layer_search/cost_model.h"
-#include "planner/layer_search/model/model.h"
+#include "planner/layer_search/summary.h"
 #include "support/json.h"
 
 namespace shardwright::cli {
@@ -37,11 +37,5 @@ Inputs readInputs(const planner::Json& json, Options& options, std::optional<int
 
 // From --hardware or --gpu, or else from `named`; with --memory applied.
 planner::Hardware readHardware(Options& options, const planner::Json* named = nullptr);
-
-std::string summarize(const planner::Model& model);
-std::string summarize(const planner::Hardware& hardware, int ranks);
-
-// Fails unless the path can be written and is none of the command's input files.
-void requireOutput(const std::string& path, const std::vector<std::string>& inputs);
 
 }  // namespace shardwright::cli

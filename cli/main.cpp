@@ -2,7 +2,7 @@
 #include <exception>
 
 #include "cli/commands.h"
-#include "cli/process.h"
+#include "cli/python.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -15,7 +15,7 @@ constexpr const char* kUsage = R"(usage: shardwright COMMAND [options]
   estimate          predict the step time and memory of one configuration
   profile hardware  measure collectives and matrix products, under torchrun
   profile model     measure or derive the time and memory of a model's layers
-  replay            replay an allocation trace
+  replay            find the memory that the allocator needs for a recorded program
   demo              train a model on two ranks, beside one device
   doctor            report versions, and what works in this installation
 
@@ -24,35 +24,34 @@ Each command takes --help.
 )";
 
 int run(const Arguments& all) {
-  const auto word = [&](size_t i) { return i < all.size() ? all[i] : ""; };
-  const auto after = [&](int words) { return Arguments(all.begin() + words, all.end()); };
-  const auto asksHelp = [&](size_t i) { return word(i) == "--help" || word(i) == "-h" || word(i) == "help"; };
-  if (word(0) == "search") return searchCommand(after(1));
-  if (word(0) == "estimate") return estimateCommand(after(1));
-  if (word(0) == "demo" || word(0) == "doctor") becomePython("shardwright_cli", all);
-  if (word(0) == "replay") becomeReplay(after(1));
-  if (word(0) == "profile" && word(1) == "hardware") return profileHardwareCommand(after(2));
-  if (word(0) == "profile" && word(1) == "model") return profileModelCommand(after(2));
-  if (all.empty() || asksHelp(0) || (word(0) == "profile" && asksHelp(1))) {
-    std::fputs(kUsage, all.empty() ? stderr : stdout);
-    return all.empty() ? 1 : 0;
+  if (all.empty()) {
+    std::fputs(kUsage, stderr);
+    return 1;
   }
-  if (word(0) == "profile")
-    planner::fail("say what to profile: `shardwright profile hardware` or `shardwright profile model`.");
-  planner::fail("unknown command ", planner::inQuotes(word(0)), ". See `shardwright --help`.");
+  const std::string& command = all[0];
+  const Arguments rest(all.begin() + 1, all.end());
+  if (command == "search") return searchCommand(rest);
+  if (command == "estimate") return estimateCommand(rest);
+  if (command == "replay") return replayCommand(rest);
+  if (command == "profile" || command == "demo" || command == "doctor") becomePython("shardwright_cli", all);
+  if (command != "--help" && command != "-h" && command != "help")
+    support::fail("unknown command ", support::inQuotes(command), ". See `shardwright --help`.");
+  std::fputs(kUsage, stdout);
+  return 0;
 }
 
 }  // namespace
 }  // namespace shardwright::cli
 
 int main(int argc, char** argv) {
+  const shardwright::cli::Arguments all(argv + 1, argv + argc);
   try {
-    const int status = shardwright::cli::run({argv + 1, argv + argc});
+    const int status = shardwright::cli::run(all);
     if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
-      shardwright::planner::fail("cannot write to standard output.");
+      shardwright::support::fail("cannot write to standard output.");
     return status;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "shardwright: %s\n", error.what());
-    return 1;
+    return argc > 1 && all[0] == "replay" ? shardwright::cli::kReplayFailed : 1;
   }
 }

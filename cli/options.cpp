@@ -11,9 +11,9 @@
 namespace shardwright::cli {
 namespace {
 
-using planner::cat;
-using planner::fail;
-using planner::inQuotes;
+using support::cat;
+using support::fail;
+using support::inQuotes;
 
 constexpr int kFirstOption = 256;  // past every letter
 
@@ -32,7 +32,7 @@ constexpr int kFirstOption = 256;  // past every letter
 }  // namespace
 
 int parseCount(std::string_view text, int most, std::string_view what) {
-  const double value = planner::parseNumber(text).value_or(0);
+  const double value = support::parseNumber(text).value_or(0);
   if (value < 1 || value > most || value != static_cast<int>(value)) {
     fail(what, " is ", inQuotes(text), "; give a whole number from 1 to ", most, ".");
   }
@@ -92,19 +92,19 @@ std::optional<int> Options::count(const std::string& name, int most) {
 
 std::optional<int64_t> Options::bytes(const std::string& name) {
   const auto value = text(name);
-  return value ? std::optional(planner::parseBytes(*value, "--" + name)) : std::nullopt;
+  return value ? std::optional(support::parseBytes(*value, "--" + name)) : std::nullopt;
 }
 
 std::optional<int> Options::word(const std::string& name, std::span<const std::string_view> words) {
   const auto value = text(name);
-  return value ? std::optional(planner::chooseWord(*value, words, "--" + name)) : std::nullopt;
+  return value ? std::optional(support::chooseWord(*value, words, "--" + name)) : std::nullopt;
 }
 
 std::vector<int> Options::words(const std::string& name, std::span<const std::string_view> words) {
   std::set<int> chosen;
   if (const auto value = text(name)) {
-    for (const std::string& part : planner::split(*value, ','))
-      chosen.insert(planner::chooseWord(part, words, "--" + name));
+    for (const std::string& part : support::split(*value, ','))
+      chosen.insert(support::chooseWord(part, words, "--" + name));
   }
   return {chosen.begin(), chosen.end()};
 }

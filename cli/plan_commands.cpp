@@ -96,7 +96,10 @@ int searchCommand(Arguments arguments) {
   const int count = options.count("top", kMostPlans).value_or(style == Style::kReport ? 4 : 1);
   const std::optional<std::string> output = options.text("output");
   options.requireAllUsed(cat("on ", source.file(), " with these options"));
-  if (output) requireOutput(*output, {source.file(), options.text("hardware").value_or("")});
+  if (output) {
+    requireWritable(*output, source.file());
+    requireWritable(*output, options.text("hardware").value_or(""));
+  }
 
   const SearchResult result = search(*inputs.model, count);
   const RankedPlan& best = result.plans[0];

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-namespace shardwright::planner {
+namespace shardwright::support {
 
 // A fault in what the user gave. The message names the cause and the remedy.
 class Error : public std::runtime_error {
@@ -29,4 +29,9 @@ template <typename... Parts>
   throw Error(cat(parts...));
 }
 
+}  // namespace shardwright::support
+
+// The planner words its messages and reports with these on most lines.
+namespace shardwright::planner {
+using namespace support;
 }  // namespace shardwright::planner

@@ -1,144 +1,106 @@
 #include "support/files.h"
 
-#include <fcntl.h>
-#include <sys/stat.h>
+#include <iconv.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <cerrno>
-#include <climits>
-#include <cstdio>
-#include <cstdlib>
 #include <cstring>
+#include <filesystem>
 
-#include "support/error.h"
 #include "support/text.h"
 
-namespace shardwright::planner {
+namespace shardwright::support {
 namespace {
 
-constexpr size_t kLargestFile = 16 * kMiB;
-
-class Descriptor {
- public:
-  explicit Descriptor(int number) : number_(number) {}
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-  ~Descriptor() {
-    if (number_ >= 0) close(number_);
-  }
-  int get() const { return number_; }
-
- private:
-  int number_;
-};
+namespace fs = std::filesystem;
 
 [[noreturn]] void failOn(std::string_view action, const std::string& path, int error) {
   fail("cannot ", action, " ", path, ": ", std::strerror(error), ". Check the path and its permissions.");
 }
 
-void appendUtf8(std::string& text, char32_t code) {
-  if (code < 0x80) {
-    text += static_cast<char>(code);
-    return;
-  }
-  const unsigned trailing = code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
-  text += static_cast<char>((0xFF80U >> trailing) | (code >> (6 * trailing)));
-  for (unsigned i = trailing; i-- > 0;) text += static_cast<char>(0x80U | ((code >> (6 * i)) & 0x3FU));
-}
-
-std::string fromUtf16(std::string_view bytes, bool bigEndian) {
-  const auto unit = [&](size_t at) -> char32_t {
-    const auto high = static_cast<unsigned char>(bytes[at + (bigEndian ? 0 : 1)]);
-    return high * 256U + static_cast<unsigned char>(bytes[at + (bigEndian ? 1 : 0)]);
-  };
-  std::string text;
-  for (size_t at = 0; at + 1 < bytes.size(); at += 2) {
-    char32_t code = unit(at);
-    if (code >= 0xD800 && code < 0xDC00 && at + 3 < bytes.size()) {
-      at += 2;
-      code = 0x10000 + ((code - 0xD800) << 10U) + (unit(at) & 0x3FFU);
-    }
-    appendUtf8(text, code);
-  }
+std::string fromUtf16(std::string bytes, const std::string& name) {
+  std::string text(bytes.size() / 2 * 3, '\0');
+  char *in = bytes.data(), *out = text.data();
+  size_t unread = bytes.size(), room = text.size();
+  iconv_t converter = iconv_open("UTF-8", "UTF-16");
+  iconv(converter, &in, &unread, &out, &room);
+  iconv_close(converter);
+  if (unread != 0) fail(name, " starts as UTF-16 but cannot be decoded. Save it as UTF-8.");
+  text.resize(text.size() - room);
   return text;
 }
 
-// Renaming over a link would replace the link and leave its target stale.
-std::string followLinks(const std::string& path) {
-  std::array<char, PATH_MAX> target{};
-  return realpath(path.c_str(), target.data()) == nullptr ? path : std::string(target.data());
-}
+// A new file that is to take the place of `path`. It is removed unless it does.
+class Replacement {
+ public:
+  explicit Replacement(const std::string& path) : path_(path) {
+    if (path.empty()) fail("the output path is empty. Name a file.");
+    std::error_code ignored;
+    const fs::file_status old = fs::status(path, ignored);
+    if (exists(old) && !is_regular_file(old))
+      fail("cannot write ", path, ": it is not a plain file. Name a file.");
+    // Renaming over a link would replace the link and leave its target stale.
+    target_ = exists(old) ? fs::canonical(path).string() : path;
+    temporary_ = cat(target_, ".", getpid(), ".tmp");
+    file_.reset(std::fopen(temporary_.c_str(), "wxe"));
+    if (!file_) failOn("write", path, errno);
+    if (exists(old)) fs::permissions(temporary_, old.permissions() & fs::perms::all, ignored);
+  }
+  ~Replacement() { std::remove(temporary_.c_str()); }
 
-std::string temporaryFor(const std::string& path) { return cat(path, ".", getpid(), ".tmp"); }
+  void commit(std::string_view text) {
+    if (std::fwrite(text.data(), 1, text.size(), file_.get()) != text.size() ||
+        std::fflush(file_.get()) != 0 || fsync(fileno(file_.get())) != 0 ||
+        std::rename(temporary_.c_str(), target_.c_str()) != 0) {
+      failOn("write", path_, errno);
+    }
+  }
 
-int create(const std::string& temporary, const std::string& path) {
-  if (path.empty()) fail("the output path is empty. Name a file.");
-  struct stat old{};
-  const bool exists = stat(path.c_str(), &old) == 0;
-  if (exists && !S_ISREG(old.st_mode)) fail("cannot write ", path, ": it is not a plain file. Name a file.");
-  const mode_t mode = exists ? old.st_mode & 0777U : 0666;
-  const int number = open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
-  if (number < 0) failOn("write", path, errno);
-  return number;
-}
+ private:
+  std::string path_, target_, temporary_;
+  File file_;
+};
 
 }  // namespace
 
-std::string readText(const std::string& path) {
-  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  if (file.get() < 0) failOn("read", path, errno);
+std::string readText(std::FILE* file, const std::string& name, size_t mostBytes) {
   std::string text;
   std::array<char, 65536> block{};
-  while (const ssize_t count = read(file.get(), block.data(), block.size())) {
-    if (count < 0) failOn("read", path, errno);
-    text.append(block.data(), count);
-    if (text.size() > kLargestFile) fail(path, " is over the limit of 16 MiB. Is it the right file?");
+  while (std::feof(file) == 0) {
+    text.append(block.data(), std::fread(block.data(), 1, block.size(), file));
+    if (std::ferror(file) != 0) failOn("read", name, errno);
+    if (text.size() > mostBytes)
+      fail(name, " is over the limit of ", formatBytes(mostBytes), ". Is it the right file?");
   }
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) text = fromUtf16(text, text[0] == '\xFE');
+  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) text = fromUtf16(std::move(text), name);
   while (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
   return text;
 }
 
-void writeAtomically(const std::string& path, std::string_view text) {
-  const std::string target = followLinks(path);
-  const std::string temporary = temporaryFor(target);
-  const Descriptor file(create(temporary, path));
-  while (!text.empty()) {
-    const ssize_t count = write(file.get(), text.data(), text.size());
-    if (count < 0) break;
-    text.remove_prefix(count);
-  }
-  if (!text.empty() || fsync(file.get()) != 0 || std::rename(temporary.c_str(), target.c_str()) != 0) {
-    const int error = errno;
-    unlink(temporary.c_str());
-    failOn("write", path, error);
-  }
+std::string readText(const std::string& path) {
+  const File file(std::fopen(path.c_str(), "re"));
+  if (!file) failOn("read", path, errno);
+  return readText(file.get(), path, 16 * kMiB);
 }
 
-void requireWritable(const std::string& path) {
-  const std::string temporary = temporaryFor(followLinks(path));
-  const Descriptor file(create(temporary, path));
-  unlink(temporary.c_str());
+void writeAtomically(const std::string& path, std::string_view text) { Replacement(path).commit(text); }
+
+void requireWritable(const std::string& path, const std::string& input) {
+  if (std::error_code absent; fs::equivalent(path, input, absent))
+    fail("--output would overwrite the input ", path, ". Name another file.");
+  const Replacement trial(path);
 }
 
-std::string besideFile(const std::string& file, const std::string& path) {
-  if (path.starts_with('/')) return path;
-  std::string relative = path;
-  std::ranges::replace(relative, '\\', '/');
-  return file.substr(0, file.rfind('/') + 1) + relative;
+std::string besideFile(const std::string& file, std::string path) {
+  if (fs::path(path).is_relative()) std::ranges::replace(path, '\\', '/');
+  return fs::path(file).parent_path() / path;
 }
 
-bool sameFile(const std::string& a, const std::string& b) { return followLinks(a) == followLinks(b); }
-
-bool isFolder(const std::string& path) {
-  struct stat facts{};
-  return stat(path.c_str(), &facts) == 0 && S_ISDIR(facts.st_mode);
+std::string fileOrInFolder(const std::string& path, std::string_view name) {
+  std::error_code absent;
+  return fs::is_directory(path, absent) ? (fs::path(path) / name).string() : path;
 }
 
-void makeFolder(const std::string& path) {
-  if (mkdir(path.c_str(), 0777) != 0 && !isFolder(path)) failOn("make the folder", path, errno);
-}
-
-}  // namespace shardwright::planner
+}  // namespace shardwright::support

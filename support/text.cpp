@@ -6,9 +6,7 @@
 #include <charconv>
 #include <cmath>
 
-#include "support/error.h"
-
-namespace shardwright::planner {
+namespace shardwright::support {
 namespace {
 
 constexpr std::array<std::string_view, 5> kUnits{"B", "KiB", "MiB", "GiB", "TiB"};
@@ -22,6 +20,10 @@ size_t scaleToUnit(double& bytes) {
   size_t unit = 0;
   for (; bytes >= 1024 && unit + 1 < kUnits.size(); ++unit) bytes /= 1024;
   return unit;
+}
+
+[[noreturn]] void failOnSize(std::string_view text, std::string_view what) {
+  fail(what, " is ", inQuotes(text), "; give a number and a unit, such as 24GB, 24g or 512MiB.");
 }
 
 }  // namespace
@@ -68,7 +70,13 @@ std::string printable(std::string_view text) {
 
 std::string inQuotes(std::string_view text) {
   constexpr size_t kLongest = 80;
-  return cat("'", printable(text.substr(0, kLongest)), text.size() > kLongest ? "...'" : "'");
+  constexpr std::string_view kHex = "0123456789abcdef";
+  std::string result = "'";
+  for (const char c : text.substr(0, kLongest)) {
+    const bool control = std::iscntrl(static_cast<unsigned char>(c)) != 0;
+    result += control ? std::string{'\\', 'x', kHex[c / 16], kHex[c % 16]} : std::string{c};
+  }
+  return result + (text.size() > kLongest ? "...'" : "'");
 }
 
 std::string spelling(std::string_view text) {
@@ -93,19 +101,23 @@ std::optional<double> parseNumber(std::string_view text) {
   return value;
 }
 
-int64_t parseBytes(std::string_view text, std::string_view what) {
+uint64_t parseByteCount(std::string_view text, std::string_view what) {
   const std::string word = lower(trim(text));
   const size_t unitAt = word.find_last_of("0123456789.") + 1;
-  const std::optional<double> count = parseNumber(word.substr(0, unitAt));
+  const double count = parseNumber(word.substr(0, unitAt)).value_or(-1);
   const std::string_view unit = trim(std::string_view(word).substr(unitAt));
-  const size_t power = unit.empty() ? std::string_view::npos : std::string_view("bkmgt").find(unit[0]);
+  const size_t power = unit.empty() ? 0 : std::string_view("bkmgt").find(unit[0]);
   const bool known = power != std::string_view::npos &&
-                     (unit.size() == 1 || (power > 0 && (unit.substr(1) == "b" || unit.substr(1) == "ib")));
-  if (!count || !known) {
-    fail(what, " is ", inQuotes(text), "; give a number and a unit, such as 24GB, 24 GiB or 512m.");
-  }
-  const double bytes = std::ldexp(*count, 10 * static_cast<int>(power));
-  if (bytes < 1 || bytes > 0x1p50) fail(what, " is ", inQuotes(text), "; give from 1 B to 1024 TiB.");
+                     (unit.size() <= 1 || (power > 0 && (unit.substr(1) == "b" || unit.substr(1) == "ib")));
+  const double bytes = known ? std::ldexp(count, 10 * static_cast<int>(power)) : -1;
+  if (bytes < 0 || bytes > 0x1p64) failOnSize(text, what);
+  return bytes == 0x1p64 ? UINT64_MAX : static_cast<uint64_t>(bytes);  // UINT64_MAX is read as 2^64
+}
+
+int64_t parseBytes(std::string_view text, std::string_view what) {
+  if (parseNumber(text)) failOnSize(text, what);
+  const uint64_t bytes = parseByteCount(text, what);
+  if (bytes < 1 || bytes > 1ULL << 50U) fail(what, " is ", inQuotes(text), "; give from 1 B to 1024 TiB.");
   return static_cast<int64_t>(bytes);
 }
 
@@ -142,4 +154,4 @@ std::string formatTable(const Table& rows, std::string_view alignment) {
   return text;
 }
 
-}  // namespace shardwright::planner
+}  // namespace shardwright::support

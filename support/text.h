@@ -7,7 +7,9 @@
 #include <string_view>
 #include <vector>
 
-namespace shardwright::planner {
+#include "support/error.h"
+
+namespace shardwright::support {
 
 inline constexpr int64_t kMiB = 1ULL << 20U;
 inline constexpr int64_t kGiB = 1ULL << 30U;
@@ -17,7 +19,7 @@ std::string_view trim(std::string_view text);
 std::vector<std::string> split(std::string_view text, char separator);
 std::string join(std::span<const std::string> parts, std::string_view separator);
 
-// The text in quotes, shortened, with control characters replaced: safe to echo to a terminal.
+// The text in quotes, shortened, with control characters escaped: safe to echo to a terminal.
 std::string inQuotes(std::string_view text);
 std::string printable(std::string_view text);
 
@@ -30,7 +32,10 @@ int chooseWord(std::string_view word, std::span<const std::string_view> words, s
 // A finite number that takes up the whole text.
 std::optional<double> parseNumber(std::string_view text);
 
-// "24GB", "24 GiB", "24g", "512m". Every unit is binary, since that is how GPU memory is sold.
+// "24GB", "24 GiB", "24g", "512m", or plain bytes. Every unit is binary, since that is how GPU memory is
+// sold. Otherwise an Error that starts with `what`.
+uint64_t parseByteCount(std::string_view text, std::string_view what);
+// The same for a budget, from 1 B to 1024 TiB. It needs its unit, since "24" is rarely meant as bytes.
 int64_t parseBytes(std::string_view text, std::string_view what);
 
 std::string fixed(double value, int decimals);
@@ -44,4 +49,4 @@ using Table = std::vector<std::vector<std::string>>;
 // Columns padded to one width each; `alignment` has an l or an r for each column.
 std::string formatTable(const Table& rows, std::string_view alignment);
 
-}  // namespace shardwright::planner
+}  // namespace shardwright::support

@@ -5,7 +5,7 @@
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/util/env.h>
 
-#include "allocator/text.h"
+#include "support/text.h"
 
 namespace shardwright::allocator {
 namespace {
@@ -125,7 +125,7 @@ void* TorchAllocator::allocateUncached(DeviceIndex device, size_t bytes) {
   const Address address = driver.allocateSegment(bytes);
   if (address == 0) {
     throw OutOfMemory(
-        "Tried to allocate " + formatBytes(bytes) + " with caching disabled. Try a smaller batch.",
+        "Tried to allocate " + support::formatBytes(bytes) + " with caching disabled. Try a smaller batch.",
         driver.memory());
   }
   const std::lock_guard lock(mutex_);

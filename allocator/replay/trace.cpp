@@ -1,66 +1,36 @@
 // Reads the text format, one operation a line.
 #include <cctype>
 #include <charconv>
+#include <map>
 #include <unordered_map>
 
 #include "allocator/replay/workload.h"
-#include "allocator/text.h"
+#include "support/files.h"
+#include "support/text.h"
 
 namespace shardwright::allocator {
 namespace {
 
+using support::fail;
+using support::inQuotes;
 using Kind = Operation::Kind;
 constexpr size_t kLongestLine = 4096;
 constexpr uint64_t kVersion = 1;
+constexpr size_t kLargestDecoded = 2 * kGiB;
 
-// Splits bytes into lines at LF, CRLF or CR. A byte order mark selects UTF-8 or UTF-16.
-class LineReader {
- public:
-  explicit LineReader(std::istream& in) : in_(*in.rdbuf()) {
-    const int first = in_.sgetc();
-    const int length = first == 0xef ? 3 : first == 0xff || first == 0xfe ? 2 : 0;
-    std::string mark;
-    for (int i = 0; i < length; i++) mark += static_cast<char>(in_.sbumpc());
-    if (length != 0 && mark != "\xef\xbb\xbf" && mark != "\xff\xfe" && mark != "\xfe\xff") {
-      throw BadInput("this is neither a snapshot nor a text trace");
-    }
-    wide_ = length == 2;
-    bigEndian_ = first == 0xfe;
+// The next line in lower case, without its comment. It ends at LF, CRLF or CR.
+bool readLine(std::FILE* file, std::string& line) {
+  line.clear();
+  int c = getc_unlocked(file);
+  if (c == EOF) return false;
+  for (bool comment = false; c != EOF && c != '\n' && c != '\r'; c = getc_unlocked(file)) {
+    comment = comment || c == '#';
+    if (!comment) line += static_cast<char>(std::tolower(c));
+    if (line.size() > kLongestLine) fail("longer than ", kLongestLine, " characters");
   }
-
-  // In lower case, without its comment.
-  bool next(std::string& line) {
-    line.clear();
-    int c = character();
-    if (c == '\n' && afterReturn_) c = character();
-    if (c == kEnd) return false;
-    bool comment = false;
-    for (; c != kEnd && c != '\n' && c != '\r'; c = character()) {
-      comment = comment || c == '#';
-      if (!comment) line += static_cast<char>(std::tolower(c));
-      if (line.size() > kLongestLine)
-        throw BadInput("longer than " + std::to_string(kLongestLine) + " characters");
-    }
-    afterReturn_ = c == '\r';
-    return true;
-  }
-
- private:
-  static constexpr int kEnd = std::istream::traits_type::eof();
-
-  int character() {
-    const int first = in_.sbumpc();
-    if (!wide_ || first == kEnd) return first;
-    const int second = in_.sbumpc();
-    const auto [high, low] = bigEndian_ ? std::pair(first, second) : std::pair(second, first);
-    return high == 0 && low != kEnd ? low : '?';
-  }
-
-  std::streambuf& in_;
-  bool wide_ = false;
-  bool bigEndian_ = false;
-  bool afterReturn_ = false;
-};
+  if (c == '\r' && (c = getc_unlocked(file)) != '\n') std::ungetc(c, file);
+  return true;
+}
 
 class TraceParser {
  public:
@@ -70,9 +40,10 @@ class TraceParser {
     if (operation == "alloc") {
       const uint64_t id = number("an id");
       const uint64_t bytes = number("a size in bytes");
-      if (blocks_.contains(id))
-        throw BadInput("block " + std::to_string(id) + " is already live; free it first");
-      blocks_[id] = builder_.allocate(bytes, stream());
+      if (blocks_.contains(id)) fail("block ", id, " is already live; free it first");
+      const uint32_t owner = stream();
+      const uint64_t pool = support::trim(rest_).empty() ? 0 : number("a pool", UINT32_MAX);
+      blocks_[id] = builder_.allocate(bytes, owner, static_cast<uint32_t>(pool));
     } else if (operation == "free") {
       const auto block = known(blocks_, "block");
       builder_.free(block->second);
@@ -90,46 +61,67 @@ class TraceParser {
       builder_.add(Kind::Done, known(marks_, "mark")->second);
     } else if (operation == "sync") {
       builder_.add(Kind::Synchronize);
+    } else if (operation == "device") {
+      const auto device = static_cast<int>(number("a device", kMostDevices - 1));
+      finishDevice();
+      if (finished_.contains(device)) fail("device ", device, " appears twice; keep its lines together");
+      builder_.workload().device = device;
+    } else if (operation == "reserved") {
+      builder_.workload().recordedPeakReserved = number("a size in bytes");
+    } else if (operation == "no_history") {
+      builder_.workload().hasHistory = false;
     } else if (operation == "version") {
-      if (number("a version") != kVersion)
-        throw BadInput("this release reads only version 1; upgrade shardwright");
+      if (number("a version") != kVersion) fail("this release reads only version 1; upgrade shardwright");
     } else if (!operation.empty() && operation != "step") {
-      throw BadInput(
-          "unknown operation " + quote(operation) +
-          "; pass a snapshot, or a trace of alloc, free, record_stream, mark, wait, done, sync and step");
+      fail("unknown operation ", inQuotes(operation),
+           "; pass a snapshot, or a trace of alloc, free, record_stream, mark, wait, done, sync and step");
     }
-    if (const std::string_view extra = word(); !extra.empty()) {
-      throw BadInput("unexpected " + quote(extra) + "; write one operation a line");
-    }
+    if (const std::string_view extra = word(); !extra.empty())
+      fail("unexpected ", inQuotes(extra), "; write one operation a line");
   }
-  Workload take() { return builder_.take(); }
+
+  std::vector<Workload> take() {
+    finishDevice();
+    std::vector<Workload> workloads;
+    workloads.reserve(finished_.size());
+    for (auto& [device, workload] : finished_) workloads.push_back(std::move(workload));
+    return workloads;
+  }
 
  private:
   using Ids = std::unordered_map<uint64_t, uint32_t>;
 
+  void finishDevice() {
+    if (Workload& workload = builder_.workload(); workload.peakLiveBytes != 0)
+      finished_[workload.device] = std::move(workload);
+    builder_ = {};
+    blocks_.clear();
+    marks_.clear();
+  }
   std::string_view word() {
     rest_.remove_prefix(std::min(rest_.size(), rest_.find_first_not_of(" \t")));
     const std::string_view result = rest_.substr(0, rest_.find_first_of(" \t"));
     rest_.remove_prefix(result.size());
     return result;
   }
-  uint64_t number(const std::string& meaning) {
+  uint64_t number(std::string_view meaning, uint64_t most = UINT64_MAX) {
     const std::string_view text = word();
     uint64_t value = 0;
     const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-    if (error != std::errc() || end != text.data() + text.size()) {
-      throw BadInput("expected " + meaning + " in plain digits, but found " + quote(text));
-    }
+    if (error != std::errc() || end != text.data() + text.size())
+      fail("expected ", meaning, " in plain digits, but found ", inQuotes(text));
+    if (value > most) fail("expected ", meaning, " of at most ", most, ", but found ", value);
     return value;
   }
   uint32_t stream() { return static_cast<uint32_t>(std::min<uint64_t>(number("a stream"), kMostStreams)); }
-  Ids::iterator known(Ids& ids, const std::string& what) {
+  Ids::iterator known(Ids& ids, std::string_view what) {
     const uint64_t id = number("an id");
     const auto found = ids.find(id);
-    if (found == ids.end()) throw BadInput(what + " " + std::to_string(id) + " does not exist at this point");
+    if (found == ids.end()) fail(what, " ", id, " does not exist at this point");
     return found;
   }
 
+  std::map<int, Workload> finished_;
   WorkloadBuilder builder_;
   Ids blocks_;
   Ids marks_;
@@ -138,19 +130,26 @@ class TraceParser {
 
 }  // namespace
 
-Workload readTrace(std::istream& in) {
-  LineReader reader(in);
+std::vector<Workload> readTrace(std::FILE* file, bool numberLines) {
+  // Only a byte-order mark starts with such a byte. Plain text is not held in memory, so it has no limit.
+  std::string decoded;
+  support::File inMemory;
+  if (std::ungetc(std::getc(file), file) >= 0xef) {
+    decoded = support::readText(file, "the trace", kLargestDecoded) + '\n';
+    inMemory.reset(file = fmemopen(decoded.data(), decoded.size(), "r"));
+  }
   TraceParser parser;
   size_t number = 1;
   try {
-    for (std::string line; reader.next(line); number++) parser.parse(line);
-  } catch (const BadInput& error) {
-    throw BadInput("line " + std::to_string(number) + ": " + error.what());
+    for (std::string line; readLine(file, line); number++) parser.parse(line);
+  } catch (const support::Error& error) {
+    if (!numberLines) throw;
+    fail("line ", number, ": ", error.what());
   }
-  Workload workload = parser.take();
-  if (workload.peakLiveBytes == 0)
-    throw BadInput("the trace allocates nothing; add lines `alloc ID BYTES STREAM`");
-  return workload;
+  if (std::ferror(file) != 0) fail("reading failed at line ", number, "; check the file and its disk");
+  std::vector<Workload> workloads = parser.take();
+  if (workloads.empty()) fail("the trace allocates nothing; add lines `alloc ID BYTES STREAM`");
+  return workloads;
 }
 
 }  // namespace shardwright::allocator

@@ -1,6 +1,6 @@
 #include "allocator/replay/workload.h"
 
-#include "allocator/text.h"
+#include "support/text.h"
 
 namespace shardwright::allocator {
 
@@ -8,8 +8,8 @@ using Kind = Operation::Kind;
 
 uint32_t WorkloadBuilder::allocate(size_t bytes, uint32_t stream, uint32_t pool) {
   if (bytes > kMostLiveBytes - live_) {
-    throw BadInput("more than " + formatBytes(kMostLiveBytes) +
-                   " are live at once, which is the limit of a replay");
+    support::fail("more than ", support::formatBytes(kMostLiveBytes),
+                  " are live at once, which is the limit of a replay");
   }
   if (spareSlots_.empty()) {
     spareSlots_.push_back(static_cast<uint32_t>(workload_.slots++));
@@ -40,35 +40,10 @@ uint32_t WorkloadBuilder::mark(uint32_t stream) {
 
 void WorkloadBuilder::add(Kind kind, uint32_t id, uint32_t stream) {
   if (stream >= kMostStreams) {
-    throw BadInput("more than " + std::to_string(kMostStreams) + " streams, which is the limit of a replay");
+    support::fail("more than ", kMostStreams, " streams, which is the limit of a replay");
   }
   workload_.streams = std::max<size_t>(workload_.streams, stream + 1);
   workload_.operations.push_back({kind, id, stream});
-}
-
-std::vector<Workload> readWorkloads(std::istream& in) {
-  constexpr int kPickleStart = 0x80;
-  constexpr int kGzipStart = 0x1f;
-  const std::string remedy = "; pass the file that torch.cuda.memory._dump_snapshot wrote";
-  switch (in.peek()) {
-    case kPickleStart:
-      return readSnapshot(in);
-    case std::istream::traits_type::eof():
-      throw BadInput("the file is empty" + remedy);
-    case kGzipStart:
-      throw BadInput("the file is compressed; run `gzip -dc FILE | shardwright replay -`");
-    case 'P':
-      throw BadInput("this looks like a zip archive, such as torch.save writes" + remedy);
-    case '{':
-    case '[':
-    case '<':
-      throw BadInput("this looks like JSON or HTML, such as the profiler and the viewer write" + remedy);
-    case '(':
-    case '}':
-      throw BadInput("this looks like a pickle of protocol 0 or 1; save it again with protocol 2 or later");
-    default:
-      return {readTrace(in)};
-  }
 }
 
 }  // namespace shardwright::allocator

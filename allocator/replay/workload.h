@@ -1,7 +1,7 @@
-// A recorded sequence of allocations on one device, and the readers that produce one.
+// A recorded sequence of allocations on one device, and the reader that produces one.
 #pragma once
 
-#include <istream>
+#include <cstdio>
 #include <optional>
 #include <string>
 #include <vector>
@@ -10,12 +10,7 @@
 
 namespace shardwright::allocator {
 
-// Input that cannot be replayed. The message names the cause and the remedy.
-class BadInput : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
-
+constexpr size_t kMostDevices = 128;
 constexpr size_t kMostStreams = 1024;
 constexpr size_t kMostLiveBytes = size_t{4} << 40U;
 
@@ -43,8 +38,8 @@ struct Workload {
   size_t streams = 1;
   size_t allocations = 0;
   size_t peakLiveBytes = 0;
-  // Snapshots only.
-  std::optional<int> device;
+  int device = 0;
+  // What a snapshot adds.
   std::optional<size_t> recordedPeakReserved;
   bool hasHistory = true;
 };
@@ -56,7 +51,7 @@ class WorkloadBuilder {
   void free(uint32_t slot);
   uint32_t mark(uint32_t stream);
   void add(Operation::Kind kind, uint32_t id = 0, uint32_t stream = 0);
-  Workload take() { return std::move(workload_); }
+  Workload& workload() { return workload_; }
 
  private:
   Workload workload_;
@@ -65,11 +60,8 @@ class WorkloadBuilder {
   size_t live_ = 0;
 };
 
-// The text format of docs/allocator.md.
-Workload readTrace(std::istream& in);
-// A file from torch.cuda.memory._dump_snapshot: one workload per device that allocated anything.
-std::vector<Workload> readSnapshot(std::istream& in);
-// Either, told apart by the first byte.
-std::vector<Workload> readWorkloads(std::istream& in);
+// Reads the text format of docs/reference/allocator.md: one workload per device that allocated anything.
+// Throws a support::Error, which names the line if `numberLines`.
+std::vector<Workload> readTrace(std::FILE* file, bool numberLines = true);
 
 }  // namespace shardwright::allocator

@@ -46,7 +46,7 @@ double play(const Workload& workload, const std::vector<c10::cuda::CUDAStream>& 
 }
 
 void run(size_t capacity, int passes) {
-  const Workload workload = readWorkloads(std::cin).front();
+  const Workload workload = readTrace(stdin).front();
   simulated::gpu(0).setCapacity(capacity);
   if (std::getenv("SHARDWRIGHT_ALLOCATOR")) shardwright_install_allocator();
   simulated::startCuda();
@@ -70,7 +70,6 @@ void run(size_t capacity, int passes) {
 
 int main(int argc, char** argv) try {
   if (argc != 3) throw std::invalid_argument("usage: allocator_benchmark CAPACITY PASSES < TRACE");
-  std::ios::sync_with_stdio(false);
   shardwright::allocator::run(std::stoull(argv[1]), std::stoi(argv[2]));
   return 0;
 } catch (const c10::OutOfMemoryError&) {

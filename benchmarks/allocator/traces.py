@@ -2,13 +2,17 @@
 
 import argparse
 import gzip
+import io
 import json
 import os
+import pickle
 import statistics
 import subprocess
 from pathlib import Path
 
 from workloads import generated
+
+from shardwright_cli.snapshot import as_trace
 
 PASSES = 10
 HEADER = """\
@@ -26,7 +30,8 @@ def play(build, trace, variables, capacity, passes=0):
 
 
 def read(path):
-    return gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+    data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+    return "".join(as_trace(io.BytesIO(data[1:]))).encode() if data.startswith(pickle.PROTO) else data
 
 
 def main():

@@ -1,1 +1,1 @@
-"""The measurements behind `shardwright profile`. The command itself checks, fits and stores them."""
+"""The parts of the `shardwright` command that need Python. Only the modules that use torch import it."""

@@ -1,48 +1,119 @@
-"""`shardwright doctor` and `shardwright demo`. Both start even if torch or the plugin does not load."""
+"""`shardwright profile`, `demo` and `doctor`. They start even if torch or the plugin does not load."""
 
 import argparse
+import importlib
 import importlib.util
-import os
 import sys
+from typing import Any, NoReturn
 
 from . import doctor
+from .launch import become_torchrun
+from .messages import Refusal
 
 
-def demo(ranks: int, arguments: list[str]) -> None:
-    """Becomes torchrun, over loopback."""
+class Parser(argparse.ArgumentParser):
+    """Takes and refuses options as the native commands do."""
+
+    def error(self, message: str) -> NoReturn:
+        raise Refusal(f"{message}. See `{self.prog} --help`.")
+
+    def count(self, flag: str, most: int, default: int | None, help: str) -> None:
+        def read(text: str) -> int:
+            if not (text.strip().isdecimal() and 1 <= int(text) <= most):
+                raise Refusal(f"{flag} is {text!r}; give a whole number from 1 to {most}.")
+            return int(text)
+
+        help += f" (default: {default})" if default else ""
+        self.add_argument(flag, type=read, default=default, metavar="N", help=help)
+
+    def word(self, flag: str, words: tuple[str, ...], **more: Any) -> None:
+        def read(text: str) -> str:
+            spelling = "".join(filter(str.isalnum, text.lower()))
+            return next((word for word in words if word.replace("_", "") == spelling), text)
+
+        self.add_argument(flag, type=read, choices=words, **more)
+
+
+def _hardware_options(parser: Parser) -> None:
+    parser.description = (
+        "Measures collectives, matrix products and their overlap. On a cluster, start it on every node with "
+        "`torchrun --nnodes N --nproc-per-node G ... --no-python shardwright profile hardware`."
+    )
+    parser.count("--ranks", 256, None, "start N ranks on this machine, in place of torchrun")
+    parser.word("--backend", ("nccl", "gloo"), help="default: nccl if there is a GPU")
+    parser.add_argument(
+        "--max-size", metavar="SIZE", help="the largest message (default: 1 GiB on nccl, 32 MiB on gloo)"
+    )
+    parser.count("--samples", 1000, 15, "readings of each figure")
+    parser.count("--timeout", 86400, 300, "seconds to wait for another rank")
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="PATH",
+        help="default: hardware.json; for Galvatron's files, the folder hardware_configs",
+    )
+    parser.word("--format", ("shardwright", "galvatron"), help="default: shardwright")
+
+
+def _model_options(parser: Parser) -> None:
+    parser.description = "Finds a model's layer types and the time and memory of each."
+    parser.add_argument(
+        "source",
+        metavar="MODEL",
+        help="a transformers config.json; or FILE.py:FUNCTION or MODULE:FUNCTION, where the function returns "
+        "a module and one batch of its inputs",
+    )
+    parser.word(
+        "--device",
+        ("cuda", "cpu", "none"),
+        help="measure on cuda or cpu, or derive from shapes with none (default: cuda, else none)",
+    )
+    parser.count("--sequence", 2**24, None, "tokens per sample of a config (default: its limit, up to 4096)")
+    precisions = ("bf16", "fp16", "amp_bf16", "amp_fp16", "fp32")
+    parser.word("--precision", precisions, default="bf16", help="default: bf16")
+    parser.count("--samples", 1000, 7, "readings of each time")
+    parser.add_argument("-o", "--output", metavar="FILE", default="model.json", help="default: model.json")
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="shardwright")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("doctor", description="Reports versions, and what works in this installation.")
+    demo = commands.add_parser("demo", description="Trains a model tensor-parallel, beside one device.")
+    demo.count("--ranks", 64, 2, "how many processes to start")
+    demo.add_argument("--steps", type=int, help="how many steps to train")
+    demo.add_argument("--model", help="a GPT-2 model: a hub name or a folder")
+    subjects = commands.add_parser("profile").add_subparsers(dest="subject", required=True)
+    _hardware_options(subjects.add_parser("hardware", help="measure collectives and matrix products"))
+    _model_options(subjects.add_parser("model", help="measure or derive the time and memory of layers"))
+    return parser
+
+
+def _demo(options: argparse.Namespace) -> NoReturn:
     module = "shardwright.demo"
     if importlib.util.find_spec("transformers") is None:
+        if options.model:
+            raise Refusal("--model needs transformers. Run `pip install transformers`.")
         print("transformers is not installed, so a small built-in model stands in for GPT-2.", flush=True)
         module = "shardwright_cli.small_demo"
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
-    launch = [f"--nproc-per-node={ranks}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    launch += ["--local-addr=127.0.0.1", "-m", module, *arguments]
-    os.execv(sys.executable, [sys.executable, "-m", "torch.distributed.run", *launch])
+    given = {"--steps": options.steps, "--model": options.model}
+    become_torchrun(options.ranks, module, [f"{k}={v}" for k, v in given.items() if v is not None])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        prog="shardwright",
-        epilog="The planner's commands exist only in a build with nlohmann/json.",
-    )
-    commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("doctor", description="Reports versions, and what works in this installation.")
-    training = commands.add_parser("demo", description="Trains a model tensor-parallel, beside one device.")
-    training.add_argument("--ranks", type=int, default=2, help="how many processes to start (2)")
-    training.add_argument("--steps", type=int, help="how many steps to train")
-    training.add_argument("--model", help="a GPT-2 model: a hub name or a folder")
-    options = parser.parse_args()
-    if options.command == "doctor":
-        sys.exit(doctor.main())
-    if not 1 <= options.ranks <= 64:
-        training.error("--ranks must be from 1 to 64")
-    if options.model and importlib.util.find_spec("transformers") is None:
-        training.error("--model needs transformers: pip install transformers")
-    if problem := doctor.import_problem():
-        sys.exit(f"shardwright: {problem}")
-    given = {"--steps": options.steps, "--model": options.model}
-    demo(options.ranks, [f"{flag}={value}" for flag, value in given.items() if value is not None])
+    try:
+        options = _parser().parse_args()
+        if options.command == "doctor":
+            sys.exit(doctor.main())
+        if problem := doctor.import_problem():
+            raise Refusal(problem)
+        if options.command == "demo":
+            _demo(options)
+        importlib.import_module(f"shardwright_cli.{options.subject}").main(options)
+    except Refusal as refusal:
+        sys.exit(f"shardwright: {refusal}")
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 if __name__ == "__main__":

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
-from .exchange import Document
 from .job import Call, Job
+from .messages import Document
 
 KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send")
 LEAST_BYTES = 4096

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.functional import scaled_dot_product_attention
 
-from .exchange import Document
 from .job import Call, Job
+from .messages import Document
 
 LONGEST_CALL_SECONDS = 0.005  # a kernel grows until it takes this long
 LARGEST_SIZE = 8192
@@ -28,7 +28,8 @@ def describe(job: Job, ranks_per_node: int) -> Document:
             f"{platform.machine()} CPU",
             resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
         )
-    return {"name": name, "memory_bytes": total, "reserved_bytes": reserved}
+    kind = {"device": job.device.type, "backend": "nccl" if job.device.type == "cuda" else "gloo"}
+    return {"name": name, **kind, "memory_bytes": total, "reserved_bytes": reserved}
 
 
 def _half(job: Job) -> torch.dtype:

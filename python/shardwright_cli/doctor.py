@@ -70,15 +70,9 @@ def _compiled(name: str, absent: str) -> Callable[[], str]:
     return find
 
 
-def _planner() -> str:
-    command = shutil.which("shardwright", path=str(Path(sys.executable).parent)) or shutil.which(
-        "shardwright"
-    )
-    if command is None:
-        return "the shardwright command is not on PATH"
-    with Path(command).open("rb") as file:
-        script = file.read(2) == b"#!"
-    return "not built: install nlohmann-json3-dev, then shardwright again" if script else command
+def _command() -> str:
+    beside_python = shutil.which("shardwright", path=str(Path(sys.executable).parent))
+    return beside_python or shutil.which("shardwright") or "the shardwright command is not on PATH"
 
 
 def main() -> int:
@@ -93,7 +87,7 @@ def main() -> int:
         "CPU ranks": _gloo,
         "GPUs": _gpus,
         "allocator": _compiled("libshardwright_allocator.so", "it needs a CUDA toolkit at build time"),
-        "planner": _planner,
+        "planner": _command,
         "CMake package": _compiled("cmake", "install with pip to get it"),
     }
     for name, part in parts.items():

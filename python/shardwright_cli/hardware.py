@@ -1,13 +1,21 @@
-"""The readings for `shardwright profile hardware`."""
+"""`shardwright profile hardware`. The plugin fits the readings and stores the profile."""
 
+import json
+import os
 import statistics
+import sys
+from argparse import Namespace
 
 import torch
 
-from . import collectives, device
-from .exchange import Document, Refusal, serve
-from .job import Job, joined
+from shardwright._core.ops import ops
 
+from . import collectives, device
+from .job import Job, joined
+from .launch import become_torchrun
+from .messages import Document, Refusal, plugin_refusals, say
+
+LEAST_MESSAGE = 64 * 2**10
 OVERLAP_BYTES = 64 * 2**20
 
 
@@ -16,9 +24,8 @@ def _measure(job: Job, largest: int) -> Document:
     readings: Document = device.describe(job, ranks_per_node)
     readings |= {"ranks": job.ranks, "ranks_per_node": ranks_per_node}
     if 4 * largest > readings["memory_bytes"]:
-        raise Refusal(
-            f"--max-size is over a quarter of a rank's {readings['memory_bytes'] >> 20} MiB. Lower it."
-        )
+        memory = ops.format_bytes(readings["memory_bytes"])
+        raise Refusal(f"--max-size is over a quarter of a rank's {memory}. Lower it.")
     layouts = collectives.layouts(job.ranks, ranks_per_node)
     steps = len(layouts) + 2
 
@@ -39,14 +46,44 @@ def _measure(job: Job, largest: int) -> Document:
     return readings | {"overlap_slowdown": device.time_overlap(job, min(largest, OVERLAP_BYTES))}
 
 
-def profile(request: Document) -> Document | None:
-    with joined(request["backend"], request["samples"], request["timeout"]) as job:
+def _check_output(output: str, is_folder: bool) -> None:
+    if is_folder:
         try:
-            readings = _measure(job, request["max_bytes"] or (2**30 if job.device.type == "cuda" else 2**25))
+            os.makedirs(output, exist_ok=True)
+        except OSError as error:
+            raise Refusal(f"cannot make the folder {output}: {error.strerror}. Check the path.") from error
+    ops.check_output(os.path.join(output, "overlap_coefficient.json") if is_folder else output, "")
+
+
+def main(options: Namespace) -> None:
+    galvatron = options.format == "galvatron"
+    output = options.output
+    if output is None:
+        output = "hardware_configs" if galvatron else "hardware.json"
+    with plugin_refusals():
+        largest = None if options.max_size is None else ops.parse_bytes(options.max_size, "--max-size")
+        if largest is not None and largest < LEAST_MESSAGE:
+            given, least = ops.format_bytes(largest), ops.format_bytes(LEAST_MESSAGE)
+            raise Refusal(f"--max-size is {given}; a fit needs at least {least}.")
+        # Only the first node writes, and the others may not see its folders.
+        if os.environ.get("GROUP_RANK", "0") == "0":
+            _check_output(output, galvatron)
+
+    started = os.environ.get("WORLD_SIZE")
+    if started is None and options.ranks not in (None, 1):
+        become_torchrun(options.ranks, "shardwright_cli", sys.argv[1:])
+    if started is not None and options.ranks is not None and str(options.ranks) != started:
+        raise Refusal(
+            f"--ranks is {options.ranks}, but the launcher started {started!r}. Leave it out under torchrun."
+        )
+    with joined(options.backend, options.samples, options.timeout) as job:
+        try:
+            readings = _measure(job, largest or (2**30 if job.device.type == "cuda" else 2**25))
         except torch.OutOfMemoryError as error:
             raise Refusal("the GPU ran out of memory. Free it, or lower --max-size.") from error
-    return readings if job.rank == 0 else None
-
-
-if __name__ == "__main__":
-    serve(profile)
+    if job.rank == 0:
+        with plugin_refusals():
+            report, warnings = ops.store_hardware_profile(json.dumps(readings), output, galvatron)
+        print(report)
+        for warning in warnings:
+            say(f"shardwright: warning: {warning}")

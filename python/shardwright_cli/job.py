@@ -12,7 +12,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from .exchange import Refusal, say
+from .messages import Refusal, say
 
 Call = Callable[[], object]
 

@@ -1,6 +1,9 @@
-"""The readings for `shardwright profile model`."""
+"""`shardwright profile model`. The plugin fits the readings and stores the profile."""
 
+import json
 import logging
+import os
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -9,10 +12,11 @@ from unittest.mock import patch
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from shardwright._core.ops import ops
 from shardwright._model.blocks import find_blocks
 
 from . import sources
-from .exchange import Document, Refusal, serve
+from .messages import Document, Refusal, plugin_refusals
 from .runner import Runner
 from .stopwatch import add_times
 from .trace import describe, trace
@@ -81,19 +85,24 @@ def profile_subject(
     return header | {"sequence": sequence} | model
 
 
-def profile(request: Document) -> Document:
-    source = request["source"]
-    device = request["device"] or ("cuda" if torch.cuda.is_available() else "none")
+def main(options: Namespace) -> None:
+    source = options.source
+    device = options.device or ("cuda" if torch.cuda.is_available() else "none")
     if device == "cuda" and not torch.cuda.is_available():
         raise Refusal(
             "torch sees no GPU. Use --device cpu to measure here, or --device none to derive from shapes."
         )
-    if "config" in request:
-        subject = sources.from_config(source, request["config"], request["model_type"], request["sequence"])
+    if ":" not in source or source.lower().endswith(".json") or os.path.isdir(source):
+        with plugin_refusals():
+            source, config, model_type = ops.read_config(source)
+            ops.check_output(options.output, source)
+        subject = sources.from_config(source, json.loads(config), model_type, options.sequence)
+    elif options.sequence is not None:
+        raise Refusal("--sequence has no effect on a module, whose inputs give it. Leave it out.")
     else:
+        with plugin_refusals():
+            ops.check_output(options.output, source.rpartition(":")[0])
         subject = sources.from_function(source)
-    return profile_subject(subject, source, device, request["precision"], request["samples"])
-
-
-if __name__ == "__main__":
-    serve(profile)
+    profile = profile_subject(subject, source, device, options.precision, options.samples)
+    with plugin_refusals():
+        print(ops.store_model_profile(json.dumps(profile), options.output))

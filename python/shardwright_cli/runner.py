@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from shardwright._model.blocks import tensors_in
 
-from .exchange import Refusal
+from .messages import Refusal
 from .sources import Subject
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwright as sw
+from shardwright._core.ops import ops
 
 CONTEXT = 8
 PLAN = {"0.weight": "S0", "2.*": "S0", "4.weight": "S1"}
@@ -43,7 +44,7 @@ def main() -> None:
                 optimizer.step()
                 losses.append(loss.item())
         worst = max(abs(losses[0] - losses[1]), worst)
-        lines.append(f"{number:4}  {losses[0]:8.4f}  {losses[1]:10.4f}  {log.bytes / 1e6:5.1f} MB")
+        lines.append(f"{number:4}  {losses[0]:8.4f}  {losses[1]:10.4f}  {ops.format_bytes(log.bytes)}")
     if dist.get_rank() == 0:
         print("\n".join(lines))
     dist.destroy_process_group()

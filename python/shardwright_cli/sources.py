@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .exchange import Document, Refusal
+from .messages import Document, Refusal
 
 LONGEST_DEFAULT_SEQUENCE = 4096
 TASKS = ("CAUSAL_LM", "MASKED_LM", "IMAGE_CLASSIFICATION")

@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_map_only
 
 from shardwright._model.blocks import forward_replaced, listening, tensors_in
 
-from .exchange import Document, say
 from .job import now
+from .messages import Document, say
 from .runner import Runner
 
 Part = int | str  # a layer type, "embedding" or "head"

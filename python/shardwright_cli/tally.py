@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .exchange import Document
+from .messages import Document
 
 PRODUCTS = {"mm": 0, "bmm": 0, "_grouped_mm": 0, "addmm": 1, "baddbmm": 1}  # where the left operand is
 

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwright._model.blocks import listening, tensors_in
 
-from .exchange import Document, Refusal
+from .messages import Document, Refusal
 from .runner import Runner
 from .tally import Tally, storage_of
 

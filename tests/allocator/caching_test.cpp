@@ -202,8 +202,7 @@ TEST_P(BothModes, OutOfMemorySaysWhatIsHeldAndLeavesTheAllocatorWorking) {
   Rig rig(GetParam(), kGiB);
   rig.allocate(600 * kMiB);
   const std::string message = errorOf<OutOfMemory>([&] { rig.allocate(500 * kMiB); });
-  for (const char* part :
-       {"allocate 500.00 MiB", "600.00 MiB live", "0 bytes cached", "0 bytes pending", "Try a"}) {
+  for (const char* part : {"allocate 500 MiB", "600 MiB live", " 0 B cached", " 0 B pending", "Try a"}) {
     EXPECT_MENTIONS(message, part);
   }
   EXPECT_THROW(rig.allocate(std::numeric_limits<size_t>::max()), OutOfMemory);

@@ -1,16 +1,21 @@
-"""shardwright-replay, on files as users have them."""
+"""`shardwright replay`, on files as users have them."""
 
 import gzip
+import io
 import json
 import os
 import pickle
 import random
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
-from shardwright._core.library import installed_file
+from shardwright_cli.messages import Refusal
+from shardwright_cli.snapshot import as_trace
 
+COMMAND = os.environ.get("SHARDWRIGHT_COMMAND", str(Path(sys.executable).with_name("shardwright")))
 MIB = 2**20
 TRACE = """# two streams
 version 1
@@ -27,7 +32,7 @@ step
 
 
 def replay(data, *options):
-    command = [installed_file("shardwright-replay"), "-", *options]
+    command = [COMMAND, "replay", "-", *options]
     return subprocess.run(command, input=data, capture_output=True, timeout=60)
 
 
@@ -96,7 +101,7 @@ def test_options_and_capacity_apply():
     assert devices(data, "--capacity=192MiB")[0]["fits"]
     result = replay(data, "--capacity", "190 MiB")
     assert result.returncode == 1
-    assert b"does not fit in 190.00 MiB" in result.stdout
+    assert b"does not fit in 190 MiB" in result.stdout
 
 
 def test_each_device_is_reported_or_one_is_chosen():
@@ -136,14 +141,39 @@ def test_code_in_a_snapshot_is_not_run(tmp_path, protocol):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_damaged_snapshot_never_crashes_it():
+def test_a_damaged_snapshot_is_read_or_refused_in_little_memory(tmp_path):
+    """In a process of its own, since the reader limits the memory of the process that it runs in."""
     data, random_ = pickle.dumps(snapshot()), random.Random(1)
-    for _ in range(150):
-        damaged = bytearray(data)
-        damaged[random_.randrange(len(data))] = random_.randrange(256)
-        assert replay(bytes(damaged)).returncode in (0, 2)
-    for length in range(1, len(data), 23):
-        assert "ends early" in refusal(data[:length])
+    damaged = [bytearray(data) for _ in range(1000)]
+    for sample in damaged:
+        sample[random_.randrange(1, len(data))] = random_.randrange(256)
+    cut_short = [data[:length] for length in range(1, len(data))]
+    command = [sys.executable, __file__]
+    done = subprocess.run(command, input=pickle.dumps(damaged + cut_short), capture_output=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    outcomes = json.loads(done.stdout)
+    assert "read" in outcomes[: len(damaged)]
+    assert all("ends early" in outcome for outcome in outcomes[len(damaged) :])
+
+
+def test_a_snapshot_is_read_from_its_path(tmp_path):
+    (path := tmp_path / "my run.pickle").write_bytes(pickle.dumps(snapshot()))
+    report = subprocess.check_output([COMMAND, "replay", path], stdin=subprocess.DEVNULL, timeout=60)
+    assert report == replay(path.read_bytes()).stdout and b"192 MiB" in report
+
+
+def test_a_private_pool_lends_no_memory():
+    events = [event(action, 2**40, 64) for action in ("alloc", "free_requested", "free_completed")]
+    later = segment(2**41, 64, "active_allocated")
+    data = {"segments": [later], "device_traces": [[*events, event("alloc", 2**41, 64)]]}
+    assert devices(pickle.dumps(data))[0]["peak_reserved_bytes"] == 64 * MIB
+    later["segment_pool_id"] = (0, 5)
+    assert devices(pickle.dumps(data))[0]["peak_reserved_bytes"] == 128 * MIB
+
+
+@pytest.mark.parametrize("size", ["75GB", "75 GiB", "75g", str(75 * 2**30)])
+def test_a_size_means_what_it_does_to_the_planner(size):
+    assert b"It fits in 75 GiB." in replay(TRACE.encode(), "--capacity", size).stdout
 
 
 @pytest.mark.parametrize(
@@ -167,8 +197,12 @@ REFUSED = {
     "JSON or HTML": b'{"traceEvents": []}',
     "'segments' is missing": pickle.dumps({"weights": [1, 2]}),
     "holds no allocation": pickle.dumps({"segments": [], "device_traces": [[]]}),
-    "nested more than 1000": b"\x80\x04" + b"(" * 100_000,
-    "a string longer than": b"\x80\x04X\xff\xff\xff\xff",
+    "nested more than 1000": b"\x80\x04" + b"]" * 1001 + b"a" * 1000 + b".",
+    "more memory than its size explains": b"\x80\x04\x8e" + (2**33).to_bytes(8, "little"),
+    "protocol 2 to 5": b"\x80\x06].",
+    "-: more than 4 TiB": pickle.dumps([segment(n << 50, 2**22, "active_allocated") for n in range(9999)]),
+    "cannot be decoded": TRACE.encode("utf-16")[:-1],
+    "device 1 appears twice": b"device 1\nalloc 1 5 0\ndevice 1",
     "line 2: block 2 does not exist": b"alloc 1 5 0\nfree 2",
     "line 1: expected a size in bytes": b"alloc 1 1e9 0",
     "limit of a replay": b"alloc 1 99999999999999999 0",
@@ -184,5 +218,18 @@ def test_bad_input_names_its_cause(message):
     assert message in refusal(REFUSED[message])
 
 
-def test_a_bad_option_shows_the_usage():
-    assert "usage: shardwright replay" in refusal(b"", "--capacity", "lots")
+def test_a_bad_option_names_its_remedy():
+    assert "--capacity is 'lots'; give a number" in refusal(b"", "--capacity", "lots")
+    assert "shardwright replay --help" in refusal(b"", "--fast")
+
+
+def outcome_of(data):
+    try:
+        list(as_trace(io.BytesIO(data[1:])))
+    except Refusal as error:
+        return str(error)
+    return "read"
+
+
+if __name__ == "__main__":
+    print(json.dumps([outcome_of(data) for data in pickle.load(sys.stdin.buffer)]))

@@ -45,20 +45,14 @@ class Shell:
         return done.stderr
 
 
-def new_shell(folder):
-    if not Path(COMMAND).exists() or Path(COMMAND).read_bytes().startswith(b"#!"):
-        pytest.skip("the shardwright command was not built, which takes nlohmann/json")
-    return Shell(folder)
-
-
 @pytest.fixture
 def shell(tmp_path):
-    return new_shell(tmp_path)
+    return Shell(tmp_path)
 
 
 @pytest.fixture(scope="module")
 def module_shell(tmp_path_factory):
-    return new_shell(tmp_path_factory.mktemp("command"))
+    return Shell(tmp_path_factory.mktemp("command"))
 
 
 @pytest.fixture

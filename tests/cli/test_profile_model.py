@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from shardwright_cli import sources
-from shardwright_cli.exchange import Refusal
+from shardwright_cli.messages import Refusal
 from shardwright_cli.model import profile_subject
 
 TINY = {

@@ -174,14 +174,3 @@ def test_a_name_cannot_steer_the_terminal(shell, config):
     assert "\x1b" not in shell.run(
         "search", shell.write("a.json", config | {"model_type": "\x1b[2J"}), *CLUSTER
     )
-
-
-def test_replay_passes_its_arguments_on_as_they_are(shell):
-    (shell.folder / "bin").mkdir()
-    shell.command = shutil.copy(shell.command, shell.folder / "bin")
-    assert "shardwright-replay is not installed" in shell.refuses("replay")
-    replay = shell.folder / "lib/python3.12/site-packages/shardwright/shardwright-replay"
-    replay.parent.mkdir(parents=True)
-    replay.write_text('#!/bin/sh\nprintf "[%s]" "$@"\n')
-    replay.chmod(0o755)
-    assert shell.run("replay", "a b", "$HOME", "--help") == "[a b][$HOME][--help]"
