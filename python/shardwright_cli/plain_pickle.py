@@ -14,9 +14,8 @@ LEAST_MEMORY, MEMORY_PER_BYTE = 2**29, 64
 
 class _DataOnly(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> NoReturn:
-        raise Refusal(
-            f"this pickle names code, {f'{module}.{name}'[:80]!r}, which a snapshot never does; nothing was run"
-        )
+        code = f"{module}.{name}"[:80]
+        raise Refusal(f"this pickle names code, {code!r}, which a snapshot never does; nothing was run")
 
 
 class _Metered(io.RawIOBase):
@@ -24,7 +23,8 @@ class _Metered(io.RawIOBase):
     the file claims, so one damaged byte could otherwise take all of the machine's memory."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self._file, self._allowed = file, LEAST_MEMORY
+        self._file = file
+        self._allowed = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss + LEAST_MEMORY
         self._limits = resource.getrlimit(resource.RLIMIT_DATA)
 
     def readable(self) -> bool:

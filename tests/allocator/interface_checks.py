@@ -6,14 +6,15 @@ import json
 import os
 import pickle
 import subprocess
+import sys
 
 import pytest
 import torch
 from torch.cuda import _memory_viz
 
 import shardwright.allocator
-from shardwright._core.library import installed_file
 
+COMMAND = os.environ.get("SHARDWRIGHT_COMMAND", os.path.join(os.path.dirname(sys.executable), "shardwright"))
 MIB = 2**20
 SETTINGS = os.environ["SHARDWRIGHT_ALLOCATOR"]
 CACHING = SETTINGS.startswith("caching")
@@ -57,7 +58,7 @@ def test_statistics_and_empty_cache():
 
 def test_it_recovers_from_out_of_memory():
     kept = block(100 * MIB)
-    with pytest.raises(torch.OutOfMemoryError, match=r"100\.00 MiB live, .* cached and .* pending.*Try"):
+    with pytest.raises(torch.OutOfMemoryError, match=r"100 MiB live, .* cached and .* pending.*Try"):
         block(torch.cuda.mem_get_info()[1])
     assert block(100 * MIB).data_ptr() != kept.data_ptr()
 
@@ -93,7 +94,7 @@ def test_a_snapshot_opens_in_the_viewer_and_replays(tmp_path):
     assert "768.0MiB" in _memory_viz.trace(snapshot)
     assert "<html>" in _memory_viz.trace_plot(snapshot)
 
-    command = [installed_file("shardwright-replay"), path, "--json"]
+    command = [COMMAND, "replay", path, "--json"]
     (device,) = json.loads(subprocess.check_output(command, timeout=60))["devices"]
     assert (device["allocations"], device["peak_live_bytes"]) == (9, 2048 * MIB)
 
