@@ -9,6 +9,7 @@ from typing import Any, BinaryIO, NoReturn
 from .messages import Refusal
 
 MOST_NESTING = 1000
+CONTAINERS = {dict, list, tuple, set, frozenset}
 LEAST_MEMORY, MEMORY_PER_BYTE = 2**29, 64
 
 
@@ -48,10 +49,12 @@ def _require_shallow(value: Any) -> None:
     level, seen = [value], set()
     for _ in range(MOST_NESTING):
         inner = []
-        for container in level:
-            for item in gc.get_referents(container):
-                if type(item) in (dict, list, tuple, set, frozenset) and id(item) not in seen:
-                    seen.add(id(item))
+        for start in range(0, len(level), 1024):
+            # Events share their frames, so most of these are repeats.
+            items = gc.get_referents(*level[start : start + 1024])
+            for address, item in dict(zip(map(id, items), items, strict=True)).items():
+                if type(item) in CONTAINERS and address not in seen:
+                    seen.add(address)
                     inner.append(item)
         if not (level := inner):
             return
