@@ -5,7 +5,7 @@ target_link_libraries(shardwright_planner PUBLIC shardwright_support)
 
 # sw.plan reads the rule table, so it is part of the plugin's library.
 if(TARGET shardwright_plugin)
-  file(GLOB model_search_sources CONFIGURE_DEPENDS model_search/*.cpp)
+  file(GLOB model_search_sources CONFIGURE_DEPENDS model_search/*.cpp profiling/*.cpp)
   target_sources(shardwright_plugin PRIVATE ${model_search_sources})
   target_link_libraries(shardwright_plugin PRIVATE shardwright_planner)
 endif()
