@@ -1,14 +1,11 @@
-"""Write a PyTorch model for one device, run it on N. docs/interface.md describes these names."""
+"""Write a PyTorch model for one device, run it on N. docs/reference/api.md describes these names."""
 
 from . import allocator
 from ._checkpoint.export import save_pretrained
 from ._checkpoint.load import has_checkpoint, load
 from ._checkpoint.pretrained import load_pretrained
 from ._checkpoint.save import save
-from ._compat import dcp_writers as _dcp_writers
-from ._compat import save_methods as _save_methods
-from ._compat import tensor_methods as _patches
-from ._compat import wrappers as _wrappers
+from ._compat import patches as _patches  # noqa: F401 (it waits for the first mesh)
 from ._compat.dtensor import from_dtensor, to_dtensor
 from ._compile.api import compile, graphs
 from ._compile.save_rank import save_rank
@@ -71,8 +68,3 @@ __all__ = [
     "virtual_mesh",
     "visualize",
 ]
-
-_patches.install()
-_wrappers.install()
-_dcp_writers.install()
-_save_methods.install()

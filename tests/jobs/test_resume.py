@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from plans import Transformer, needs_planner, tokens
+from plans import Transformer, tokens
 from ranks import job
 from tiny import NET_PLANS, Net, assert_equal, wholes
 
@@ -147,7 +147,6 @@ def lose_a_stage(mesh, stalls):
     sw.step(model, *batch)
 
 
-@needs_planner
 @pytest.mark.parametrize("stalls", [False, True])
 def test_a_lost_stage_makes_the_others_name_the_pipeline(stalls):
     errors = "\n".join(job(lose_a_stage, 2, stalls=stalls))

@@ -17,7 +17,7 @@ from .._core.job import Job, durable_file, progress, refusal, sync_folder
 from .._core.ops import ops
 from .._core.tensors import full, is_sharded
 from .._model.construct import is_transformers
-from . import replicas as _replicas
+from . import replicas
 from .renames import as_stored
 from .safetensors import INDEX, SINGLE, header_for, in_file_order
 
@@ -38,7 +38,7 @@ def save_pretrained(
     job, folder = Job("sw.save_pretrained", group), Path(path).expanduser()
     tensors: dict[str, Tensor] = {}
     job.together(lambda: tensors.update(_distinct_tensors(model)))
-    drift = _replicas.compare(job, {key: _replicas.parts_of(t) for key, t in tensors.items()})
+    drift = replicas.compare(job, {key: replicas.parts_of(t) for key, t in tensors.items()})
     tensors = as_stored(model, tensors)
     sizes = job.together(lambda: _sizes(tensors))
     files = _into_files(sizes, max_file_bytes)
@@ -67,7 +67,7 @@ def save_pretrained(
     finally:
         if job.rank == 0:
             shutil.rmtree(staging, ignore_errors=True)
-    _replicas.warn("sw.save_pretrained", drift)
+    replicas.warn("sw.save_pretrained", drift)
 
 
 def _distinct_tensors(model: nn.Module) -> dict[str, Tensor]:

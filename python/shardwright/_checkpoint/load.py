@@ -18,9 +18,9 @@ from .._compat.dcp import blocks, chunk
 from .._core.job import CheckpointError, Job, progress, refusal, some
 from .._core.ops import ops
 from .._model.blank import finish_buffers
-from . import state as _state
-from . import tree as _tree
+from . import tree
 from .save import MANIFEST, METADATA, PER_RANK, SAVE_FOLDER, VERSION, is_dense
+from .state import Forms, State
 
 FIRST_GROUP = ".param_groups.0.params"
 RESTORE = "Restore it from a copy, or load an earlier checkpoint."
@@ -45,12 +45,12 @@ def load(
     rank gets those of `as_rank`; by default its own, if the number of ranks is the same.
     """
     job, folder = Job("sw.load", group), Path(path).expanduser()
-    opened: list[tuple[_state.State, _Checkpoint]] = []
+    opened: list[tuple[State, _Checkpoint]] = []
     plans: list[_Reading] = []
 
     def list_keys() -> tuple[int, list[str]]:
         checkpoint = _Checkpoint(folder)
-        opened.append((_state.State(state, checkpoint.forms()), checkpoint))
+        opened.append((State(state, checkpoint.forms()), checkpoint))
         return checkpoint.crc, list(opened[0][0].values)
 
     crcs, listed = zip(*job.together(list_keys), strict=True)
@@ -99,11 +99,12 @@ class _Checkpoint:
             self.kinds: dict[str, Any] = dict(metadata.state_dict_metadata)
             self.places: dict[Any, Any] = dict(metadata.storage_data)
             paths = metadata.planner_data or {}
-            self.paths: dict[str, _tree.Path] = {key: paths.get(key, (key,)) for key in self.kinds}
+            self.paths: dict[str, tree.Path] = {key: paths.get(key, (key,)) for key in self.kinds}
             name = str(getattr(metadata.storage_meta, "save_id", ""))
         except Exception:
             raise refusal(f"{folder / METADATA} is damaged. {RESTORE}") from None
-        self.crc, self.ranks, self.opens_objects = zlib.crc32(data), 0, False
+        self.crc = zlib.crc32(data)
+        self.ranks = 0  #: stays 0 for what dcp.save wrote
         self.checksums: dict[str, dict[str, int]] = {}
         if SAVE_FOLDER.fullmatch(name):
             self._read_manifest(folder / name / MANIFEST)
@@ -118,8 +119,7 @@ class _Checkpoint:
                 )
             self.ranks, self.checksums = int(manifest["ranks"]), dict(manifest["crc32"])
             names = {key: int(key.rpartition(".")[2]) for key in manifest["int_keys"]}
-            names |= {k: pickle.loads(bytes.fromhex(v)) for k, v in manifest.get("other_keys", {}).items()}
-            self.opens_objects = bool(manifest.get("opens_objects"))
+            names |= {k: pickle.loads(bytes.fromhex(v)) for k, v in manifest["other_keys"].items()}
             matches = manifest["metadata_crc32"] == self.crc
         except CheckpointError:
             raise
@@ -129,18 +129,18 @@ class _Checkpoint:
             raise refusal(f"{self.folder / METADATA} is damaged, or does not belong with {path}. {RESTORE}")
         for key, steps in self.paths.items():
             self.paths[key] = tuple(
-                _tree.Key.of(names[part]) if (part := _tree.key_of(steps[: depth + 1])) in names else step
+                tree.Key.of(names[part]) if (part := tree.key_of(steps[: depth + 1])) in names else step
                 for depth, step in enumerate(steps)
             )
 
-    def forms(self) -> _state.Forms:
+    def forms(self) -> Forms:
         keys = {
-            _tree.key_of(path[2:]) if self.ranks and path[0] == PER_RANK else key
+            tree.key_of(path[2:]) if self.ranks and path[0] == PER_RANK else key
             for key, path in self.paths.items()
             if not hasattr(self.kinds[key], "chunks")
         }
         numbered = {key.removesuffix(FIRST_GROUP) for key in keys if key.endswith(FIRST_GROUP)}
-        return _state.Forms(numbered, () if self.opens_objects else keys)
+        return Forms(numbered, () if self.ranks else keys)
 
     def check_sizes(self, job: Job) -> None:
         ends: dict[str, int] = {}
@@ -178,7 +178,7 @@ class _Reading:
 
     def __init__(
         self,
-        state: _state.State,
+        state: State,
         checkpoint: _Checkpoint,
         job: Job,
         held: set[str],
@@ -212,7 +212,7 @@ class _Reading:
         for key, source in self.sources.items():
             self._choose_target(key, checkpoint.kinds[source])
 
-    def _own_keys(self, as_rank: int | None) -> tuple[dict[str, str], dict[str, _tree.Path], set[str]]:
+    def _own_keys(self, as_rank: int | None) -> tuple[dict[str, str], dict[str, tree.Path], set[str]]:
         """The stored key and the path for each key that this rank may read; and the keys of other ranks."""
         ranks = self.checkpoint.ranks
         if as_rank is not None and ranks and not 0 <= as_rank < ranks:
@@ -223,7 +223,7 @@ class _Reading:
         stored, paths, foreign = {}, {}, set()
         for source, path in self.checkpoint.paths.items():
             apart = ranks > 0 and path[0] == PER_RANK
-            key = _tree.key_of(path[2:]) if apart else source
+            key = tree.key_of(path[2:]) if apart else source
             if apart and path[1] != own:
                 foreign.add(key)
             else:

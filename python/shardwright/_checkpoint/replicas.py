@@ -51,14 +51,15 @@ class Homes:
                 continue
             for tensors, sure in ((model.buffers(), False), (model.parameters(), True)):
                 self.plain |= {t.untyped_storage(): home._replace(sure=sure) for t in tensors if _is_plain(t)}
+        # A background save looks while the training adds to these tables.
         for optimizer in list(optimizers):
-            for parameter, moments in optimizer.state.items():
+            for parameter, moments in list(optimizer.state.items()):
                 if (
                     isinstance(parameter, Tensor)
                     and isinstance(moments, dict)
                     and (home := self.of(parameter))
                 ):
-                    self.plain |= {t.untyped_storage(): home for t in moments.values() if _is_plain(t)}
+                    self.plain |= {t.untyped_storage(): home for t in [*moments.values()] if _is_plain(t)}
 
     def of(self, tensor: Tensor) -> Home | None:
         if is_ours(tensor):

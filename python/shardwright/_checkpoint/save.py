@@ -22,12 +22,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._compat.dcp import Offsets, blocks, chunk
+from .._compat.torch_private import storage_info
 from .._core.job import Job, durable_file, progress, refusal, sync_folder
 from .._core.ops import ops
 from .._core.tensors import is_sharded
-from . import replicas as _replicas
-from . import state as _state
-from . import tree as _tree
+from . import replicas, tree
+from .state import State
 
 VERSION = 1
 DCP_VERSION = "1.0.0"
@@ -40,13 +40,13 @@ SAVE_FOLDER = re.compile("save-[0-9a-f]{32}")
 class Offer(NamedTuple):
     """What one rank has of one key. A value that is no tensor is one block, at None."""
 
-    path: _tree.Path
+    path: tree.Path
     sharded: bool
     dtype: torch.dtype | None
     shape: Offsets
     by_layer: bool
     blocks: dict[Offsets | None, tuple[Offsets, str]]  #: the sizes, and a hash
-    home: _replicas.Home | None = None
+    home: replicas.Home | None = None
 
 
 class Item(NamedTuple):
@@ -69,8 +69,8 @@ def save(
     values. The checkpoint that the folder held stays whole until the new one is.
     """
     job, folder = Job("sw.save", group), Path(path).expanduser()
-    opened: list[_state.State] = []
-    job.together(lambda: opened.append(_state.State(state)))
+    opened: list[State] = []
+    job.together(lambda: opened.append(State(state)))
     values = opened[0].values
     for value in filter(is_dense, values.values()):
         ops.settle(value)
@@ -86,7 +86,7 @@ def save(
             shutil.rmtree(folder / name, ignore_errors=True)
         raise
     job.first(lambda: _commit(folder, name, described, shares, written))
-    _replicas.warn("sw.save", drift)
+    replicas.warn("sw.save", drift)
 
 
 def _serialized(value: Any) -> memoryview:
@@ -115,12 +115,12 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(buffer.getbuffer()).hexdigest()
 
 
-def _offers(state: _state.State) -> dict[str, Offer]:
-    homes = _replicas.Homes(state.modules.values())
+def _offers(state: State) -> dict[str, Offer]:
+    homes = replicas.Homes(state.modules.values())
     return {key: _offer(key, state, homes) for key in state.values}
 
 
-def _offer(key: str, state: _state.State, homes: _replicas.Homes) -> Offer:
+def _offer(key: str, state: State, homes: replicas.Homes) -> Offer:
     path, value = state.paths[key], state.values[key]
     if is_dense(value):
         if ops.is_blank(value):
@@ -150,7 +150,7 @@ def _of_some_ranks(offers: list[dict[str, Offer]]) -> set[str]:
         {offer.path[:depth] for offer in own.values() for depth in range(1, len(offer.path) + 1)}
         for own in offers
     ]
-    parted: dict[str, _tree.Path] = {}
+    parted: dict[str, tree.Path] = {}
     for key, offer in partial.items():
         steps = [offer.path[:depth] for depth in range(1, len(offer.path) + 1)]
         if any(steps[0] in form and key not in own for form, own in zip(forms, offers, strict=True)):
@@ -162,9 +162,9 @@ def _of_some_ranks(offers: list[dict[str, Offer]]) -> set[str]:
 
 def _drift(
     job: Job, offers: list[dict[str, Offer]], values: dict[str, Any]
-) -> dict[str, _replicas.Difference]:
+) -> dict[str, replicas.Difference]:
     """The keys whose replicas differ. Buffers, and tensors of different meshes, must also be close."""
-    homes: dict[str, set[_replicas.Home | None]] = {}
+    homes: dict[str, set[replicas.Home | None]] = {}
     firsts: dict[str, Offer] = {}
     sizes: dict[tuple[str, Offsets | None], Offsets] = {}
     for own in offers:
@@ -178,7 +178,7 @@ def _drift(
         for own in offers
     ]
     sure = {key for key, (home, *others) in homes.items() if home and home.sure and not others}
-    found = _replicas.differences(job, hashes, lambda key: blocks(values[key]))
+    found = replicas.differences(job, hashes, lambda key: blocks(values[key]))
     return {key: difference for key, difference in found.items() if key in sure or difference.is_close}
 
 
@@ -191,7 +191,7 @@ def _divide(
     loads = [0] * len(offers)
     personal = _of_some_ranks(offers)
 
-    def assign(key: str, stored_key: str, holders: dict[int, Offer], path: _tree.Path) -> None:
+    def assign(key: str, stored_key: str, holders: dict[int, Offer], path: tree.Path) -> None:
         first = next(iter(holders.values()))
         owners: dict[Offsets | None, list[int]] = {}
         for rank, offer in holders.items():
@@ -289,7 +289,6 @@ def _commit(
     written: list[list[tuple[int, int, int]]],
 ) -> None:
     from torch.distributed.checkpoint import metadata as dcp
-    from torch.distributed.checkpoint.filesystem import _StorageInfo
 
     kinds: dict[str, Any] = {
         key: dcp.TensorStorageMetadata(
@@ -302,7 +301,7 @@ def _commit(
         for key, offer in described.items()
     }
     places = {
-        dcp.MetadataIndex(item.stored_key, item.offsets): _StorageInfo(_data_file(name, rank), offset, length)
+        dcp.MetadataIndex(item.stored_key, item.offsets): storage_info(_data_file(name, rank), offset, length)
         for rank, items in enumerate(shares)
         for item, (offset, length, _) in zip(items, written[rank], strict=True)
     }
@@ -311,16 +310,16 @@ def _commit(
         for key, offer in described.items()
     }
     names = {
-        _tree.key_of(offer.path[: depth + 1]): step.name
+        tree.key_of(offer.path[: depth + 1]): step.name
         for offer in described.values()
         for depth, step in enumerate(offer.path)
-        if isinstance(step, _tree.Key)
+        if isinstance(step, tree.Key)
     }
     metadata = pickle.dumps(dcp.Metadata(kinds, paths, places, dcp.StorageMeta(save_id=name), DCP_VERSION))
     manifest = {
         "version": VERSION,
         "ranks": len(shares),
-        "opens_objects": True,
+        "opens_objects": True,  # Version 1 requires it.
         "int_keys": sorted(key for key in names if type(names[key]) is int),
         "other_keys": {key: pickle.dumps(names[key]).hex() for key in names if type(names[key]) is not int},
         "metadata_crc32": zlib.crc32(metadata),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._compat.torch_private import is_state_dict
 from .._core.job import refusal, some
 from .._core.ops import ops
 from .._core.tensors import is_sharded
@@ -45,7 +46,7 @@ class Owner(NamedTuple):
     def holds_weights(self) -> bool:
         return (
             isinstance(self.value, nn.Module)
-            or hasattr(self.value, "_metadata")
+            or is_state_dict(self.value)
             or (
                 isinstance(self.value, Mapping)
                 and any(isinstance(v, Tensor) and is_sharded(v) for v in self.value.values())
@@ -108,7 +109,7 @@ class State:
     def is_by_layer(self, path: Path) -> bool:
         """Whether this is part of a model or an optimizer, of which each stage has its own keys."""
         owner = self.owner_of(path)
-        return isinstance(owner.value, nn.Module | Optimizer) or hasattr(owner.value, "_metadata")
+        return isinstance(owner.value, nn.Module | Optimizer) or is_state_dict(owner.value)
 
     def ties(self) -> list[list[str]]:
         """The keys under which one parameter appears several times."""

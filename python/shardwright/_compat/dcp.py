@@ -10,6 +10,8 @@ from .._core.ops import ops
 
 #: A reader holds one block at a time beside its piece.
 MAX_BLOCK_BYTES = 32 << 20
+#: An attribute that tells our items of a save plan from those of other tensors.
+OURS = "_shardwright"
 
 Offsets = tuple[int, ...]
 
@@ -30,16 +32,18 @@ def write_items(tensor: Tensor, key: str, parts: dict[Offsets, Tensor]) -> list[
     from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
     from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
-    return [
+    properties = TensorProperties(tensor.dtype)
+    items = [
         WriteItem(
             MetadataIndex(key, offsets),
             WriteItemType.SHARD,
-            tensor_data=TensorWriteData(
-                chunk(offsets, part.shape), TensorProperties(tensor.dtype), tensor.shape
-            ),
+            tensor_data=TensorWriteData(chunk(offsets, part.shape), properties, tensor.shape),
         )
         for offsets, part in parts.items()
     ]
+    for item in items:
+        vars(item)[OURS] = True
+    return items
 
 
 def unfilled(what: str) -> RuntimeError:

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from .._checkpoint import replicas as _replicas
+from .._checkpoint import replicas
 from .._core.job import Job, progress, refusal, some
 from .._core.ops import ops
 from .._core.tensors import full, is_sharded
-from .imports import when_loaded
+from .tensor_methods import Method
 
 
 def _sharded(state: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -27,8 +27,8 @@ def _gathered(job: Job, state: Mapping[str, Any], keeps: bool = True) -> dict[st
             raise refusal(f"{some(blank)} has no values yet. Initialise or load the model, on a real mesh.")
 
     job.together(check)
-    parts = {key: _replicas.parts_of(value) for key, value in state.items()}
-    _replicas.warn("save_pretrained", _replicas.compare(job, parts))
+    parts = {key: replicas.parts_of(value) for key, value in state.items()}
+    replicas.warn("save_pretrained", replicas.compare(job, parts))
     wholes: dict[object, Tensor | None] = {}
     result = dict(state)
     with progress("gathering", sum(tensor.nbytes for tensor in sharded.values())) as advance:
@@ -43,8 +43,8 @@ def _gathered(job: Job, state: Mapping[str, Any], keeps: bool = True) -> dict[st
     return result
 
 
-def _adapt_transformers(modeling: Any) -> None:
-    original = modeling.PreTrainedModel.save_pretrained
+def gather_model(original: Method) -> Method:
+    """On the class, since a model that was never parallelized may be given a sharded state_dict."""
     signature = inspect.signature(original)
 
     @functools.wraps(original)
@@ -61,21 +61,15 @@ def _adapt_transformers(modeling: Any) -> None:
         call.arguments["state_dict"] = _gathered(job, state, keeps=job.rank == 0)
         return job.first(lambda: original(*call.args, **call.kwargs))
 
-    modeling.PreTrainedModel.save_pretrained = save_pretrained
+    return save_pretrained
 
 
-def _adapt_peft(models: Any) -> None:
+def gather_adapters(original: Method) -> Method:
     """Only the adapters are gathered, and only if they are sharded."""
-    original = models.get_peft_model_state_dict
 
     @functools.wraps(original)
     def adapters(*args: Any, **kwargs: Any) -> Any:
         state = original(*args, **kwargs)
         return _gathered(Job("save_pretrained"), state) if _sharded(state) else state
 
-    models.get_peft_model_state_dict = adapters
-
-
-def install() -> None:
-    when_loaded("transformers.modeling_utils", _adapt_transformers)
-    when_loaded("peft.peft_model", _adapt_peft)
+    return adapters

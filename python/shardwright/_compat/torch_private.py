@@ -172,6 +172,15 @@ def set_forward_hooks(module: nn.Module, before: dict[int, Any], after: dict[int
     vars(module).update(_forward_pre_hooks=before, _forward_hooks=after)
 
 
+def global_forward_hooks() -> tuple[dict[int, Any], dict[int, Any], dict[int, bool]]:
+    """The tables of hooks for all modules: before forward, after it, and which run after an exception too."""
+    return (
+        nn.modules.module._global_forward_pre_hooks,
+        nn.modules.module._global_forward_hooks,
+        nn.modules.module._global_forward_hooks_always_called,
+    )
+
+
 def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool) -> Any:
     """What Module.to does to each parameter, gradient and buffer."""
     return module._apply(convert, recurse=recurse)
@@ -220,6 +229,13 @@ def flat_state(state: Any) -> dict[str, Any]:
     from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 
     return flatten_state_dict(state)[0]
+
+
+def state_dict_stager() -> Any:
+    """What dcp.async_save copies a state with by default."""
+    from torch.distributed.checkpoint._state_dict_stager import StateDictStager
+
+    return StateDictStager()
 
 
 # TorchScript

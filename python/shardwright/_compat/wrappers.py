@@ -4,14 +4,15 @@ import functools
 import sys
 from typing import Any
 
-from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
+import torch
+from torch import nn
 
-from .._core.tensors import is_sharded
+from .._core.tensors import is_ours
 from .._model.inputs import ModelCalls
-from .imports import when_loaded
+from .tensor_methods import Method
 
 FSDP = "torch.distributed.fsdp"
+DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 INSTEAD = (
     'Give sw.parallelize a data-parallel axis instead, with inputs="S0" (and F0 placements for what FSDP '
     "does), and train in a plain loop: python_examples/finetune.py in shardwright's repository is a complete "
@@ -19,13 +20,8 @@ INSTEAD = (
 )
 
 
-def _is_parallelized(value: Any) -> bool:
-    tensors = value.parameters() if isinstance(value, nn.Module) else value if isinstance(value, list) else ()
-    return any(type(tensor) in (Tensor, nn.Parameter) and is_sharded(tensor) for tensor in tensors)
-
-
 def refuse_wrapped(model: nn.Module) -> None:
-    kinds: tuple[type, ...] = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+    kinds: tuple[type, ...] = DATA_PARALLEL
     if fsdp := sys.modules.get(FSDP):
         kinds += (fsdp.FullyShardedDataParallel, fsdp.FSDPModule)
     for module in model.modules():
@@ -36,39 +32,35 @@ def refuse_wrapped(model: nn.Module) -> None:
             )
 
 
-def _guard(owner: Any, name: str) -> None:
-    original = owner.__init__
+def _refuse_parallelized(value: Any, wrapper: str) -> None:
+    tensors = value.parameters() if isinstance(value, nn.Module) else value if isinstance(value, list) else ()
+    if any(map(is_ours, tensors)):
+        raise RuntimeError(
+            f"[shardwright] this model is parallelized already, so {wrapper} cannot wrap it, as Trainer and "
+            f"Lightning try to. {INSTEAD}"
+        )
+
+
+def refusing(wrapper: str, original: Method) -> Method:
+    """For a constructor whose first argument is a module or a list of parameters."""
 
     @functools.wraps(original)
     def refuse_or_init(self: Any, *args: Any, **kwargs: Any) -> None:
-        if _is_parallelized(args[0] if args else kwargs.get("module")):
-            raise RuntimeError(
-                f"[shardwright] this model is parallelized already, so {name} cannot wrap it, as Trainer and "
-                f"Lightning try to. {INSTEAD}"
-            )
+        _refuse_parallelized(args[0] if args else kwargs.get("module"), wrapper)
         original(self, *args, **kwargs)
 
-    owner.__init__ = refuse_or_init
+    return refuse_or_init
 
 
-def _guard_fsdp(fsdp: Any) -> None:
-    _guard(fsdp.FullyShardedDataParallel, "FSDP")
-    # fully_shard is a function that callers import by name, but it hands all parameters to this class.
-    if groups := sys.modules.get(f"{FSDP}._fully_shard._fsdp_param_group"):
-        _guard(groups.FSDPParamGroup, "fully_shard")
-
-
-def _follow_tuner(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """peft's tuners call the model's forward directly, past the hooks that join and check its inputs."""
-    tuners = sys.modules.get("peft.tuners.tuners_utils")
-    if child is not None and isinstance(parent, getattr(tuners, "BaseTuner", ())):
+def on_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """Runs whenever a module gets a submodule. DDP takes its own before it sends anything."""
+    if child is None or torch.compiler.is_dynamo_compiling():
+        return
+    for kind in DATA_PARALLEL:
+        if isinstance(parent, kind):
+            _refuse_parallelized(child, kind.__name__)
+    # peft's tuners call the model's forward directly, past the hooks that join and check its inputs.
+    if isinstance(parent, getattr(sys.modules.get("peft.tuners.tuners_utils"), "BaseTuner", ())):
         for calls in ModelCalls.of(child):
             calls.checked = False
             calls.attach(parent)
-
-
-def install() -> None:
-    _guard(nn.parallel.DistributedDataParallel, "DistributedDataParallel")
-    _guard(nn.DataParallel, "DataParallel")
-    when_loaded(FSDP, _guard_fsdp)
-    register_module_module_registration_hook(_follow_tuner)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast, overload
 import torch
 from torch import nn
 
+from .._compat.torch_private import is_under_dispatch_mode
 from .._model.arguments import uncompiled
 from .dynamo import Forward, through_dynamo
 from .function import Compilation
@@ -74,7 +75,7 @@ def front_end(model: Any, compilation: Compilation) -> Forward:
         if torch.compiler.is_dynamo_compiling():
             return forward(*args, **kwargs)
         # Such a mode wants to see the model's own operators, and would hide them from the recorder.
-        if torch._C._len_torch_dispatch_stack():
+        if is_under_dispatch_mode():
             compilation.forbid(UNDER_MODE)
             compilation.warn(UNDER_MODE)
             return forward(*args, **kwargs)

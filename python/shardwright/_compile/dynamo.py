@@ -8,24 +8,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from .._compat.torch_private import (
+    HigherOrderOperator,
+    dynamo_errors,
+    dynamo_settings,
+    forget_compiled,
+    tree_leaves,
+)
+from .._inspect.traffic import without_module_hooks
 from .function import Compilation, StraightLine
 
 Forward = Callable[..., Any]
 
 
-def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """torch 2.11 cannot put ignored logging functions into its metrics, and logs a traceback each time."""
-    ignored = torch._dynamo.config.ignore_logging_functions
-    return not (ignored and record.exc_info and record.exc_info[0] is TypeError)
-
-
-logging.getLogger("torch._dynamo.metrics_context").addFilter(_is_worth_logging)
-
-
 def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
-    from torch._dynamo import config, eval_frame, exc
+    exc = dynamo_errors()
 
     def entry(*args: Any, **kwargs: Any) -> Any:
         return forward(*args, **kwargs)
@@ -41,20 +39,17 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
     run, in_pieces = afresh(), False
     captures: collections.Counter[str] = collections.Counter()
     # Models log notices from forward, which would otherwise end the graph.
-    quiet: set[Any] = config.ignore_logging_functions
     names = ("debug", "info", "warning", "info_once", "warning_once")
     notices = {getattr(logging.Logger, name) for name in names if hasattr(logging.Logger, name)}
 
     def capture(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        added, known = notices - quiet, len(compilation.functions)
-        quiet.update(added)
-        # By default Dynamo never notices a hook that is added after the first call.
-        skipped, config.skip_nnmodule_hook_guards = config.skip_nnmodule_hook_guards, False
+        if run is forward:
+            return forward(*args, **kwargs)
+        known = len(compilation.functions)
         try:
-            return run(*args, **kwargs)
+            with dynamo_settings(notices), without_module_hooks():
+                return run(*args, **kwargs)
         finally:
-            config.skip_nnmodule_hook_guards = skipped
-            quiet.difference_update(added)
             if len(compilation.functions) > known:
                 captures[_shapes_of(args, kwargs)] += 1
 
@@ -71,7 +66,7 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
             divisible = not in_pieces and (too_many or isinstance(error, exc.Unsupported | exc.UserError))
         # Running eagerly is forbidden, so new shapes take the place of the old ones.
         if too_many and compilation.fullgraph and 2 * captures[_shapes_of(args, kwargs)] < captures.total():
-            eval_frame.remove_from_cache(entry)
+            forget_compiled(entry)
             compilation.functions.clear()
             captures.clear()
             run = afresh()
@@ -107,7 +102,7 @@ def as_in_eager(graph: torch.fx.GraphModule) -> torch.fx.GraphModule:
         if not isinstance(module, torch.fx.GraphModule):
             continue
         for node in module.graph.nodes:
-            if isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() in plain:
+            if isinstance(node.target, HigherOrderOperator) and node.target.name() in plain:
                 node.target = plain[node.target.name()]
         module.recompile()
     return graph

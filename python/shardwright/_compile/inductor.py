@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat.torch_private import DisableAutocast, inductor_compile, trace_on_fakes
 from .._core.ops import ops
 from .flights import split_collectives
 
@@ -40,19 +41,16 @@ class InductorStep:
 
     def run(self, pieces: list[Tensor], backward: bool) -> list[Tensor]:
         pieces = [piece.detach() for piece in pieces]
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.no_grad(), DisableAutocast():
             if backward not in self.parts:
                 self.parts[backward] = _compiled(lambda *tensors: self.step.run(tensors, backward), pieces)
             return self.parts[backward](pieces)
 
 
 def _compiled(run: Callable[..., Any], pieces: list[Tensor]) -> Callable[[list[Tensor]], list[Tensor]]:
-    from torch import _inductor
-    from torch.fx.experimental.proxy_tensor import make_fx
-
     # Tracing tells inputs apart by identity, and Inductor builds their sharing of memory into its code.
     apart = [torch.empty_strided(p.shape, p.stride(), dtype=p.dtype, device=p.device) for p in pieces]
-    module = make_fx(run, tracing_mode="fake", _allow_non_fake_inputs=True)(*apart)
+    module = trace_on_fakes(run, apart)
     count = split_collectives(module)
-    compiled: Any = _inductor.compile(module, [*apart], OPTIONS)
+    compiled = inductor_compile(module, apart, OPTIONS)
     return lambda tensors: list(compiled(*tensors))[:count]

@@ -11,10 +11,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.jit._script import script
-from torch.jit._serialization import save
-from torch.utils._pytree import tree_leaves
 
+from .._compat.torch_private import (
+    forward_hooks,
+    forward_pre_hooks,
+    save_script,
+    script_module,
+    set_forward_hooks,
+    tree_leaves,
+    versions,
+)
 from .._model.arguments import uncompiled
 from .api import front_end, twin_of
 from .function import Compilation
@@ -68,7 +74,7 @@ def save_rank(model: Any, path: str | os.PathLike[str], /, *args: Any, **kwargs:
     try:
         # An earlier file stays whole if this one cannot be written.
         with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
-            save(script(RankModule(saved)), Path(folder, "module"))
+            save_script(script_module(RankModule(saved)), Path(folder, "module"))
             Path(folder, "module").replace(path)
     except OSError as error:
         raise type(error)(
@@ -90,8 +96,8 @@ def _steady_call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
         return forward(*args, **kwargs)
 
     twin, earlier = twin_of(model, spy, {}), None
-    hooks = {name: _watched(vars(model)[name]) for name in ("_forward_pre_hooks", "_forward_hooks")}
-    object.__setattr__(twin, "__dict__", {**vars(model), **hooks})
+    object.__setattr__(twin, "__dict__", dict(vars(model)))
+    set_forward_hooks(twin, _watched(forward_pre_hooks(model)), _watched(forward_hooks(model)))
     for _ in range(MAX_CALLS):
         replays.clear()
         results = [leaf for leaf in tree_leaves(twin(*args, **kwargs)) if isinstance(leaf, Tensor)]
@@ -116,9 +122,9 @@ def _watched(hooks: dict[int, Any]) -> dict[int, Any]:
 
     def watch(hook: Any, module: nn.Module, *values: Any) -> Any:
         tensors = _tensors_in(values)
-        before = _versions(tensors)
+        before = versions(tensors)
         result = hook(module, *values)
-        if -1 in _positions(_tensors_in(result), tensors) or _versions(tensors) != before:
+        if -1 in _positions(_tensors_in(result), tensors) or versions(tensors) != before:
             raise ValueError(
                 "[shardwright] a hook of the model changes its arguments or results, which would not be "
                 "saved. Move that code into forward, or the hook to a submodule."
@@ -141,10 +147,6 @@ def _restored(tensors: list[Tensor]) -> Iterator[None]:
             for tensor, copy in zip(tensors, copies, strict=True):
                 if not torch.equal(tensor, copy):
                     tensor.copy_(copy)
-
-
-def _versions(tensors: list[Tensor]) -> list[int]:
-    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
 def _tensors_in(value: Any, depth: int = 0) -> list[Tensor]:

@@ -6,9 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.jit._fuser import optimized_execution
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from .._compat.torch_private import (
+    is_script_object,
+    optimized_execution,
+    script_object,
+    tree_flatten,
+    tree_unflatten,
+    wrap_script_object,
+)
 from .._core.ops import ops
 from .._core.tensors import is_sharded
 from .function import Compilation, StraightLine
@@ -38,7 +44,7 @@ def places_own_collectives(module: Any) -> bool:
 
 
 def promoted(module: Any) -> Any:
-    result = torch.jit._recursive.wrap_cpp_module(ops.promote_script(module._c))
+    result = wrap_script_object(ops.promote_script(script_object(module)))
     for name, own in module.named_modules():
         hooks = {key: value for key, value in vars(own).items() if "_hook" in key}
         vars(functools.reduce(getattr, filter(None, name.split(".")), result)).update(hooks)
@@ -56,7 +62,9 @@ class ScriptFrontEnd:
 
     def study(self, module: Any) -> str:
         graph = module.inlined_graph
-        owners: dict[int, tuple[tuple[str, ...], Any]] = {next(graph.inputs()).unique(): ((), module._c)}
+        owners: dict[int, tuple[tuple[str, ...], Any]] = {
+            next(graph.inputs()).unique(): ((), script_object(module))
+        }
         found = {}
         for node in _nodes(graph):
             if node.kind() in EFFECTS:
@@ -67,7 +75,7 @@ class ScriptFrontEnd:
                 return "it reads an attribute of an object that is no submodule"
             (path, owner), name = owners[node.input().unique()], node.s("name")
             value = owner.getattr(name)
-            if isinstance(value, torch._C.ScriptModule):
+            if is_script_object(value):
                 owners[node.output().unique()] = ((*path, name), value)
                 continue
             numbers = isinstance(value, list | tuple) and all(isinstance(item, SIMPLE) for item in value)

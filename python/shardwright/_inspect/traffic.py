@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
-from torch.nn.modules import module as hooks
 
+from .._compat.torch_private import global_forward_hooks
 from .._core.ops import ops
 
 #: Filled in by `parallelize`.
@@ -17,15 +17,28 @@ module_names: "weakref.WeakKeyDictionary[nn.Module, str]" = weakref.WeakKeyDicti
 
 
 class Collective(NamedTuple):
+    """One entry of a `Traffic` log.
+
+    Attributes:
+        kind: Such as `"all_reduce"` or `"all_gather"`.
+        axis: The name of the mesh axis that it ran over.
+        bytes: What this rank received.
+        op: The operator that caused it, such as `"aten::sum"`.
+        module: The name of the module that was running, or in backward the one whose gradient it was.
+    """
+
     kind: str
     axis: str
-    bytes: int  #: what this rank receives
+    bytes: int
     op: str
     module: str
 
 
 class Traffic(Sequence[Collective]):
-    """The collectives of a `with sw.traffic()` block, in order. It prints as a table of totals."""
+    """The log of a `with sw.traffic()` block: a sequence of `Collective`, in the order in which they ran.
+
+    It prints as a table of totals by kind, axis, operator and module.
+    """
 
     def __init__(self) -> None:
         self._position = ops.start_traffic()
@@ -51,6 +64,7 @@ class Traffic(Sequence[Collective]):
 
     @property
     def bytes(self) -> int:
+        """What this rank received in all."""
         return sum(event.bytes for event in self)
 
     def __repr__(self) -> str:
@@ -67,6 +81,7 @@ class Traffic(Sequence[Collective]):
 
 
 _running = [""]
+_open_logs: set[Traffic] = set()
 
 
 def _enter(module: nn.Module, _: object) -> None:
@@ -82,24 +97,48 @@ def _leave(*_: object) -> None:
         ops.enter_module(_running[-1])
 
 
-#: Registering would give the hooks a new key for each block, and Dynamo would then compile the model again.
+#: Registering would give the hooks a new key for each block, and torch.compile guards on the keys.
 _KEY = -1
-_HOOKS: list[tuple[Any, Any]] = [
-    (hooks._global_forward_pre_hooks, _enter),
-    (hooks._global_forward_hooks, _leave),
-    (hooks._global_forward_hooks_always_called, True),
-]
+
+
+def _set_hooks(present: bool) -> None:
+    table: dict[int, Any]
+    for table, hook in zip(global_forward_hooks(), (_enter, _leave, True), strict=True):
+        if present:
+            table[_KEY] = hook
+        else:
+            table.pop(_KEY, None)
+
+
+@contextlib.contextmanager
+def without_module_hooks() -> Iterator[None]:
+    """For a call through Dynamo, which would capture the model again whenever the hooks come or go."""
+    _set_hooks(False)
+    try:
+        yield
+    finally:
+        _set_hooks(bool(_open_logs))
 
 
 @contextlib.contextmanager
 def traffic() -> Iterator[Traffic]:
-    """Logs each collective of this rank, with the operator and the module that caused it."""
+    """Logs this rank's collectives inside a `with` block, with the operator and the module that caused each.
+
+    Watching sends nothing, and a model from `sw.compile` is not compiled again for it. The collectives of a
+    compiled graph belong to the module that was compiled. Blocks may be nested, and one rank alone may
+    open one.
+
+    Returns:
+        A context manager that gives the `Traffic`, which can be read inside the block and after it.
+    """
+    if not _open_logs:
+        del _running[1:]
     log = Traffic()
-    with contextlib.ExitStack() as scopes:
-        scopes.callback(log._close)
-        for table, hook in _HOOKS:
-            if _KEY not in table:
-                table[_KEY] = hook
-                scopes.callback(table.pop, _KEY)
-                del _running[1:]
+    _open_logs.add(log)
+    _set_hooks(True)
+    try:
         yield log
+    finally:
+        _open_logs.remove(log)
+        _set_hooks(bool(_open_logs))
+        log._close()

@@ -1,0 +1,249 @@
+"""All that shardwright changes in PyTorch and in other libraries, and the making of those changes.
+
+Importing shardwright makes none of them. Most wait for the first mesh, before which no tensor is sharded.
+"""
+
+import functools
+import importlib.abc
+import importlib.machinery
+import sys
+import warnings
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from .._core.ops import ops
+from . import dcp, dcp_writers, save_methods, training, wrappers
+from . import tensor_methods as methods
+
+FIRST_MESH = "from the first mesh on"
+DCP, FSDP = "torch.distributed.checkpoint", "torch.distributed.fsdp"
+READS_MEMORY = "It reads the tensor's memory without asking the dispatcher"
+
+
+class Patch(NamedTuple):
+    """One change. If its module is not imported when it is due, it is made once the module is."""
+
+    target: str  #: "module:attribute", as pkgutil.resolve_name takes it
+    reason: str
+    #: Makes the new attribute from the old one. None for a change that other code makes, at `when`.
+    replace: Callable[[Any], Any] | None = None
+    when: str = FIRST_MESH
+    adds: bool = False  #: there is no old attribute
+
+
+PATCHES = (
+    Patch("torch:Tensor.tolist", f"{READS_MEMORY}. A sharded tensor is gathered first.", methods.tolist),
+    Patch("torch:Tensor.numpy", f"{READS_MEMORY}. A sharded tensor gives a read-only copy.", methods.numpy),
+    Patch("torch:Tensor.new", "It refuses a dispatch key that it does not know.", methods.new),
+    Patch("torch:Tensor.new_tensor", "It refuses a dispatch key that it does not know.", methods.new),
+    Patch(
+        "torch:Tensor.__reduce_ex__", f"{READS_MEMORY}. A sharded tensor is pickled whole.", methods.pickle
+    ),
+    Patch("torch:Tensor.__repr__", "Printing shows the layout, and never communicates.", methods.describe),
+    Patch("torch:Tensor.__deepcopy__", f"{READS_MEMORY}. A copy keeps the layout.", methods.deep_copy),
+    Patch("torch.nn:Parameter.__deepcopy__", "A copy keeps its dtypes for communication.", methods.deep_copy),
+    Patch(
+        "torch:Tensor.__setitem__",
+        "Assigning a tensor without dims compares data pointers, which a sharded tensor lacks.",
+        methods.Assignment,
+    ),
+    *(
+        Patch(
+            f"torch:Tensor.{name}",
+            f"`{DCP}` finds a tensor's shards through it. Plain tensors do not have it.",
+            functools.partial(methods.AddedMethod, function),
+            adds=True,
+        )
+        for name, function in dcp.METHODS.items()
+    ),
+    Patch(
+        "torch.nn:Module.to_empty",
+        "A module with sharded parameters keeps its memory. New memory would pass as initialized.",
+        training.to_empty,
+    ),
+    Patch(
+        "torch.nn:RNNBase.flatten_parameters",
+        "cuDNN cannot move sharded weights into one buffer, so they stay where they are.",
+        training.flatten_parameters,
+    ),
+    Patch(
+        "torch.optim:Optimizer.load_state_dict",
+        "The loaded state of a sharded parameter takes that parameter's layout.",
+        training.load_optimizer,
+    ),
+    Patch(
+        "torch.optim:Optimizer.state_dict",
+        "It notes the optimizer, so that a save knows which of its tensors are replicas.",
+        training.note_optimizer,
+    ),
+    Patch(
+        "torch:_TorchCompileInductorWrapper.__call__",
+        "Inductor's kernels take raw pointers, so `torch.compile` runs a graph over sharded tensors "
+        "without it, and warns once.",
+        training.skip_inductor,
+    ),
+    Patch(
+        "torch.nn.modules.module:register_module_module_registration_hook",
+        "One hook refuses DDP and `DataParallel` around a parallelized model, and follows peft's wrappers.",
+    ),
+    Patch(
+        f"{FSDP}.fully_sharded_data_parallel:FullyShardedDataParallel.__init__",
+        "It refuses a parallelized model, whose gradients are summed already.",
+        functools.partial(wrappers.refusing, "FSDP"),
+    ),
+    Patch(
+        f"{FSDP}._fully_shard._fsdp_param_group:FSDPParamGroup.__init__",
+        "It refuses a parallelized model for `fully_shard`, which programs import by name.",
+        functools.partial(wrappers.refusing, "fully_shard"),
+    ),
+    Patch(
+        f"{DCP}.state_dict_saver:_save_state_dict",
+        "Where the replicas of a parallelized model differ, `dcp.save` keeps the first and warns.",
+        dcp_writers.keep_first_replica,
+    ),
+    Patch(
+        f"{DCP}._state_dict_stager:StateDictStager._offload_tensor",
+        "`dcp.async_save` copies only this rank's shards of a sharded tensor.",
+        dcp_writers.stage_tensor,
+    ),
+    Patch(
+        f"{DCP}.staging:BlockingAsyncStager.stage",
+        "It copies through data pointers, so a state with sharded tensors goes to `StateDictStager`.",
+        dcp_writers.stage_state,
+    ),
+    Patch(
+        f"{DCP}._async_thread_executor:_ThreadBasedAsyncCheckpointExecutor.execute_save",
+        "The thread of `dcp.async_save` gets a copy of the default process group, which training is using.",
+        dcp_writers.use_own_group,
+    ),
+    Patch(
+        f"{DCP}.filesystem:_FileSystemWriter.prepare_local_plan",
+        "It refuses to write safetensors that would silently drop blocks of a sharded tensor.",
+        dcp_writers.refuse_lost_blocks,
+    ),
+    Patch(
+        "transformers.modeling_utils:PreTrainedModel.save_pretrained",
+        "Sharded weights are gathered first, so every rank must call it.",
+        save_methods.gather_model,
+    ),
+    Patch(
+        "peft.peft_model:get_peft_model_state_dict",
+        "Sharded adapters are gathered for `save_pretrained`, so every rank must call that.",
+        save_methods.gather_adapters,
+    ),
+    Patch("sys:meta_path", "A finder patches the modules of this table that are imported later."),
+    Patch(
+        "torch._C:_jit_override_can_fuse_on_gpu",
+        "TorchScript's GPU fuser is turned off: its kernels take raw pointers.",
+        when="from the first sharded CUDA tensor on",
+    ),
+    Patch(
+        "torch.nn:SyncBatchNorm",
+        "The model's instances become ordinary batch norms, since a sharded batch is the whole batch.",
+        when="by `sw.parallelize`, on that model",
+    ),
+    Patch(
+        "torch.nn:Module.register_forward_pre_hook",
+        "Hooks around `forward`, and a wrapper of `generate`, place the inputs. Scripting is refused.",
+        when="by `sw.parallelize`, on that model",
+    ),
+    Patch(
+        "torch.nn.modules.module:_global_forward_hooks",
+        "Hooks before and after every module tell the log which one is running.",
+        when="inside `sw.traffic` and `sw.explain`",
+    ),
+    Patch(
+        "torch._dynamo:config.skip_nnmodule_hook_guards",
+        "It is turned off, so that a hook that is added after the first call takes effect.",
+        when="during a call of what `sw.compile` returned",
+    ),
+    Patch(
+        "torch._dynamo:config.ignore_logging_functions",
+        "A logger's notices do not end the graph. A log filter hides torch 2.11's complaint about that.",
+        when="during a call of what `sw.compile` returned",
+    ),
+    *(
+        Patch(
+            f"torch.cuda:CUDAGraph.{name}",
+            "A graph that leaves memory unfreed is refused a second launch.",
+            when="by the allocator, with `auto_free_on_launch=False`",
+        )
+        for name in ("capture_begin", "replay")
+    ),
+)
+
+#: The new attributes, by target.
+applied: dict[str, Any] = {}
+
+
+def _patches_of(module: str) -> list[Patch]:
+    return [patch for patch in PATCHES if patch.replace and patch.target.startswith(f"{module}:")]
+
+
+def _patch(module: ModuleType) -> None:
+    """A release that has renamed something must still import, and work with plain tensors."""
+    for patch in _patches_of(module.__name__):
+        *owners, name = patch.target.partition(":")[2].split(".")
+        try:
+            owner = functools.reduce(getattr, owners, module)
+            original = None if patch.adds else getattr(owner, name)
+        except AttributeError as error:
+            warnings.warn(
+                f"[shardwright] this release of {module.__name__} may not take sharded tensors: {error}",
+                stacklevel=1,
+            )
+            continue
+        assert patch.replace
+        applied[patch.target] = patch.replace(original)
+        setattr(owner, name, applied[patch.target])
+
+
+class _PatchingLoader:
+    """Stands in for a module's own loader until the module runs."""
+
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self.loader
+        self.loader.exec_module(module)
+        _patch(module)
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    """Importing the patched libraries takes seconds, which programs that never use them are spared."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :] if _patches_of(name) else []
+        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        if spec and not isinstance(spec.loader, _PatchingLoader):
+            spec.loader = _PatchingLoader(spec.loader)
+        return spec or None
+
+
+@functools.cache
+def apply() -> None:
+    """Makes the changes that are due at the first mesh."""
+    for name in {patch.target.partition(":")[0] for patch in PATCHES}:
+        if module := sys.modules.get(name):
+            _patch(module)
+    sys.meta_path.insert(0, _Finder())
+    register_module_module_registration_hook(wrappers.on_wrapping)
+
+
+def _define_mesh(*args: Any) -> Any:
+    apply()
+    return ops.define_mesh.default.decompose(*args)
+
+
+# Every mesh comes from this operator, whether Python, TorchScript or C++ calls it. It has no tensor argument,
+# so the dispatcher runs a kernel at this key before the plugin's.
+_library = torch.library.Library("shardwright", "IMPL")
+_library.impl("define_mesh", _define_mesh, "BackendSelect")

@@ -1,0 +1,51 @@
+"""Watching a step does not change it."""
+
+import pytest
+import torch
+from compiled import MLP, MLP_PLAN, pair
+
+import shardwright as sw
+
+
+@pytest.mark.parametrize("watched_first", [False, True])
+def test_watching_neither_compiles_again_nor_sends_more(mesh, watched_first):
+    model, x = pair(MLP(), mesh, MLP_PLAN, fullgraph=True)[1], torch.ones(4, 6, device=mesh.device_type)
+
+    def step():
+        model(x).square().sum().backward()
+
+    def watched():
+        with sw.traffic() as log:
+            step()
+        return list(log)
+
+    (watched if watched_first else step)()
+    graphs, logs = sw.graphs(model), []
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for _ in range(3):
+            step()
+            logs.append(watched())
+    assert sw.graphs(model) == graphs
+    assert logs[0] == logs[1] == logs[2]
+    assert [(event.kind, event.module) for event in logs[0]] == [("all_reduce", "MLP")]
+
+
+def test_modules_are_named_before_and_after_a_compiled_one(mesh):
+    plan = {f"*.{glob}": placements for glob, placements in MLP_PLAN.items()}
+    model = torch.nn.Sequential(*(torch.nn.Sequential(MLP(), torch.nn.Tanh()) for _ in range(3)))
+    sw.parallelize(model, mesh, plan)
+    model[1] = sw.compile(model[1])
+    x = torch.ones(4, 6, device=mesh.device_type)
+    model(x)
+    with sw.traffic() as log:
+        model(x)
+    assert [event.module for event in log if event.module != "Sequential"] == ["0.1", "2.1"]
+
+
+def test_the_last_block_to_end_takes_the_hooks_away():
+    first, second = sw.traffic(), sw.traffic()
+    first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None)
+    assert torch.nn.modules.module._has_any_global_hook()
+    second.__exit__(None, None, None)
+    assert not torch.nn.modules.module._global_forward_hooks
