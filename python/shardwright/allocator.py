@@ -26,15 +26,19 @@ def library_path() -> str:
 
 
 def install(mode: Literal["caching", "async"] = "caching", **options: bool | int | float | str) -> None:
-    """Replaces PyTorch's CUDA allocator. Call it before the first use of CUDA.
-
-    Caching mode's options are `stream_waits`, `stitch` and `virtual_memory`; async mode's are
-    `auto_free_on_launch`, `throttle`, `release_threshold` and `ipc`. A bad mode or option raises ValueError,
-    and a call after CUDA has started raises RuntimeError, unless it repeats the call in force. Either way
-    nothing changes.
+    """Replaces PyTorch's CUDA allocator in this process. Call it before the first use of CUDA.
 
     By default a stream waits for another only once memory has run out. `stream_waits=True`, or a `throttle`
     below 1, saves memory by waiting sooner, which can put compute behind a pending send.
+
+    Args:
+        mode: `"caching"` keeps freed blocks for reuse; `"async"` uses CUDA's stream-ordered pools.
+        **options: For caching mode `stream_waits`, `stitch` and `virtual_memory`; for async mode
+            `auto_free_on_launch`, `throttle`, `release_threshold` and `ipc`. See docs/reference/allocator.md.
+
+    Raises:
+        ValueError: For a bad mode or option. Nothing changes.
+        RuntimeError: If CUDA has started, unless the call repeats the one in force. Nothing changes.
     """
     items = [str(mode), *(f"{name}={value}" for name, value in options.items())]
     for item in items:

@@ -11,6 +11,8 @@ import warnings
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.jit._script import script
+from torch.jit._trace import trace
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.overrides import TorchFunctionMode
 
@@ -36,6 +38,10 @@ def unbound(x):
     y = x + torch.Tensor.new_tensor(x, [1.0])
     torch.Tensor.__setitem__(y, 0, x.sum())
     return y
+
+
+class Marked(torch.Tensor):
+    pass
 
 
 def with_a_new_module(x):
@@ -88,16 +94,16 @@ def place_of_a_warning(x):
 
 def plain_results():
     row, rows = torch.arange(4.0), torch.arange(8.0).view(2, 4)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         results = {
             "vmap": [torch.vmap(function)(rows) for function in (assign, shifted, shown)],
             "grad": [torch.vmap(torch.func.grad(lambda x: shifted(x).square().sum()))(rows)],
             "jacfwd": [torch.func.jacfwd(assign)(row)],
-            "trace": [
-                node.kind() for f in (assign, shifted) for node in torch.jit.trace(f, row).graph.nodes()
-            ],
+            "trace": [node.kind() for f in (assign, shifted) for node in trace(f, row).graph.nodes()],
             "make_fx": [make_fx(function)(row).code for function in (assign, shifted)],
             "compile": [compiled(f)(row) for f in (assign, shifted, unbound, with_a_new_module)],
+            "subclass": [compiled(shifted)(row.as_subclass(Marked))],
             "flex": [flex()],
             "mode": seen_by_a_mode(row),
             "warning": place_of_a_warning(row),
@@ -106,7 +112,7 @@ def plain_results():
 
 
 def attributes():
-    """Of torch's modules and classes, by owner and name. Tables of hooks and filters count by their length."""
+    """Of torch's modules and classes, by owner and name. Of hooks and filters, their number."""
     owners = [module for name, module in sys.modules.items() if name.split(".")[0] == "torch"]
     owners = [module for module in owners if type(module) is types.ModuleType]
     owners += [value for module in owners for value in vars(module).values() if issubclass(type(value), type)]
@@ -129,13 +135,9 @@ def changed_since(before):
     return sorted(names)
 
 
-def mesh_from_torchscript():
-    source = """
-def make(x: Tensor):
-    mesh = ops.shardwright.define_mesh(["a"], [1], [0], [""], [0], "cpu")
-    return ops.shardwright.shard(x, mesh, "S0")
-"""
-    return torch.jit.CompilationUnit(source).make(torch.arange(3.0))
+def on_a_new_mesh(x):
+    mesh = torch.ops.shardwright.define_mesh(["a"], [1], [0], [""], [0], "cpu")
+    return torch.ops.shardwright.shard(x, mesh, "S0")
 
 
 def main():
@@ -147,8 +149,8 @@ def main():
     report["import loaded"] = [name for name in SLOW_TO_IMPORT if name in sys.modules.keys() - loaded]
     report["after import"] = plain_results()
 
-    before = attributes()
-    sharded = mesh_from_torchscript()
+    scripted, before = script(on_a_new_mesh), attributes()
+    sharded = scripted(torch.arange(3.0))
     report["mesh changed"] = changed_since(before)
     report["sharded"] = sharded.tolist()
     report["after a mesh"] = plain_results()

@@ -6,10 +6,13 @@ from compiled import MLP, MLP_PLAN, pair
 
 import shardwright as sw
 
+PLAN = {f"*.{glob}": placements for glob, placements in MLP_PLAN.items()}
+
 
 @pytest.mark.parametrize("watched_first", [False, True])
 def test_watching_neither_compiles_again_nor_sends_more(mesh, watched_first):
-    model, x = pair(MLP(), mesh, MLP_PLAN, fullgraph=True)[1], torch.ones(4, 6, device=mesh.device_type)
+    model = pair(torch.nn.Sequential(MLP(), torch.nn.Tanh()), mesh, PLAN, fullgraph=True)[1]
+    x = torch.ones(4, 6, device=mesh.device_type)
 
     def step():
         model(x).square().sum().backward()
@@ -27,13 +30,12 @@ def test_watching_neither_compiles_again_nor_sends_more(mesh, watched_first):
             logs.append(watched())
     assert sw.graphs(model) == graphs
     assert logs[0] == logs[1] == logs[2]
-    assert [(event.kind, event.module) for event in logs[0]] == [("all_reduce", "MLP")]
+    assert [(event.kind, event.module) for event in logs[0]] == [("all_reduce", "Sequential")]
 
 
 def test_modules_are_named_before_and_after_a_compiled_one(mesh):
-    plan = {f"*.{glob}": placements for glob, placements in MLP_PLAN.items()}
     model = torch.nn.Sequential(*(torch.nn.Sequential(MLP(), torch.nn.Tanh()) for _ in range(3)))
-    sw.parallelize(model, mesh, plan)
+    sw.parallelize(model, mesh, PLAN)
     model[1] = sw.compile(model[1])
     x = torch.ones(4, 6, device=mesh.device_type)
     model(x)

@@ -31,9 +31,18 @@ def save_pretrained(
     max_file_bytes: int = 5_000_000_000,
     group: dist.ProcessGroup | None = None,
 ) -> None:
-    """Writes the weights, and a transformers model's config, to a folder that from_pretrained opens.
+    """Exports a model's whole weights as safetensors, one tensor at a time. Every rank must call this.
 
-    The ranks gather one tensor at a time. Every rank must call this.
+    For a `transformers` model it adds the config, so that `from_pretrained` opens the folder.
+
+    Args:
+        model: Any module, parallelized or not.
+        path: The folder. An earlier export in it is replaced.
+        max_file_bytes: The size at which a new file begins. A larger tensor gets a file of its own.
+        group: The process group whose ranks take part. By default, all ranks do.
+
+    Raises:
+        CheckpointError: On every rank, if a tensor has no values yet or a file cannot be written.
     """
     job, folder = Job("sw.save_pretrained", group), Path(path).expanduser()
     tensors: dict[str, Tensor] = {}

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import pickle
+import types
 import zipfile
 import zlib
 from collections.abc import Callable, MutableMapping
@@ -20,14 +21,24 @@ from .._core.ops import ops
 from .._model.blank import finish_buffers
 from . import tree
 from .save import MANIFEST, METADATA, PER_RANK, SAVE_FOLDER, VERSION, is_dense
-from .state import Forms, State
+from .state import State, StoredObjects
 
 FIRST_GROUP = ".param_groups.0.params"
 RESTORE = "Restore it from a copy, or load an earlier checkpoint."
+#: A checkpoint may hold our own reports, pickled under the modules that release 0.1.0 had them in.
+MOVED = {
+    "shardwright._explain": "shardwright._inspect.explain",
+    "shardwright._plan": "shardwright._plan.spec",
+    "shardwright._traffic": "shardwright._inspect.traffic",
+}
 
 
 def has_checkpoint(path: str | os.PathLike[str]) -> bool:
-    """Whether a save to this folder has ever finished."""
+    """Whether a save to this folder has ever finished. One rank may call it alone.
+
+    Args:
+        path: The folder that was given to `sw.save` or `dcp.save`. It need not exist.
+    """
     return (Path(path).expanduser() / METADATA).is_file()
 
 
@@ -39,10 +50,22 @@ def load(
     as_rank: int | None = None,
     group: dist.ProcessGroup | None = None,
 ) -> None:
-    """Fills `state` in place from a folder that sw.save or dcp.save wrote. Every rank must call this.
+    """Fills `state` in place from a folder that `sw.save` or `dcp.save` wrote. Every rank must call this.
 
-    Without `strict`, keys that only one side has are passed over. Of values that differed between ranks, this
-    rank gets those of `as_rank`; by default its own, if the number of ranks is the same.
+    The plan and the number of ranks may differ from those that saved, and a plain process can load too. A
+    checkpoint holds pickles, so load only one that you trust.
+
+    Args:
+        state: A dict like the one that was saved. Modules, optimizers, generators and tensors are filled, and
+            other values are replaced in the dict. Entries of the checkpoint that it does not name are skipped.
+        path: The checkpoint's folder.
+        strict: Whether it is an error if, within an entry, only one side has a key.
+        as_rank: Whose copy this rank gets of values that differed between the ranks that saved, such as a data
+            loader's position. By default its own, which needs the same number of ranks.
+        group: The process group whose ranks take part. By default, all ranks do.
+
+    Raises:
+        CheckpointError: On every rank, if a file is missing or damaged or does not fit. `state` is unchanged.
     """
     job, folder = Job("sw.load", group), Path(path).expanduser()
     opened: list[tuple[State, _Checkpoint]] = []
@@ -83,6 +106,14 @@ def load(
     plan.state.commit(plan.loaded | plan.tensors)
     for module in plan.state.modules.values():
         finish_buffers(module)
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(MOVED.get(module, module), name)
+
+
+_PICKLE = types.SimpleNamespace(__name__="pickle", Unpickler=_Unpickler, load=pickle.load)
 
 
 class _Checkpoint:
@@ -133,14 +164,14 @@ class _Checkpoint:
                 for depth, step in enumerate(steps)
             )
 
-    def forms(self) -> Forms:
+    def forms(self) -> StoredObjects:
         keys = {
             tree.key_of(path[2:]) if self.ranks and path[0] == PER_RANK else key
             for key, path in self.paths.items()
             if not hasattr(self.kinds[key], "chunks")
         }
         numbered = {key.removesuffix(FIRST_GROUP) for key in keys if key.endswith(FIRST_GROUP)}
-        return Forms(numbered, () if self.ranks else keys)
+        return StoredObjects(numbered, () if self.ranks else keys)
 
     def check_sizes(self, job: Job) -> None:
         ends: dict[str, int] = {}
@@ -168,7 +199,8 @@ class _Checkpoint:
         try:
             if not self.checksums:
                 _check_archive(data)
-            return torch.load(io.BytesIO(data), map_location="cpu", weights_only=weights_only)
+            reader = None if weights_only else _PICKLE
+            return torch.load(io.BytesIO(data), "cpu", reader, weights_only=weights_only)
         except Exception as error:
             raise refusal(f"{index.fqn} cannot be read from {path}: {error}. {RESTORE}") from None
 

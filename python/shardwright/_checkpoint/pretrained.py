@@ -30,10 +30,23 @@ def load_pretrained(
     revision: str | None = None,
     group: dist.ProcessGroup | None = None,
 ) -> list[str]:
-    """Each rank reads its pieces from a safetensors file, a folder or a hub name. All must call this.
+    """Fills a model from safetensors files. Each rank reads only its own shards, and all must call this.
 
-    `rename` turns stored keys into the model's: a function, or parts to replace. Tensors that match a glob in
-    `keep`, such as a new head, keep their values. Returns the stored keys that were not used.
+    Values are cast to the model's dtypes. Nothing is written until all names and shapes have been checked.
+
+    Args:
+        model: The model. If it was built on the meta device, call `sw.parallelize` first.
+        source: A safetensors file, an index, a folder with either, or a model's name on the Hugging Face hub.
+        rename: Turns stored keys into the model's: a function, or a dict of substrings to replace.
+        keep: Globs for tensors that keep their values, such as a new head. Call `sw.initialize` first.
+        revision: The hub's branch, tag or commit.
+        group: The process group whose ranks take part. By default, all ranks do.
+
+    Returns:
+        The stored keys that were not used.
+
+    Raises:
+        CheckpointError: On every rank, if a file is missing or damaged or does not fit the model.
     """
     job = Job("sw.load_pretrained", group)
     streams: list[_Stream] = []

@@ -63,10 +63,19 @@ def is_dense(value: Any) -> bool:
 def save(
     state: Mapping[str, Any], path: str | os.PathLike[str], *, group: dist.ProcessGroup | None = None
 ) -> None:
-    """Writes `state` to the folder `path`, which all ranks must see. Every rank must call this.
+    """Writes a checkpoint in the format of `torch.distributed.checkpoint`. Every rank must call this.
 
-    Entries are modules, optimizers, generators, other objects with a state_dict, state_dicts or plain
-    values. The checkpoint that the folder held stays whole until the new one is.
+    Each rank writes its own shards, and replicas are written once. The save is atomic: the checkpoint that
+    the folder held stays whole until the new one is.
+
+    Args:
+        state: A dict such as `{"model": model, "optimizer": optimizer, "step": 10}`. It may hold, at any
+            depth, objects with a `state_dict`, generators, tensors and other values that pickle.
+        path: A folder that all ranks see. It is made if need be.
+        group: The process group whose ranks take part. By default, all ranks do.
+
+    Raises:
+        CheckpointError: On every rank, if a value cannot be saved or a file cannot be written.
     """
     job, folder = Job("sw.save", group), Path(path).expanduser()
     opened: list[State] = []

@@ -58,7 +58,7 @@ class Owner(NamedTuple):
         return isinstance(self.value, Optimizer) and isinstance(self.tree["param_groups"], Mapping)
 
 
-class Forms(NamedTuple):
+class StoredObjects(NamedTuple):
     """The keys under which a checkpoint holds objects in another form than sw.save would choose."""
 
     numbered: Container[str] = ()  #: optimizers, as their own state_dict
@@ -68,10 +68,10 @@ class Forms(NamedTuple):
 class State:
     """For a load, `stored` describes the checkpoint."""
 
-    def __init__(self, state: Mapping[str, Any], stored: Forms | None = None) -> None:
+    def __init__(self, state: Mapping[str, Any], stored: StoredObjects | None = None) -> None:
         if not isinstance(state, Mapping):
             raise refusal(f'the state is a {type(state).__name__}. Pass a dict, such as {{"model": model}}.')
-        self.state, self.forms = state, stored or Forms()
+        self.state, self.forms = state, stored or StoredObjects()
         objects = {
             path: found
             for entry, value in state.items()

@@ -11,7 +11,14 @@ from .._core.tensors import from_local, local, placements, reshard
 
 
 def to_dtensor(tensor: Tensor) -> Any:
-    """Splits that a DTensor cannot describe, such as grouped ones, become its plain Shard first."""
+    """The same tensor as a `DTensor`. It is differentiable, and shares memory where it can.
+
+    A split that `DTensor` cannot describe, such as `S0/3`, is first moved to a plain `Shard` of that dim, so
+    every rank must call this.
+
+    Args:
+        tensor: A sharded tensor on a mesh from `sw.mesh`.
+    """
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
     name, own = ops.mesh_of(tensor), placements(tensor)
@@ -32,7 +39,14 @@ def to_dtensor(tensor: Tensor) -> Any:
 
 
 def from_dtensor(tensor: Any) -> Tensor:
-    """Placements that have no counterpart here, such as a pending maximum, are replicated first."""
+    """A `DTensor` as a sharded tensor on the same mesh. It is differentiable, and shares memory where it can.
+
+    A placement that has no counterpart here, such as a partial maximum, is replicated first, so every rank
+    must call this.
+
+    Args:
+        tensor: The `DTensor`.
+    """
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
     if not isinstance(tensor, DTensor):

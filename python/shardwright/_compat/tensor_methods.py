@@ -22,7 +22,7 @@ class ShardedMethod:
     """
 
     def __init__(self, replacement: Method, original: Any) -> None:
-        functools.update_wrapper(self, original)
+        functools.update_wrapper(self, original, (*functools.WRAPPER_ASSIGNMENTS, "__objclass__"))
         self.replacement, self.original = replacement, original
 
     def __get__(self, tensor: Any, owner: type | None = None) -> Any:
@@ -34,6 +34,11 @@ class ShardedMethod:
         if is_ours(tensor):
             return self.replacement(self.original, tensor, *args, **kwargs)
         return self.original(tensor, *args, **kwargs)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Dynamo knows a tensor's built-in methods by their type, and records their calls by name."""
+        return type(self) if isinstance(self.original, types.FunctionType) else type(self.original)
 
     def __eq__(self, other: object) -> bool:
         return other is self or other is self.original

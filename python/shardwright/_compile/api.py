@@ -28,11 +28,18 @@ def compile(model: "torch.export.ExportedProgram", fullgraph: bool = ..., **opti
 @overload
 def compile(model: Model, fullgraph: bool = ..., **options: bool) -> Model: ...
 def compile(model: Any, fullgraph: bool = False, **options: bool) -> Any:
-    """The model, run as one graph per rank. It shares its parameters, buffers and hooks with `model`.
+    """Turns a model's forward and backward into one optimized graph for each rank.
 
-    Takes a module, a function, an exported program or a TorchScript module. What cannot be captured runs
-    eagerly with one warning, or with `fullgraph` is an error. docs/compile.md lists the options.
-    Every rank must call the result alike.
+    The first call with new shapes or layouts compiles, so all ranks must meet those at the same call.
+
+    Args:
+        model: A module, a function, an exported program or a TorchScript module. Parallelize it first.
+        fullgraph: Whether code that cannot be captured is an error. Otherwise it runs eagerly, and warns once.
+        **options: Turn passes on or off by name, such as `inductor=True`. docs/reference/passes.md lists them.
+
+    Returns:
+        An object to call in place of `model`. A module keeps its methods, and shares its parameters, buffers
+        and hooks with `model`.
     """
     compilation = Compilation(fullgraph, options)
     if isinstance(model, torch.export.ExportedProgram):
@@ -58,7 +65,11 @@ def compile(model: Any, fullgraph: bool = False, **options: bool) -> Any:
 
 
 def graphs(compiled: Any) -> list[str]:
-    """This rank's graphs so far, as text, oldest first."""
+    """The graphs that this rank has compiled so far, as text, oldest first.
+
+    Args:
+        compiled: What `sw.compile` returned. It has no graph before its first call.
+    """
     if isinstance(compiled, torch.jit.ScriptModule) and compiled not in _compilations:
         return [str(compiled.graph)]
     if not callable(compiled) or compiled not in _compilations:

@@ -54,10 +54,19 @@ class Call(NamedTuple):
 
 
 def save_rank(model: Any, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
-    """Saves this rank's pieces and its graph for model(*args, **kwargs) as a TorchScript module.
+    """Saves this rank's shards and its graph for `model(*args, **kwargs)`, for inference without Python.
 
-    Every rank must call this, each with its own path. The module takes a list of this rank's pieces of the
-    tensor arguments, in order, and returns a list of the tensor results, whole.
+    The file is a TorchScript module. It takes a list of this rank's shards of the tensor arguments, in order
+    and in the example's shapes, and returns a list of the whole results. Every rank must call this.
+
+    Args:
+        model: A module or an exported program.
+        path: The file to write, which must be another on each rank.
+        *args: Example arguments.
+        **kwargs: Example keyword arguments.
+
+    Raises:
+        ValueError: If the results depend on Python state or on hooks, which the file cannot hold.
     """
     model = model.module() if isinstance(model, torch.export.ExportedProgram) else uncompiled(model)
     if not isinstance(model, nn.Module):
