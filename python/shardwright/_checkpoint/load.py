@@ -56,11 +56,11 @@ def load(
     checkpoint holds pickles, so load only one that you trust.
 
     Args:
-        state: A dict like the one that was saved. Modules, optimizers, generators and tensors are filled, and
+        state: A dict like the saved one. Modules, optimizers, generators and tensors are filled, and
             other values are replaced in the dict. Entries of the checkpoint that it does not name are skipped.
         path: The checkpoint's folder.
         strict: Whether it is an error if, within an entry, only one side has a key.
-        as_rank: Whose copy this rank gets of values that differed between the ranks that saved, such as a data
+        as_rank: Whose copy this rank gets of values that differed between the saving ranks, such as a data
             loader's position. By default its own, which needs the same number of ranks.
         group: The process group whose ranks take part. By default, all ranks do.
 

@@ -34,8 +34,8 @@ def compile(model: Any, fullgraph: bool = False, **options: bool) -> Any:
 
     Args:
         model: A module, a function, an exported program or a TorchScript module. Parallelize it first.
-        fullgraph: Whether code that cannot be captured is an error. Otherwise it runs eagerly, and warns once.
-        **options: Turn passes on or off by name, such as `inductor=True`. docs/reference/passes.md lists them.
+        fullgraph: Whether code that cannot be captured is an error. If not, it runs eagerly and warns once.
+        **options: Passes to turn on or off, such as `inductor=True`. See docs/reference/passes.md.
 
     Returns:
         An object to call in place of `model`. A module keeps its methods, and shares its parameters, buffers
