@@ -60,8 +60,8 @@ def load(
             other values are replaced in the dict. Entries of the checkpoint that it does not name are skipped.
         path: The checkpoint's folder.
         strict: Whether it is an error if, within an entry, only one side has a key.
-        as_rank: Whose copy this rank gets of values that differed between the saving ranks, such as a data
-            loader's position. By default its own, which needs the same number of ranks.
+        as_rank: Whose copy this rank gets of values that differed between the saving ranks, such as a
+            data loader's position. By default its own, which needs the same number of ranks.
         group: The process group whose ranks take part. By default, all ranks do.
 
     Raises:
