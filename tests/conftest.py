@@ -1,6 +1,7 @@
 """A test that takes `mesh` runs on every rank of a pool: once on the CPU and, marked gpu, once on CUDA.
 
 `@pytest.mark.mesh((2,), (2, 2))` names the shapes; a `case` argument may bring its own under "mesh".
+Tests that change their processes for good add `pool="name"`, and share processes only with their like.
 pyproject.toml describes the other markers.
 """
 
@@ -32,10 +33,13 @@ def shard(text):
 
 def pytest_addoption(parser):
     parser.addoption("--shard", type=shard, metavar="K/N", help="run only the Kth of every N tests")
+    parser.addoption("--all-operators", action="store_true", help="sweep all of OpInfo, not a sample of it")
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    if not config.getoption("all_operators"):
+        items[:] = [item for item in items if getattr(item, "originalname", "") != "test_all_operators"]
     index, count = config.getoption("shard") or (1, 1)
     items[:] = items[index - 1 :: count]
 
@@ -112,7 +116,9 @@ def pytest_pyfunc_call(pyfuncitem):
     device, shape, allocator = arguments.pop("mesh")
     shape = tuple(shape or arguments["case"]["mesh"])
     # A process that has captured a CUDA graph gathers more often, which other tests would count.
-    key = (math.prod(shape), device, allocator, bool(pyfuncitem.get_closest_marker("captures")))
+    marked = pyfuncitem.get_closest_marker
+    apart = bool(marked("captures")), marked("mesh") and marked("mesh").kwargs.get("pool")
+    key = (math.prod(shape), device, allocator, *apart)
     if key not in pools:
         pools[key] = ranks.Pool(*key[:3])
     if errors := pools[key].run(str(pyfuncitem.path), pyfuncitem.obj.__name__, shape, arguments):

@@ -55,21 +55,30 @@ class Pool:
             theirs.close()
 
     def run(self, path, name, shape, arguments, seconds=TIMEOUT_SECONDS):
-        """Calls a function of that file on every rank, with a mesh of that shape. Returns their errors."""
+        """Calls a function of that file on every rank, with a mesh of that shape. Returns their errors.
+
+        The warnings that it did not catch are issued here, where pytest's filters and summary see them.
+        """
         for pipe in self.pipes:
             pipe.send((path, name, shape, arguments))
         errors, waiting, deadline = [], list(self.pipes), time.monotonic() + seconds
+        warned = []
         while waiting and (ready := multiprocessing.connection.wait(waiting, deadline - time.monotonic())):
             for pipe in ready:
                 waiting.remove(pipe)
                 try:
-                    error = pipe.recv()
+                    error, own = pipe.recv()
+                    warned += own
                 except (EOFError, ConnectionError):
                     error = "the process died"
                 if error and not any(known.endswith(error) for known in errors):
                     errors.append(f"rank {self.pipes.index(pipe)}: {error}")
                     deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
-        return errors + [f"rank {self.pipes.index(pipe)} did not finish" for pipe in waiting]
+        errors += [f"rank {self.pipes.index(pipe)} did not finish" for pipe in waiting]
+        if not errors:
+            for warning in dict.fromkeys(warned):
+                warnings.warn_explicit(*warning)
+        return errors
 
     def close(self):
         for process in self.processes:
@@ -165,6 +174,12 @@ def join(rank, size, device, allocator, backend, variables, store):
     dist.init_process_group(backend, f"file://{store}", timeout, size, rank)
 
 
+def portable(warning):
+    """The receiver may be unable to import the warning's own class."""
+    category = next(kind for kind in warning.category.__mro__ if kind.__module__ == "builtins")
+    return str(warning.message), category, warning.filename, warning.lineno
+
+
 def serve(pipe, rank, size, device, *rest):
     import torch
 
@@ -183,13 +198,13 @@ def serve(pipe, rank, size, device, *rest):
             environment = dict(os.environ)
             try:
                 torch.manual_seed(0)
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")
+                with warnings.catch_warnings(record=True) as caught:
+                    warnings.simplefilter("default")
                     getattr(load(path), name)(mesh=shape and mesh_of(shape), **arguments)
                 if device == "cuda":
                     torch.cuda.synchronize()  # or a fault in a collective would show in the next test
-                pipe.send(None)
+                pipe.send((None, list(map(portable, caught))))
             except BaseException:
-                pipe.send(traceback.format_exc())
+                pipe.send((traceback.format_exc(), []))
             os.environ.clear()
             os.environ.update(environment)

@@ -86,7 +86,8 @@ def test_a_streamed_model_generates_the_same_fifty_tokens(mesh, tmp_path, name):
         assert results[0].sequences.size(1) == 54
         assert_equal(sw.full(results[1].sequences), results[0].sequences)
         keys = results[1].past_key_values.layers[0].keys
-        assert mesh.size() == 2 or sw.local(keys).numel() * mesh.size() == keys.numel()
+        whole = results[0].past_key_values.layers[0].keys
+        torch.testing.assert_close(sw.local(keys), whole.chunk(mesh.size(), 1)[mesh.get_rank()])
 
 
 @pytest.mark.mesh((2, 2))

@@ -59,7 +59,7 @@ def test_training_matches_one_device(mesh, case):
         sharded[name] = private_shard(inputs[name], mesh, ",".join(spec["placements"]))
     log = train_both(reference, plan, inputs, sharded, mesh)
     if mesh.device_type == "cpu":
-        assert log.bytes <= 1.05 * case.get("step_bytes", log.bytes) + 1024, log
+        assert 0 < log.bytes <= 1.05 * case["step_bytes"] + 1024, log
 
 
 @pytest.mark.mesh((2,), (3,))
@@ -73,8 +73,15 @@ def test_split_experts_never_move(mesh, tokens):
     inputs = {"input_ids": ids, "labels": ids}
     sharded = {name: sw.shard(ids, mesh, tokens) for name in inputs}
     log = train_both(reference, {"*.experts.*": "S0"}, inputs, sharded, mesh)
-    smallest_matrix = 16 * 512 * 4
-    assert all(event.kind != "all_gather" or event.bytes < smallest_matrix for event in log), log
+    # Each token goes to two experts. Its gate, up and hidden gradient are summed once, as are its result and
+    # its own gradient. Split tokens travel twice more, and the other parameters' gradients are summed.
+    routed, dense = (
+        2 * ids.numel(),
+        sum(p.numel() for n, p in reference.named_parameters() if "experts" not in n),
+    )
+    summed = routed * (3 * 512 + 2 * 16) + (routed * 2 * 16 + dense if tokens == "S0" else 0)
+    ring_share = 2 * (mesh.size() - 1) / mesh.size()
+    assert 0 < log.bytes <= ring_share * 4 * summed + (256 if mesh.device_type == "cpu" else 4096), log
 
 
 def test_generation_matches_one_device(mesh):
