@@ -53,7 +53,7 @@ def main() -> None:
     if dist.get_rank() == 0:
         print(f"{model.config.id2label[int(logits.argmax())]}: {logits.softmax(1).max():.1%}")
         error = (logits - expected).abs().max()
-        print(f"logits within {error:.1e} of one device; received {log.bytes / 1e6:.1f} MB")
+        print(f"logits within {error:.1e} of one device; received {log.bytes / 2**20:.1f} MiB")
     dist.destroy_process_group()
 
 

@@ -75,7 +75,7 @@ def main() -> None:
             loss.backward()
             optimizer.step()
         if dist.get_rank() == 0:
-            print(f"step {step}: {volume}, loss {loss.item():.4f}, received {log.bytes / 1e3:.0f} kB")
+            print(f"step {step}: {volume}, loss {loss.item():.4f}, received {log.bytes / 2**10:.0f} KiB")
     dist.destroy_process_group()
 
 
