@@ -1,5 +1,6 @@
 """Writes the reference pages that are made from the source. `make docs` runs it."""
 
+import ast
 import collections
 import inspect
 import re
@@ -11,6 +12,8 @@ from typing import Any
 import torch
 
 import shardwright as sw
+from shardwright._compat import patches, torch_private
+from shardwright._compile import function
 
 DOCS = Path(__file__).parent
 RELEASE = ".".join(torch.__version__.split(".")[:2])
@@ -63,8 +66,8 @@ def paragraphs(member: Any) -> Iterator[str]:
             yield fill(part)
 
 
-def signature(name: str, function: Any) -> str:
-    parameters = inspect.signature(function).parameters.values()
+def signature(name: str, member: Any) -> str:
+    parameters = inspect.signature(member).parameters.values()
     bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
     return fill(f"`{name}{inspect.Signature(bare)}`")
 
@@ -73,9 +76,9 @@ def public() -> Iterator[tuple[str, Any]]:
     for name in sw.__all__:
         member = getattr(sw, name)
         if inspect.ismodule(member):
-            for inner, function in inspect.getmembers(member, inspect.isfunction):
-                if function.__module__ == member.__name__ and not inner.startswith("_"):
-                    yield f"sw.{name}.{inner}", function
+            for inner, value in inspect.getmembers(member, inspect.isfunction):
+                if value.__module__ == member.__name__ and not inner.startswith("_"):
+                    yield f"sw.{name}.{inner}", value
         else:
             yield f"sw.{name}", member
 
@@ -115,8 +118,6 @@ def methods(kind: type) -> Iterator[str]:
     for name in vars(kind):
         member = getattr(kind, name, None)
         if not name.startswith("_") and (isinstance(member, property) or inspect.isroutine(member)):
-            if inspect.isdatadescriptor(member) and not isinstance(member, property):
-                continue
             called = f"`{name}`" if isinstance(member, property) else signature(name, member)
             yield fill(f"- {called}: {member.__doc__}" if member.__doc__ else f"- {called}", "  ")
 
@@ -152,7 +153,64 @@ def operators() -> Iterator[str]:
         yield fill(", ".join(f"`{name}`" for name in names))
 
 
-PAGES = {"api.md": api, "operators.md": operators}
+def passes() -> Iterator[str]:
+    yield "# Passes"
+    yield fill(
+        "Each pass is a keyword of `sw.compile` that takes `True` or `False`, and they run in this order. "
+        "`sw.explain` lists those that changed a graph. [Compiling](compile.md#options) has the other options."
+    )
+    rows = (
+        (
+            f"`{p.name}`",
+            "on" if p.default else "off",
+            p.summary + ". Inductor replaces it" * (not p.with_inductor),
+        )
+        for p in function.passes()
+    )
+    yield table(["Pass", "Default", "Effect"], rows)
+
+
+def private_python_names() -> list[str]:
+    """What torch_private.py imports from a private place, and the private attributes that it reads."""
+    tree, names = ast.parse(inspect.getsource(torch_private)), set()
+    inner = {node.value for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom):
+            names |= {f"{node.module}.{alias.name}" for alias in node.names}
+        elif isinstance(node, ast.Attribute) and node not in inner:
+            name = re.sub(r"^dist\.", "torch.distributed.", ast.unparse(node))
+            names.add(name if re.fullmatch(r"torch[\w.]+", name) else f".{node.attr}")
+        elif isinstance(node, ast.keyword | ast.Constant):
+            word = node.arg if isinstance(node, ast.keyword) else node.value
+            names |= {f".{word}"} if str(word).isidentifier() else set()
+    return sorted((name for name in names if re.search(r"\._(?!_)", name)), key=lambda n: (n[0] == ".", n))
+
+
+def pytorch() -> Iterator[str]:
+    yield "# What shardwright changes in PyTorch"
+    yield fill(
+        "Importing shardwright patches nothing. The changes below come later, and leave plain tensors as they "
+        "were. A library that is not yet imported is patched once it is."
+    )
+    times: dict[str, dict[str, list[str]]] = collections.defaultdict(lambda: collections.defaultdict(list))
+    for patch in patches.PATCHES:
+        times[patch.when][patch.reason].append(f"`{patch.target.replace(':', '.')}`")
+    for when, reasons in times.items():
+        yield f"## {when[0].upper()}{when[1:]}"
+        yield table(["What", "Why"], ((", ".join(targets), reason) for reason, targets in reasons.items()))
+    yield "## Private names in C++"
+    yield "These are all in `plugin/torch_internals.h`."
+    comments = re.findall(r"(?m)(?:^ *///.*\n)+", (DOCS.parent / "plugin/torch_internals.h").read_text())
+    yield "\n".join(fill("- " + comment.replace("///", ""), "  ") for comment in comments)
+    yield "## Private names in Python"
+    yield fill(
+        "These are all in `python/shardwright/_compat/torch_private.py`. A name that starts with a dot is an "
+        "attribute or keyword of one of PyTorch's classes."
+    )
+    yield fill(", ".join(f"`{name}`" for name in private_python_names()))
+
+
+PAGES = {"api.md": api, "operators.md": operators, "passes.md": passes, "pytorch.md": pytorch}
 
 
 def page(name: str) -> str:
