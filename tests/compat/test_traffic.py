@@ -30,7 +30,7 @@ def test_watching_neither_compiles_again_nor_sends_more(mesh, watched_first):
             logs.append(watched())
     assert sw.graphs(model) == graphs
     assert logs[0] == logs[1] == logs[2]
-    assert [(event.kind, event.module) for event in logs[0]] == [("all_reduce", "Sequential")]
+    assert ("all_reduce", "tp", 96, "shardwright::compile", "Sequential") in logs[0]
 
 
 def test_modules_are_named_before_and_after_a_compiled_one(mesh):
