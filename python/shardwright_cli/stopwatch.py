@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from shardwright._model.blocks import forward_replaced, listening, tensors_in
+from shardwright._core.walker import tensors_in
+from shardwright._model.blocks import forward_replaced, listening
 
-from .exchange import Document, say
 from .job import now
+from .messages import Document, say
 from .runner import Runner
 
 Part = int | str  # a layer type, "embedding" or "head"

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardwright._model.blocks import listening, tensors_in
+from shardwright._core.walker import tensors_in
+from shardwright._model.blocks import listening
 
-from .exchange import Document, Refusal
+from .messages import Document, Refusal
 from .runner import Runner
 from .tally import Tally, storage_of
 

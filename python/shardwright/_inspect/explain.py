@@ -21,6 +21,7 @@ from .._model.arguments import backward_roots
 from .._model.blank import finish_buffers, mesh_of_model
 from .._model.dry_run import WithoutValues, dry_run
 from .._model.state import ParallelState, name_modules
+from .table import table
 from .traffic import Collective, traffic
 
 #: What only a model's first call does.
@@ -80,25 +81,19 @@ class Explanation:
         for row in self.rows:
             pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", row.module)
             alike[(pattern, *_cells([row]))].append(row)
-        table: list[tuple[str, ...]] = [
+        cells: list[tuple[str, ...]] = [
             ("module", "forward", "backward", "collectives", "parameters", "output", "fallbacks", "rewrites")
         ]
         for (pattern, *_), rows in sorted(alike.items(), key=lambda item: -sum(row.bytes for row in item[1])):
-            table.append((f"{pattern} x{len(rows)}" if len(rows) > 1 else rows[0].module, *_cells(rows)))
-        table.append(("total", *_cells(self.rows)[:2], "", "", "", "", ""))
+            cells.append((f"{pattern} x{len(rows)}" if len(rows) > 1 else rows[0].module, *_cells(rows)))
+        cells.append(("total", *_cells(self.rows)[:2], "", "", "", "", ""))
         shown = [
-            [_printable(cell) for cell in column] for column in zip(*table, strict=True) if any(column[1:])
+            [_printable(cell) for cell in column] for column in zip(*cells, strict=True) if any(column[1:])
         ]
-        widths = [max(map(len, column)) for column in shown]
-        lines = [
-            "  ".join(
-                f"{cell:{'>' if k in (1, 2) else '<'}{widths[k]}}" for k, cell in enumerate(line)
-            ).rstrip()
-            for line in zip(*shown, strict=True)
-        ]
+        lines = [table(zip(*shown, strict=True), numeric=(1, 2))]
         lines.append(
             f"One rank of {self.mesh} receives these bytes, "
-            f"and holds {_size(self.parameter_bytes)} of parameters."
+            f"and holds {ops.format_bytes(self.parameter_bytes)} of parameters."
         )
         lines += [
             f"No {kind}."
@@ -119,13 +114,6 @@ def _printable(text: str) -> str:
     return text if text.isprintable() else repr(text)
 
 
-def _size(count: int) -> str:
-    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{count / scale:.1f} {unit}"
-    return f"{count} B"
-
-
 def _counted(words: Iterator[str]) -> str:
     return ", ".join(word + f" x{n}" * (n > 1) for word, n in collections.Counter(words).items())
 
@@ -135,8 +123,8 @@ def _cells(rows: list[Row]) -> tuple[str, ...]:
         return ("0 B", "0 B")
     layouts = rows[0].parameters
     return (
-        _size(sum(row.forward_bytes for row in rows)),
-        _size(sum(row.backward_bytes for row in rows)),
+        ops.format_bytes(sum(row.forward_bytes for row in rows)),
+        ops.format_bytes(sum(row.backward_bytes for row in rows)),
         _counted(f"{event.kind}@{event.axis}" for row in rows for event in row.collectives),
         " ".join(f"{name}={placements}" for name, placements in layouts.items()),
         rows[0].output,

@@ -7,8 +7,6 @@ from typing import Any, Protocol
 
 from torch import nn
 
-from .._core.walker import tensors_in as tensors_in
-
 CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 
 
