@@ -1,4 +1,4 @@
-"""Runs every comparison, and rewrites the table and the chart of docs/performance.md."""
+"""Runs every comparison, and rewrites the table and the chart of docs/benchmarks.md."""
 
 import argparse
 import html
@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 HERE = Path(__file__).parent
-PAGE = HERE.parent / "docs" / "performance.md"
+PAGE = HERE.parent / "docs" / "benchmarks.md"
 OURS = ("shardwright", "compiled")
 COLOURS = {"shardwright": "#1f6fb2", "compiled": "#2e9e5b"}
 FONT = 'font-family="sans-serif" font-size="12"'

@@ -60,7 +60,7 @@ std::tuple<Tensor, Tensor> pack(const Tensor& input, const Tensor& lengths, bool
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(aten, TESTING_ONLY_GenericWrapper, m) {
+SHARDWRIGHT_FIRST_USE_IMPL(aten, m) {
   m.impl("_pad_circular", padCircularly);
   m.impl("tensor_split.tensor_indices_or_sections", splitAtIndices);
   m.impl("_fft_r2c", transformReal);

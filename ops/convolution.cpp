@@ -204,6 +204,11 @@ void convolution(Rule& r) {
   const Dims input = Dims{batch, in} + space, output = Dims{batch, out} + space;
   r.in("input", input).in("weight", filter).in("bias", {out}).in("grad_output", output).addend("bias");
   isBackward ? r.out(input).out(filter).out({}, true) : r.out(output);
+  // Each weight meets each position of the output, or of the input if the convolution is transposed.
+  const Shape positions = g.transposed ? g.input : g.output();
+  const int passes = isBackward ? static_cast<int>(call.wants(0)) + static_cast<int>(call.wants(1)) : 1;
+  r.multiplyAdds =
+      passes * static_cast<double>(product(positions)) * static_cast<double>(product(g.weight, 1));
   r.across = [=](const Local& local) { return isBackward ? backward(local, space) : forward(local, space); };
 }
 
@@ -235,7 +240,8 @@ std::optional<Stack> asPlainConvolution(const Call& call) {
 SHARDWRIGHT_RULES(convolution) {
   kernel({"cudnn_convolution", "cudnn_convolution_transpose", "cudnn_convolution_relu",
           "cudnn_convolution_add_relu"},
-         asPlainConvolution);
+         asPlainConvolution)
+      .declares("b -> b");
   rule({"convolution", "_convolution"}, convolution);
   kernel({"convolution_backward"}, biasApart).then(convolution);
 }

@@ -37,6 +37,14 @@ std::optional<Stack> makeNew(const Call& call) {
                                                strides.empty() ? at::IntArrayRef(dense) : strides, 0))};
 }
 
+void keepsEqualDims(Rule& r) {
+  const Shape own = r.shape(0), shape = r.call().ints("size");
+  Dims dims(own.size() == shape.size() ? own.size() : 0);
+  for (size_t d = 0; d < dims.size(); ++d)
+    if (own[d] == shape[d]) dims[d] = r.factor();
+  r.in(0, dims).linear(0, Linearity::Unread).out(dims);
+}
+
 std::optional<Stack> onStandIns(const Call& call) {
   Call plain = call;
   for (IValue& value : plain.args)
@@ -76,21 +84,25 @@ SHARDWRIGHT_RULES(factories) {
   rule({"empty_like", "zeros_like", "ones_like", "full_like"}, "... -> ...").then([](Rule& r) {
     r.linear(0, Linearity::Unread).runsOnEmpty = true;
   });
-  kernel({"new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided"}, makeNew);
+  kernel({"new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided"}, makeNew)
+      .declares(keepsEqualDims);
 
-  kernel({"is_same_size", "dense_dim", "sparse_dim"}, onStandIns);
-  kernel({"_assert_tensor_metadata"}, assertMetadata);
-  kernel({"is_pinned", "record_stream"}, onPiece);
-  kernel({"_has_same_storage_numel", "is_set_to"}, [](const Call& call) {
-    const Tensor a = call.tensor(0), b = call.tensor(1);
-    if (baseName(call.op) != "is_set_to")
-      return Stack{a.storage().nbytes() / a.itemsize() == b.storage().nbytes() / b.itemsize()};
-    return Stack{a.storage().unsafeGetStorageImpl() == b.storage().unsafeGetStorageImpl() &&
-                 a.storage_offset() == b.storage_offset() && a.sizes() == b.sizes() &&
-                 a.strides() == b.strides()};
-  }).evenIfWhole();
-  kernel({"resize_", "resize_as_"}, resize);
-  kernel({"set_.source_Tensor"}, setTo).evenIfWhole();
+  kernel({"is_same_size", "dense_dim", "sparse_dim"}, onStandIns).declares(noFactors);
+  kernel({"_assert_tensor_metadata"}, assertMetadata).declares(noFactors);
+  kernel({"is_pinned", "record_stream"}, onPiece).declares(noFactors);
+  kernel({"_has_same_storage_numel", "is_set_to"},
+         [](const Call& call) {
+           const Tensor a = call.tensor(0), b = call.tensor(1);
+           if (baseName(call.op) != "is_set_to")
+             return Stack{a.storage().nbytes() / a.itemsize() == b.storage().nbytes() / b.itemsize()};
+           return Stack{a.storage().unsafeGetStorageImpl() == b.storage().unsafeGetStorageImpl() &&
+                        a.storage_offset() == b.storage_offset() && a.sizes() == b.sizes() &&
+                        a.strides() == b.strides()};
+         })
+      .declares(noFactors)
+      .evenIfWhole();
+  kernel({"resize_", "resize_as_"}, resize).declares(noFactors);
+  kernel({"set_.source_Tensor"}, setTo).declares(noFactors).evenIfWhole();
 }
 
 }  // namespace

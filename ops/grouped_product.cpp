@@ -117,7 +117,23 @@ std::optional<Stack> groupedProduct(const Call& call) {
   return Stack{wrap(piece, Layout::make(mesh, shape, out))};
 }
 
-SHARDWRIGHT_RULES(groupedProducts) { kernel({"_grouped_mm"}, groupedProduct).evenIfWhole(); }
+// Each token meets one group's weights. A rank with some of the groups leaves the other tokens' rows zero.
+void groupedFactors(Rule& r) {
+  if (!r.require(r.dims(0) >= 2 && r.dims(1) >= 2)) return;
+  r.multiplyAdds = static_cast<double>(product(r.shape(0))) * static_cast<double>(r.shape(1).back());
+  const Dim m = r.factor(), k = r.factor(Kind::Sum), n = r.factor();
+  if (r.dims(0) != 2) {
+    r.out({});
+  } else if (r.dims(1) == 2) {
+    r.in(0, {m, k}).in(1, {k, n}).out({{}, m, n});
+  } else {
+    r.in(0, {m, k}).in(1, {r.factor(Kind::Masked), k, n}).out({m, n});
+  }
+}
+
+SHARDWRIGHT_RULES(groupedProducts) {
+  kernel({"_grouped_mm"}, groupedProduct).declares(groupedFactors).evenIfWhole();
+}
 
 }  // namespace
 }  // namespace shardwright

@@ -97,7 +97,13 @@ std::optional<Stack> repeat(const Call& call) {
 SHARDWRIGHT_RULES(join) {
   rule({"cat"}, cat);
   rule({"stack", "_stack"}, stack);
-  kernel({"repeat"}, repeat);
+  kernel({"repeat"}, repeat).declares([](Rule& r) {
+    const Shape repeats = r.call().ints("repeats");
+    Dims dims(repeats.size());
+    for (int64_t d = std::ssize(dims) - r.dims(0); d >= 0 && d < std::ssize(dims); ++d)
+      if (repeats[d] == 1) dims[d] = r.factor();
+    r.broadcast(0, dims).out(dims);
+  });
   composite({"_chunk_cat"});
 }
 

@@ -43,8 +43,9 @@ SHARDWRIGHT_RULES(linalg) {
        [](Rule& r) { r.fills(1, 1).einsum("... _ _, ... _, ... _ _ -> ..."); });
   rule({"lu_unpack"}, [](Rule& r) { r.fills(1, 1).einsum("... _ _, ... _ -> ..."); });
   // Every rank must raise, so every rank reads all the status codes.
-  kernel({"_linalg_check_errors"},
-         [](const Call& call) { return call.with(0, gathered(call.tensor(0))).run(); });
+  kernel({"_linalg_check_errors"}, [](const Call& call) {
+    return call.with(0, gathered(call.tensor(0))).run();
+  }).declares(noFactors);
   rule({"linalg_cross"}, [](Rule& r) {
     const Dims dims = wholeAt(r.factors(r.dims(0)), {r.call().dim("dim", r.dims(0))});
     r.broadcast(0, dims).broadcast(1, dims).out(dims);

@@ -128,13 +128,27 @@ std::optional<Stack> unscale(const Call& call) {
   return Stack{};
 }
 
+void entryByEntry(Rule& r) {
+  const Call& call = r.call();
+  if (!r.require(linesUp(call))) return;
+  int k = 0;
+  for (const Tensor& first : (call[0].isList() ? call[0] : call[1]).toTensorVector()) {
+    const Dims dims = r.factors(first.dim());
+    for (int arg = 0; arg < std::ssize(call.args); ++arg)
+      if (call[arg].isList()) r.broadcast(arg, dims, k);
+    r.out(dims, true);
+    ++k;
+  }
+}
+
 SHARDWRIGHT_RULES(lists) {
-  family([](const c10::OperatorHandle& op) {
-    return op.operator_name().name.starts_with("aten::_foreach_");
-  }).kernel = foreach;
-  kernel({"_foreach_norm"}, norms);
-  kernel({"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"}, fusedStep);
-  kernel({"_amp_foreach_non_finite_check_and_unscale_"}, unscale);
+  family([](const c10::OperatorHandle& op) { return op.operator_name().name.starts_with("aten::_foreach_"); })
+      .declares(entryByEntry)
+      .kernel = foreach;
+  kernel({"_foreach_norm"}, norms).declares(noFactors);
+  kernel({"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"}, fusedStep)
+      .declares(entryByEntry);
+  kernel({"_amp_foreach_non_finite_check_and_unscale_"}, unscale).declares(entryByEntry);
 }
 
 }  // namespace

@@ -188,8 +188,11 @@ SHARDWRIGHT_RULES(normalization) {
         "_native_batch_norm_legit_no_training"},
        batchNorm);
   kernel({"cudnn_batch_norm", "_batch_norm_with_update", "_batch_norm_no_update"}, asNativeBatchNorm)
+      .declares(likeFirstOperand)
       .evenIfWhole();
-  kernel({"cudnn_batch_norm_backward", "batch_norm_backward"}, asNativeBatchNormBackward).evenIfWhole();
+  kernel({"cudnn_batch_norm_backward", "batch_norm_backward"}, asNativeBatchNormBackward)
+      .declares(likeFirstOperand)
+      .evenIfWhole();
   rule({"_weight_norm_interface", "_weight_norm_interface_backward", "renorm"},
        [](Rule& r) { keepOtherDims(r, otherDims({r.call().dim("dim", r.dims(0))}, r.dims(0))); });
 }

@@ -121,9 +121,11 @@ SHARDWRIGHT_RULES(pointwise) {
   rule({"zero"}, pointwise).then([](Rule& r) { r.linear(0, Linearity::Unread); });
   rule({"_to_copy"}, cast);
 
-  kernel({"copy_"}, copy);
-  kernel({"copy"}, [](const Call& call) { return Stack{call.tensor(0).clone().copy_(call.tensor(1))}; });
-  kernel({"equal"}, equal);
+  kernel({"copy_"}, copy).declares(elementwise);
+  kernel({"copy"}, [](const Call& call) {
+    return Stack{call.tensor(0).clone().copy_(call.tensor(1))};
+  }).declares(elementwise);
+  kernel({"equal"}, equal).declares("..., ... -> ");
   composite({"allclose"});
 }
 

@@ -88,7 +88,7 @@ void runRecurrent(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(aten, TESTING_ONLY_GenericWrapper, m) {
+SHARDWRIGHT_FIRST_USE_IMPL(aten, m) {
   for (const std::string name : {"lstm", "gru", "rnn_tanh", "rnn_relu"})
     for (const char* overload : {".input", ".data"})
       m.impl((name + overload).c_str(), torch::CppFunction::makeFromBoxedFunction<&runRecurrent>());

@@ -157,7 +157,7 @@ SHARDWRIGHT_RULES(reductions) {
     const Tensor self = call.tensor(0);
     if (self.dim() != 2) return std::nullopt;
     return Stack{self.triu().tril_().sum()};
-  });
+  }).declares("m n -> ");
 }
 
 }  // namespace

@@ -107,9 +107,15 @@ void triangle(Rule& r) {
 }
 
 SHARDWRIGHT_RULES(shift) {
-  kernel({"roll"}, roll);
-  kernel({"flip"}, flip);
-  kernel({"constant_pad_nd"}, padWithConstant);
+  kernel({"roll"}, roll).declares(elementwise);
+  kernel({"flip"}, flip).declares(elementwise);
+  kernel({"constant_pad_nd"}, padWithConstant).declares([](Rule& r) {
+    const Shape amounts = r.call().ints("pad");
+    Shape padded;
+    for (int64_t k = 0; k < std::ssize(amounts); ++k)
+      if (amounts[k] != 0) padded.push_back(r.dims(0) - 1 - k / 2);
+    keepOtherDims(r, padded);
+  });
   composite({"rot90"});
   rule({"triu", "tril"}, triangle);
 }

@@ -149,16 +149,20 @@ SHARDWRIGHT_RULES(slices) {
   view({"unbind"}, unbind);
   view({"diagonal"}, diagonal);
 
-  kernel({"slice_backward", "select_backward"}, sliceBackward).usesHint();
+  kernel({"slice_backward", "select_backward"}, sliceBackward).usesHint().declares([](Rule& r) {
+    const int64_t count = std::ssize(r.call().ints("input_sizes")), dim = r.call().dim("dim", count);
+    const Dims dims = wholeAt(r.factors(count), {dim});
+    r.in(0, r.call().given("index") ? pick(dims, otherDims({dim}, count)) : dims).out(dims);
+  });
   rule({"diagonal_backward"}, [](Rule& r) {
     const int64_t count = std::ssize(r.call().ints("input_sizes"));
     const Shape ends{r.call().dim("dim1", count), r.call().dim("dim2", count)};
     const Dims dims = wholeAt(r.factors(count), ends);
     r.in(0, pick(dims, otherDims(ends, count))).sizes("input_sizes", dims).out(dims).linear(0);
   });
-  kernel({"slice_scatter"}, overwrite("aten::slice", "Tensor"));
-  kernel({"select_scatter"}, overwrite("aten::select", "int"));
-  kernel({"diagonal_scatter"}, overwrite("aten::diagonal", ""));
+  kernel({"slice_scatter"}, overwrite("aten::slice", "Tensor")).declares(likeFirstOperand);
+  kernel({"select_scatter"}, overwrite("aten::select", "int")).declares(likeFirstOperand);
+  kernel({"diagonal_scatter"}, overwrite("aten::diagonal", "")).declares(likeFirstOperand);
 }
 
 }  // namespace

@@ -71,7 +71,11 @@ std::optional<Stack> unfoldBackward(const Call& call) {
 
 SHARDWRIGHT_RULES(unfold) {
   view({"unfold"}, unfold).remembersLayout();
-  kernel({"unfold_backward"}, unfoldBackward);
+  kernel({"unfold_backward"}, unfoldBackward).declares([](Rule& r) {
+    const int64_t count = std::ssize(r.call().ints("input_sizes"));
+    const Dims dims = wholeAt(r.factors(count), {r.call().dim("dim", count)});
+    r.in(0, dims).out(dims);
+  });
 }
 
 }  // namespace

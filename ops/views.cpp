@@ -119,11 +119,14 @@ SHARDWRIGHT_RULES(views) {
   view({"expand"}, expand).usesHint();
   view({"as_strided"}, asStrided).ofStorage();
 
-  kernel({"detach"}, [](const Call& call) {
-    const Tensor self = call.tensor(0);
-    return Stack{wrap(share(valueOf(self)), &self)};
-  }).evenIfWhole();
-  kernel({"detach_"}, [](const Call& call) { return Stack{call[0]}; }).evenIfWhole();
+  kernel({"detach"},
+         [](const Call& call) {
+           const Tensor self = call.tensor(0);
+           return Stack{wrap(share(valueOf(self)), &self)};
+         })
+      .declares(elementwise)
+      .evenIfWhole();
+  kernel({"detach_"}, [](const Call& call) { return Stack{call[0]}; }).declares(elementwise).evenIfWhole();
 
   composite({"alias_copy",
              "detach_copy",
@@ -148,7 +151,7 @@ SHARDWRIGHT_RULES(views) {
              "as_strided_copy"});
   kernel({"view_copy.", "_reshape_copy", "_reshape_alias_copy"}, [](const Call& call) {
     return Stack{call.tensor(0).reshape(call.ints("size")).clone(at::MemoryFormat::Contiguous)};
-  });
+  }).declares(noFactors);
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
 // The rules of fused attention. Batch and heads split freely; query heads follow the key head that they
-// share. A sequence that is still split here goes round a ring: see attention_heads.cpp for the alternative.
+// share. A sequence that is still split here goes round a ring: see heads.cpp for the alternative.
 #include "ops/attention/attention.h"
 
 #include <ATen/Context.h>
@@ -45,6 +45,10 @@ void attention(Rule& r) {
         r.broadcast(name, queries + Dims(1));
     r.across = [sequence](const Local& local) { return attendInRing(local, sequence); };
   }
+  // Forward has two products, and backward five.
+  r.multiplyAdds = (backward ? 5 : 2) * static_cast<double>(product(query)) *
+                   static_cast<double>(key[kSequence]) * (call.flag("is_causal") ? 0.5 : 1);
+  r.attends = true;
   for (const char* name : kLikeQuery) r.in(name, queries);
   for (const char* name : kLikeKey) r.in(name, keys);
   backward ? r.out(queries).out(keys).out(keys).out(ofMask) : r.out(queries).out(queries).out({}, true);
@@ -130,11 +134,14 @@ std::optional<Stack> chooseKernel(const Call& call) {
 SHARDWRIGHT_RULES(attention) {
   for (const std::string kind :
        {"flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"}) {
-    rule({"_scaled_dot_product_" + kind}, attention).readsScalars();
-    kernel({"_scaled_dot_product_" + kind + "_backward"}, onForwardsPieces).then(attention).readsScalars();
+    rule({"_scaled_dot_product_" + kind}, attention).readsScalars().aboveAutograd = tradeInDryRun;
+    kernel({"_scaled_dot_product_" + kind + "_backward"}, onForwardsPieces)
+        .then(attention)
+        .readsScalars()
+        .aboveAutograd = tradeInDryRun;
   }
   rule({"_native_multi_head_attention", "_transformer_encoder_layer_fwd"}, wholeLayer);
-  kernel({"_fused_sdp_choice"}, chooseKernel);
+  kernel({"_fused_sdp_choice"}, chooseKernel).declares(noFactors);
 }
 
 }  // namespace

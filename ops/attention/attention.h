@@ -21,6 +21,9 @@ inline bool isAttentionKernel(const c10::OperatorHandle& op, const std::string& 
   return name == own || name == own + "_backward";
 }
 
+/// For a dry run of a fused kernel, forward or backward: the moves that attention by heads makes around it.
+std::optional<Stack> tradeInDryRun(const Call& call);
+
 /// The hook for a split sequence, forward or backward: keys and values visit each rank one piece at a time.
 Stack attendInRing(const Local& local, Dim sequence);
 /// The hook for dropout in forward, on a piece of the batch and of the key heads.

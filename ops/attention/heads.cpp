@@ -34,8 +34,9 @@ bool isOrdinaryAttention(const Call& call) {
   const Mesh& mesh = meshOf(call);
   for (const Tensor& tensor : {query, key, value})
     if (isSharded(tensor) && &valueOf(tensor).lastLayout()->mesh() != &mesh) return false;
-  return query.size(0) == key.size(0) && (call.flag("enable_gqa") ? query.size(kHead) % key.size(kHead) == 0
-                                                                  : query.size(kHead) == key.size(kHead));
+  return query.size(0) == key.size(0) &&
+         (call.find("enable_gqa") < 0 || call.flag("enable_gqa") ? query.size(kHead) % key.size(kHead) == 0
+                                                                 : query.size(kHead) == key.size(kHead));
 }
 
 // The axes on which heads are to take the place of the sequence.
@@ -95,49 +96,97 @@ Tensor autocast(const Tensor& tensor) {
   return at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), tensor, device);
 }
 
-void placeByHeads(Call& call, const Layout& queries, const std::vector<int>& traded) {
-  const Mesh& mesh = queries.mesh();
-  Placements ofQueries = queries.placements();
-  for (const int a : traded) ofQueries[a] = {};
-  for (const int a : traded)
-    ofQueries[a] = Placement::along(kHead, cut(mesh, a, ofQueries, kHead, queries.shape()[kHead]));
-  call["query"] = movedTo(autocast(call.tensor("query")), mesh, ofQueries);
-  const int64_t shares = queries.shape()[kHead] / call.tensor("key").size(kHead),
-                together = headsTogether(ofQueries, shares);
-  for (const char* name : kLikeKey) {
-    Tensor tensor = autocast(call.tensor(name));
-    if (together < shares)
-      tensor = tensor.unsqueeze(2).expand({-1, -1, shares / together, -1, -1}).flatten(kHead, 2);
-    Placements placements = presentLayout(tensor, mesh)->placements();
-    for (int a = 0; a < mesh.rank(); ++a)
-      if (ofQueries[a].dim == kHead)
-        placements[a] = Placement::along(kHead, *ofQueries[a].split.coarsened(together));
-    call[name] = movedTo(tensor, mesh, std::move(placements));
+// What is done before and after the operator.
+class ByHeads {
+ public:
+  explicit ByHeads(const Call& call) {
+    if (!isOrdinaryAttention(call)) return;
+    queries_ = presentLayout(call.tensor("query"), meshOf(call));
+    const LayoutPtr keys = presentLayout(call.tensor("key"), queries_->mesh());
+    traded_ = tradingAxes(call, *queries_, *keys);
+    if (traded_.empty() && !keysShouldFollow(*queries_, *keys)) return;
+    const Mesh& mesh = queries_->mesh();
+    ofQueries_ = queries_->placements();
+    for (const int a : traded_) ofQueries_[a] = {};
+    for (const int a : traded_)
+      ofQueries_[a] = Placement::along(kHead, cut(mesh, a, ofQueries_, kHead, queries_->shape()[kHead]));
+    const int64_t shares = queries_->shape()[kHead] / keys->shape()[kHead];
+    together_ = headsTogether(ofQueries_, shares);
+    repeats_ = shares / together_;
   }
-}
+
+  bool applies() const { return !ofQueries_.empty(); }
+  Tensor likeQuery(const Tensor& tensor) const { return movedTo(tensor, queries_->mesh(), ofQueries_); }
+  Tensor repeated(const Tensor& key) const {
+    return repeats_ == 1 ? key : key.unsqueeze(2).expand({-1, -1, repeats_, -1, -1}).flatten(kHead, 2);
+  }
+
+  void place(Call& call) const {
+    const Mesh& mesh = queries_->mesh();
+    call["query"] = likeQuery(autocast(call.tensor("query")));
+    for (const char* name : kLikeKey) {
+      const Tensor tensor = repeated(autocast(call.tensor(name)));
+      Placements placements = presentLayout(tensor, mesh)->placements();
+      for (int a = 0; a < mesh.rank(); ++a)
+        if (ofQueries_[a].dim == kHead)
+          placements[a] = Placement::along(kHead, *ofQueries_[a].split.coarsened(together_));
+      call[name] = movedTo(tensor, mesh, std::move(placements));
+    }
+  }
+
+  Tensor restore(const Tensor& output) const {
+    if (traded_.empty()) return output;
+    Placements placements = presentLayout(output, queries_->mesh())->placements();
+    for (const int a : traded_) placements[a] = (*queries_)[a];
+    return movedTo(output, queries_->mesh(), std::move(placements));
+  }
+
+ private:
+  LayoutPtr queries_;
+  std::vector<int> traded_;
+  Placements ofQueries_;
+  int64_t together_ = 1, repeats_ = 1;
+};
 
 void attendByHeads(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-  const size_t count = op.schema().arguments().size();
-  Call call{op, torch::jit::pop(*stack, count)};
-  LayoutPtr queries;
-  std::vector<int> traded;
-  if (isOrdinaryAttention(call)) {
-    queries = presentLayout(call.tensor("query"), meshOf(call));
-    const LayoutPtr ofKeys = presentLayout(call.tensor("key"), queries->mesh());
-    traded = tradingAxes(call, *queries, *ofKeys);
-    if (!traded.empty() || keysShouldFollow(*queries, *ofKeys)) placeByHeads(call, *queries, traded);
-  }
+  Call call{op, torch::jit::pop(*stack, op.schema().arguments().size())};
+  const ByHeads byHeads(call);
+  if (byHeads.applies()) byHeads.place(call);
   op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kFirstUseKey), &call.args);
-  const Tensor output = call.args[0].toTensor();
-  if (traded.empty()) return stack->push_back(output);
-  Placements placements = presentLayout(output, queries->mesh())->placements();
-  for (const int a : traded) placements[a] = (*queries)[a];
-  stack->emplace_back(movedTo(output, queries->mesh(), std::move(placements)));
+  stack->emplace_back(byHeads.restore(call.args[0].toTensor()));
 }
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(aten, TESTING_ONLY_GenericWrapper, m) {
+std::optional<Stack> tradeInDryRun(const Call& call) {
+  const ByHeads byHeads(call);
+  if (!byHeads.applies()) return std::nullopt;
+  Call placed = call;
+  if (!call.given("out")) {
+    byHeads.place(placed);
+    Stack results = placed.run();
+    results[0] = byHeads.restore(results[0].toTensor());
+    return results;
+  }
+  {
+    // Autograd has saved these as forward left them. Through aliases, they count as no reads.
+    const traffic::Diversion saved;
+    for (const char* name : {"query", "key", "value", "out"}) placed[name] = call.tensor(name).alias();
+    byHeads.place(placed);
+    placed["out"] = byHeads.likeQuery(placed.tensor("out"));
+  }
+  placed[0] = gradientOfMove(call.tensor(0), *layoutOf(placed.tensor("out")));
+  Stack results = placed.run();
+  int k = 0;
+  for (const char* name : {"query", "key", "value"}) {
+    const Tensor own = call.tensor(name), source = k == 0 ? own : byHeads.repeated(own);
+    const Tensor gradient = gradientOfMove(results[k].toTensor(), *layoutOf(source));
+    results[k++] = source.is_same(own) ? gradient : gradient.unflatten(kHead, {own.size(kHead), -1}).sum(2);
+  }
+  return results;
+}
+
+SHARDWRIGHT_FIRST_USE_IMPL(aten, m) {
   m.impl("scaled_dot_product_attention", torch::CppFunction::makeFromBoxedFunction<&attendByHeads>());
 }
 

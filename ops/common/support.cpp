@@ -64,6 +64,18 @@ Dims broadcastAll(Rule& rule, Kind kind) {
   return dims;
 }
 
+void noFactors(Rule& rule) { rule.out({}); }
+
+void elementwise(Rule& rule) { rule.out(broadcastAll(rule)); }
+
+void likeFirstOperand(Rule& rule) {
+  const Shape shape = rule.operands().at(0).shape;
+  const Dims dims = rule.factors(std::ssize(shape));
+  for (const Operand& operand : rule.operands())
+    if (operand.shape == shape) rule.in(operand.arg, dims, operand.element);
+  rule.out(dims).out({}, true);
+}
+
 bool splitsDim(const Tensor& tensor, int64_t dim) {
   return isSharded(tensor) && layoutOf(tensor)->splits(dim);
 }

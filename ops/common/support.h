@@ -25,6 +25,12 @@ void keepOtherDims(Rule& rule, const Shape& positions);
 /// Every operand is broadcast to the dims that this returns.
 Dims broadcastAll(Rule& rule, Kind kind = Kind::Free);
 
+/// Declarations that many kernels share: no dim is tied to another; all are, as in an elementwise operator;
+/// the first result lies as the first operand and its equals do, and the other results are small.
+void noFactors(Rule& rule);
+void elementwise(Rule& rule);
+void likeFirstOperand(Rule& rule);
+
 /// Whether the tensor is sharded and an axis splits that dim.
 bool splitsDim(const Tensor& tensor, int64_t dim);
 /// Whether the operator writes to its first argument.

@@ -44,7 +44,7 @@ TORCH_LIBRARY_IMPL(aten, AutogradMeta, m) {
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<&atAutograd>());
 }
 
-TORCH_LIBRARY_IMPL(aten, CustomRNGKeyId, m) {
+SHARDWRIGHT_SHARDED_IMPL(aten, m) {
   for (const char* name : kFusedOnCuda)
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<&onShardedOperands>());
 }

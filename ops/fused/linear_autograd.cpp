@@ -136,6 +136,8 @@ SHARDWRIGHT_RULES(fusedLinear) {
   kernel({"shardwright::fused_linear"}, [](const Call& call) {
     return Stack{
         stepByStep(call.tensor(0), call.tensor(1), call[2].toOptional<Tensor>(), call[3].toStringView())};
+  }).declares([](Rule& r) {
+    r.einsum("... k, n k, ~n -> ... n").addend(2).setKind(r.named("k"), Factor::Kind::Sum);
   });
 }
 

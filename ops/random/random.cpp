@@ -203,14 +203,16 @@ std::optional<Stack> race(const Call& call) {
 }
 
 SHARDWRIGHT_RULES(random) {
-  kernel({"multinomial"}, race);
+  kernel({"multinomial"}, race).declares("... _ -> ... _");
   kernel(
       {"bernoulli_", "bernoulli.p", "bernoulli.Tensor", "normal_", "normal_functional", "uniform", "random",
        "exponential", "cauchy", "log_normal", "geometric", "rand_like", "randn_like", "randint_like"},
-      [](const Call& call) { return draw(call, false); });
+      [](const Call& call) { return draw(call, false); })
+      .declares(elementwise);
   kernel({"bernoulli.", "normal.Tensor_float", "normal.float_Tensor", "normal.Tensor_Tensor",
           "native_dropout", "_fused_dropout"},
-         [](const Call& call) { return draw(call, true); });
+         [](const Call& call) { return draw(call, true); })
+      .declares(elementwise);
 }
 
 }  // namespace

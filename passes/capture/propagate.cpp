@@ -27,30 +27,13 @@ Call callOf(const Node& node, const Graph& graph) {
   return call;
 }
 
-// Kernels such as roll, dropout and copy_ have no factors. They keep the layout of what keeps its shape.
-Ties tiesByShape(const Node& node, const Graph& graph) {
-  Ties ties;
-  if (node.args.empty() || node.operand(0) == kNone) return ties;
-  const Shape& shape = graph.types[node.operand(0)].sizes;
-  Dims dims;
-  for (int d = 0; d < std::ssize(shape); ++d) dims.push_back({d});
-  const auto tie = [&](int value) {
-    if (value != kNone && graph.types[value].sizes == shape) ties.values.emplace_back(value, dims);
-  };
-  node.forEachUse(tie);
-  std::ranges::for_each(node.results, tie);
-  return ties;
-}
-
 Ties tiesOf(const Node& node, const Graph& graph) {
   const Entry* entry = findEntry(node.op);
   if (entry == nullptr || entry->viewsStorage) return {};
   if (entry->view) return {entry};
-  if (entry->steps.empty()) return tiesByShape(node, graph);
   const Call call = callOf(node, graph);
   Rule rule(call);
-  for (const auto& step : entry->steps) step(rule);
-  if (!rule.finish()) return {};
+  if (!rule.build(entry->factors())) return {};
 
   Ties ties;
   const auto tie = [&](int value, Dims dims) {

@@ -348,8 +348,6 @@ Tensor Recorder::exchange(const Tensor& flat, const Axis& axis, const Shape& sen
   return communicate("shardwright::exchange", flat, axis, {send, receive, std::string(kind)});
 }
 
-TORCH_LIBRARY_IMPL(_, DeferredInit, m) {
-  m.fallback(torch::CppFunction::makeFromBoxedFunction<&recordCall>());
-}
+SHARDWRIGHT_RECORD_IMPL(_, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&recordCall>()); }
 
 }  // namespace shardwright::passes

@@ -7,6 +7,7 @@
 #include "plugin/layout/error.h"
 #include "plugin/layout/notation.h"
 #include "plugin/tensor/ghost.h"
+#include "plugin/torch_internals.h"
 
 namespace shardwright::model_search {
 namespace {
@@ -31,8 +32,23 @@ bool hasGeometry(const Tensor& tensor, const TensorFacts& facts) {
          tensor.scalar_type() == facts.dtype;
 }
 
-torch::autograd::AutogradMeta* autogradOf(const Tensor& tensor) {
-  return static_cast<torch::autograd::AutogradMeta*>(tensor.unsafeGetTensorImpl()->autograd_meta());
+std::vector<bool> streamedOperands(const Call& call) {
+  const std::optional<Rule> rule = factorsOfCall(call);
+  std::vector<Tensor> tensors;
+  for (const IValue& value : call.args)
+    forEachTensor(value, [&](const Tensor& tensor, int) { tensors.push_back(tensor); });
+  const bool indexes = std::ranges::count(tensors, at::kLong, &Tensor::scalar_type) > 0;
+  const auto isLookedUp = [&](Dim dim) {
+    return indexes && dim.factor >= 0 && rule->allFactors()[dim.factor].kind == Factor::Kind::Masked &&
+           !dim.loose;
+  };
+  std::vector<bool> streamed;
+  for (size_t k = 0; k < tensors.size(); ++k) {
+    const bool skipped = rule && (rule->operands()[k].linearity == Linearity::Unread ||
+                                  std::ranges::any_of(rule->operands()[k].dims, isLookedUp));
+    streamed.push_back(!skipped && std::ranges::count(tensors[k].strides(), 0) == 0);
+  }
+  return streamed;
 }
 
 c10::TypePtr withoutOptional(const c10::TypePtr& type) {
@@ -83,8 +99,8 @@ void Capture::addParameter(const std::string& name, const Tensor& tensor) {
   const int number = add(tensor, nullptr);
   trace_.tensors[number].parameter = static_cast<int>(trace_.parameters.size());
   trace_.parameters.push_back({name, number});
-  if (tensor.requires_grad())
-    autogradOf(tensor)->hooks_.push_back(std::make_unique<GradientReport>(this, number, 0));
+  if (const auto edge = internals::gradientEdgeOf(tensor))
+    edge->hooks->push_back(std::make_unique<GradientReport>(this, number, 0));
 }
 
 void Capture::addInput(const std::string& name, const Tensor& tensor) {
@@ -129,23 +145,24 @@ Event Capture::begin(Event::Kind kind) {
   const bool accumulates = node->sequence_nr() == UINT64_MAX;
   event.segment = accumulates ? trace_.events.back().segment
                               : std::prev(segmentFrom_.upper_bound(node->sequence_nr()))->second;
-  if (node->num_outputs() == 0 || !node->next_edge(0).is_valid()) return event;
-  const torch::autograd::Edge& edge = node->next_edge(0);
-  if (const auto* leaf = dynamic_cast<const torch::autograd::AccumulateGrad*>(edge.function.get())) {
-    event.hint = find(leaf->variable);
-  } else if (const auto known = edges_.find({edge.function->sequence_nr(), edge.input_nr});
-             known != edges_.end()) {
-    event.hint = known->second;
+  for (size_t k = 0; k < event.hints.size() && k < node->num_outputs(); ++k) {
+    const torch::autograd::Edge& edge = node->next_edge(k);
+    if (!edge.is_valid()) continue;
+    if (const auto* leaf = dynamic_cast<const torch::autograd::AccumulateGrad*>(edge.function.get())) {
+      event.hints[k] = find(leaf->variable);
+    } else if (const auto known = edges_.find({edge.function->sequence_nr(), edge.input_nr});
+               known != edges_.end()) {
+      event.hints[k] = known->second;
+    }
   }
   return event;
 }
 
 void Capture::watch(const Tensor& tensor, int number) {
-  const auto* meta = autogradOf(tensor);
-  if (meta == nullptr || !meta->grad_fn_) return;
-  if (edges_.try_emplace({meta->grad_fn_->sequence_nr(), meta->output_nr_}, number).second)
-    meta->grad_fn_->tensor_pre_hooks().push_back(
-        std::make_unique<GradientReport>(this, number, meta->output_nr_));
+  const auto edge = internals::gradientEdgeOf(tensor);
+  if (!edge || edge->maker == nullptr) return;
+  if (edges_.try_emplace({edge->maker->sequence_nr(), edge->slot}, number).second)
+    edge->hooks->push_back(std::make_unique<GradientReport>(this, number, edge->slot));
 }
 
 IValue Capture::withoutData(const IValue& value, const c10::TypePtr& type, Event& event, std::string& key) {
@@ -155,9 +172,7 @@ IValue Capture::withoutData(const IValue& value, const c10::TypePtr& type, Event
     if (!event.backward) watch(value.toTensor(), number);
     event.operands.push_back(number);
     const TensorFacts& facts = trace_.tensors[number];
-    // Some rules treat a backward formula's operands as they do those that need a gradient.
-    const bool tracked =
-        (event.backward || value.toTensor().requires_grad()) && at::isFloatingType(facts.dtype);
+    const bool tracked = value.toTensor().requires_grad();
     key += text(shapeText(facts.shape), shapeText(facts.strides), facts.dtype, tracked);
     Tensor ghost = ghostOf(facts);
     if (tracked) ghost.set_requires_grad(true);
@@ -197,6 +212,9 @@ void Capture::record(const std::string& name, const std::string& overload, const
       const bool handedBack =
           known != tensors_.end() && hasGeometry(*result, trace_.tensors[known->second.second]);
       number = handedBack ? known->second.second : add(*result, &event);
+      if (!handedBack)
+        trace_.tensors[number].plain = std::ranges::all_of(
+            event.operands, [&](int operand) { return operand < 0 || trace_.tensors[operand].plain; });
       if (signature.name == "_to_copy")
         trace_.tensors[number].parameter = trace_.tensors[event.operands[0]].parameter;
       key += shapeText(trace_.tensors[number].shape);
@@ -205,7 +223,11 @@ void Capture::record(const std::string& name, const std::string& overload, const
     signature.results.push_back(number < 0 ? std::nullopt : std::optional(trace_.tensors[number]));
   }
   const auto [entry, fresh] = signatures_.try_emplace(std::move(key), trace_.signatures.size());
-  if (fresh) trace_.signatures.push_back(std::move(signature));
+  if (fresh) {
+    signature.work = workOf(signature.call);
+    signature.streamed = streamedOperands(signature.call);
+    trace_.signatures.push_back(std::move(signature));
+  }
   event.subject = entry->second;
   trace_.events.push_back(std::move(event));
 }

@@ -3,8 +3,6 @@
 #include <numeric>
 #include <set>
 
-#include "planner/model_search/operators.h"
-
 namespace shardwright::model_search {
 namespace {
 
@@ -64,14 +62,14 @@ int dimOfParameter(const TensorFacts& parameter, const TensorFacts& view, size_t
 
 void listOptions(const Trace& step, const Event& use, Family& family) {
   const Signature& signature = step.signatures[use.subject];
-  const std::optional<Rule> rule = ruleFor(signature.call, nullptr);
+  const std::optional<Rule> rule = factorsOfCall(signature.call);
   const auto own = std::ranges::find_if(use.operands, [&](int number) {
     return number >= 0 && step.tensors[number].parameter == family.parameter;
   });
   if (!rule || own == use.operands.end() || use.results.empty() || use.results[0] < 0) return;
   const TensorFacts& parameter = step.tensors[step.parameters[family.parameter].tensor];
   const Dims& dims = rule->operands()[own - use.operands.begin()].dims;
-  const bool multiplies = isProduct(signature) && parameter.shape.size() > 1;
+  const bool multiplies = signature.work.flops > 0 && parameter.shape.size() > 1;
 
   for (size_t d = 0; d < dims.size(); ++d) {
     const int dim = dimOfParameter(parameter, step.tensors[*own], d);

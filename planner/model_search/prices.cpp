@@ -1,9 +1,9 @@
 #include "planner/model_search/prices.h"
 
 #include <map>
+#include <numeric>
 
 #include "planner/layer_search/layer_plan.h"
-#include "planner/model_search/operators.h"
 
 namespace shardwright::model_search {
 namespace {
@@ -15,8 +15,11 @@ using planner::Collective;
 constexpr double kLaunchesPerOperator = 5, kLaunchesPerCollective = 25;
 // Adam reads or writes the parameter, its gradient and its moments so often, in so many kernels.
 constexpr double kUpdatePasses = 18, kUpdateKernels = 8;
+// A hook that exchanges statistics makes this many more passes over its operand than the plain kernel.
+constexpr double kHookPasses = 3, kHookKernels = 12;
 
-// How much longer than its bytes suggest an operator takes on the host, where arithmetic is not free.
+// How much longer than its bytes suggest an operator takes on the host, where arithmetic is not free. These
+// weights are a fit to the models of benchmarks/autoplan/accuracy.py, and GPUs do without them.
 double hostWeight(const std::string& name) {
   static const std::map<std::string, double> weights{{"gelu", 2},
                                                      {"gelu_backward", 2},
@@ -38,30 +41,43 @@ double hostWeight(const std::string& name) {
   return found == weights.end() ? 1 : found->second;
 }
 
+int64_t largestPart(const Split& split, int ranks) {
+  Shape counts(ranks);
+  int64_t at = 0;
+  for (const Run& run : split.pattern()) {
+    counts[run.owner] += split.size() / split.period() * run.length +
+                         std::clamp<int64_t>(split.size() % split.period() - at, 0, run.length);
+    at += run.length;
+  }
+  return std::ranges::max(counts);
+}
+
 double pieceSize(const LayoutPtr& layout) {
   return layout ? static_cast<double>(product(largestPiece(*layout))) : 0;
 }
 
-double productFlops(const Signature& signature, const std::vector<LayoutPtr>& operands,
-                    const std::vector<LayoutPtr>& results) {
-  if (signature.name.starts_with("convolution")) {
-    const bool backward = signature.name != "convolution", transposed = signature.call.flag("transposed");
-    const LayoutPtr &input = operands[backward ? 1 : 0], &weight = operands[backward ? 2 : 1];
-    const LayoutPtr& output = backward ? operands[0] : results[0];
-    const double passes =
-        backward ? static_cast<int>(signature.call.wants(0)) + static_cast<int>(signature.call.wants(1)) : 1;
-    return 2 * passes * pieceSize(transposed ? input : output) *
-           static_cast<double>(product(largestPiece(*weight), 1));
-  }
-  const size_t left = signature.name == "_grouped_mm" ? 0 : operands.size() - 2;
-  return 2 * pieceSize(operands[left]) * static_cast<double>(largestPiece(*results[0]).back());
+// The part of a product that the busiest rank computes. An axis that splits any operand or result divides it.
+double shareOfWork(const std::vector<LayoutPtr>& operands, const std::vector<LayoutPtr>& results) {
+  std::array<double, Mesh::kMaxAxes> shares{};
+  shares.fill(1);
+  for (const auto* list : {&operands, &results})
+    for (const LayoutPtr& layout : *list)
+      for (int a = 0; layout && a < layout->mesh().rank(); ++a)
+        if (const Placement& own = (*layout)[a]; own.isSplit() && own.split.size() > 0)
+          shares[a] =
+              std::min(shares[a], static_cast<double>(largestPart(own.split, layout->mesh().axes[a].size)) /
+                                      static_cast<double>(own.split.size()));
+  return std::reduce(shares.begin(), shares.end(), 1.0, std::multiplies());
 }
 
-double attentionFlops(const Signature& signature, const std::vector<LayoutPtr>& operands) {
-  const bool backward = signature.name.ends_with("backward");
-  const double keys = static_cast<double>(signature.call.tensor("key").size(-2));
-  return (backward ? 10 : 4) * pieceSize(operands[backward ? 1 : 0]) * keys *
-         (signature.call.flag("is_causal") ? 0.5 : 1);
+// The bytes of each operand's largest piece; 0 for a Python number.
+std::vector<double> operandBytes(const Signature& signature, const std::vector<LayoutPtr>& operands) {
+  std::vector<double> bytes;
+  for (const IValue& value : signature.call.args)
+    forEachTensor(value, [&](const Tensor& tensor, int) {
+      bytes.push_back(pieceSize(operands[bytes.size()]) * static_cast<double>(tensor.element_size()));
+    });
+  return bytes;
 }
 
 }  // namespace
@@ -71,14 +87,8 @@ Shape largestPiece(const Layout& layout) {
   for (int a = 0; a < layout.mesh().rank(); ++a) {
     const Placement& own = layout[a];
     if (!own.isSplit() || own.split.size() == 0) continue;
-    Shape counts(layout.mesh().axes[a].size);
-    int64_t at = 0;
-    for (const Run& run : own.split.pattern()) {
-      counts[run.owner] += own.split.size() / own.split.period() * run.length +
-                           std::clamp<int64_t>(own.split.size() % own.split.period() - at, 0, run.length);
-      at += run.length;
-    }
-    shape[own.dim] = ceilDiv(shape[own.dim] * std::ranges::max(counts), own.split.size());
+    shape[own.dim] =
+        ceilDiv(shape[own.dim] * largestPart(own.split, layout.mesh().axes[a].size), own.split.size());
   }
   return shape;
 }
@@ -122,63 +132,52 @@ Price Machine::collective(Collective kind, int axis, double bytes) const {
   return price;
 }
 
-Price Machine::transfer(const Layout& from, const Layout& to, double elementBytes) const {
-  Price price;
-  double bytes = pieceBytes(from, elementBytes);
-  const auto each = [&](const auto& visit) {
-    for (int a = 0; a < from.mesh().rank(); ++a)
-      if (!from[a].matches(to[a])) visit(a, static_cast<double>(groups[a].size));
-  };
-  // As in a real transfer, the steps that shrink the piece come first.
-  each([&](int a, double ranks) { bytes /= from[a].isWhole() && to[a].isSplit() ? ranks : 1; });
-  each([&](int a, double ranks) {
-    if (from[a].isWhole() || !to[a].isSplit()) return;
-    if (from[a].isPending()) {
-      price += collective(Collective::kReduceScatter, a, bytes);
-      bytes /= ranks;
-    } else {
-      const double share =
-          from[a].dim == to[a].dim ? from[a].split.disagreement(to[a].split) * ranks / (ranks - 1) : 1;
-      price += collective(Collective::kAllToAll, a, bytes * share);
-    }
-  });
-  each([&](int a, double) {
-    if (from[a].isPending() && to[a].isWhole()) price += collective(Collective::kAllReduce, a, bytes);
-  });
-  each([&](int a, double ranks) {
-    if (from[a].isSplit() && to[a].isWhole()) price += collective(Collective::kAllGather, a, bytes *= ranks);
-  });
+Price Machine::logged(std::string_view kind, int axis, double received) const {
+  const Collective priced = kind == "all_reduce"       ? Collective::kAllReduce
+                            : kind == "all_gather"     ? Collective::kAllGather
+                            : kind == "reduce_scatter" ? Collective::kReduceScatter
+                                                       : Collective::kAllToAll;
+  // A rank that only sends still waits for the call.
+  Price price =
+      collective(priced, axis, std::max(received, 1.0) / planner::trafficShare(priced, groups[axis].size));
+  price.traffic = received;
   return price;
+}
+
+double Machine::viewSeconds() const { return isHost ? streamSeconds(0) / 2 : 0; }
+
+Price Machine::aroundExchange(const Signature& signature, const std::vector<LayoutPtr>& operands,
+                              bool halos) const {
+  const std::vector<double> bytes = operandBytes(signature, operands);
+  double largest = 0;
+  for (size_t k = 0; k < bytes.size(); ++k)
+    if (signature.streamed[k]) largest = std::max(largest, bytes[k]);
+  return {
+      halos ? streamSeconds(2 * largest) : kHookKernels * streamSeconds(kHookPasses * largest / kHookKernels),
+      0, largest};
 }
 
 Price Machine::compute(const Signature& signature, const std::vector<LayoutPtr>& operands,
                        const std::vector<LayoutPtr>& results) const {
-  const std::string& name = signature.name;
-  const bool shapeOnly = name.ends_with("_like") || name.starts_with("new_");
-  const bool looksUp = name == "embedding" || name == "index_select" || name.starts_with("nll_loss");
-  const bool draws = signature.call.op.hasTag(at::Tag::nondeterministic_seeded) && !isAttention(signature);
-  double bytes = 0, elementBytes = 4;
+  const std::vector<double> read = operandBytes(signature, operands);
+  double bytes = 0;
+  for (size_t k = 0; k < read.size(); ++k) bytes += signature.streamed[k] ? read[k] : 0;
+  // On the host, every rank draws all the numbers that one device would.
+  const bool drawsAll =
+      isHost && signature.call.op.hasTag(at::Tag::nondeterministic_seeded) && !signature.work.attends;
   Price price;
-  size_t k = 0;
-  for (const IValue& value : signature.call.args)
-    forEachTensor(value, [&](const Tensor& tensor, int) {
-      const bool broadcast = std::ranges::count(tensor.strides(), 0) > 0;
-      if (!shapeOnly && !looksUp && !broadcast)
-        bytes += pieceSize(operands[k]) * static_cast<double>(tensor.element_size());
-      if (k++ == 0) elementBytes = static_cast<double>(tensor.element_size());
-    });
   for (size_t r = 0; r < results.size(); ++r) {
-    if (!results[r] || name.find("empty") != std::string::npos) continue;
-    // Every rank draws all the numbers that one device would.
-    const double count = draws ? static_cast<double>(results[r]->numel()) : pieceSize(results[r]);
+    if (!results[r] || signature.name.find("empty") != std::string::npos) continue;
+    const double count = drawsAll ? static_cast<double>(results[r]->numel()) : pieceSize(results[r]);
     bytes += count * static_cast<double>(signature.results[r]->elementBytes());
-    if (draws) price.scratch += count;
+    if (drawsAll) price.scratch += count;
   }
-  const double rate = hardware.flops(static_cast<int>(elementBytes));
-  price.seconds = streamSeconds(bytes * (isHost ? hostWeight(name) : 1));
-  if (isProduct(signature)) price.seconds += productFlops(signature, operands, results) / rate;
-  if (isAttention(signature))
-    price.seconds += attentionFlops(signature, operands) / (rate * hardware.attentionShare);
+  price.seconds = streamSeconds(bytes * (isHost ? hostWeight(signature.name) : 1));
+  if (signature.work.flops > 0) {
+    const double rate = hardware.flops(static_cast<int>(signature.work.elementBytes)) *
+                        (signature.work.attends ? hardware.attentionShare : 1);
+    price.seconds += signature.work.flops * shareOfWork(operands, results) / rate;
+  }
   return price;
 }
 

@@ -29,12 +29,16 @@ struct Machine {
   Backend backend() const { return Backend::named(isHost ? "gloo" : "nccl", isHost); }
   /// `bytes` are those of the rank's whole buffer.
   Price collective(planner::Collective kind, int axis, double bytes) const;
-  Price transfer(const Layout& from, const Layout& to, double elementBytes) const;
+  /// An entry of the traffic log, in which this rank receives so many bytes.
+  Price logged(std::string_view kind, int axis, double received) const;
   /// One kernel that reads and writes so many bytes in all.
   double streamSeconds(double bytes) const;
   /// The operator on these pieces, without communication. Null stands for a number or an undefined result.
   Price compute(const Signature& signature, const std::vector<LayoutPtr>& operands,
                 const std::vector<LayoutPtr>& results) const;
+  /// What a rank does beside the plain kernel when it exchanges halos, or else statistics.
+  Price aroundExchange(const Signature& signature, const std::vector<LayoutPtr>& operands, bool halos) const;
+  double viewSeconds() const;
   /// One update by Adam of a piece.
   double updateSeconds(double bytes) const;
 };

@@ -16,13 +16,16 @@ struct Scored {
   }
 };
 
-Mesh meshOf(const std::vector<ModelPlan::Axis>& axes) {
+// The second rank of an axis has a neighbour on either side.
+const Mesh& meshOf(const std::vector<ModelPlan::Axis>& axes, const Backend& backend) {
   Mesh mesh;
+  Coordinates here;
   for (const auto& [name, size] : axes) {
     mesh.name += (mesh.name.empty() ? "" : ",") + name + "=" + std::to_string(size);
     mesh.axes.push_back({name, size});
+    here.push_back(std::min(1, size - 1));
   }
-  return mesh;
+  return planningMesh(mesh, here, backend);
 }
 
 Machine onMesh(Machine machine, const Mesh& mesh) {
@@ -38,7 +41,7 @@ class Searcher {
       : structure_(structure),
         trace_(structure.step),
         request_(request),
-        mesh_(meshOf(request.axes)),
+        mesh_(meshOf(request.axes, request.machine.backend())),
         machine_(request.machine.groups.empty() ? onMesh(request.machine, mesh_) : request.machine),
         simulator_(structure, mesh_, machine_),
         setting_(request.setting) {
@@ -293,7 +296,7 @@ class Searcher {
   }
 
   Found report(Candidate candidate) {
-    Found found{{}, schedule(simulator_.run(candidate), setting_, machine_.hardware, true)};
+    Found found{{}, schedule(simulator_.runOnBusiestRank(candidate), setting_, machine_.hardware, true)};
     ModelPlan& plan = found.plan;
     plan.microBatches = setting_.microBatches;
     plan.schedule = setting_.schedule;
@@ -327,7 +330,7 @@ class Searcher {
   const Trace& trace_;
   const Request& request_;
   // Layouts point to the mesh, so it comes before all that holds one.
-  Mesh mesh_;
+  const Mesh& mesh_;
   Machine machine_;
   Simulator simulator_;
   Setting setting_;

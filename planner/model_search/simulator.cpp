@@ -1,6 +1,7 @@
 #include "planner/model_search/simulator.h"
 
 #include <bit>
+#include <numeric>
 
 #include "plugin/layout/notation.h"
 
@@ -23,10 +24,27 @@ void grow(PassCost& pass, double bytes, double scratch = 0) {
   pass.growth += bytes;
 }
 
-LayoutPtr withoutStored(const Layout& layout) {
-  Placements placements = layout.placements();
-  std::ranges::replace_if(placements, &Placement::stored, Placement{});
-  return Layout::make(layout.mesh(), layout.shape(), std::move(placements));
+void pay(PassCost& pass, const Price& price, double held) {
+  pass.seconds += price.seconds;
+  pass.traffic += price.traffic;
+  grow(pass, 0, held + price.scratch);
+}
+
+double trafficOf(const StepCost& cost) {
+  double bytes = 0;
+  for (const SegmentCost& segment : cost.segments)
+    bytes += segment.forward.traffic + segment.backward.traffic + segment.once.traffic;
+  return bytes;
+}
+
+std::vector<Coordinates> ranksToTry(const Mesh& mesh) {
+  std::vector<int> axes(mesh.rank());
+  std::iota(axes.begin(), axes.end(), 0);
+  std::vector<Coordinates> all = mesh.around(axes);
+  if (all.size() <= 8) return all;
+  Coordinates middle;
+  for (const Axis& axis : mesh.axes) middle.push_back(axis.size / 2);
+  return {all.front(), middle, all.back()};
 }
 
 }  // namespace
@@ -71,53 +89,64 @@ const Layout* Simulator::layoutOf(int tensor) {
   return layout = settled;
 }
 
-const Simulator::Move& Simulator::move(const Layout* from, const Layout* to, int64_t elementBytes) {
-  const auto [entry, fresh] = moves_.try_emplace((Digest() << from << to << elementBytes).value);
-  Move& found = entry->second;
-  if (!fresh) return found;
-  found.price = machine_.transfer(*from, *to, static_cast<double>(elementBytes));
-  for (int a = 0; a < mesh_.rank(); ++a) {
-    if (!(*to)[a].isWhole()) continue;
-    if ((*from)[a].isSplit()) found.gathers |= 1 << a;
-    if ((*from)[a].isPending()) found.settles |= 1 << a;
-    found.fromStored |= (*from)[a].stored;
-  }
-  if (found.price.seconds > 0) found.bytes = pieceBytes(*to, static_cast<double>(elementBytes));
-  return found;
+const Simulator::Way& Simulator::wayOf(const Layout* now, const Layout* wanted) {
+  const auto [entry, fresh] = ways_.try_emplace((Digest() << now << wanted).value);
+  Way& way = entry->second;
+  if (!fresh) return way;
+  way.settled = keep(settledFor(*now, *wanted));
+  for (int a = 0; a < mesh_.rank(); ++a)
+    if ((*now)[a].kind != (*way.settled)[a].kind) way.settles |= 1 << a;
+  way.gathers = gatheredAxes(*now, *wanted);
+  way.gathered = keep(gatheredOn(*now, way.gathers));
+  way.unstored = keep(gatheredOn(*now, way.gathers, true));
+  return way;
+}
+
+const Price& Simulator::move(const Layout* from, const Layout* to, int tensor) {
+  const TensorFacts& facts = trace_.tensors[tensor];
+  const SumType travels = from->hasPending() ? states_[facts.root].widenedFrom : SumType();
+  const auto types =
+      static_cast<uint64_t>(facts.dtype) << 8 | static_cast<uint64_t>(travels.value_or(facts.dtype));
+  const auto [entry, fresh] = moves_.try_emplace((Digest() << from << to << types).value);
+  if (fresh) entry->second = transferDry(layouts_.at(from), layouts_.at(to), facts.dtype, travels, machine_);
+  return entry->second;
 }
 
 const Outcome& Simulator::outcomeOf(const Event& event) {
-  const Layout* hint = event.hint < 0 ? nullptr : states_[event.hint].remembered;
+  const auto hintOf = [&](int k) {
+    return event.hints[k] < 0 ? nullptr : states_[event.hints[k]].remembered;
+  };
+  const auto isMovable = [](const TensorFacts& facts, int number) {
+    return facts.root == number && facts.parameter < 0 && facts.segment >= 0 && !facts.plain;
+  };
   Digest key;
-  key << event.subject << hint;
+  key << event.subject << hintOf(0) << hintOf(1);
   for (const int number : event.operands) {
     if (number < 0) continue;
     const TensorFacts& facts = trace_.tensors[number];
+    const State& root = states_[facts.root];
     key << layoutOf(number)
-        << (states_[facts.root].gathered * 4 + (facts.parameter >= 0 ? 2 : 0) +
-            (facts.root == number ? 1 : 0));
+        << (static_cast<int>(root.widenedFrom.value_or(at::kByte)) << 10 | root.gathered << 2 |
+            (facts.parameter >= 0 ? 2 : 0) | (isMovable(facts, number) ? 1 : 0));
   }
   if (const auto known = outcomes_.find(key.value); known != outcomes_.end()) return known->second;
 
-  std::vector<OperandFacts> operands;
-  for (const int number : event.operands) {
-    if (number < 0) {
-      operands.push_back({.layout = Layout::whole(mesh_, {}), .number = true});
-      continue;
-    }
+  std::vector<OperandState> operands(event.operands.size());
+  for (size_t k = 0; k < operands.size(); ++k) {
+    const int number = event.operands[k];
+    if (number < 0) continue;
     const TensorFacts& facts = trace_.tensors[number];
-    operands.push_back({.layout = layouts_.at(layoutOf(number)),
-                        .elementBytes = facts.elementBytes(),
-                        .weight = facts.parameter >= 0 ? Weight::Parameter : Weight::Activation,
-                        .floating = at::isFloatingType(facts.dtype),
-                        .movable = facts.root == number && facts.parameter < 0,
-                        .gathered = states_[facts.root].gathered});
+    const State& root = states_[facts.root];
+    operands[k] = {layouts_.at(layoutOf(number)), facts.parameter >= 0, isMovable(facts, number),
+                   root.gathered, root.widenedFrom};
   }
-  Outcome outcome = foresee(trace_.signatures[event.subject], std::move(operands),
-                            hint != nullptr ? layouts_.at(hint) : nullptr, mesh_, machine_);
-  for (const auto* list : {&outcome.operands, &outcome.results})
-    for (const LayoutPtr& layout : *list)
-      if (layout) keep(layout);
+  std::array<LayoutPtr, 2> hints;
+  for (int k = 0; k < 2; ++k)
+    if (hintOf(k) != nullptr) hints[k] = layouts_.at(hintOf(k));
+  Outcome outcome = dispatchDry(trace_.signatures[event.subject], operands, hints, mesh_, machine_);
+  for (const DryRun::Read& asked : outcome.reads) keep(asked.layout);
+  for (const LayoutPtr& layout : outcome.results)
+    if (layout) keep(layout);
   return outcomes_[key.value] = std::move(outcome);
 }
 
@@ -180,49 +209,77 @@ PassCost& Simulator::passOf(const Event& event) {
   return event.backward ? segment.backward : segment.forward;
 }
 
-double Simulator::obtain(int tensor, const Layout* wanted, const Event& event) {
-  const Layout* now = layoutOf(tensor);
-  if (now == wanted) return 0;
+double Simulator::gatherParameter(int tensor, const Layout* now, const Layout* gathered, const Event& event) {
   const TensorFacts& facts = trace_.tensors[tensor];
-  const Move& moved = move(now, wanted, facts.elementBytes());
-  State& root = states_[facts.root];
+  const bool keeps = candidate_->families[structure_.familyOf[facts.parameter]].keepGathered;
+  if (keeps && std::exchange(states_[facts.root].kept, true)) return 0;
+  const Price& price = move(now, gathered, tensor);
+  const double bytes = bytesOf(gathered, tensor);
+  PassCost& paid = keeps ? cost_.segments[event.segment].once : passOf(event);
+  paid.background += price.seconds;
+  paid.traffic += price.traffic;
+  grow(passOf(event), 0, bytes + price.scratch);
+  // The next parameter is on its way meanwhile.
+  return keeps ? 0 : 2 * bytes;
+}
+
+void Simulator::gatherShared(int tensor, const Way& way, const Event& event) {
+  const int number = trace_.tensors[tensor].root;
+  State& root = states_[number];
+  const int source = root.source >= 0 ? root.source : number;
+  root.gathered |= way.gathers;
+  if (!event.backward) states_[source].remembered = root.layout;
+  if (std::exchange(latestGather_, {source, way.gathers}) == std::pair(source, way.gathers)) return;
   PassCost& pass = passOf(event);
-  if (moved.fromStored && facts.parameter >= 0) {
-    const bool keeps = candidate_->families[structure_.familyOf[facts.parameter]].keepGathered;
-    if (keeps && std::exchange(root.kept, true)) return 0;
-    PassCost& paid = keeps ? cost_.segments[event.segment].once : pass;
-    paid.background += moved.price.seconds;
-    paid.traffic += moved.price.traffic;
-    grow(pass, 0, moved.bytes + moved.price.scratch);
-    // The next parameter is on its way meanwhile.
-    return keeps ? 0 : 2 * moved.bytes;
+  const double bytes = bytesOf(way.gathered, tensor);
+  grow(pass, -std::exchange(latestBytes_, bytes));
+  pay(pass, move(layoutOf(tensor), way.gathered, tensor), bytes);
+  grow(pass, bytes);
+}
+
+double Simulator::read(int tensor, const DryRun::Read& asked, const Event& event) {
+  const TensorFacts& facts = trace_.tensors[tensor];
+  const Layout *wanted = asked.layout.get(), *now = layoutOf(tensor);
+  const int64_t ofRoot = product(trace_.tensors[facts.root].shape);
+  if (now->hasPending() && states_[facts.root].layout != nullptr && settlesRoot(now->numel(), ofRoot)) {
+    const Layout* pending = layoutOf(facts.root);
+    if (const Way& way = wayOf(pending, wanted); way.settles != 0) {
+      pay(passOf(event), move(pending, way.settled, facts.root), bytesOf(way.settled, facts.root));
+      states_[facts.root].settled |= way.settles;
+      now = layoutOf(tensor);
+    }
   }
-  const bool shares = moved.gathers != 0 && facts.parameter < 0 && !states_[tensor].detached &&
-                      product(facts.shape) == product(trace_.tensors[facts.root].shape);
-  if (shares) {
-    if (latestGather_ == facts.root && (moved.gathers & ~root.gathered) == 0) return 0;
-    root.gathered |= moved.gathers;
-    if (!event.backward) root.remembered = root.layout;
-    latestGather_ = facts.root;
-    grow(pass, -std::exchange(latestBytes_, moved.bytes));
+  if (now == wanted) return 0;
+  double held = 0;
+  const Way& way = wayOf(now, wanted);
+  if (way.gathers != 0 && asked.shares && !states_[tensor].detached && now->numel() == ofRoot) {
+    if (facts.parameter < 0) {
+      gatherShared(tensor, way, event);
+    } else if (way.unstored != now) {
+      held = gatherParameter(tensor, now, way.unstored, event);
+    }
+    now = facts.parameter < 0 ? way.gathered : way.unstored;
   }
-  root.settled |= moved.settles;
-  pass.seconds += moved.price.seconds;
-  pass.traffic += moved.price.traffic;
-  grow(pass, 0, moved.bytes + moved.price.scratch);
-  if (shares) grow(pass, moved.bytes);
-  return shares || moved.settles != 0 ? 0 : moved.bytes;
+  if (now == wanted) return held;
+  const Price& price = move(now, wanted, tensor);
+  const double bytes = price.seconds > 0 ? bytesOf(wanted, tensor) : 0;
+  pay(passOf(event), price, bytes);
+  return held + bytes;
 }
 
 void Simulator::call(const Event& event) {
   const Outcome& outcome = outcomeOf(event);
   PassCost& pass = passOf(event);
   double held = outcome.price.scratch, made = 0;
-  for (size_t k = 0; k < event.operands.size(); ++k)
-    if (event.operands[k] >= 0 && outcome.operands[k])
-      held += obtain(event.operands[k], outcome.operands[k].get(), event);
-  if (outcome.remembers && layoutOf(event.operands[0])->hasSplit())
-    states_[event.operands[0]].remembered = layoutOf(event.operands[0]);
+  for (const size_t k : outcome.remembered)
+    states_[event.operands[k]].remembered = layoutOf(event.operands[k]);
+  for (const DryRun::Read& asked : outcome.reads) held += read(event.operands[asked.operand], asked, event);
+  for (size_t k = 0; k < event.operands.size(); ++k) {
+    if (outcome.settled[k] == 0) continue;
+    const TensorFacts& facts = trace_.tensors[event.operands[k]];
+    if (settlesRoot(product(facts.shape), product(trace_.tensors[facts.root].shape)))
+      states_[facts.root].settled |= outcome.settled[k];
+  }
 
   for (size_t k = 0; k < event.results.size() && k < outcome.results.size(); ++k) {
     const int number = event.results[k];
@@ -230,12 +287,19 @@ void Simulator::call(const Event& event) {
     const TensorFacts& facts = trace_.tensors[number];
     State &state = states_[number], &root = states_[facts.root];
     const bool handedBack = std::ranges::count(event.operands, number) > 0;
+    if (handedBack && latestGather_.first == facts.root) latestGather_ = {-1, 0};
     if (handedBack && (facts.root != number || facts.segment < 0)) continue;
     state.layout = outcome.results[k].get();
     state.detached = outcome.isView && (outcome.copies || states_[event.operands[0]].detached);
     if (facts.root != number && !outcome.copies) continue;
     const double bytes = bytesOf(state.layout, number) - (handedBack ? root.bytes : 0);
     if (handedBack) root.settled = 0;
+    if (facts.root == number) {
+      root.widenedFrom = outcome.widenedFrom;
+      root.source = outcome.isCast && trace_.tensors[event.operands[0]].root == event.operands[0]
+                        ? event.operands[0]
+                        : -1;
+    }
     root.bytes += bytes;
     made += bytes;
   }
@@ -251,20 +315,17 @@ void Simulator::conform(const Event& event) {
   if (own == nullptr) return;
   const Layout* now = layoutOf(gradient);
   const Layout*& wanted = settled_[(Digest() << now << own << (leaf ? 1 : 0)).value];
-  if (wanted == nullptr) {
-    Placements placements = now->placements();
-    for (int a = 0; a < mesh_.rank() && now->shape() == own->shape(); ++a) {
-      const Placement& mine = (*own)[a];
-      if (mine.isSplit() ? leaf || placements[a].isPending() : leaf && placements[a].isSplit())
-        placements[a] = mine;
-    }
-    wanted = keep(Layout::make(mesh_, now->shape(), std::move(placements)));
-  }
+  if (wanted == nullptr)
+    wanted = now->shape() == own->shape()
+                 ? keep(Layout::make(mesh_, now->shape(), gradientPlacements(*now, *own, leaf)))
+                 : now;
   const TensorFacts& facts = trace_.tensors[gradient];
   const double bytes = bytesOf(wanted, gradient);
   SegmentCost& segment = cost_.segments[event.segment];
+  // A weight's gradient is summed as precisely as the weight is stored.
+  if (leaf) states_[facts.root].widenedFrom = {};
   if (wanted != now) {
-    const Price& price = move(now, wanted, facts.elementBytes()).price;
+    const Price& price = move(now, wanted, gradient);
     (leaf ? segment.backward.background : segment.backward.seconds) += price.seconds;
     segment.backward.traffic += price.traffic;
     grow(segment.backward, bytes, price.scratch);
@@ -299,7 +360,7 @@ void Simulator::countParameters() {
     home.parameters += bytes;
     if (std::ranges::any_of(layout.placements(), &Placement::stored)) {
       const Layout*& gathered = settled_[(Digest() << &layout).value];
-      if (gathered == nullptr) gathered = keep(withoutStored(layout));
+      if (gathered == nullptr) gathered = keep(gatheredOn(layout, 0xFF, true));
       const double whole = bytesOf(gathered, trace_.parameters[p].tensor);
       const bool kept = candidate_->families[family].keepGathered;
       if (kept) home.parameters += whole;
@@ -317,7 +378,7 @@ const StepCost& Simulator::run(Candidate& candidate) {
   states_ = start_;
   familyLayouts_.assign(structure_.families.size(), nullptr);
   cost_ = {std::vector<SegmentCost>(trace_.segments.size())};
-  latestGather_ = -1;
+  latestGather_ = {-1, 0};
   latestBytes_ = 0;
   for (size_t k = 0; k < trace_.inputs.size(); ++k) {
     const int number = trace_.inputs[k].tensor;
@@ -356,6 +417,19 @@ const StepCost& Simulator::run(Candidate& candidate) {
   }
   work_ += std::ssize(structure_.events) + 50;
   return cost_;
+}
+
+StepCost Simulator::runOnBusiestRank(Candidate& candidate) {
+  StepCost busiest = run(candidate);
+  for (const Coordinates& here : ranksToTry(mesh_)) {
+    if (here == mesh_.here()) continue;
+    const Mesh& mesh = planningMesh(mesh_, here, machine_.backend());
+    Candidate same = candidate;
+    for (LayoutPtr& input : same.inputs) input = Layout::make(mesh, input->shape(), input->placements());
+    Simulator other(structure_, mesh, machine_);
+    if (const StepCost& cost = other.run(same); trafficOf(cost) > trafficOf(busiest)) busiest = cost;
+  }
+  return busiest;
 }
 
 }  // namespace shardwright::model_search

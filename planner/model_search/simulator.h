@@ -31,41 +31,48 @@ struct Candidate {
 
 class Simulator {
  public:
-  /// All three must outlive it.
+  /// All three must outlive it. `mesh` comes from planningMesh.
   Simulator(const Structure& structure, const Mesh& mesh, const Machine& machine);
 
   const StepCost& run(Candidate& candidate);
+  /// The same for the rank that receives the most. Of more than eight ranks, the first, the last and two
+  /// between are tried.
+  StepCost runOnBusiestRank(Candidate& candidate);
   /// In the latest run.
   const LayoutPtr& layoutOfFamily(int family) const { return familyLayouts_[family]; }
   /// How many events all runs have played.
   int64_t work() const { return work_; }
 
  private:
-  struct Move {
-    Price price;
-    /// A bit per axis that goes from split to whole, and from pending to whole.
-    uint8_t gathers = 0, settles = 0;
-    bool fromStored = false;
-    double bytes = 0;
+  /// The layouts between what an operand has and what is wanted of it; see plugin/layout/reading.h.
+  struct Way {
+    AxisSet settles = 0, gathers = 0;
+    const Layout *settled = nullptr, *gathered = nullptr, *unstored = nullptr;
   };
   /// `layout` is per tensor, and the rest per root. Layouts live as long as the caches below.
   struct State {
     const Layout* layout = nullptr;
     const Layout* remembered = nullptr;
     double bytes = 0;
-    uint8_t settled = 0, gathered = 0;
+    /// For a cast, the root that was cast.
+    int source = -1;
+    SumType widenedFrom;
+    AxisSet settled = 0, gathered = 0;
     bool detached = false, kept = false;
   };
 
   const Layout* keep(const LayoutPtr& layout);
   const Layout* layoutOf(int tensor);
   double bytesOf(const Layout* layout, int tensor);
-  const Move& move(const Layout* from, const Layout* to, int64_t elementBytes);
+  const Way& wayOf(const Layout* now, const Layout* wanted);
+  const Price& move(const Layout* from, const Layout* to, int tensor);
   const Outcome& outcomeOf(const Event& event);
   LayoutPtr decide(int family, Decision& decision);
   void place(int parameter);
   /// Returns the bytes that the moved operand takes while its operator runs.
-  double obtain(int tensor, const Layout* wanted, const Event& event);
+  double read(int tensor, const DryRun::Read& asked, const Event& event);
+  double gatherParameter(int tensor, const Layout* now, const Layout* gathered, const Event& event);
+  void gatherShared(int tensor, const Way& way, const Event& event);
   void call(const Event& event);
   void conform(const Event& event);
   void countParameters();
@@ -79,7 +86,8 @@ class Simulator {
   std::unordered_map<const Layout*, LayoutPtr> layouts_;
   std::unordered_map<uint64_t, const Layout*> settled_, decided_;
   std::unordered_map<const Layout*, double> sizes_;
-  std::unordered_map<uint64_t, Move> moves_;
+  std::unordered_map<uint64_t, Way> ways_;
+  std::unordered_map<uint64_t, Price> moves_;
   std::unordered_map<uint64_t, Outcome> outcomes_;
   std::vector<State> start_;
 
@@ -87,7 +95,7 @@ class Simulator {
   std::vector<State> states_;
   std::vector<LayoutPtr> familyLayouts_;
   /// Dispatch keeps its latest gather for the next operator that needs it.
-  int latestGather_ = -1;
+  std::pair<int, AxisSet> latestGather_{-1, 0};
   double latestBytes_ = 0;
   StepCost cost_;
   int64_t work_ = 0;

@@ -184,7 +184,7 @@ void foldRepeats(Structure& structure) {
   for (Event& event : structure.events) {
     std::ranges::for_each(event.operands, redirect);
     std::ranges::for_each(event.results, redirect);
-    redirect(event.hint);
+    std::ranges::for_each(event.hints, redirect);
     if (event.kind == Event::Kind::Gradient || event.kind == Event::Kind::Free) redirect(event.subject);
   }
   for (Family& family : structure.families)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "plugin/layout/layout.h"
-#include "plugin/rules/call.h"
+#include "plugin/rules/work.h"
 
 namespace shardwright::model_search {
 
@@ -17,6 +17,8 @@ struct TensorFacts {
   bool backward = false;
   /// The parameter that it is, or is a view or cast of.
   int parameter = -1;
+  /// Made from no parameter, buffer or input, and so not sharded in a real step.
+  bool plain = false;
 
   int64_t elementBytes() const { return static_cast<int64_t>(c10::elementSize(dtype)); }
 };
@@ -32,6 +34,9 @@ struct Signature {
   bool backward = false;
   /// A result that is undefined has no value.
   std::vector<std::optional<TensorFacts>> results;
+  Work work;
+  /// Per operand, whether the kernel passes over all of it. It does not for a table that it looks rows up in.
+  std::vector<bool> streamed;
 };
 
 struct Event {
@@ -47,8 +52,8 @@ struct Event {
   bool backward = false;
   /// Tensors, in the order of the arguments. -1 is a Python number or an undefined result.
   std::vector<int> operands, results;
-  /// In a backward formula, the forward operator's first input.
-  int hint = -1;
+  /// In a backward formula, the forward operator's first two inputs.
+  std::array<int, 2> hints{-1, -1};
 };
 
 /// One call of a block, or the code before, between or after the blocks.

@@ -6,11 +6,9 @@
 #include <functional>
 
 #include "plugin/layout/layout.h"
+#include "plugin/torch_internals.h"
 
 namespace shardwright {
-
-/// Included on a thread while a graph is recorded. It is above autograd and sees factories.
-constexpr auto kRecordKey = c10::DispatchKey::DeferredInit;
 
 /// Keeps work that is no part of the computation, such as planning, out of a recording.
 struct Unrecorded {

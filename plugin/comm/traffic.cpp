@@ -6,6 +6,7 @@
 #include <atomic>
 #include <map>
 #include <mutex>
+#include <utility>
 
 namespace shardwright::traffic {
 namespace {
@@ -17,6 +18,7 @@ std::vector<Remark> remarks;
 // The module that was running from each autograd sequence number on.
 std::map<uint64_t, std::string> modules;
 thread_local const char* currentOp = nullptr;
+thread_local Diversion* diversion = nullptr;
 
 std::string currentModule() {
   const auto node = torch::autograd::get_current_node();
@@ -47,10 +49,14 @@ void stop() {
 }
 
 void record(std::string_view kind, const std::string& axis, int64_t bytes) {
+  if (diversion != nullptr) return diversion->events.push_back({std::string(kind), axis, bytes});
   if (openLogs == 0) return;
   const std::lock_guard lock(logMutex);
   events.push_back({std::string(kind), axis, bytes, currentCause(), currentModule()});
 }
+
+Diversion::Diversion() : outer_(std::exchange(diversion, this)) {}
+Diversion::~Diversion() { diversion = outer_; }
 
 void remark(const std::string& kind, const std::string& text) {
   if (openLogs == 0) return;
@@ -68,7 +74,7 @@ std::vector<Remark> remarksSince(int64_t position) {
   return {remarks.begin() + std::clamp<int64_t>(position, 0, std::ssize(remarks)), remarks.end()};
 }
 
-bool isLogging() { return openLogs > 0; }
+bool isLogging() { return openLogs > 0 || diversion != nullptr; }
 
 const char* currentCause() { return currentOp != nullptr ? currentOp : ""; }
 

@@ -22,6 +22,20 @@ void stop();
 
 void record(std::string_view kind, const std::string& axis, int64_t bytes);
 
+/// For a scope, this thread's collectives are listed here and in no log.
+class Diversion {
+ public:
+  Diversion();
+  ~Diversion();
+  Diversion(const Diversion&) = delete;
+  Diversion& operator=(const Diversion&) = delete;
+
+  std::vector<Event> events;
+
+ private:
+  Diversion* outer_;
+};
+
 /// What sw.explain lists beside the collectives: a "fallback" or a "rewrite".
 struct Remark {
   std::string kind, text, module;

@@ -89,13 +89,7 @@ std::optional<CallPlan::Output> outputFor(const CallPlan& plan, const Result& re
   return CallPlan::Output{layout, strides, denseStrides(layout->localShape(), strides), probed.options()};
 }
 
-bool probe(const Invocation& invocation, CallPlan& plan) {
-  const Rule& rule = plan.rule;
-  Shape sizes;
-  for (const Factor& factor : rule.allFactors())
-    sizes.push_back(rule.needsTrueSizes && factor.kind == Factor::Kind::Exchange
-                        ? factor.size
-                        : std::min(factor.size, kProbeSize));
+std::optional<Stack> runTiny(const Invocation& invocation, const Rule& rule, const Shape& sizes) {
   Call call = invocation.call();
   rule.resize(call.args.data(), sizes);
   const auto standIn = [&](size_t k, int fill) {
@@ -110,7 +104,19 @@ bool probe(const Invocation& invocation, CallPlan& plan) {
     return rule.operands()[k].rowUnit > 0 ? withAlignedRows(sized, rule.operands()[k].rowUnit) : sized;
   };
   std::vector<std::pair<std::string, std::exception_ptr>> errors;
-  std::optional<Stack> results = attempt(rule, call, standIn, errors);
+  return attempt(rule, call, standIn, errors);
+}
+
+bool probe(const Invocation& invocation, CallPlan& plan) {
+  const Rule& rule = plan.rule;
+  Shape sizes;
+  for (const Factor& factor : rule.allFactors()) {
+    const bool keepsSize =
+        invocation.known != nullptr || (rule.needsTrueSizes && factor.kind == Factor::Kind::Exchange);
+    sizes.push_back(keepsSize ? factor.size : std::min(factor.size, kProbeSize));
+  }
+  std::optional<Stack> results =
+      invocation.known != nullptr ? *invocation.known : runTiny(invocation, rule, sizes);
   if (!results) return false;
 
   bool fits = true;
@@ -122,7 +128,7 @@ bool probe(const Invocation& invocation, CallPlan& plan) {
   for (IValue& value : *results) {
     if (value.isNone() || (value.isTensor() && !value.toTensor().defined())) learn(Tensor());
     mapTensors(value, [&](const Tensor& probed) {
-      return learn(probed), probed.numel() > 64 ? probed.new_empty({0}) : probed;
+      return learn(probed), probed.numel() > 64 && !probed.is_meta() ? probed.new_empty({0}) : probed;
     });
   }
   plan.sample = std::move(*results);
@@ -143,15 +149,6 @@ OperandFacts factsOf(const Invocation::Slot& slot, const Operand& operand, const
     facts.movable = facts.written && slot.value->isMovable();
   }
   return facts;
-}
-
-bool buildRule(const Entry& entry, Rule& rule) {
-  try {
-    for (const auto& step : entry.steps) step(rule);
-  } catch (const c10::Error&) {
-    rule.require(false);  // such as a dim out of range, which the rehearsal reports in the operator's words
-  }
-  return rule.finish();
 }
 
 void chooseWay(CallPlan& plan, const Mesh& mesh) {
@@ -230,7 +227,7 @@ std::shared_ptr<const CallPlan> makePlan(const Invocation& invocation) {
   const Unrecorded planning;
   const Call call = invocation.call();
   auto plan = std::make_shared<CallPlan>(CallPlan{CallPlan::Way::Fallback, Rule(call, invocation.hint)});
-  const bool covers = buildRule(*invocation.traits.entry, plan->rule);
+  const bool covers = plan->rule.build(invocation.traits.entry->steps);
   for (size_t k = 0; k < invocation.slots.size(); ++k)
     plan->facts.push_back(factsOf(invocation.slots[k], plan->rule.operands()[k], *invocation.mesh));
   if (covers) {
@@ -242,7 +239,7 @@ std::shared_ptr<const CallPlan> makePlan(const Invocation& invocation) {
       return plan;
     }
   }
-  rehearse(invocation, plan->rule);
+  if (invocation.known == nullptr) rehearse(invocation, plan->rule);
   plan->way = CallPlan::Way::Fallback;
   return plan;
 }

@@ -6,7 +6,6 @@
 #include "plugin/comm/traffic.h"
 #include "plugin/dispatch/checked_call.h"
 #include "plugin/dispatch/invocation.h"
-#include "plugin/dispatch/numbers.h"
 #include "plugin/layout/error.h"
 #include "plugin/training/gradient.h"
 #include "plugin/training/shared_random.h"
@@ -107,10 +106,7 @@ void Invocation::substitute(c10::SmallVectorImpl<Tensor>& tensors) {
     mapTensors(args()[slots[k].arg], [&](const Tensor&) { return std::move(tensors[k++]); });
 }
 
-void Invocation::runOperator() {
-  if (traits.arithmetic) castNumber(args()[0].toTensor(), args()[1]);
-  traits.op.callBoxed(stack);
-}
+void Invocation::runOperator() { known != nullptr ? finish(*known) : traits.op.callBoxed(stack); }
 
 void Invocation::finish(Stack results) {
   stack.resize(first);
@@ -124,25 +120,9 @@ bool Invocation::handBack(size_t k) {
   return true;
 }
 
-void dispatch(const c10::OperatorHandle& op, Stack* stack) {
-  const Traits& traits = traitsOf(op);
-  // A Python dispatch mode hides every key above its own, but operators that a kernel calls may be new too.
-  std::optional<c10::impl::ForceDispatchKeyGuard> firstUses;
-  if (const auto keys = c10::impl::tls_local_dispatch_key_set(); keys.excluded_.has(kFirstUseKey))
-    firstUses.emplace(keys.included_, keys.excluded_.remove(kFirstUseKey));
-  const at::AutoDispatchBelowADInplaceOrView belowAutograd;
-  const traffic::Cause cause(traits.name);
-  Invocation invocation(traits, *stack);
+void run(Invocation& invocation) {
+  const Traits& traits = invocation.traits;
   const Entry* entry = traits.entry;
-  std::optional<CheckedCall> checked;
-  if (check::isOn()) checked.emplace(invocation);
-
-  std::optional<SharedRandom> random;
-  if (drawsNumbers(invocation)) {
-    const Call call = invocation.call();
-    random.emplace(*invocation.mesh,
-                   call.given("generator") ? std::optional(call["generator"].toGenerator()) : std::nullopt);
-  }
   if (traits.hasOut && !invocation.whole) {
     if (!runThroughFunctional(invocation)) runFallback(invocation);
   } else if (!traits.hasOut && runKernel(invocation)) {
@@ -154,6 +134,27 @@ void dispatch(const c10::OperatorHandle& op, Stack* stack) {
   } else if (entry == nullptr || entry->steps.empty() || !runByRule(invocation)) {
     runFallback(invocation);
   }
+}
+
+void dispatch(const c10::OperatorHandle& op, Stack* stack) {
+  const Traits& traits = traitsOf(op);
+  // A Python dispatch mode hides every key above its own, but operators that a kernel calls may be new too.
+  std::optional<c10::impl::ForceDispatchKeyGuard> firstUses;
+  if (const auto keys = c10::impl::tls_local_dispatch_key_set(); keys.excluded_.has(kFirstUseKey))
+    firstUses.emplace(keys.included_, keys.excluded_.remove(kFirstUseKey));
+  const at::AutoDispatchBelowADInplaceOrView belowAutograd;
+  const traffic::Cause cause(traits.name);
+  Invocation invocation(traits, *stack);
+  std::optional<CheckedCall> checked;
+  if (check::isOn()) checked.emplace(invocation);
+
+  std::optional<SharedRandom> random;
+  if (drawsNumbers(invocation)) {
+    const Call call = invocation.call();
+    random.emplace(*invocation.mesh,
+                   call.given("generator") ? std::optional(call["generator"].toGenerator()) : std::nullopt);
+  }
+  run(invocation);
 }
 
 }  // namespace shardwright

@@ -5,6 +5,8 @@
 #include "plugin/dispatch/call_plan.h"
 #include "plugin/io/blank.h"
 #include "plugin/layout/notation.h"
+#include "plugin/tensor/dry_run.h"
+#include "plugin/tensor/ghost.h"
 #include "plugin/training/gathered_parameters.h"
 
 namespace shardwright {
@@ -21,7 +23,7 @@ Tensor published(Tensor result) {
   return laidOut(result, Layout::whole(layoutOf(result)->mesh(), result.sizes().vec()));
 }
 
-// Replaces each tensor among the results by f(tensor, its number), in the numbering of Plan::outputs.
+// Replaces each tensor among the results by f(tensor, its number), in the numbering of CallPlan::outputs.
 template <class F>
 void mapResults(Invocation& invocation, const F& f) {
   size_t number = 0;
@@ -70,6 +72,8 @@ Stack zeroResults(const CallPlan& plan) {
     mapTensors(value, [&](const Tensor&) {
       while (!output->layout) ++output;
       const CallPlan::Output& own = *output++;
+      if (own.options.device().is_meta())
+        return withoutData(own.layout->localShape(), own.localStrides, own.options.dtype().toScalarType());
       return at::empty_strided(own.layout->localShape(), own.localStrides, own.options).zero_();
     });
   }
@@ -84,7 +88,8 @@ Tensor paddedWithZeros(const Tensor& piece, const Dims& dims, const Shape& local
 }
 
 void runLocally(Invocation& invocation, const CallPlan& plan) {
-  if (plan.way == CallPlan::Way::Zeros) return invocation.finish(zeroResults(plan));
+  if (plan.way == CallPlan::Way::Zeros || (plan.way == CallPlan::Way::Operator && DryRun::open() != nullptr))
+    return invocation.finish(zeroResults(plan));
   plan.rule.resize(invocation.args(), plan.localSizes);
   if (plan.way == CallPlan::Way::Operator) return invocation.runOperator();
   const InsideHook inside;
@@ -179,8 +184,12 @@ void runOnPieces(Invocation& invocation, const CallPlan& plan) {
 
 bool runByRule(Invocation& invocation) {
   thread_local PlanCache<CallPlan> cache;
-  const std::shared_ptr<const CallPlan> plan = cache.find(invocation, [&] { return makePlan(invocation); });
+  const std::shared_ptr<const CallPlan> plan =
+      invocation.known != nullptr ? makePlan(invocation)
+                                  : cache.find(invocation, [&] { return makePlan(invocation); });
   if (plan->way == CallPlan::Way::Fallback) return false;
+  if (invocation.known != nullptr)
+    DryRun::open()->hooked = plan->way == CallPlan::Way::Across || plan->way == CallPlan::Way::OnPieces;
   plan->way == CallPlan::Way::Across ? runAcross(invocation, *plan) : runOnPieces(invocation, *plan);
   return true;
 }

@@ -7,6 +7,7 @@
 #include "plugin/comm/traffic.h"
 #include "plugin/dispatch/invocation.h"
 #include "plugin/io/blank.h"
+#include "plugin/tensor/dry_run.h"
 
 namespace shardwright {
 namespace {
@@ -100,7 +101,7 @@ void runFallback(Invocation& invocation) {
     bytes += slot.tensor.numel() * slot.tensor.element_size();
     if (operands.size() < 200) operands += (operands.empty() ? "" : ", ") + describe(slot.tensor);
   }
-  if (bytes > 0) {
+  if (bytes > 0 && DryRun::open() == nullptr) {
     TORCH_CHECK(!std::string_view(name).starts_with("c10d::"),
                 "[shardwright] torch.distributed was given the split tensor ", operands,
                 ". Pass it sw.local(x), or use sw.reshard.");

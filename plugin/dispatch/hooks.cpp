@@ -82,12 +82,8 @@ void firstUse(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* st
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(_, CustomRNGKeyId, m) {
-  m.fallback(torch::CppFunction::makeFromBoxedFunction<&dispatch>());
-}
+SHARDWRIGHT_SHARDED_IMPL(_, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&dispatch>()); }
 
-TORCH_LIBRARY_IMPL(_, TESTING_ONLY_GenericWrapper, m) {
-  m.fallback(torch::CppFunction::makeFromBoxedFunction<&firstUse>());
-}
+SHARDWRIGHT_FIRST_USE_IMPL(_, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&firstUse>()); }
 
 }  // namespace shardwright

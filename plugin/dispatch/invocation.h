@@ -29,6 +29,8 @@ struct Invocation {
   bool whole = true;
   bool pending = false;
   LayoutPtr hint;
+  /// In a dry run: the results on one device, without data. The operator itself then need not run.
+  const Stack* known = nullptr;
 
   IValue* args() const { return stack.data() + first; }
   Call call() const { return {traits.op, Stack(stack.begin() + static_cast<int64_t>(first), stack.end())}; }
@@ -48,6 +50,9 @@ void runFallback(Invocation& invocation);
 void runView(Invocation& invocation);
 /// Returns false, having done nothing, if the rule does not cover the call.
 bool runByRule(Invocation& invocation);
+
+/// Takes whichever of those ways suits the call, unless a kernel of the operator's own does the work.
+void run(Invocation& invocation);
 
 /// The kernel behind every operator on sharded tensors.
 void dispatch(const c10::OperatorHandle& op, Stack* stack);

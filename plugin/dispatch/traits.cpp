@@ -5,8 +5,6 @@
 #include <deque>
 #include <mutex>
 
-#include "plugin/dispatch/numbers.h"
-
 namespace shardwright {
 namespace {
 
@@ -54,7 +52,6 @@ Traits study(const c10::OperatorHandle& op) {
     traits.returned.push_back(source);
     traits.isView |= result.alias_info() != nullptr && !isWrite(result.alias_info());
   }
-  traits.arithmetic = isArithmetic(schema);
   traits.seeded = op.hasTag(at::Tag::nondeterministic_seeded);
   traits.reshapesInPlace = op.hasTag(at::Tag::inplace_view);
   if (traits.hasOut) traits.functional = findFunctional(schema, name);

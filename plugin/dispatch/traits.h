@@ -20,8 +20,6 @@ struct Traits {
   bool writes = false, hasOut = false, seeded = false;
   /// The result aliases the first argument.
   bool isView = false;
-  /// Adds, subtracts, multiplies or divides its first two arguments.
-  bool arithmetic = false;
   /// For an out= or in-place view operator: the overload that returns a new tensor.
   std::optional<c10::OperatorHandle> functional;
   bool reshapesInPlace = false;

@@ -1,6 +1,4 @@
 // Running a view operator.
-#include <c10/core/AutogradState.h>
-
 #include "plugin/dispatch/cache.h"
 #include "plugin/tensor/ghost.h"
 
@@ -32,7 +30,7 @@ void runView(Invocation& invocation) {
 
   thread_local PlanCache<ViewPlan> cache;
   const auto make = [&] { return makePlan(invocation, source); };
-  const ViewPlanPtr plan = ofStorage ? make() : cache.find(invocation, make);
+  const ViewPlanPtr plan = ofStorage || invocation.known != nullptr ? make() : cache.find(invocation, make);
   const Tensor copy = plan->read ? plan->read(narrowedPiece(*plan, source.piece())) : Tensor();
   const auto output = [&](size_t k) {
     return wrap(c10::make_intrusive<Value>(share(source), plan, k, copy), traits.isView ? &self : nullptr);
@@ -46,9 +44,7 @@ void runView(Invocation& invocation) {
   } else {
     invocation.stack.emplace_back(output(0));
   }
-  // Autograd's view kernel reads this flag after we return. With it, the backward of a write to a view
-  // replays the view operators instead of calling as_strided, which would gather.
-  c10::AutogradState::get_tls_state().set_view_replay_enabled(true);
+  internals::replayViewsInBackward();
 }
 
 }  // namespace shardwright

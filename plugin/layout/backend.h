@@ -26,6 +26,8 @@ struct Backend {
   /// A gradient of this size is summed where it lies, since copying it into a bucket would cost more.
   int64_t aloneBytes = kBucketBytes;
 
+  bool operator==(const Backend&) const = default;
+
   /// For c10d's backend of that name. One that is unknown is taken for NCCL's like on an accelerator, and for
   /// gloo's like on the host.
   static constexpr Backend named(std::string_view name, bool onHost) {

@@ -158,6 +158,12 @@ std::string axisNames(const Layout& layout, const Wanted& wanted) {
 
 }  // namespace
 
+std::vector<Word> readWords(std::string_view placements) {
+  std::vector<Word> words;
+  for (const std::string& written : wordsOf(placements)) words.push_back(WordReader(written).read());
+  return words;
+}
+
 std::vector<Word> parseWords(std::string_view placements, const Mesh& mesh, int64_t dims) {
   std::vector<Word> words;
   for (const std::string& written : wordsOf(placements)) {

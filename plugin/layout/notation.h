@@ -17,6 +17,8 @@ struct Word {
   std::vector<Run> runs;
 };
 
+/// Checks only the spelling. Dims are as written.
+std::vector<Word> readWords(std::string_view placements);
 /// Checks all that does not depend on sizes. Negative dims count from the end.
 std::vector<Word> parseWords(std::string_view placements, const Mesh& mesh, int64_t dims);
 LayoutPtr parseLayout(std::string_view placements, const Mesh& mesh, const Shape& shape);

@@ -3,6 +3,11 @@
 #include <torch/csrc/autograd/function.h>
 
 namespace shardwright {
+namespace {
+
+thread_local std::optional<bool> pretended;
+
+}  // namespace
 
 int Call::find(Arg arg) const {
   if (arg.name == nullptr) return arg.position < std::ssize(args) ? arg.position : -1;
@@ -40,6 +45,9 @@ Stack Call::run() const {
   return stack;
 }
 
-bool inBackward() { return static_cast<bool>(torch::autograd::get_current_node()); }
+bool inBackward() { return pretended.value_or(static_cast<bool>(torch::autograd::get_current_node())); }
+
+AsIfInBackward::AsIfInBackward(bool backward) { pretended = backward; }
+AsIfInBackward::~AsIfInBackward() { pretended.reset(); }
 
 }  // namespace shardwright

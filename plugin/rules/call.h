@@ -75,4 +75,13 @@ void mapTensors(IValue& value, const F& f) {
 /// Whether autograd's engine is running a backward formula on this thread.
 bool inBackward();
 
+/// For a scope, inBackward gives this answer on this thread.
+class AsIfInBackward {
+ public:
+  explicit AsIfInBackward(bool backward);
+  ~AsIfInBackward();
+  AsIfInBackward(const AsIfInBackward&) = delete;
+  AsIfInBackward& operator=(const AsIfInBackward&) = delete;
+};
+
 }  // namespace shardwright

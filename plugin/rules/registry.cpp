@@ -12,6 +12,7 @@ struct Registry {
   std::recursive_mutex mutex;
   std::deque<Entry> entries;
   std::unordered_map<std::string, const Entry*> byName;
+  Names builtIn;
   std::vector<std::pair<std::function<bool(const c10::OperatorHandle&)>, const Entry*>> families;
 };
 
@@ -30,7 +31,7 @@ Entry& addEntry(const Names& names) {
   Registry& table = registry();
   const std::lock_guard lock(table.mutex);
   Entry& entry = table.entries.emplace_back();
-  for (const std::string& name : names) table.byName[qualified(name)] = &entry;
+  for (const std::string& name : names) table.byName[table.builtIn.emplace_back(qualified(name))] = &entry;
   ++registrations;
   return entry;
 }
@@ -40,6 +41,15 @@ Entry& addEntry(const Names& names) {
 Entry& Entry::then(std::function<void(Rule&)> step) {
   steps.push_back(std::move(step));
   return *this;
+}
+
+Entry& Entry::declares(std::function<void(Rule&)> build) {
+  declared.push_back(std::move(build));
+  return *this;
+}
+
+Entry& Entry::declares(const std::string& notation) {
+  return declares([=](Rule& r) { r.einsum(notation); });
 }
 
 Entry& Entry::reduces(const std::string& names) {
@@ -91,7 +101,9 @@ Entry& kernel(const Names& names, Kernel run) {
   return entry;
 }
 
-Entry& composite(const Names& names) { return kernel(names, runComposite); }
+Entry& composite(const Names& names) {
+  return kernel(names, runComposite).declares([](Rule& r) { r.out({}); });
+}
 
 Entry& family(std::function<bool(const c10::OperatorHandle&)> test) {
   const std::lock_guard lock(registry().mutex);
@@ -111,6 +123,7 @@ void registerRule(const std::string& name, const std::string& notation, const st
   checkNotation(notation, names, op->schema());
   const std::lock_guard lock(registry().mutex);
   rule({full}, notation).reduces(names);
+  registry().builtIn.pop_back();
 }
 
 const Entry* findEntry(const c10::OperatorHandle& op) {
@@ -126,6 +139,11 @@ const Entry* findEntry(const c10::OperatorHandle& op) {
   for (const auto& [test, entry] : table.families)
     if (test(op)) return entry;
   return nullptr;
+}
+
+Names builtInNames() {
+  const std::lock_guard lock(registry().mutex);
+  return registry().builtIn;
 }
 
 uint64_t registryVersion() { return registrations.load(std::memory_order_relaxed); }

@@ -11,12 +11,21 @@ namespace shardwright {
 using Kernel = std::function<std::optional<Stack>(const Call&)>;
 
 struct Entry {
-  std::vector<std::function<void(Rule&)>> steps;
+  /// The rule that dispatch follows.
+  Rule::Steps steps;
+  /// For a kernel without such a rule: its factors, which the planner and the passes read.
+  Rule::Steps declared;
   std::function<void(ViewRule&)> view;
   Kernel kernel;
+  /// Runs first in a dry run, in place of what is done around this operator above autograd.
+  Kernel aboveAutograd;
   bool kernelTakesWhole = false, hinted = false, remembered = false, keyedByScalars = false,
        viewsStorage = false, keyedByDirection = false;
 
+  const Rule::Steps& factors() const { return steps.empty() ? declared : steps; }
+
+  Entry& declares(std::function<void(Rule&)> build);
+  Entry& declares(const std::string& notation);
   Entry& then(std::function<void(Rule&)> step);
   /// Marks the named factors of the notation as summed over.
   Entry& reduces(const std::string& names);
@@ -42,6 +51,7 @@ using Names = std::vector<std::string>;
 Entry& rule(const Names& names, const std::string& notation);
 Entry& rule(const Names& names, std::function<void(Rule&)> build);
 Entry& view(const Names& names, std::function<void(ViewRule&)> build);
+/// Follow it with `declares`, or with `then` if the kernel leaves some calls to a rule.
 Entry& kernel(const Names& names, Kernel run);
 /// The entry for each operator that passes `test` and has none by name. Its first test to pass wins.
 Entry& family(std::function<bool(const c10::OperatorHandle&)> test);
@@ -51,12 +61,14 @@ void registerRule(const std::string& name, const std::string& notation, const st
 
 /// Null if the operator has no entry. Entries live as long as the process.
 const Entry* findEntry(const c10::OperatorHandle& op);
+/// The names in the table as it was built in, each as often as it was given.
+Names builtInNames();
 /// Changes with each registration, so that caches know when to start again.
 uint64_t registryVersion();
 
 /// Runs an operator's own explicit composite kernel, so that its steps meet their rules.
 Stack runComposite(const Call& call);
-/// Gives these operators that as their kernel.
+/// Gives these operators that as their kernel. They have no factors beyond those of their steps.
 Entry& composite(const Names& names);
 
 /// Runs the block that follows when the library loads.

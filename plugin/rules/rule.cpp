@@ -143,7 +143,12 @@ bool Rule::bind(const Dims& dims, const Shape& shape, bool broadcasts, std::vect
   return true;
 }
 
-bool Rule::finish() {
+bool Rule::build(const Steps& steps) {
+  try {
+    for (const auto& step : steps) step(*this);
+  } catch (const c10::Error&) {
+    require(false);  // such as a dim out of range, which the operator reports in its own words
+  }
   std::vector<bool> known(factors_.size());
   for (const Operand& operand : operands_)
     require(bind(operand.dims, operand.shape, operand.broadcasts, known));

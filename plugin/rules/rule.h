@@ -127,7 +127,7 @@ class Rule {
   Rule& fills(Arg arg, int value);
   /// Unless `condition` holds, the rule does not cover this call, or the call is an error.
   bool require(bool condition);
-  /// Reads text such as "m k, k n -> m n". See docs/rules.md.
+  /// Reads text such as "m k, k n -> m n". See docs/reference/rules.md.
   Rule& einsum(const std::string& notation);
   Dims parse(const std::string& names);
 
@@ -149,8 +149,14 @@ class Rule {
   /// product needs whole, or an input that forward has gathered: either way, gathering it costs nothing more.
   bool sharesGathers = false;
 
-  /// Works out the factors' sizes. Returns whether the rule covers the call.
-  bool finish();
+  /// On one device. Only for arithmetic that the factors do not show, such as a sliding window's; see workOf.
+  std::optional<double> multiplyAdds;
+  /// The products are attention's, which kernels run at a lower rate.
+  bool attends = false;
+
+  using Steps = std::vector<std::function<void(Rule&)>>;
+  /// Runs the steps and works out the factors' sizes. Returns whether the rule covers the call.
+  bool build(const Steps& steps);
 
   const std::vector<Factor>& allFactors() const { return factors_; }
   /// Every defined tensor among the arguments, in order.

@@ -45,15 +45,16 @@ Tensor moved(const Tensor& tensor, const LayoutPtr& layout) {
         return wrap(ownCopy(piece, sharded ? pieceOf(tensor) : tensor, tensor.strides()), layout,
                     tensor.strides());
       },
-      [from](const Tensor& gradient) {
-        if (!from) return full(gradient);
-        if (!isSharded(gradient) || !from->hasSplit()) return gradient;
-        Placements wanted = valueOf(gradient).layout()->placements();
-        for (int a = 0; a < std::ssize(wanted); ++a)
-          if ((*from)[a].isSplit()) wanted[a] = (*from)[a];
-        const LayoutPtr back = Layout::make(from->mesh(), from->shape(), std::move(wanted));
-        return back == valueOf(gradient).layout() ? gradient : moved(gradient, back);
-      });
+      [from](const Tensor& gradient) { return from ? gradientOfMove(gradient, *from) : full(gradient); });
+}
+
+Tensor gradientOfMove(const Tensor& gradient, const Layout& from) {
+  if (!isSharded(gradient) || !from.hasSplit()) return gradient;
+  Placements wanted = valueOf(gradient).layout()->placements();
+  for (int a = 0; a < std::ssize(wanted); ++a)
+    if (from[a].isSplit()) wanted[a] = from[a];
+  const LayoutPtr back = Layout::make(from.mesh(), from.shape(), std::move(wanted));
+  return back == valueOf(gradient).layout() ? gradient : moved(gradient, back);
 }
 
 Tensor shard(const Tensor& tensor, const LayoutPtr& layout) {

@@ -1,4 +1,4 @@
-// The differentiable functions behind torch.ops.shardwright.*. docs/interface.md describes them.
+// The differentiable functions behind torch.ops.shardwright.*. docs/reference/api.md describes them.
 #pragma once
 
 #include "plugin/tensor/tensor.h"
@@ -7,6 +7,8 @@ namespace shardwright {
 
 /// A copy of a plain or sharded tensor under `layout`.
 Tensor moved(const Tensor& tensor, const LayoutPtr& layout);
+/// Its backward, for a tensor that lay as `from`: the gradient takes those splits.
+Tensor gradientOfMove(const Tensor& gradient, const Layout& from);
 /// The same, for a layout that the user chose and that writes must keep.
 Tensor shard(const Tensor& tensor, const LayoutPtr& layout);
 

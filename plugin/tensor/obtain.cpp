@@ -1,6 +1,8 @@
 // Reading and writing a sharded tensor under a layout that is not its own.
 #include <mutex>
 
+#include "plugin/layout/reading.h"
+#include "plugin/tensor/dry_run.h"
 #include "plugin/training/buckets.h"
 #include "plugin/training/gathered_parameters.h"
 #include "plugin/training/gradient.h"
@@ -8,9 +10,6 @@
 
 namespace shardwright {
 namespace {
-
-// A view smaller than this share of its root is summed alone.
-constexpr int64_t kSmallView = 8;
 
 // The latest gather. Keeping only one bounds the memory that sharing costs.
 struct SharedGather {
@@ -28,36 +27,21 @@ SharedGather& sharedGather() {
 
 void settle(Value& value, const Layout& wanted) {
   Value& root = value.root();
-  if (value.lastLayout()->numel() * kSmallView < root.lastLayout()->numel() || !root.canSettle()) return;
+  if (!settlesRoot(value.lastLayout()->numel(), root.lastLayout()->numel()) || !root.canSettle()) return;
   if (!wanted.hasPending()) sumBucket(root);
   value.piece();
   const Memory memory = value.holdsBufferAlone() ? Memory::Spare : Memory::Needed;
   const Piece now = root.piece();
-  Placements placements = now.layout->placements();
-  for (int a = 0; a < std::ssize(placements); ++a)
-    if (placements[a].isPending() && wanted[a].isWhole()) placements[a] = {};
-  LayoutPtr settled = Layout::make(wanted.mesh(), now.layout->shape(), std::move(placements));
+  const LayoutPtr settled = settledFor(*now.layout, wanted);
   if (settled == now.layout) return;
   root.outwaitReaders();
   root.swap({transfer(now, settled, root.record().travelType(), memory), settled});
 }
 
-uint8_t gatheredAxes(const Layout& from, const Layout& to) {
-  uint8_t axes = 0;
-  for (int a = 0; a < from.mesh().rank(); ++a)
-    if (from[a].isSplit() && to[a].isWhole()) axes |= 1 << a;
-  return axes;
-}
-
 // Gathers the root and takes the view of that, so that all views of one value share the gather.
-Piece gatherRoot(Value& value, uint8_t axes) {
+Piece gatherRoot(Value& value, AxisSet axes) {
   Value& root = value.root();
-  Placements placements = root.lastLayout()->placements();
-  for (size_t a = 0; a < placements.size(); ++a)
-    if ((axes >> a & 1) != 0 && placements[a].isSplit()) placements[a] = {};
-  const LayoutPtr layout =
-      Layout::make(root.lastLayout()->mesh(), root.lastLayout()->shape(), std::move(placements));
-
+  const LayoutPtr layout = gatheredOn(*root.lastLayout(), axes);
   SharedGather& latest = sharedGather();
   const streams::MaybeStream stream = streams::current(root.piece().data.device());
   const uint64_t era = replays::era(root.piece().data.device());
@@ -84,12 +68,14 @@ Piece gatherRoot(Value& value, uint8_t axes) {
 Tensor obtain(const Tensor& tensor, const LayoutPtr& layout) {
   if (!isSharded(tensor)) return transfer(pieceOn(tensor, layout->mesh()), layout);
   Value& value = valueOf(tensor);
+  if (DryRun* dry = DryRun::open())
+    if (Tensor noted = dry->read(value, layout, true); noted.defined()) return noted;
   if (value.piece().layout->hasPending()) settle(value, *layout);
   const Piece& piece = value.piece();
   if (piece.layout == layout) return piece.data;
 
   Record& record = value.record();
-  if (const uint8_t axes = gatheredAxes(*piece.layout, *layout); axes != 0) {
+  if (const AxisSet axes = gatheredAxes(*piece.layout, *layout); axes != 0) {
     // Of a part, such as one row, only that part travels.
     const bool spansRoot = !value.isDetached() && layout->numel() == value.root().lastLayout()->numel();
     if (record.weight == Weight::Parameter && spansRoot)
@@ -113,6 +99,8 @@ Tensor laidOut(const Tensor& tensor, const LayoutPtr& layout) {
 Tensor gathered(const Tensor& tensor) {
   if (!isSharded(tensor)) return tensor;
   const LayoutPtr now = layoutOf(tensor), whole = Layout::whole(now->mesh(), now->shape());
+  if (DryRun* dry = now == whole ? nullptr : DryRun::open())
+    if (Tensor noted = dry->read(valueOf(tensor), whole, false); noted.defined()) return noted;
   if (now->hasPending()) settle(valueOf(tensor), *whole);
   const Piece& piece = valueOf(tensor).piece();
   return piece.layout == whole ? piece.data : inOrder(transfer(piece, whole), tensor.strides());

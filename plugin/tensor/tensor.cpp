@@ -1,7 +1,6 @@
 #include "plugin/tensor/tensor.h"
 
 #include <ATen/EmptyTensor.h>
-#include <torch/csrc/jit/codegen/fuser/interface.h>
 
 #include "plugin/layout/notation.h"
 
@@ -12,15 +11,6 @@ constexpr const char* kNoPointer =
     "[shardwright] a sharded tensor has no data pointer. Wrap code that takes raw pointers in sw.local_map, "
     "or pass it sw.local(x) or sw.full(x). To write a model to disk, use sw.save or sw.save_pretrained.";
 
-template <class Storage>
-void refuseWrites(Storage& storage) {
-  if constexpr (requires { storage.clear_materializer(); }) {
-    storage.set_materializer([](c10::StorageImpl*) { TORCH_CHECK(false, kNoPointer); });
-  } else {
-    storage.set_throw_on_mutable_data_ptr();
-  }
-}
-
 // Dynamo needs a storage to trace a tensor. This one holds no data and throws when read. But autograd reads
 // the pointer of a gradient that passes between streams, so wherever that may happen it reads as null.
 c10::Storage hollowStorage(const Value& value, const Tensor& piece) {
@@ -29,15 +19,9 @@ c10::Storage hollowStorage(const Value& value, const Tensor& piece) {
   c10::Storage storage(c10::Storage::use_byte_size_t(), bytes, c10::DataPtr(nullptr, piece.device()));
   c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
   streams::current(piece.device()) && (streams::severalInUse() || inBackward())
-      ? refuseWrites(impl)
-      : impl.release_data_and_set_meta_custom_data_ptr_error_msg_(kNoPointer);
+      ? internals::refuseWrites(impl, [](c10::StorageImpl*) { TORCH_CHECK(false, kNoPointer); })
+      : internals::refuseAccess(impl, kNoPointer);
   return storage;
-}
-
-// TorchScript would fuse operators on a GPU into kernels that take raw pointers, and its guards cannot tell a
-// sharded tensor from a plain one.
-void stopScriptFusion() {
-  [[maybe_unused]] static const bool done = (torch::jit::overrideCanFuseOnGPU(false), true);
 }
 
 }  // namespace
@@ -60,7 +44,7 @@ const Mesh& meshOf(const Call& call) {
 Tensor wrap(ValuePtr value, const Tensor* base) {
   const Tensor& piece = value->piece().data;
   const auto backend = piece.key_set().highestBackendKey();
-  if (backend == c10::BackendComponent::CUDABit) stopScriptFusion();
+  if (backend == c10::BackendComponent::CUDABit) internals::stopScriptFusion();
   // The Meta bit makes at::isTensorSubclassLike true, so that PyTorch's formulas avoid raw data.
   const auto keys = c10::DispatchKeySet({kShardedKey, kFirstUseKey, c10::DispatchKey::Dense}) |
                     c10::DispatchKeySet(backend) | c10::DispatchKeySet(c10::BackendComponent::MetaBit) |

@@ -3,13 +3,9 @@
 #pragma once
 
 #include "plugin/tensor/value.h"
+#include "plugin/torch_internals.h"
 
 namespace shardwright {
-
-/// Outranks every dense backend and, unlike PrivateUse2, is no backend bit.
-constexpr auto kShardedKey = c10::DispatchKey::CustomRNGKeyId;
-/// Above every other key, and with no meaning of its own: see hooks.cpp.
-constexpr auto kFirstUseKey = c10::DispatchKey::TESTING_ONLY_GenericWrapper;
 
 inline bool isSharded(const Tensor& tensor) { return tensor.defined() && tensor.key_set().has(kShardedKey); }
 inline Value& valueOf(const Tensor& tensor) {

@@ -1,32 +1,20 @@
 #include "plugin/training/gradient.h"
 
 #include <torch/csrc/autograd/function.h>
-#include <torch/csrc/autograd/graph_task.h>
-#include <torch/csrc/autograd/variable.h>
 
 #include "plugin/comm/traffic.h"
+#include "plugin/layout/reading.h"
 #include "plugin/tensor/api.h"
+#include "plugin/tensor/dry_run.h"
 #include "plugin/training/buckets.h"
 #include "plugin/training/parameter_history.h"
 
 namespace shardwright {
 namespace {
 
-using Hooks = std::vector<std::unique_ptr<torch::autograd::FunctionPreHook>>;
+using internals::GradientEdge;
+using internals::GradientHooks;
 using torch::autograd::variable_list;
-
-// Whether nothing but the addition to .grad will see the gradient that this backward node has for a leaf.
-bool onlyAccumulates(const Tensor& leaf) {
-  const auto node = torch::autograd::get_current_node();
-  const auto* meta = torch::autograd::impl::get_autograd_meta(leaf);
-  if (!node || at::GradMode::is_enabled() || !leaf.requires_grad() || meta->hooks_.size() > 1 ||
-      meta->post_acc_grad_hooks_ || !node->pre_hooks().empty() || !node->post_hooks().empty())
-    return false;
-  const auto* wishes = torch::autograd::get_current_graph_task_exec_info();
-  if (wishes == nullptr || wishes->empty()) return true;
-  const auto wish = wishes->find(node.get());
-  return wish != wishes->end() && wish->second.needed_ && !wish->second.captures_;
-}
 
 // The `F` axis along which the gradient could be scattered in a bucket, or -1.
 int bucketAxis(const Layout& now, const Layout& wanted) {
@@ -83,13 +71,11 @@ struct Conform final : torch::autograd::FunctionPreHook {
         isSharded(gradient) ? valueOf(gradient).layout() : Layout::whole(layout->mesh(), layout->shape());
     if (&now->mesh() != &layout->mesh() || (isSharded(gradient) && now == layout && !equalizes))
       return gradient;
-    Placements placements = now->placements();
+    Placements placements = gradientPlacements(*now, *layout, leaf);
     for (int a = 0; a < std::ssize(placements); ++a) {
-      const Placement& own = (*layout)[a];
       Placement& placement = placements[a];
-      if (own.isSplit() ? leaf || placement.isPending() : leaf && placement.isSplit()) {
-        placement = own.isSplit() ? own : Placement{};
-      } else if (finishes) {
+      if ((*layout)[a].isSplit() || (*now)[a].isSplit()) continue;
+      if (finishes) {
         placement = {};
       } else if (equalizes && placement.isWhole()) {
         placement = Placement::pending();  // to which only the first rank adds
@@ -98,7 +84,7 @@ struct Conform final : torch::autograd::FunctionPreHook {
     if (isSharded(gradient) && placements == now->placements()) return gradient;
     const LayoutPtr wanted = Layout::make(now->mesh(), now->shape(), std::move(placements));
     if (const int axis = owner.defined() ? bucketAxis(*now, *wanted) : -1;
-        axis >= 0 && onlyAccumulates(owner) && scatterGradient(owner, gradient, wanted, axis))
+        axis >= 0 && internals::onlyAccumulates(owner) && scatterGradient(owner, gradient, wanted, axis))
       return {};
     Tensor result = moved(gradient, wanted);
     if (leaf) valueOf(result).record().sumType = sumType;
@@ -106,13 +92,13 @@ struct Conform final : torch::autograd::FunctionPreHook {
   }
 };
 
-Conform* findConform(const Hooks& hooks, uint32_t slot) {
+Conform* findConform(const GradientHooks& hooks, uint32_t slot) {
   for (const auto& hook : hooks)
     if (auto* ours = dynamic_cast<Conform*>(hook.get()); ours != nullptr && ours->slot == slot) return ours;
   return nullptr;
 }
 
-Conform* conformIn(Hooks& hooks, uint32_t slot, bool leaf) {
+Conform* conformIn(GradientHooks& hooks, uint32_t slot, bool leaf) {
   Conform* hook = findConform(hooks, slot);
   if (hook != nullptr) return hook;
   // First, so that users' hooks see the finished gradient.
@@ -122,48 +108,42 @@ Conform* conformIn(Hooks& hooks, uint32_t slot, bool leaf) {
   return hook;
 }
 
-// Reads the fields directly: Tensor::grad_fn() may replay a view, which cannot be done below autograd.
-void install(const Tensor& tensor, torch::autograd::AutogradMeta& meta) {
-  const bool leaf = !meta.grad_fn_;
-  Conform* hook = leaf ? conformIn(meta.hooks_, 0, true)
-                       : conformIn(meta.grad_fn_->tensor_pre_hooks(), meta.output_nr_, false);
+void install(const Tensor& tensor, const GradientEdge& edge) {
+  const bool leaf = edge.maker == nullptr;
+  Conform* hook = conformIn(*edge.hooks, edge.slot, leaf);
   hook->layout = isSharded(tensor) ? valueOf(tensor).lastLayout() : nullptr;
   if (leaf && hook->layout) hook->sumType = valueOf(tensor).record().gradientSumType;
   const bool isParameter = leaf && hook->layout && valueOf(tensor).record().weight == Weight::Parameter;
   hook->parameter = isParameter ? tensor.unsafeGetTensorImpl() : nullptr;
 }
 
-torch::autograd::AutogradMeta* trackedMeta(const Tensor& tensor) {
-  auto* meta = static_cast<torch::autograd::AutogradMeta*>(tensor.unsafeGetTensorImpl()->autograd_meta());
-  return meta != nullptr && (meta->requires_grad_ || meta->grad_fn_) ? meta : nullptr;
-}
-
 }  // namespace
 
 void watchGradient(const Tensor& tensor) {
-  auto* meta = trackedMeta(tensor);
-  if (meta == nullptr) return;
+  if (tensor.unsafeGetTensorImpl()->autograd_meta() == nullptr) return;
+  const std::optional<GradientEdge> edge = internals::gradientEdgeOf(tensor);
+  if (!edge || (isSharded(tensor) && edge->maker != nullptr) || DryRun::open() != nullptr) return;
   if (isSharded(tensor)) {
-    if (meta->grad_fn_) return;
     Weight& weight = valueOf(tensor).record().weight;
     weight = std::max(weight, Weight::Leaf);
   }
-  if (at::GradMode::is_enabled()) install(tensor, *meta);
+  if (at::GradMode::is_enabled()) install(tensor, *edge);
 }
 
 void rememberLayout(const Tensor& tensor, bool atSource) {
-  auto* meta = trackedMeta(tensor);
-  if (meta == nullptr || !at::GradMode::is_enabled() || !isSharded(tensor) ||
-      !valueOf(tensor).lastLayout()->hasSplit())
-    return;
-  if (!atSource || !meta->grad_fn_ || !meta->grad_fn_->name().starts_with("ToCopyBackward"))
-    return install(tensor, *meta);
+  if (!at::GradMode::is_enabled() || !isSharded(tensor) || !valueOf(tensor).lastLayout()->hasSplit()) return;
+  const std::optional<GradientEdge> edge = internals::gradientEdgeOf(tensor);
+  if (!edge) return;
+  if (DryRun* dry = DryRun::open()) return dry->remember(valueOf(tensor));
+  if (!atSource || edge->maker == nullptr || !edge->maker->name().starts_with("ToCopyBackward"))
+    return install(tensor, *edge);
   // A leaf's gradient is watched already.
-  if (const auto& [node, slot] = meta->grad_fn_->next_edge(0); node && node->num_outputs() > 0)
+  if (const auto& [node, slot] = edge->maker->next_edge(0); node && node->num_outputs() > 0)
     conformIn(node->tensor_pre_hooks(), slot, false)->layout = valueOf(tensor).lastLayout();
 }
 
 LayoutPtr gradientHint(uint32_t input) {
+  if (const DryRun* dry = DryRun::open()) return dry->hints.at(input);
   const auto node = torch::autograd::get_current_node();
   if (!node || node->num_outputs() <= input || !node->next_edge(input).is_valid()) return nullptr;
   const torch::autograd::Edge& edge = node->next_edge(input);
