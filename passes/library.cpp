@@ -37,6 +37,13 @@ std::tuple<std::string, double> passesOnText(const std::string& source, const Na
   return {graphText(graph), seconds};
 }
 
+std::vector<std::tuple<std::string, bool, bool, bool, std::string>> passRecords() {
+  decltype(passRecords()) records;
+  for (const Pass& pass : allPasses())
+    records.emplace_back(pass.name, pass.byDefault, pass.withInductor, pass.touchesCollectives, pass.summary);
+  return records;
+}
+
 // An empty placement leaves an input free. Returns the inputs' placements, and then the outputs'.
 std::tuple<Names, double> propagateOnText(const std::string& source, const std::string& name,
                                           const Names& placements) {
@@ -62,6 +69,17 @@ std::tuple<Names, double> propagateOnText(const std::string& source, const std::
   return {found, seconds};
 }
 
+// For code that runs a graph by other means: collectives between begin() and end() only start.
+struct Flight : torch::CustomClassHolder {
+  Deferral::Steps steps;
+  std::optional<Deferral> open;
+};
+
+// Unlike as_strided, it does not depend on where the tensor starts in its storage.
+Tensor restride(const Tensor& tensor, at::IntArrayRef sizes, at::IntArrayRef strides, int64_t shift) {
+  return tensor.as_strided(sizes, strides, tensor.storage_offset() + shift);
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(shardwright, m) {
@@ -69,6 +87,7 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
   m.class_<CompiledFunction>("Step")
       .def(torch::init<Tensors>())
       .def("begin", &CompiledFunction::begin)
+      .def("take_kept_copies", &CompiledFunction::takeKeptCopies)
       .def("lay_out", &CompiledFunction::layOut)
       .def("learn_from", &CompiledFunction::learnFrom)
       .def("end_forward", &CompiledFunction::endForward)
@@ -119,8 +138,19 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
       .def_pickle([](const c10::intrusive_ptr<SavedRank>& saved) { return saved->state(); },
                   [](SavedRank::State state) { return c10::make_intrusive<SavedRank>(std::move(state)); });
 
+  // The executor does the waiting; outside it, collectives have finished when they return.
+  m.def("wait(Tensor[] tensors) -> ()");
+  m.impl("wait", c10::DispatchKey::CompositeExplicitAutograd, [](at::TensorList) {});
+  using Held = const c10::intrusive_ptr<Flight>&;
+  m.class_<Flight>("Flight")
+      .def(torch::init<>())
+      .def("begin", [](Held flight) { flight->open.emplace(flight->steps); })
+      .def("end", [](Held flight) { flight->open.reset(); })
+      .def("wait", [](Held flight) { Deferral::run(flight->steps); });
+  m.def("restride(Tensor(a) tensor, int[] sizes, int[] strides, int shift) -> Tensor(a)", restride);
+
   m.def("signature(Tensor[] inputs) -> int", signatureOf);
-  m.def("pass_names() -> str[]", passNames);
+  m.def("passes() -> (str, bool, bool, bool, str)[]", passRecords);
   m.def("run_passes(str graph, str[] names) -> (str, float)", passesOnText);
   m.def("propagate(str graph, str mesh, str[] placements) -> (str[], float)", propagateOnText);
 }

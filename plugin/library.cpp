@@ -1,15 +1,15 @@
 // torch.ops.shardwright.*: what Python, TorchScript and C++ call. A mesh is passed by its name.
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <torch/library.h>
 
 #include "plugin/comm/agree.h"
+#include "plugin/comm/backends/crowding.h"
 #include "plugin/comm/check.h"
-#include "plugin/comm/crowding.h"
 #include "plugin/comm/group.h"
 #include "plugin/comm/members.h"
 #include "plugin/comm/traffic.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/notation.h"
+#include "plugin/operators.h"
 #include "plugin/tensor/from_pieces.h"
 #include "plugin/tensor/local_map.h"
 #include "plugin/training/bundle.h"
@@ -153,105 +153,104 @@ std::string coverage(const std::string& name, const std::string& overload) {
   return entry == nullptr ? "fallback" : entry->view ? "view" : entry->steps.empty() ? "kernel" : "rule";
 }
 
-// TorchScript must neither drop nor reorder a collective, nor assume that a result aliases nothing.
-c10::FunctionSchema schema(const char* text) {
-  return torch::schema(text, c10::AliasAnalysisKind::CONSERVATIVE);
-}
-
 }  // namespace
 
 TORCH_LIBRARY(shardwright, m) {
-  m.def(schema("define_mesh(str[] names, int[] sizes, int[] coordinates, str[] groups, int[] ranks, str "
-               "device) -> str"),
-        defineMesh);
-  m.def(schema("shard(Tensor tensor, str mesh, str placements) -> Tensor"), shardOn);
-  m.def(schema("reshard(Tensor tensor, str placements) -> Tensor"), reshard);
-  m.def(schema("from_local(Tensor piece, str mesh, str placements, int[]? shape=None, Scalar? pad=None, str "
-               "name='the tensor') -> Tensor"),
+  m.def(
+      conservative("define_mesh(str[] names, int[] sizes, int[] coordinates, str[] groups, int[] ranks, str "
+                   "device) -> str"),
+      defineMesh);
+  m.def(conservative("shard(Tensor tensor, str mesh, str placements) -> Tensor"), shardOn);
+  m.def(conservative("reshard(Tensor tensor, str placements) -> Tensor"), reshard);
+  m.def(conservative(
+            "from_local(Tensor piece, str mesh, str placements, int[]? shape=None, Scalar? pad=None, str "
+            "name='the tensor') -> Tensor"),
         fromLocalOn);
   m.def(
-      schema(
+      conservative(
           "join_input(Tensor piece, str mesh, str placements, Scalar? pad, str name, bool first) -> Tensor"),
       joinInput);
-  m.def(schema("move_input(Tensor tensor, str mesh) -> Tensor"),
+  m.def(conservative("move_input(Tensor tensor, str mesh) -> Tensor"),
         [](const Tensor& tensor, const std::string& mesh) { return onDeviceOf(tensor, Mesh::named(mesh)); });
-  m.def(schema("local(Tensor tensor) -> Tensor"), [](const Tensor& tensor) { return local(tensor); });
-  m.def(schema("full(Tensor tensor) -> Tensor"), [](const Tensor& tensor) {
+  m.def(conservative("local(Tensor tensor) -> Tensor"), [](const Tensor& tensor) { return local(tensor); });
+  m.def(conservative("full(Tensor tensor) -> Tensor"), [](const Tensor& tensor) {
     const traffic::Cause cause("shardwright::full");
     return isStandIn(tensor) ? tensor.clone() : full(tensor);
   });
-  m.def(schema("all_to_all(Tensor rows, str mesh, str axis, int[] counts) -> (Tensor, int[])"),
+  m.def(conservative("all_to_all(Tensor rows, str mesh, str axis, int[] counts) -> (Tensor, int[])"),
         [](const Tensor& rows, const std::string& name, const std::string& axis, const Shape& counts) {
           const traffic::Cause cause("shardwright::all_to_all");
           const Mesh& mesh = Mesh::named(name);
           return std::tuple<Tensor, Shape>(allToAll(rows, mesh.axes[mesh.axisNamed(axis)], counts));
         });
 
-  m.def(schema("is_sharded(Tensor tensor) -> bool"), [](const Tensor& tensor) { return isSharded(tensor); });
-  m.def(schema("mesh_of(Tensor tensor) -> str"),
+  m.def(conservative("is_sharded(Tensor tensor) -> bool"),
+        [](const Tensor& tensor) { return isSharded(tensor); });
+  m.def(conservative("mesh_of(Tensor tensor) -> str"),
         [](const Tensor& tensor) { return meshOfTensor(tensor).name; });
-  m.def(schema("placements(Tensor tensor) -> str"), [](const Tensor& tensor) {
+  m.def(conservative("placements(Tensor tensor) -> str"), [](const Tensor& tensor) {
     meshOfTensor(tensor);
     return placementsText(*valueOf(tensor).layout());
   });
-  m.def(schema("describe(Tensor tensor) -> str"), [](const Tensor& tensor) { return describe(tensor); });
-  m.def(schema("is_readable(Tensor tensor) -> bool"),
+  m.def(conservative("describe(Tensor tensor) -> str"),
+        [](const Tensor& tensor) { return describe(tensor); });
+  m.def(conservative("is_readable(Tensor tensor) -> bool"),
         [](const Tensor& tensor) { return !isSharded(tensor) || valueOf(tensor).isReadable(); });
-  m.def(schema("local_ranges(int[] shape, str mesh, str placements) -> int[][]"), localRanges);
+  m.def(conservative("local_ranges(int[] shape, str mesh, str placements) -> int[][]"), localRanges);
 
-  m.def(schema("enter_local(Tensor[] tensors, str mesh, str[] placements) -> (Tensor[], int[])"),
+  m.def(conservative("enter_local(Tensor[] tensors, str mesh, str[] placements) -> (Tensor[], int[])"),
         [](at::TensorList tensors, const std::string& mesh, const Strings& placements) {
           const traffic::Cause cause("shardwright::local_map");
           const MappedInputs mapped = enterLocal(tensors, Mesh::named(mesh), placements);
           return std::tuple(mapped.pieces, mapped.dividedAxes);
         });
-  m.def(schema("leave_local(Tensor piece, str mesh, str placements, int[] divided_axes) -> Tensor"),
+  m.def(conservative("leave_local(Tensor piece, str mesh, str placements, int[] divided_axes) -> Tensor"),
         [](const Tensor& piece, const std::string& mesh, const std::string& placements,
            at::IntArrayRef dividedAxes) {
           const traffic::Cause cause("shardwright::local_map");
           return leaveLocal(piece, Mesh::named(mesh), placements, dividedAxes);
         });
 
-  m.def(schema("make_parameter(Tensor tensor, str mesh, str placements, ScalarType? reduce_dtype=None, "
-               "ScalarType? gather_dtype=None) -> Tensor"),
+  m.def(conservative("make_parameter(Tensor tensor, str mesh, str placements, ScalarType? reduce_dtype=None, "
+                     "ScalarType? gather_dtype=None) -> Tensor"),
         makeParameter);
-  m.def(schema("keep_gathered(Tensor parameter, bool keep=True) -> ()"), keepGathered);
-  m.def(schema("bundle_parameters(Tensor[] parameters, int[] blocks) -> ()"), bundleParameters);
-  m.def(schema("begin_call() -> ()"), replays::beginCall);
-  m.def(schema("end_call() -> ()"), [] {
+  m.def(conservative("keep_gathered(Tensor parameter, bool keep=True) -> ()"), keepGathered);
+  m.def(conservative("bundle_parameters(Tensor[] parameters, int[] blocks) -> ()"), bundleParameters);
+  m.def(conservative("begin_call() -> ()"), replays::beginCall);
+  m.def(conservative("end_call() -> ()"), [] {
     replays::endCall();
     Bundle::endCall();
   });
-  m.def(schema("equalize_gradients(Tensor[] parameters, bool on) -> ()"),
+  m.def(conservative("equalize_gradients(Tensor[] parameters, bool on) -> ()"),
         [](at::TensorList parameters, bool on) {
           for (const Tensor& parameter : parameters)
             if (isSharded(parameter)) stateOf(valueOf(parameter)).equalizes = on;
         });
-  m.def(schema("numbers_along(int[] numbers, str mesh, int axis) -> int[][]"),
+  m.def(conservative("numbers_along(int[] numbers, str mesh, int axis) -> int[][]"),
         [](const Shape& numbers, const std::string& mesh, int64_t axis) {
           return fromAllRanks(numbers, Mesh{"", {Mesh::named(mesh).axes.at(axis)}});
         });
-  m.def(schema("fingerprint(Tensor tensor) -> str"),
+  m.def(conservative("fingerprint(Tensor tensor) -> str"),
         [](const Tensor& tensor) { return fingerprint(tensor); });
-  m.def(schema("first_difference(str[] texts, str mesh) -> int"),
+  m.def(conservative("first_difference(str[] texts, str mesh) -> int"),
         [](const Strings& texts, const std::string& mesh) {
           const traffic::Cause cause("shardwright::parallelize");
           return firstDifference(texts, Mesh::named(mesh));
         });
-  m.def(schema("enter_shared_random(str mesh, bool compare) -> ()"),
+  m.def(conservative("enter_shared_random(str mesh, bool compare) -> ()"),
         [](const std::string& mesh, bool compare) {
           const traffic::Cause cause("shardwright::shared_random");
           randomScopes().push_back(std::make_unique<SharedRandom>(Mesh::named(mesh), std::nullopt, compare));
         });
-  m.def(schema("leave_shared_random() -> bool"), leaveSharedRandom);
+  m.def(conservative("leave_shared_random() -> bool"), leaveSharedRandom);
 
-  m.def(schema("start_traffic() -> int"), traffic::start);
-  m.def(schema("stop_traffic() -> ()"), traffic::stop);
-  m.def(schema("traffic_since(int position) -> (str[], str[], int[], str[], str[])"), trafficSince);
-  m.def(schema("enter_module(str name) -> ()"), traffic::enterModule);
+  m.def(conservative("start_traffic() -> int"), traffic::start);
+  m.def(conservative("stop_traffic() -> ()"), traffic::stop);
+  m.def(conservative("traffic_since(int position) -> (str[], str[], int[], str[], str[])"), trafficSince);
+  m.def(conservative("enter_module(str name) -> ()"), traffic::enterModule);
 
-  m.def(schema("register_rule(str op, str notation, str reduces='') -> ()"), registerRule);
-  m.def(schema("coverage(str op, str overload='') -> str"), coverage);
+  m.def(conservative("register_rule(str op, str notation, str reduces='') -> ()"), registerRule);
+  m.def(conservative("coverage(str op, str overload='') -> str"), coverage);
 }
 
 }  // namespace shardwright

@@ -1,9 +1,9 @@
 // The part of torch.ops.shardwright.* behind loading, checkpoints and diagnostics.
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <torch/library.h>
 
 #include "plugin/comm/agree.h"
 #include "plugin/comm/check.h"
+#include "plugin/comm/group.h"
 #include "plugin/comm/members.h"
 #include "plugin/comm/traffic.h"
 #include "plugin/io/blank.h"
@@ -11,6 +11,7 @@
 #include "plugin/layout/error.h"
 #include "plugin/layout/notation.h"
 #include "plugin/layout/picture.h"
+#include "plugin/operators.h"
 
 namespace shardwright {
 namespace {
@@ -90,37 +91,44 @@ void checkArrival(const std::string& step, const std::string& group, int64_t ran
   TORCH_CHECK(fault.empty(), fault);
 }
 
-c10::FunctionSchema effectful(const char* text) {
-  return torch::schema(text, c10::AliasAnalysisKind::CONSERVATIVE);
+std::vector<Tensor> bytesOfAllRanks(const Tensor& bytes, const std::string& group, const std::string& device,
+                                    const std::string& axisName, const std::string& step) {
+  const traffic::Cause cause(step.c_str());
+  Axis axis = Group::asAxis(group, device);
+  axis.name = axisName;
+  return fromAllRanks(bytes, axis);
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(shardwright, m) {
-  m.def(effectful("blank_parameter(Tensor like, str mesh, str placements, Device device, ScalarType? "
-                  "reduce_dtype=None, ScalarType? gather_dtype=None) -> Tensor"),
+  m.def(conservative("blank_parameter(Tensor like, str mesh, str placements, Device device, ScalarType? "
+                     "reduce_dtype=None, ScalarType? gather_dtype=None) -> Tensor"),
         blankParameter);
-  m.def(effectful("is_blank(Tensor tensor) -> bool"), isUnfilled);
-  m.def(effectful("mark_written(Tensor tensor) -> ()"), markWritten);
-  m.def(effectful("is_copied_view(Tensor tensor) -> bool"),
+  m.def(conservative("is_blank(Tensor tensor) -> bool"), isUnfilled);
+  m.def(conservative("mark_written(Tensor tensor) -> ()"), markWritten);
+  m.def(conservative("is_copied_view(Tensor tensor) -> bool"),
         [](const Tensor& tensor) { return isSharded(tensor) && valueOf(tensor).isDetached(); });
-  m.def(effectful("settle(Tensor tensor) -> ()"), [](const Tensor& tensor) {
+  m.def(conservative("settle(Tensor tensor) -> ()"), [](const Tensor& tensor) {
     const traffic::Cause cause("shardwright::settle");
     settle(tensor);
   });
-  m.def(effectful("blocks(Tensor tensor, int max_bytes) -> (int[][], Tensor[])"), blockLists);
-  m.def(effectful("read_piece(Tensor tensor, str path, int offset, ScalarType stored) -> ()"), readPiece);
+  m.def(conservative("blocks(Tensor tensor, int max_bytes) -> (int[][], Tensor[])"), blockLists);
+  m.def(conservative("read_piece(Tensor tensor, str path, int offset, ScalarType stored) -> ()"), readPiece);
 
-  m.def(effectful("is_virtual(str mesh) -> bool"),
+  m.def(conservative("is_virtual(str mesh) -> bool"),
         [](const std::string& mesh) { return isVirtual(Mesh::named(mesh)); });
-  m.def(effectful("picture(int[] shape, str mesh, str placements) -> str"), pictureOf);
-  m.def(effectful("remark(str kind, str text) -> ()"), traffic::remark);
-  m.def(effectful("count_remarks() -> int"), traffic::countRemarks);
-  m.def(effectful("remarks_since(int position) -> (str[], str[], str[])"), remarkColumns);
-  m.def(effectful("check_whole(Tensor tensor, str mesh) -> ()"), checkWhole);
-  m.def(effectful("check_arrival(str step, str group, int rank, int ranks) -> ()"), checkArrival);
-  m.def(effectful("enter_check(float? timeout) -> float"), check::enter);
-  m.def(effectful("leave_check(float timeout) -> ()"), check::leave);
+  m.def(conservative("picture(int[] shape, str mesh, str placements) -> str"), pictureOf);
+  m.def(conservative("remark(str kind, str text) -> ()"), traffic::remark);
+  m.def(conservative("count_remarks() -> int"), traffic::countRemarks);
+  m.def(conservative("remarks_since(int position) -> (str[], str[], str[])"), remarkColumns);
+  m.def(conservative("check_whole(Tensor tensor, str mesh) -> ()"), checkWhole);
+  m.def(conservative("check_arrival(str step, str group, int rank, int ranks) -> ()"), checkArrival);
+  m.def(
+      conservative("bytes_of_all_ranks(Tensor bytes, str group, str device, str axis, str step) -> Tensor[]"),
+      bytesOfAllRanks);
+  m.def(conservative("enter_check(float? timeout) -> float"), check::enter);
+  m.def(conservative("leave_check(float timeout) -> ()"), check::leave);
 }
 
 }  // namespace shardwright

@@ -11,9 +11,10 @@ import torch
 import torch.nn.functional as F
 
 import shardwright as sw
-from shardwright._compile.function import Compilation, StraightLine
+from shardwright._compile.function import Compilation, StraightLine, passes
 
 ops = torch.ops.shardwright
+PASSES = [own.name for own in passes()]
 WIDTH, HEAD, HIDDEN, TOKENS = 32, 8, 64, 8
 LAYER = [
     ((WIDTH,), "R"),
@@ -64,13 +65,13 @@ def measure(mesh, layers):
     found = ops.propagate(whole, name, marks)[0]
     assert found[3 : len(marks)] == [p for _, p in LAYER] * layers, found
 
-    compilation = Compilation(True, dict.fromkeys([*ops.pass_names(), "propagate"], False))
+    compilation = Compilation(True, dict.fromkeys([*PASSES, "propagate"], False))
     start = time.perf_counter()
     rank = StraightLine(llama, compilation).compile(inputs, inputs, None).step.text()
     recording = time.perf_counter() - start
     propagation = min(ops.propagate(whole, name, marks)[1] for _ in range(3))
-    passes = min(ops.run_passes(rank, ops.pass_names())[1] for _ in range(3))
-    return rank.count("::"), recording, propagation, passes
+    seconds = min(ops.run_passes(rank, PASSES)[1] for _ in range(3))
+    return rank.count("::"), recording, propagation, seconds
 
 
 def main():

@@ -2,6 +2,7 @@
 #include <ATen/Context.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 
+#include <span>
 #include <unordered_set>
 
 #include "passes/ir/rewrite.h"
@@ -72,7 +73,7 @@ Recorder& CompiledFunction::recorder() const {
 
 Tensors CompiledFunction::begin(const Tensors& inputs, bool global) {
   if (!cause_.empty()) refuse(cause_);
-  Tensors pieces = inputPieces(inputs);
+  Tensors pieces = ownPieces(inputs);
   std::unordered_set<const void*> seen;
   standIns_.clear();
   for (size_t k = 0; k < inputs.size(); ++k) {
@@ -105,12 +106,35 @@ Tensors CompiledFunction::begin(const Tensors& inputs, bool global) {
     generators_.emplace_back(generator, generator.get_state());
   }
   if (SharedRandom::isNeeded(*mesh_)) sharedRandom_ = std::make_shared<SharedRandom>(*mesh_);
-  recorder_ = std::make_unique<Recorder>(global ? Recorder::Level::Global : Recorder::Level::Rank, *mesh_,
+  recorder_ = std::make_unique<Recorder>(global ? Recorder::Level::Global : Recorder::Level::Rank,
                                          global ? standIns_ : pieces);
   return standIns_;
 }
 
+void CompiledFunction::takeKeptCopies(const Tensors& inputs) {
+  const auto copies = std::make_shared<Tensors>();
+  for (size_t k = 0; k < inputs.size(); ++k) {
+    if (!isSharded(inputs[k]) || !valueOf(inputs[k]).isRoot()) continue;
+    if (const auto& state = valueOf(inputs[k]).record().parameter; !state || !state->keepsCopy) continue;
+    stateOf(valueOf(standIns_.at(k))).copyAsInput = [this, k, copies, parameter = inputs[k]](
+                                                        const LayoutPtr& layout, at::ScalarType dtype) {
+      const KeptCopy copy{k, layout, dtype};
+      const auto place = std::ranges::find(kept_, copy) - kept_.begin();
+      if (place == std::ssize(kept_)) {
+        const Unrecorded fromOutside;
+        kept_.push_back(copy);
+        copies->push_back(copy.fetch(parameter));
+        recorder().graph().inputs.push_back(recorder().declare(copies->back()));
+      }
+      return (*copies)[place];
+    };
+  }
+}
+
 void CompiledFunction::abandon() {
+  for (const Tensor& standIn : standIns_)
+    if (isSharded(standIn) && valueOf(standIn).record().parameter)
+      stateOf(valueOf(standIn)).copyAsInput = nullptr;
   recorder_.reset();
   sharedRandom_.reset();
   for (auto& [generator, state] : std::exchange(generators_, {})) generator.set_state(state);
@@ -215,6 +239,7 @@ void CompiledFunction::endBackward(const MaybeTensors& gradients) {
     }
     recording.graph().gradients.push_back(value);
   }
+  recording.graph().gradients.resize(recording.graph().inputs.size(), kNone);
 }
 
 // The caller may write to what it gets, and autograd keeps a gradient's memory as the parameter's .grad.
@@ -230,7 +255,8 @@ void CompiledFunction::giveOwnMemory(Graph& whole, std::string& refusal) const {
   };
   for (size_t k = 0; k < whole.outputs.size(); ++k) {
     if (outputs_[k].input != kNone || !graph.isOutside(whole.outputs[k])) continue;
-    if (std::ranges::count(whole.inputs, graph.storage(whole.outputs[k])) > 0)
+    if (std::ranges::count(std::span(whole.inputs).first(inputs_.size()), graph.storage(whole.outputs[k])) >
+        0)
       refusal = "an output is a view of an input";
     copy(whole.outputs[k], false);
   }
@@ -266,12 +292,14 @@ void CompiledFunction::studyEffects(Graph& whole, std::string& refusal) {
 void CompiledFunction::describeInputs(Graph& graph) const {
   // Around collectives that the function placed by hand, nothing says that plain tensors are replicated.
   const bool byHand = collectiveMesh_ != mesh_;
-  for (size_t k = 0; k < inputs_.size(); ++k) {
+  for (size_t k = 0; k < graph.inputs.size(); ++k) {
+    const Form form =
+        k < inputs_.size() ? inputs_[k] : Form{.layout = kept_[k - inputs_.size()].layout, .learned = true};
     Type& type = graph.types[graph.inputs[k]];
-    type.bundle = inputs_[k].bundle;
-    type.exact = !inputs_[k].learned && type.dims() == 1 && at::isFloatingType(type.dtype);
+    type.bundle = form.bundle;
+    type.exact = !form.learned && type.dims() == 1 && at::isFloatingType(type.dtype);
     for (int a = 0; a < collectiveMesh_->rank(); ++a)
-      if (byHand || (inputs_[k].layout && !(*inputs_[k].layout)[a].isWhole()))
+      if (byHand || (form.layout && !(*form.layout)[a].isWhole()))
         type.varies.push_back(collectiveMesh_->axes[a].name);
   }
 }
@@ -281,10 +309,32 @@ void CompiledFunction::findRereads() {
   const Rewrite graph(whole);
   std::unordered_set<int> read;
   for (const int value : executor_->saved()) read.insert(graph.storage(value));
-  std::vector<int> values = whole.inputs;
+  // Backward needs a parameter unchanged if it reads its copy, as it does in eager code.
+  for (size_t k = 0; k < kept_.size(); ++k)
+    if (read.contains(whole.inputs[inputs_.size() + k])) read.insert(whole.inputs[kept_[k].input]);
+  std::vector<int> values(whole.inputs.begin(), whole.inputs.begin() + std::ssize(inputs_));
   values.insert(values.end(), whole.outputs.begin(), whole.outputs.end());
   for (int64_t k = 0; k < std::ssize(values); ++k)
     if (read.contains(graph.storage(values[k])) && std::ranges::count(written, k) == 0) reread.push_back(k);
+}
+
+void CompiledFunction::scheduleKeptCopies() {
+  if (kept_.empty()) return;
+  Graph whole = executor_->graph();
+  const Rewrite graph(whole);
+  const Shape collectives = whole.collectivesBefore();
+  size_t digest = 0;
+  int due = graph.end(false);
+  for (size_t k = kept_.size(); k-- > 0;) {
+    if (const Values& users = graph.users(whole.inputs[inputs_.size() + k]); !users.empty())
+      due = std::min(due, users.front());
+    if (std::ranges::count(written, kept_[k].input) > 0) due = 0;
+    kept_[k].due = due;
+    digest = c10::get_hash(digest, collectives[due]);
+  }
+  // The gathers must keep one order with the graph's own collectives on all ranks.
+  if (!ranksAgree(digest, *mesh_))
+    for (KeptCopy& copy : kept_) copy.due = 0;
 }
 
 std::string CompiledFunction::finish(std::string refusal, const std::vector<std::string>& passes, bool logs) {
@@ -312,6 +362,7 @@ std::string CompiledFunction::finish(std::string refusal, const std::vector<std:
   }
   executor_.emplace(std::move(graph));
   findRereads();
+  scheduleKeptCopies();
   return "";
 }
 

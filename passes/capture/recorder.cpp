@@ -5,7 +5,6 @@
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/library.h>
 
-#include "passes/runtime/collectives.h"
 #include "plugin/layout/error.h"
 #include "plugin/tensor/tensor.h"
 
@@ -13,6 +12,8 @@ namespace shardwright::passes {
 namespace {
 
 using c10::DispatchKey;
+
+thread_local Recorder* activeRecorder = nullptr;
 
 Shape placeOf(const Tensor& tensor) {
   Shape place{tensor.storage_offset(), static_cast<int64_t>(tensor.scalar_type()), tensor.is_conj(),
@@ -63,10 +64,9 @@ bool returnsFactsOfShapes(const Node& node) {
 
 void recordCall(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kRecordKey);
-  auto* recorder = static_cast<Recorder*>(Observer::active());
-  TORCH_CHECK(recorder != nullptr, "[shardwright] ", op.operator_name(),
+  TORCH_CHECK(activeRecorder != nullptr, "[shardwright] ", op.operator_name(),
               " ran on another thread while a graph was recorded. Keep the model on one thread.");
-  recorder->record(op, keys, *stack);
+  activeRecorder->record(op, keys, *stack);
 }
 
 // In training, a batch norm's backward is passed the running statistics but does not read them. A graph that
@@ -83,15 +83,17 @@ bool isIgnored(const c10::FunctionSchema& schema, const Stack& arguments, size_t
 
 }  // namespace
 
-Recorder::Recorder(Level level, const Mesh& mesh, const Tensors& inputs) : level_(level), mesh_(mesh) {
+Recorder::Recorder(Level level, const Tensors& inputs) : level_(level) {
   if (c10::impl::tls_is_dispatch_key_included(kRecordKey))
     refuse("a graph is being recorded already. Compile only the outer module.");
   for (const Tensor& input : inputs) graph_.inputs.push_back(declare(input));
-  install(this);
+  activeRecorder = this;
+  setRecording(&refusal_);
 }
 
 Recorder::~Recorder() {
-  install(nullptr);
+  activeRecorder = nullptr;
+  setRecording(nullptr);
   const at::AutoDispatchBelowADInplaceOrView belowAutograd;
   for (auto entry = undo_.rbegin(); entry != undo_.rend(); ++entry) entry->first.copy_(entry->second);
 }
@@ -320,32 +322,6 @@ void Recorder::record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, S
     });
   }
   append(std::move(node));
-}
-
-Tensor Recorder::communicate(const char* name, const Tensor& tensor, const Axis& axis, const Stack& rest) {
-  const auto same = [&](const Axis& own) { return own.name == axis.name && own.group == axis.group; };
-  if (std::ranges::none_of(mesh_.axes, same)) refuse("it communicates on a second mesh");
-  Call call{findOperator(name), {tensor, mesh_.name, axis.name}};
-  call.args.insert(call.args.end(), rest.begin(), rest.end());
-  return call.result();
-}
-
-Tensor Recorder::sum(const Tensor& tensor, const Axis& axis, Sum sumType) {
-  return communicate("shardwright::all_reduce", tensor, axis, {sumType});
-}
-
-Tensor Recorder::scatter(const Tensor& tensor, const Axis& axis, int64_t dim, const Split& parts,
-                         Sum sumType) {
-  return communicate("shardwright::reduce_scatter", tensor, axis, {dim, runsOf(parts, axis.size), sumType});
-}
-
-Tensor Recorder::gather(const Tensor& tensor, const Axis& axis, int64_t dim, const Split& parts) {
-  return communicate("shardwright::all_gather", tensor, axis, {dim, runsOf(parts, axis.size), parts.size()});
-}
-
-Tensor Recorder::exchange(const Tensor& flat, const Axis& axis, const Shape& send, const Shape& receive,
-                          std::string_view kind) {
-  return communicate("shardwright::exchange", flat, axis, {send, receive, std::string(kind)});
 }
 
 TORCH_LIBRARY_IMPL(_, DeferredInit, m) {

@@ -4,13 +4,13 @@
 #include <map>
 
 #include "passes/runtime/executor.h"
-#include "plugin/comm/observer.h"
+#include "plugin/comm/recording.h"
 
 namespace shardwright::passes {
 
 /// A tensor is known by its storage and its place in it, which survive autograd's shallow copies. A recording
 /// leaves no trace: what it writes to its inputs is undone when it ends.
-class Recorder final : public Observer {
+class Recorder final {
  public:
   enum class Level : uint8_t {
     Global,  ///< Operators on sharded tensors, as one device would run them.
@@ -18,8 +18,8 @@ class Recorder final : public Observer {
   };
 
   /// No two inputs may share a storage. They are plain at the level of a rank.
-  Recorder(Level level, const Mesh& mesh, const Tensors& inputs);
-  ~Recorder() override;
+  Recorder(Level level, const Tensors& inputs);
+  ~Recorder();
   Recorder(const Recorder&) = delete;
   Recorder& operator=(const Recorder&) = delete;
 
@@ -33,14 +33,7 @@ class Recorder final : public Observer {
   void startBackward() { backward_ = true; }
 
   void record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack);
-
-  Tensor sum(const Tensor& tensor, const Axis& axis, Sum sumType) override;
-  Tensor scatter(const Tensor& tensor, const Axis& axis, int64_t dim, const Split& parts,
-                 Sum sumType) override;
-  Tensor gather(const Tensor& tensor, const Axis& axis, int64_t dim, const Split& parts) override;
-  Tensor exchange(const Tensor& flat, const Axis& axis, const Shape& send, const Shape& receive,
-                  std::string_view kind) override;
-  void cannotRecord(const std::string& what) override;
+  void cannotRecord(const std::string& what);
 
  private:
   struct Memory {
@@ -68,10 +61,8 @@ class Recorder final : public Observer {
   void check(const Node& node, const Stack& arguments, const IValue* results, bool varies);
   void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack);
   void append(Node node);
-  Tensor communicate(const char* name, const Tensor& tensor, const Axis& axis, const Stack& rest);
 
   Level level_;
-  const Mesh& mesh_;
   Graph graph_;
   std::unordered_map<const c10::StorageImpl*, Memory> memories_;
   std::vector<std::pair<Tensor, Tensor>> undo_;

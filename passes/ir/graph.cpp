@@ -92,6 +92,12 @@ int Graph::add(Type type) {
   return static_cast<int>(types.size()) - 1;
 }
 
+Shape Graph::collectivesBefore() const {
+  Shape counts{0};
+  for (const Node& node : nodes) counts.push_back(counts.back() + (node.isCollective() ? 1 : 0));
+  return counts;
+}
+
 void Graph::verify() const {
   enum State : uint8_t { Unknown, Started, Ready, OnlyInBackward };
   std::vector<State> states(types.size(), Unknown);

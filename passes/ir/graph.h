@@ -95,6 +95,8 @@ struct Graph {
   std::vector<std::pair<int, Tensor>> constants;
 
   int add(Type type);
+  /// For each node, and for the end, the number of collectives before it.
+  Shape collectivesBefore() const;
   /// Throws unless each value is defined once, before its uses, and each start is waited for in time.
   void verify() const;
 };
@@ -103,7 +105,7 @@ c10::OperatorHandle findOperator(std::string_view name);
 /// Arguments that are left out take their defaults.
 Node makeNode(std::string_view name, Arguments args, Values results);
 
-/// The graph as text that parseGraph reads back. docs/compile.md describes the format.
+/// The graph as text that parseGraph reads back. docs/internals/graphs.md describes the format.
 std::string graphText(const Graph& graph);
 /// Constants come back undefined.
 Graph parseGraph(std::string_view text);

@@ -52,7 +52,7 @@ class Parser {
  private:
   [[noreturn]] void fail(std::string_view expected) const {
     refuse("line ", line_, " of the graph needs ", expected, " at '", rest_.substr(0, 40),
-           "'. Correct it; docs/compile.md describes the format.");
+           "'. Correct it; docs/internals/graphs.md describes the format.");
   }
 
   bool atEnd() {

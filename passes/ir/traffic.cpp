@@ -1,6 +1,5 @@
 // The passes that send less: no collective twice, and no sum of which only a part is used.
 #include "passes/ir/rewrite.h"
-#include "passes/runtime/collectives.h"
 #include "passes/transforms/passes.h"
 
 namespace shardwright::passes {

@@ -6,6 +6,8 @@
 #include "plugin/comm/traffic.h"
 #include "plugin/layout/error.h"
 #include "plugin/training/buckets.h"
+#include "plugin/training/gathered_parameters.h"
+#include "plugin/training/parameter_history.h"
 #include "plugin/training/shared_random.h"
 
 namespace shardwright::passes {
@@ -36,8 +38,8 @@ int64_t signatureOf(const Tensors& inputs) {
     Value& value = valueOf(input);
     const Record& record = value.record();
     // A step keeps its inputs' layouts alive, so an address stands for one layout.
-    mix(reinterpret_cast<uintptr_t>(value.layout().get()), value.isRoot(),
-        record.weight == Weight::Parameter);
+    mix(reinterpret_cast<uintptr_t>(value.layout().get()), value.isRoot(), record.weight == Weight::Parameter,
+        record.parameter && record.parameter->keepsCopy);
     for (const SumType& type : {record.gradientSumType, record.gatherType, record.sumType})
       mix(type.value_or(at::ScalarType::Undefined));
   }
@@ -49,7 +51,18 @@ const Executor& CompiledFunction::executor() const {
   return *executor_;
 }
 
+Tensor CompiledFunction::KeptCopy::fetch(const Tensor& parameter) const {
+  const traffic::Cause cause("shardwright::compile");
+  return gatheredCopy(valueOf(parameter), layout, dtype);
+}
+
 Tensors CompiledFunction::inputPieces(const Tensors& inputs) const {
+  Tensors pieces = ownPieces(inputs);
+  for (const KeptCopy& copy : kept_) pieces.push_back(copy.fetch(inputs[copy.input]));
+  return pieces;
+}
+
+Tensors CompiledFunction::ownPieces(const Tensors& inputs) const {
   if (inputs.size() != inputs_.size())
     refuse("this step takes ", inputs_.size(), " tensors, but got ", inputs.size(), ". Compile it again.");
   const at::AutoDispatchBelowADInplaceOrView belowAutograd;
@@ -91,7 +104,14 @@ std::tuple<Tensors, Tensors> CompiledFunction::wrapOutputs(const Tensors& inputs
 std::tuple<Tensors, Tensors> CompiledFunction::forward(const Tensors& inputs) const {
   std::optional<SharedRandom> shared;
   if (random && SharedRandom::isNeeded(*mesh_)) shared.emplace(*mesh_);
-  return wrapOutputs(inputs, executor().forward(inputPieces(inputs)));
+  Tensors pieces = ownPieces(inputs);
+  pieces.resize(inputs.size() + kept_.size());
+  Executor::Progress progress = executor().beginForward(std::move(pieces));
+  for (size_t k = 0; k < kept_.size(); ++k) {
+    executor().advance(progress, kept_[k].due);
+    progress.values[executor().graph().inputs[inputs.size() + k]] = kept_[k].fetch(inputs[kept_[k].input]);
+  }
+  return wrapOutputs(inputs, executor().endForward(std::move(progress)));
 }
 
 int64_t CompiledFunction::mismatch(const MaybeTensors& gradients) {

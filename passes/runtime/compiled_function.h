@@ -21,6 +21,9 @@ class CompiledFunction final : public torch::CustomClassHolder {
 
   /// Returns stand-ins for the inputs. `global` records for layOut() instead.
   Tensors begin(const Tensors& inputs, bool global);
+  /// Call after begin(). The gathered copies that parameters keep between calls become further inputs of the
+  /// graph, after the others. Without this, the graph gathers at each use.
+  void takeKeptCopies(const Tensors& inputs);
   /// Ends a global recording, and gives the free inputs the layouts that the others imply. Returns the graph
   /// and what changed, as text.
   std::string layOut(const Tensors& inputs, const Shape& free, bool wantsText);
@@ -78,6 +81,21 @@ class CompiledFunction final : public torch::CustomClassHolder {
     int bundle = 0;
   };
 
+  struct KeptCopy {
+    /// The parameter's position among the inputs.
+    size_t input;
+    LayoutPtr layout;
+    at::ScalarType dtype;
+    /// The node of the forward part before which it is fetched, so that later gathers run beside earlier
+    /// nodes.
+    size_t due = 0;
+
+    Tensor fetch(const Tensor& parameter) const;
+    bool operator==(const KeptCopy&) const = default;
+  };
+
+  Tensors ownPieces(const Tensors& inputs) const;
+  void scheduleKeptCopies();
   void giveOwnMemory(Graph& graph, std::string& refusal) const;
   void studyEffects(Graph& graph, std::string& refusal);
   void describeInputs(Graph& graph) const;
@@ -87,6 +105,7 @@ class CompiledFunction final : public torch::CustomClassHolder {
   const Mesh* mesh_;
   const Mesh* collectiveMesh_;
   std::vector<Form> inputs_, outputs_, cotangents_, gradients_, expected_;
+  std::vector<KeptCopy> kept_;
   std::string cause_;
   std::vector<std::string> rewrites_;
   Tensors standIns_;

@@ -2,7 +2,6 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 
-#include "passes/runtime/collectives.h"
 #include "plugin/comm/collectives.h"
 #include "plugin/comm/traffic.h"
 #include "plugin/layout/error.h"
@@ -113,8 +112,7 @@ void Executor::advance(Progress& progress, size_t end) const {
   }
 }
 
-Tensors Executor::run(const Part& part, Tensors inputs) const {
-  Progress progress = begin(part, std::move(inputs));
+Tensors Executor::end(const Part& part, Progress progress) const {
   advance(progress, part.end);
   Tensors results;
   results.reserve(part.gives.size());

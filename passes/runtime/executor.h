@@ -2,7 +2,7 @@
 #pragma once
 
 #include "passes/ir/graph.h"
-#include "plugin/comm/observer.h"
+#include "plugin/comm/in_flight.h"
 
 namespace shardwright::passes {
 
@@ -17,9 +17,9 @@ class Executor {
   const std::vector<int>& saved() const { return saved_; }
 
   /// Takes the inputs. Returns the outputs, and after them the saved values.
-  Tensors forward(Tensors inputs) const { return run(forward_, std::move(inputs)); }
+  Tensors forward(Tensors inputs) const { return endForward(beginForward(std::move(inputs))); }
   /// Takes the saved values, and after them the cotangents that exist. Returns the gradients that exist.
-  Tensors backward(Tensors inputs) const { return run(backward_, std::move(inputs)); }
+  Tensors backward(Tensors inputs) const { return end(backward_, beginBackward(std::move(inputs))); }
 
   /// A part that has run up to the node `next`.
   struct Progress {
@@ -27,7 +27,9 @@ class Executor {
     std::unordered_map<int, Deferral::Steps> started;
     size_t next = 0;
   };
-  /// For a caller that runs backward bit by bit.
+  /// For a caller that runs a part bit by bit.
+  Progress beginForward(Tensors inputs) const { return begin(forward_, std::move(inputs)); }
+  Tensors endForward(Progress progress) const { return end(forward_, std::move(progress)); }
   Progress beginBackward(Tensors inputs) const { return begin(backward_, std::move(inputs)); }
   void advance(Progress& progress, size_t end) const;
 
@@ -39,7 +41,7 @@ class Executor {
 
   void findLastUses(const Part& part);
   Progress begin(const Part& part, Tensors inputs) const;
-  Tensors run(const Part& part, Tensors inputs) const;
+  Tensors end(const Part& part, Progress progress) const;
 
   Graph graph_;
   std::vector<int> saved_;

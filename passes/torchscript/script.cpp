@@ -3,11 +3,11 @@
 #include <torch/csrc/jit/ir/constants.h>
 #include <torch/csrc/jit/passes/dead_code_elimination.h>
 #include <torch/csrc/jit/passes/inliner.h>
-#include <torch/library.h>
 
-#include "passes/runtime/collectives.h"
 #include "plugin/comm/group.h"
 #include "plugin/layout/error.h"
+#include "plugin/layout/layout.h"
+#include "plugin/operators.h"
 
 namespace shardwright::passes::script {
 namespace {
@@ -219,16 +219,13 @@ std::optional<at::Tensor> addendAt(int coordinate, const at::Tensor& bias, const
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(shardwright, m) {
-  const auto schema = [](const char* text) {
-    return torch::schema(text, c10::AliasAnalysisKind::CONSERVATIVE);
-  };
   m.def("promote_script(Any module) -> Any", torch::CppFunction::makeFromBoxedFunction<&promoteScript>());
-  m.def(schema("addend(Tensor bias, Tensor weight, str mesh, str axis) -> Tensor?"),
+  m.def(conservative("addend(Tensor bias, Tensor weight, str mesh, str axis) -> Tensor?"),
         [](const at::Tensor& bias, const at::Tensor& weight, const std::string& mesh,
            const std::string& axis) { return addendAt(axisOf(mesh, axis).coordinate, bias, weight); });
-  m.def(schema("addend.group(Tensor bias, Tensor weight, str group) -> Tensor?"),
+  m.def(conservative("addend.group(Tensor bias, Tensor weight, str group) -> Tensor?"),
         [](const at::Tensor& bias, const at::Tensor& weight, const std::string& group) {
-          return addendAt(Group::rankIn(group), bias, weight);
+          return addendAt(Group::asAxis(group, "cpu").coordinate, bias, weight);
         });
 }
 

@@ -3,7 +3,6 @@
 #include <map>
 
 #include "passes/ir/rewrite.h"
-#include "passes/runtime/collectives.h"
 #include "passes/transforms/passes.h"
 #include "plugin/comm/parcels.h"
 

@@ -1,7 +1,6 @@
 // Cuts a product and the large collective beside it into chunks, so that one chunk can travel while the next
 // is computed. No dot product is cut, so results round as before.
 #include "passes/ir/product.h"
-#include "passes/runtime/collectives.h"
 #include "passes/transforms/passes.h"
 
 namespace shardwright::passes {

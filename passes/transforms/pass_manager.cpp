@@ -6,30 +6,61 @@
 namespace shardwright::passes {
 namespace {
 
-struct Pass {
-  const char* name;
-  void (*run)(Graph&);
-  bool touchesCollectives;
-};
+// In the order in which they run.
+constexpr auto kPasses = std::to_array<Pass>({
+    {.name = "promote_linear",
+     .run = promoteLinear,
+     .touchesCollectives = true,
+     .summary = "Moves a bias into the matrix product before it, across a collective"},
+    {.name = "simplify",
+     .run = simplify,
+     .summary = "Drops additions of zeros, needless copies and chains of views"},
+    {.name = "drop_repeats",
+     .run = dropRepeats,
+     .touchesCollectives = true,
+     .summary = "Drops collectives that are repeated, or whose results nothing uses"},
+    {.name = "scatter_sums",
+     .run = scatterSums,
+     .touchesCollectives = true,
+     .summary = "Turns an all-reduce of which each rank takes its chunk into a reduce-scatter"},
+    {.name = "bundle_parameters",
+     .run = bundleStored,
+     .touchesCollectives = true,
+     .summary = "On GPUs, gathers a block's `F` parameters in one message and scatters their gradients in "
+                "one, as eager code does"},
+    {.name = "merge_products",
+     .run = mergeProducts,
+     .byDefault = false,
+     .withInductor = false,
+     .summary = "Makes one product of up to four linear layers that read one input, such as q, k and v"},
+    {.name = "fuse_epilogue",
+     .run = fuseEpilogues,
+     .byDefault = false,
+     .withInductor = false,
+     .summary = "Moves ReLU, tanh-GELU, their gradients and bias gradients into products"},
+    {.name = "merge_sums",
+     .run = mergeSums,
+     .touchesCollectives = true,
+     .summary = "Sends independent all-reduces of up to 1 MiB together, in messages of up to 8 MiB"},
+    {.name = "chunk_products",
+     .run = chunkProducts,
+     .byDefault = false,
+     .withInductor = false,
+     .touchesCollectives = true,
+     .summary = "Cuts a product and the gather before it or the sum after it, from 2 MiB, into up to 4 "
+                "chunks that overlap"},
+    {.name = "overlap",
+     .run = overlap,
+     .summary =
+         "Starts each collective early, keeping their order, and waits for it at its first use. On GPUs, "
+         "backward also hands over data-parallel gradients as it goes, so that their sums run beside it"},
+});
 
-constexpr std::array kPasses{
-    Pass{"promote_linear", promoteLinear, true},
-    Pass{"simplify", simplify, false},
-    Pass{"drop_repeats", dropRepeats, true},
-    Pass{"scatter_sums", scatterSums, true},
-    Pass{"bundle_parameters", bundleStored, true},
-    Pass{"merge_products", mergeProducts, false},
-    Pass{"fuse_epilogue", fuseEpilogues, false},
-    Pass{"merge_sums", mergeSums, true},
-    Pass{"chunk_products", chunkProducts, true},
-    Pass{"overlap", overlap, false},  // keeps the order in which collectives start
-};
-
-int64_t collectivesDigest(const Graph& graph) {
+size_t collectivesDigest(const Graph& graph) {
   size_t digest = 0;
   for (const Node& node : graph.nodes)
     if (node.isCollective()) digest = c10::get_hash(digest, node.history, node.op.operator_name().name);
-  return static_cast<int64_t>(digest);
+  return digest;
 }
 
 size_t operatorsDigest(const Graph& graph) {
@@ -39,25 +70,22 @@ size_t operatorsDigest(const Graph& graph) {
 }
 
 // Ranks' graphs differ where shards are empty or uneven, so a pattern may match on some ranks only.
-bool ranksAgree(int64_t before, int64_t after, const Mesh& mesh) {
-  const std::vector<Shape> all = fromAllRanks({before, after}, mesh);
-  return std::ranges::all_of(all, [](const Shape& own) { return own[0] == own[1]; }) ||
-         std::ranges::count(all, all[0]) == std::ssize(all);
+bool changedAlike(const Graph& original, const Graph& changed, const Mesh& mesh) {
+  const size_t before = collectivesDigest(original), after = collectivesDigest(changed);
+  return ranksAgree(before == after ? 0 : c10::get_hash(before, after), mesh);
 }
 
 }  // namespace
 
-std::vector<std::string> passNames() {
-  std::vector<std::string> names;
-  names.reserve(kPasses.size());
-  for (const Pass& pass : kPasses) names.emplace_back(pass.name);
-  return names;
-}
+std::span<const Pass> allPasses() { return kPasses; }
 
 std::vector<std::string> runPasses(Graph& graph, const PassOptions& options) {
-  for (const std::string& name : options.names)
-    if (std::ranges::count(kPasses, name, &Pass::name) == 0)
-      refuse("there is no pass '", name, "'. Use one of ", c10::Join(", ", passNames()), ".");
+  for (const std::string& name : options.names) {
+    if (std::ranges::count(kPasses, name, &Pass::name) > 0) continue;
+    std::string known;
+    for (const Pass& pass : kPasses) known += text(known.empty() ? "" : ", ", pass.name);
+    refuse("there is no pass '", name, "'. Use one of ", known, ".");
+  }
   removeDead(graph);
   graph.verify();
   uint64_t serial = 0;
@@ -72,8 +100,7 @@ std::vector<std::string> runPasses(Graph& graph, const PassOptions& options) {
     std::optional<Graph> original;
     if (options.mesh != nullptr && pass.touchesCollectives) original = graph;
     pass.run(graph);
-    const bool undone =
-        original && !ranksAgree(collectivesDigest(*original), collectivesDigest(graph), *options.mesh);
+    const bool undone = original && !changedAlike(*original, graph, *options.mesh);
     if (undone) graph = std::move(*original);
     if (const size_t after = operatorsDigest(graph); std::exchange(digest, after) != after) {
       graph.verify();

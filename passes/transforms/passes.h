@@ -1,6 +1,8 @@
 // The passes over a rank's graph, and the pipeline that runs them.
 #pragma once
 
+#include <span>
+
 #include "passes/ir/graph.h"
 
 namespace shardwright::passes {
@@ -16,8 +18,20 @@ void mergeSums(Graph& graph);
 void chunkProducts(Graph& graph);
 void overlap(Graph& graph);
 
+/// All that is known of a pass. sw.compile's options and the manual's page are made from these.
+struct Pass {
+  const char* name;
+  void (*run)(Graph&);
+  bool byDefault = true;
+  /// Whether it still runs if the graph then goes to Inductor.
+  bool withInductor = true;
+  /// It may add, drop, change or reorder collectives, so the ranks compare what it did.
+  bool touchesCollectives = false;
+  const char* summary;
+};
+
 /// In the order in which they run.
-std::vector<std::string> passNames();
+std::span<const Pass> allPasses();
 
 struct PassOptions {
   std::vector<std::string> names;

@@ -4,24 +4,13 @@
 
 #include "passes/ir/rewrite.h"
 #include "plugin/comm/agree.h"
+#include "plugin/training/sum_bucket.h"
 
 namespace shardwright::passes {
 namespace {
 
 // A model of less than this many buckets is still cut into so many portions.
 constexpr int64_t kLeastPortions = 8;
-
-// The bytes that a sum on streams is waiting for: an even share, since all ranks must count alike.
-int64_t bytesToSum(const Layout& layout, at::ScalarType dtype) {
-  int64_t bytes = layout.numel() * static_cast<int64_t>(c10::elementSize(dtype));
-  bool waits = false;
-  for (int a = 0; a < layout.mesh().rank(); ++a) {
-    const Axis& axis = layout.mesh().axes[a];
-    waits |= layout[a].isPending() && axis.size > 1 && axis.backend.onStreams;
-    bytes /= layout[a].isSplit() ? axis.size : 1;
-  }
-  return waits ? bytes : 0;
-}
 
 // The inputs, by the node after which nothing touches their gradients' memory.
 std::map<int, Shape> byLastTouch(Graph& whole) {
@@ -40,23 +29,14 @@ std::map<int, Shape> byLastTouch(Graph& whole) {
   return inputs;
 }
 
-// Sums start between the portions, and must keep one order with the graph's own collectives on all ranks.
-bool ranksCutAlike(const Graph& graph, const std::vector<Portion>& portions, const Mesh& mesh) {
-  size_t digest = 0, n = 0;
-  for (const Portion& portion : portions) {
-    for (; n < portion.end; ++n) digest += graph.nodes[n].isCollective() ? 1 : 0;
-    digest = c10::get_hash(digest, portion.inputs);
-  }
-  const std::vector<Shape> all = fromAllRanks({static_cast<int64_t>(digest)}, mesh);
-  return std::ranges::count(all, all[0]) == std::ssize(all);
-}
-
 }  // namespace
 
 std::vector<Portion> portionsOf(Graph graph, const std::vector<LayoutPtr>& gradients, const Mesh& mesh) {
+  const auto onStreams = [](const Axis* axis) { return axis->backend.onStreams; };
   Shape bytes(gradients.size());
   for (size_t k = 0; k < gradients.size(); ++k)
-    if (gradients[k]) bytes[k] = bytesToSum(*gradients[k], graph.types[graph.gradients[k]].dtype);
+    if (gradients[k] && std::ranges::any_of(pendingAxes(*gradients[k]), onStreams))
+      bytes[k] = nominalBytes(*gradients[k], graph.types[graph.gradients[k]].dtype);
   const int64_t total = c10::sum_integers(bytes);
   if (total == 0) return {};
 
@@ -69,8 +49,14 @@ std::vector<Portion> portionsOf(Graph graph, const std::vector<LayoutPtr>& gradi
     for (const int64_t k : inputs) portions.back().inputs.push_back(k), filled += bytes[k];
   }
   portions.back().end = graph.nodes.size();
-  for (Portion& portion : portions) std::ranges::sort(portion.inputs);
-  return ranksCutAlike(graph, portions, mesh) && portions.size() > 1 ? portions : std::vector<Portion>();
+  // Sums start between the portions, and must keep one order with the graph's own collectives on all ranks.
+  const Shape collectives = graph.collectivesBefore();
+  size_t digest = 0;
+  for (Portion& portion : portions) {
+    std::ranges::sort(portion.inputs);
+    digest = c10::get_hash(digest, collectives[portion.end], portion.inputs);
+  }
+  return ranksAgree(digest, mesh) && portions.size() > 1 ? portions : std::vector<Portion>();
 }
 
 }  // namespace shardwright::passes

@@ -1,7 +1,6 @@
 // Fused linear promotion: a bias that is added after a product, or after the product's sum over ranks, moves
 // into the product. Only the first rank of a summed axis adds it. The backward part stays as it is.
 #include "passes/ir/product.h"
-#include "passes/runtime/collectives.h"
 #include "passes/transforms/passes.h"
 
 namespace shardwright::passes {

@@ -2,10 +2,10 @@
 #include <ATen/ops/cat.h>
 
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <torch/library.h>
 
 #include "passes/ir/product.h"
 #include "passes/transforms/passes.h"
+#include "plugin/operators.h"
 #include "plugin/tensor/tensor.h"
 
 namespace shardwright::passes {
@@ -121,7 +121,7 @@ void placeSiblings(const Graph& graph, const Tensors& inputs) {
 }
 
 TORCH_LIBRARY_FRAGMENT(shardwright, m) {
-  m.def(torch::schema("stacked(Tensor[] tensors) -> Tensor", c10::AliasAnalysisKind::CONSERVATIVE), stacked);
+  m.def(conservative("stacked(Tensor[] tensors) -> Tensor"), stacked);
 }
 
 }  // namespace shardwright::passes

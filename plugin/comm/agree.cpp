@@ -1,12 +1,14 @@
 #include "plugin/comm/agree.h"
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
 
 #include <string_view>
 
-#include "plugin/comm/collectives.h"
 #include "plugin/comm/group.h"
+#include "plugin/comm/memory.h"
 #include "plugin/comm/notes.h"
-#include "plugin/comm/observer.h"
+#include "plugin/comm/recording.h"
 #include "plugin/comm/traffic.h"
 
 namespace shardwright {
@@ -21,7 +23,6 @@ Axis betweenHosts(Axis axis) {
 
 // For a group that carries no host tensors: the tensors of its first `senders` ranks, one after another.
 Tensor throughStore(const Tensor& tensor, const Axis& axis, int senders, std::string_view kind) {
-  const Unrecorded onHosts;
   const Tensor mine = flat(tensor), all = mine.new_empty({senders * mine.numel()});
   const bool sends = axis.coordinate < senders;
   traffic::record(kind, axis.name, static_cast<int64_t>((senders - sends) * mine.nbytes()));
@@ -41,16 +42,16 @@ Tensor throughStore(const Tensor& tensor, const Axis& axis, int senders, std::st
 }  // namespace
 
 std::vector<Shape> fromAllRanks(const Shape& numbers, const Mesh& mesh) {
-  if (Observer* observer = Observer::active()) observer->cannotRecord("its ranks exchange shapes or counts");
+  cannotRecord("its ranks exchange shapes or counts");
+  const Unrecorded onHosts;
   Tensor all = at::empty({std::ssize(numbers)}, at::kLong);
   std::ranges::copy(numbers, all.mutable_data_ptr<int64_t>());
   for (int a = mesh.rank() - 1; a >= 0; --a) {
     const Axis& axis = mesh.axes[a];
-    if (axis.size == 1) continue;
-    all = axis.backend.reachesHosts ? stackAcross(all, betweenHosts(axis))
+    if (axis.size == 1 || numbers.empty()) continue;
+    all = axis.backend.reachesHosts ? Group(betweenHosts(axis)).allGather(all, "all_gather")
                                     : throughStore(all, axis, axis.size, "all_gather");
   }
-  all = all.contiguous();
   const auto* begin = all.const_data_ptr<int64_t>();
   std::vector<Shape> rows;
   for (const auto* row = begin; row != begin + all.numel(); row += numbers.size())
@@ -58,7 +59,23 @@ std::vector<Shape> fromAllRanks(const Shape& numbers, const Mesh& mesh) {
   return rows;
 }
 
+std::vector<Tensor> fromAllRanks(const Tensor& bytes, const Axis& axis) {
+  const Axis carrier = axis.backend.reachesHosts ? betweenHosts(axis) : axis;
+  const Tensor lengths = Group(carrier).allGather(at::full({1}, bytes.numel(), at::kLong), "all_gather");
+  const at::IntArrayRef counts(lengths.const_data_ptr<int64_t>(), lengths.numel());
+  const Tensor padded = at::constant_pad_nd(bytes, {0, std::ranges::max(counts) - bytes.numel()});
+  std::vector<Tensor> rows = Group(carrier).allGather(padded, "all_gather").tensor_split(axis.size);
+  for (int q = 0; q < axis.size; ++q) rows[q] = rows[q].narrow(0, 0, counts[q]);
+  return rows;
+}
+
+bool ranksAgree(size_t digest, const Mesh& mesh) {
+  const std::vector<Shape> all = fromAllRanks(Shape{static_cast<int64_t>(digest)}, mesh);
+  return std::ranges::count(all, all[0]) == std::ssize(all);
+}
+
 Tensor fromFirstHost(const Tensor& tensor, const Mesh& mesh) {
+  const Unrecorded onHosts;
   Tensor values = flat(tensor).clone();
   for (const Axis& axis : mesh.axes) {
     if (axis.size == 1) continue;

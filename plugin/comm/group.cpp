@@ -6,10 +6,10 @@
 #include <numeric>
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
+#include "plugin/comm/backends/transport.h"
 #include "plugin/comm/check.h"
+#include "plugin/comm/in_flight.h"
 #include "plugin/comm/members.h"
-#include "plugin/comm/messages.h"
-#include "plugin/comm/observer.h"
 #include "plugin/comm/streams.h"
 #include "plugin/comm/traffic.h"
 #include "plugin/layout/error.h"
@@ -20,9 +20,6 @@
 
 namespace shardwright {
 namespace {
-
-// Bytes from each rank. A larger gather may run beside computation, and is better left to the worker.
-constexpr int64_t kSmallGather = 4096;
 
 // A piece that was moved off the mesh's device, by .cpu() say, still has to travel on it.
 at::Tensor onWire(const at::Tensor& tensor, const Axis& axis) {
@@ -37,14 +34,13 @@ at::Tensor bytesOf(const at::Tensor& tensor) {
 
 std::string collectiveText(std::string_view kind, const Axis& axis,
                            std::string_view cause = traffic::currentCause()) {
-  return text(kind, " over ", axis.name, cause.empty() ? "" : " for ", cause);
+  return text(kind, axis.name.empty() ? "" : " over ", axis.name, cause.empty() ? "" : " for ", cause);
 }
 
 // A collective that has started. NCCL's backend keeps the output alive only as long as its Work.
 class Started {
  public:
-  Started(c10::intrusive_ptr<c10d::Work> work, const c10::intrusive_ptr<c10d::ProcessGroup>& group,
-          const Axis& axis)
+  Started(WorkPtr work, const c10::intrusive_ptr<c10d::ProcessGroup>& group, const Axis& axis)
       : work_(std::move(work)),
         group_(group),
         stream_(axis.backend.onStreams ? streams::current(at::Device(axis.device)) : std::nullopt) {}
@@ -64,23 +60,25 @@ class Started {
   void wait() { std::exchange(work_, {})->wait(); }
 
  private:
-  c10::intrusive_ptr<c10d::Work> work_;
+  WorkPtr work_;
   c10::weak_intrusive_ptr<c10d::ProcessGroup> group_;
   streams::MaybeStream stream_;
 };
 
 // A call that is waited for at once stays on the caller's stream, which spares two events between streams.
+bool isAsync(const Axis& axis) { return !axis.backend.onStreams || Deferral::isOpen(); }
+
 template <class Options>
 Options optionsFor(const Axis& axis) {
   Options options;
-  options.asyncOp = !axis.backend.onStreams || Deferral::isOpen();
+  options.asyncOp = isAsync(axis);
   return options;
 }
 
 // Logs a collective in which this rank receives `bytes`, and runs it. Returns false on a virtual mesh, where
 // the caller makes up what arrives.
 bool communicate(const Axis& axis, std::string_view kind, int64_t bytes,
-                 c10::function_ref<c10::intrusive_ptr<c10d::Work>(c10d::ProcessGroup&)> start) {
+                 c10::function_ref<WorkPtr(c10d::ProcessGroup&)> start) {
   traffic::record(kind, axis.name, bytes);
   if (isVirtual(axis)) {
     TORCH_CHECK(
@@ -89,13 +87,13 @@ bool communicate(const Axis& axis, std::string_view kind, int64_t bytes,
         " with. Use it under sw.explain or sw.traffic, or make a real one with sw.mesh.");
     return false;
   }
-  if (check::isOn()) {
+  if (check::isOn() && !axis.name.empty()) {
     const std::string fault = check::compare(axis, collectiveText(kind, axis));
     TORCH_CHECK(fault.empty(), fault);
   }
   at::RecordFunction profiled(at::RecordScope::USER_SCOPE);
   if (profiled.isActive()) profiled.before("shardwright: " + collectiveText(kind, axis));
-  c10::intrusive_ptr<c10d::Work> work;
+  WorkPtr work;
   const auto group = c10d::resolve_process_group(axis.group);
   const char* cause = traffic::currentCause();
   namingFailure(kind, axis, cause, [&] { work = start(*group); });
@@ -155,49 +153,46 @@ bool Group::canSum(at::ScalarType dtype) {
          dtype == at::kHalf || dtype == at::kBFloat16;
 }
 
-int Group::rankIn(const std::string& group) { return c10d::resolve_process_group(group)->getRank(); }
+Axis Group::asAxis(const std::string& group, const std::string& device) {
+  const auto members = c10d::resolve_process_group(group);
+  return {"", members->getSize(), members->getRank(), group, device, backendOf(group, device)};
+}
 
 at::Tensor Group::allToAll(const at::Tensor& input, std::vector<int64_t> send, std::vector<int64_t> receive,
                            std::string_view kind) const {
-  if (Observer* observer = Observer::active()) return observer->exchange(input, axis_, send, receive, kind);
   const at::Tensor source = onWire(input, axis_);
   const at::Tensor output = source.new_empty({std::reduce(receive.begin(), receive.end())});
   for (auto* counts : {&send, &receive})
     for (int64_t& count : *counts) count *= input.element_size();
   at::Tensor from = bytesOf(source), to = bytesOf(output);
   const auto start = [&](c10d::ProcessGroup& group) {
-    if (axis_.backend.postsMessages)
-      return postMessages(group, to.split_with_sizes(receive), from.split_with_sizes(send));
-    return group.alltoall_base(to, from, receive, send, optionsFor<c10d::AllToAllOptions>(axis_));
+    return Transport::of(axis_).allToAll(group, to, from, receive, send, isAsync(axis_));
   };
   if (!communicate(axis_, kind, to.numel() - receive[axis_.coordinate], start)) output.zero_();
   return offWire(output, input);
 }
 
 at::Tensor Group::allGather(const at::Tensor& input, std::string_view kind, const at::Tensor& into) const {
-  if (Observer* observer = Observer::active())
-    return observer->gather(input, axis_, 0, Split::chunk(input.numel() * axis_.size, axis_.size));
   const at::Tensor source = onWire(input, axis_);
   const bool direct = into.defined() && into.device() == source.device();
   const at::Tensor output = direct ? into : source.new_empty({input.numel() * axis_.size});
   at::Tensor from = bytesOf(source), to = bytesOf(output);
   const auto start = [&](c10d::ProcessGroup& group) {
-    if (axis_.backend.postsMessages && from.numel() <= kSmallGather)
-      return postMessages(group, to.tensor_split(axis_.size), std::vector(axis_.size, from));
-    return group._allgather_base(to, from, optionsFor<c10d::AllgatherOptions>(axis_));
+    return Transport::of(axis_).allGather(group, to, from, isAsync(axis_));
   };
   if (!communicate(axis_, kind, to.numel() - from.numel(), start))
     output.view({axis_.size, input.numel()}).copy_(direct ? source.clone() : source);
   return offWire(output, input);
 }
 
-at::Tensor Group::broadcast(const at::Tensor& buffer) const {
-  if (Observer* observer = Observer::active()) observer->cannotRecord("it broadcasts from the first rank");
+at::Tensor Group::broadcast(const at::Tensor& buffer, int root) const {
   const at::Tensor wire = onWire(buffer, axis_);
   std::vector<at::Tensor> tensors{bytesOf(wire)};
-  communicate(axis_, "broadcast", axis_.coordinate == 0 ? 0 : tensors[0].numel(),
+  communicate(axis_, "broadcast", axis_.coordinate == root ? 0 : tensors[0].numel(),
               [&](c10d::ProcessGroup& group) {
-                return group.broadcast(tensors, optionsFor<c10d::BroadcastOptions>(axis_));
+                auto options = optionsFor<c10d::BroadcastOptions>(axis_);
+                options.rootRank = root;
+                return group.broadcast(tensors, options);
               });
   return offWire(wire, buffer);
 }
@@ -212,8 +207,6 @@ at::Tensor Group::allReduce(const at::Tensor& buffer) const {
 }
 
 at::Tensor Group::reduceScatter(const at::Tensor& input) const {
-  if (Observer* observer = Observer::active())
-    return observer->scatter(input, axis_, 0, Split::chunk(input.numel(), axis_.size), {});
   at::Tensor source = onWire(input, axis_), output = source.new_empty({input.numel() / axis_.size});
   const auto start = [&](c10d::ProcessGroup& group) {
     return group._reduce_scatter_base(output, source, optionsFor<c10d::ReduceScatterOptions>(axis_));

@@ -1,4 +1,5 @@
-// The seam over c10d. Every call returns once its result is safe to use on the current stream.
+// The seam over c10d. A graph does not hold these calls, but the operators of
+// collectives.h that make them. Every call returns once its result is safe to use on the current stream.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -16,16 +17,17 @@ class Group {
   /// The record for the backend with which the c10d group of that name carries tensors of that device type.
   static Backend backendOf(const std::string& group, const std::string& device);
   static bool canSum(at::ScalarType dtype);
-  /// This process's rank in the c10d group of that name.
-  static int rankIn(const std::string& group);
+  /// The c10d group of that name as an axis of no mesh. While that has no name, any thread may use it, so
+  /// SHARDWRIGHT_CHECK leaves its collectives alone.
+  static Axis asAxis(const std::string& group, const std::string& device);
 
   /// Counts are in elements, one per rank. `kind` is the name in the traffic log.
   at::Tensor allToAll(const at::Tensor& input, std::vector<int64_t> send, std::vector<int64_t> receive,
                       std::string_view kind) const;
   /// The result is `into`, if that is given and can be. `input` may be this rank's own part of it.
   at::Tensor allGather(const at::Tensor& input, std::string_view kind, const at::Tensor& into = {}) const;
-  /// Coordinate 0's values. These two may overwrite `buffer`.
-  at::Tensor broadcast(const at::Tensor& buffer) const;
+  /// The values at coordinate `root`. These two may overwrite `buffer`.
+  at::Tensor broadcast(const at::Tensor& buffer, int root = 0) const;
   at::Tensor allReduce(const at::Tensor& buffer) const;
   at::Tensor reduceScatter(const at::Tensor& input) const;
 

@@ -6,8 +6,6 @@
 
 #include <map>
 
-#include "plugin/comm/group.h"
-
 namespace shardwright {
 namespace {
 
@@ -84,7 +82,7 @@ Tensor gatherParcels(at::TensorList parts, const std::vector<Parcel>& parcels, c
   }
   for (const auto& [dtypes, lists] : copies) at::_foreach_copy_(lists[0], lists[1]);
   if (message.numel() == 0) return message.view(-1);
-  return Group(axis).allGather(row, "all_gather", message.view(-1));
+  return gatherFlat(row, axis, "all_gather", message.view(-1));
 }
 
 std::vector<Tensor> openParcels(const Tensor& message, const std::vector<Parcel>& parcels, int ranks) {
@@ -135,12 +133,8 @@ std::vector<Tensor> scatterParcels(at::TensorList wholes, const std::vector<Parc
     if (width > 0) at::_chunk_cat_out(message, sources, 0, axis.size);
   }
 
-  Hop hop;
-  for (int q = 0; q < axis.size; ++q) {
-    hop.have.push_back({IndexSet(Range{0, message.numel()})});
-    hop.need.push_back({IndexSet(Range{q * width, (q + 1) * width})});
-  }
-  const Tensor arriving = sumAndScatter(Mesh{"", {axis}}, hop, message.view(-1), sumType);
+  const Tensor arriving =
+      sumAndScatter(message.view(-1), axis, 0, Split::chunk(message.numel(), axis.size), sumType);
   const Tensor row = castOnArrival(arriving, dtype);
   std::vector<Tensor> parts;
   int64_t done = 0;

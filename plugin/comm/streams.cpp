@@ -5,7 +5,7 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include "plugin/comm/observer.h"
+#include "plugin/comm/recording.h"
 
 namespace shardwright::streams {
 namespace {

@@ -1,7 +1,7 @@
 #include "plugin/comm/transfer.h"
 #include <ATen/ops/zeros_like.h>
 
-#include "plugin/comm/observer.h"
+#include "plugin/comm/in_flight.h"
 
 namespace shardwright {
 namespace {
@@ -17,28 +17,22 @@ Tensor step(const Tensor& data, const Layout& from, const Layout& to, int a, Sum
   const Mesh& mesh = from.mesh();
   const Axis& axis = mesh.axes[a];
   if (axis.size == 1 || from[a].matches(to[a])) return data;
-  if (Observer* observer = Observer::active()) {
-    if (from[a].isPending() && to[a].isSplit())
-      return observer->scatter(data, axis, to[a].dim, partsOf(to, a), sumType);
-    if (from[a].isSplit() && to[a].isWhole())
-      return observer->gather(data, axis, from[a].dim, partsOf(from, a));
-  }
   if (from[a].isPending()) {
     return to[a].isWhole() ? sumAcross(data, axis, sumType, memory)
-                           : sumAndScatter(mesh, hopBetween(from, to, a), data, sumType);
+                           : sumAndScatter(data, axis, to[a].dim, partsOf(to, a), sumType);
   }
   if (from[a].isWhole()) {
     if (to[a].isSplit()) return take(data, from.box(mesh.here()), to.box(mesh.here()));
     // Only coordinate 0 keeps the value: the coming sum would count it once per rank.
     return axis.coordinate == 0 ? data : at::zeros_like(data);
   }
+  if (to[a].isWhole()) return gatherAcross(data, axis, from[a].dim, partsOf(from, a));
   Tensor result = emptyInOrder(to.localShape(), data.strides(), data.options());
   if (to[a].isPending()) {
     const Box mine = from.box(mesh.here());
     put(result.zero_(), to.box(mesh.here()), mine, data, false);
   } else {
-    exchange(mesh, hopBetween(from, to, a), data, result, false,
-             to[a].isWhole() ? "all_gather" : "all_to_all");
+    exchange(mesh, hopBetween(from, to, a), data, result, false, "all_to_all");
   }
   return result;
 }
@@ -46,6 +40,7 @@ Tensor step(const Tensor& data, const Layout& from, const Layout& to, int a, Sum
 }  // namespace
 
 Split partsOf(const Layout& split, int a) {
+  if (split.axesAlong(split[a].dim).size() == 1) return split[a].split;
   const IndexSet held = split.with(a, {})->indices(split[a].dim);
   std::vector<Run> runs;
   for (const Range& range : held.ranges())

@@ -9,6 +9,8 @@ namespace shardwright {
 /// Pending gradients are summed in messages of about this size.
 constexpr int64_t kBucketBytes = 25 << 20;
 
+struct Transport;
+
 struct Backend {
   /// Its own all-reduce and reduce-scatter beat an exchange and a local sum, in half precision too.
   bool reduces = false;
@@ -17,25 +19,17 @@ struct Backend {
   bool bundles = false;
   /// Calls run in the order of a stream, and waiting for one never stops the host.
   bool onStreams = false;
-  /// Sends and receives from the caller's thread beat its own small collectives.
-  bool postsMessages = false;
   /// It runs on the cores that compute, and so overlaps computation only where some are spare.
   bool sharesCores = false;
   /// The axis's group also carries tensors in host memory, whatever its device.
   bool reachesHosts = false;
   /// A gradient of this size is summed where it lies, since copying it into a bucket would cost more.
   int64_t aloneBytes = kBucketBytes;
+  /// How it is called, if not as c10d calls any.
+  const Transport* transport = nullptr;
 
-  /// For c10d's backend of that name. One that is unknown is taken for NCCL's like on an accelerator, and for
-  /// gloo's like on the host.
-  static constexpr Backend named(std::string_view name, bool onHost) {
-    const bool gloo = name == "gloo";
-    // Most of a copy's cost on the host is for touching fresh pages.
-    if (onHost)
-      return {.postsMessages = gloo, .sharesCores = true, .reachesHosts = true, .aloneBytes = 1 << 20};
-    // gloo's reduce-scatter costs a whole all-reduce, and its all-reduce takes several round trips.
-    return {.reduces = !gloo, .bundles = true, .onStreams = !gloo};
-  }
+  /// For c10d's backend of that name. The records are in plugin/comm/backends.
+  static Backend named(std::string_view name, bool onHost);
 };
 
 }  // namespace shardwright

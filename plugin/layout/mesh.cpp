@@ -46,6 +46,7 @@ const Mesh& Mesh::define(std::vector<Axis> axes, const std::vector<int64_t>& ran
     for (size_t a = 0; a < axes.size(); ++a) {
       mesh.axes[a].group = axes[a].group;
       mesh.axes[a].backend = axes[a].backend;
+      mesh.axes[a].mesh = name;
     }
     return mesh;
   }

@@ -21,6 +21,8 @@ struct Axis {
   /// The device type that the group carries.
   std::string device;
   Backend backend;
+  /// The name of its mesh, by which operators find it. Mesh::define sets it.
+  std::string mesh;
 };
 
 /// Meshes live as long as the process and are compared by address.
@@ -41,5 +43,10 @@ struct Mesh {
   /// This rank's coordinates, with those on `varying` taking every value, in row-major order.
   std::vector<Coordinates> around(const std::vector<int>& varying) const;
 };
+
+inline const Axis& axisOf(const std::string& mesh, const std::string& axis) {
+  const Mesh& found = Mesh::named(mesh);
+  return found.axes[found.axisNamed(axis)];
+}
 
 }  // namespace shardwright

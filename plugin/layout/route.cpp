@@ -20,6 +20,14 @@ Hop hopBetween(const Layout& from, const Layout& to, int axis) {
   return hop;
 }
 
+Hop scatteringHop(const Shape& sizes, int64_t dim, const Split& parts, int ranks) {
+  Box whole;
+  for (const int64_t size : sizes) whole.emplace_back(Range{0, size});
+  Hop hop{0, std::vector(ranks, whole), std::vector(ranks, whole)};
+  for (int q = 0; q < ranks; ++q) hop.need[q][dim] = parts.owned(q);
+  return hop;
+}
+
 std::vector<Hop> route(const Layout& layout, int64_t dim, const Shape& local, const Needs& needs) {
   const Mesh& mesh = layout.mesh();
   const std::vector<int> axes = layout.axesAlong(dim);

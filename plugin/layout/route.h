@@ -19,6 +19,9 @@ struct Hop {
 /// The exchange between two layouts that differ only on `axis`.
 Hop hopBetween(const Layout& from, const Layout& to, int axis);
 
+/// From a whole of these sizes, which every rank has, to each rank's part of `dim`. Its axis is 0.
+Hop scatteringHop(const Shape& sizes, int64_t dim, const Split& parts, int ranks);
+
 /// The indices of a dim that the rank at the given coordinates needs.
 using Needs = std::function<IndexSet(const Coordinates&)>;
 

@@ -5,8 +5,7 @@
 
 #include <mutex>
 
-#include "plugin/comm/crowding.h"
-#include "plugin/host/heap.h"
+#include "plugin/comm/backends/crowding.h"
 #include "plugin/training/scatter_bucket.h"
 #include "plugin/training/sum_bucket.h"
 
@@ -85,7 +84,6 @@ class BackwardPass {
     for (const std::shared_ptr<SumBucket>& bucket : std::exchange(postponed_, {})) bucket->start();
     for (const std::shared_ptr<SumBucket>& bucket : std::exchange(inGraph_, {})) bucket->finish();
     captured_ = false;
-    keepRoomInHeap(std::exchange(hostBytes_, 0));
     task_ = -1;
   }
 
@@ -129,7 +127,6 @@ class BackwardPass {
     captured_ |= streams::isCapturing(parameter.device());
     const bool last =
         countPass(stateOf(valueOf(parameter)), writesBefore, gradient.record().writes) || captured_;
-    if (parameter.is_cpu()) hostBytes_ += product(gradient.lastLayout()->localShape()) * parameter.itemsize();
     if (!gradient.isRoot() || !gradient.lastLayout()->hasPending()) return;
 
     const bool alone = SumBucket::isAlone(gradient);
@@ -158,7 +155,6 @@ class BackwardPass {
   int task_ = -1;
   Delivery latest_;
   streams::MaybeStream latestStream_;
-  size_t hostBytes_ = 0;
   std::vector<std::shared_ptr<SumBucket>> open_;
   /// Without a spare core, a sum that runs beside backward slows it by more than the sum takes.
   std::vector<std::shared_ptr<SumBucket>> postponed_;

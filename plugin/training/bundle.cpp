@@ -27,13 +27,13 @@ Usage& usage() {
   return *all;
 }
 
+}  // namespace
+
 // Casting a parameter before its gather gives what casting it afterwards would.
 at::ScalarType travelTypeOf(Value& root, at::ScalarType own, at::ScalarType wanted) {
   if (!at::isFloatingType(own)) return own;
   return root.record().gatherType.value_or(c10::elementSize(wanted) < c10::elementSize(own) ? wanted : own);
 }
-
-}  // namespace
 
 int soleAxis(const Layout& from, const Layout& to) {
   int found = -1;

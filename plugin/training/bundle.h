@@ -10,6 +10,8 @@
 
 namespace shardwright {
 
+/// The dtype in which a parameter of dtype `own` is gathered for one who wants it in another.
+at::ScalarType travelTypeOf(Value& root, at::ScalarType own, at::ScalarType wanted);
 /// The one axis of several ranks along which the layouts differ, or -1.
 int soleAxis(const Layout& from, const Layout& to);
 /// A piece under `whole`, as the ranks of that axis share it under `split`.

@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "plugin/comm/recording.h"
 #include "plugin/layout/error.h"
 #include "plugin/training/bundle.h"
 
@@ -32,27 +33,33 @@ ValuePtr originOf(Value& cast) {
 
 }  // namespace
 
+Tensor gatheredCopy(Value& root, const LayoutPtr& layout, at::ScalarType dtype) {
+  // The copy may outlive an inference-mode block.
+  const c10::InferenceMode ordinary(false);
+  const at::AutoDispatchBelowADInplaceOrView belowAutograd;
+  const Bundle::Seat seat{&root, layout};
+  if (!Bundle::isSeated(seat)) Bundle::form({seat}, Bundle::Role::Single);
+  const ParameterState& state = stateOf(root);
+  return inOrder(state.bundle->whole(state.seat, dtype).to(dtype), root.strides());
+}
+
 Piece gatherStored(Value& root, uint8_t axes) {
   const LayoutPtr layout = gatheredLayout(root.lastLayout(), axes);
   if (layout == root.lastLayout()) return root.piece();
   const Piece& piece = root.piece();
   const at::ScalarType dtype = piece.data.scalar_type();
-  // A graph has its own passes for bundling gathers and starting them early.
-  if (Observer::active() != nullptr) {
-    const at::ScalarType travels =
-        at::isFloatingType(dtype) ? root.record().gatherType.value_or(dtype) : dtype;
-    return {inOrder(transfer({piece.data.to(travels), piece.layout}, layout).to(dtype), root.strides()),
-            layout};
-  }
-
-  // The copy may outlive an inference-mode block.
-  const c10::InferenceMode ordinary(false);
-  const at::AutoDispatchBelowADInplaceOrView belowAutograd;
   const ValuePtr origin = originOf(root);
-  const Bundle::Seat seat{origin ? origin.get() : &root, layout};
-  if (!Bundle::isSeated(seat)) Bundle::form({seat}, Bundle::Role::Single);
-  const ParameterState& state = stateOf(*seat.root);
-  return {inOrder(state.bundle->whole(state.seat, dtype).to(dtype), root.strides()), layout};
+  Value& parameter = origin ? *origin : root;
+  Tensor whole;
+  if (!isRecording()) {
+    whole = gatheredCopy(parameter, layout, dtype);
+  } else if (const auto& input = stateOf(parameter).copyAsInput; input && parameter.record().stamp() == 0) {
+    whole = input(layout, travelTypeOf(parameter, parameter.piece().data.scalar_type(), dtype));
+  } else {
+    // A graph has its own passes for bundling gathers and starting them early.
+    whole = transfer({piece.data.to(travelTypeOf(root, dtype, dtype)), piece.layout}, layout);
+  }
+  return {inOrder(whole.to(dtype), root.strides()), layout};
 }
 
 void noteCast(Value& cast, Value& source) {

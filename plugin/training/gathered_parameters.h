@@ -9,6 +9,9 @@ namespace shardwright {
 /// The root's piece with its `F` axes among `axes`, a bit each, made whole.
 Piece gatherStored(Value& root, uint8_t axes);
 
+/// An `F` parameter under a layout that is whole on some of its `F` axes, from its bundle. For reading.
+Tensor gatheredCopy(Value& root, const LayoutPtr& layout, at::ScalarType dtype);
+
 /// The root that a cast was made from, and its stamp at the time.
 struct CastOrigin {
   c10::weak_intrusive_ptr<Value> root;

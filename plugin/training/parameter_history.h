@@ -29,6 +29,8 @@ struct ParameterState {
   size_t seat = 0;
   /// Its gathered copy stays until it is written.
   bool keepsCopy = false;
+  /// For the stand-in of such a parameter in a recording: gives the copy, as an input of the graph.
+  std::function<Tensor(const LayoutPtr&, at::ScalarType)> copyAsInput;
 };
 
 inline ParameterState& stateOf(Value& value) {

@@ -4,7 +4,6 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 
-#include "plugin/comm/group.h"
 #include "plugin/comm/traffic.h"
 
 namespace shardwright {
@@ -13,49 +12,50 @@ namespace {
 // Members move in whenever this part of the expected buffer has come.
 constexpr int64_t kInstalments = 16;
 
-// An even share, since pieces may differ in size and all ranks must fill their buckets alike.
-int64_t nominalBytes(Value& value) {
-  const Layout& layout = *value.lastLayout();
-  int64_t bytes = layout.numel() * value.piece().data.element_size();
+int64_t nominalBytesOf(Value& value) {
+  return nominalBytes(*value.lastLayout(), value.piece().data.scalar_type());
+}
+
+}  // namespace
+
+int64_t nominalBytes(const Layout& layout, at::ScalarType dtype) {
+  int64_t bytes = layout.numel() * static_cast<int64_t>(c10::elementSize(dtype));
   for (int a = 0; a < layout.mesh().rank(); ++a)
     bytes /= layout[a].isSplit() ? layout.mesh().axes[a].size : 1;
   return bytes;
 }
 
-std::vector<const Axis*> pendingAxes(Value& value) {
-  const Layout& layout = *value.lastLayout();
+std::vector<const Axis*> pendingAxes(const Layout& layout) {
   std::vector<const Axis*> axes;
   for (int a = 0; a < layout.mesh().rank(); ++a)
     if (layout[a].isPending() && layout.mesh().axes[a].size > 1) axes.push_back(&layout.mesh().axes[a]);
   return axes;
 }
 
-}  // namespace
-
 SumBucket::SumBucket(Value& first, bool last, std::shared_ptr<int64_t> size)
     : options_(first.piece().data.options()),
       mesh_(&first.lastLayout()->mesh()),
-      axes_(pendingAxes(first)),
+      axes_(pendingAxes(*first.lastLayout())),
       sumType_(first.record().sumType),
       stream_(streams::current(options_.device())),
       last_(last),
       size_(std::move(size)) {}
 
 bool SumBucket::isAlone(Value& value) {
-  const std::vector<const Axis*> axes = pendingAxes(value);
-  return axes.empty() || nominalBytes(value) >= axes.back()->backend.aloneBytes;
+  const std::vector<const Axis*> axes = pendingAxes(*value.lastLayout());
+  return axes.empty() || nominalBytesOf(value) >= axes.back()->backend.aloneBytes;
 }
 
 bool SumBucket::suits(Value& value, bool last) const {
   const Tensor& data = value.piece().data;
-  return &value.lastLayout()->mesh() == mesh_ && pendingAxes(value) == axes_ &&
+  return &value.lastLayout()->mesh() == mesh_ && pendingAxes(*value.lastLayout()) == axes_ &&
          data.dtype() == options_.dtype() && data.device() == options_.device() &&
          value.record().sumType == sumType_ && last == last_ && streams::current(data.device()) == stream_;
 }
 
 void SumBucket::add(Value& value) {
   members_.push_back({c10::weak_intrusive_ptr<Value>(share(value)), value.lastLayout(), elements_});
-  nominalBytes_ += nominalBytes(value);
+  nominalBytes_ += nominalBytesOf(value);
   elements_ += product(value.lastLayout()->localShape());
   // Where the buffer's size is known, gradients move in as they come, so that they are never all held twice.
   if (!last_ || axes_.empty() || !axes_.back()->backend.bundles || elements_ >= *size_ ||
@@ -80,17 +80,17 @@ void SumBucket::start() {
     sum_ = sum_.defined() && sum_.numel() >= elements_ ? sum_.narrow(0, 0, elements_)
                                                        : at::empty({elements_}, options_);
     moveIn(members, true);
-    launch();
+    for (const Axis* axis : axes_) {
+      const auto sum = [&] { sumInPlace(sum_, *axis, sumType_); };
+      axis == axes_.back() ? flight_.start(sum) : sum();
+    }
   });
 }
 
 void SumBucket::finish() {
-  if (!wire_.defined()) return;
-  streams::runOn(stream_, [&] {
-    flight_.wait();
-    if (!wire_.is_alias_of(sum_)) sum_.copy_(wire_);
-  });
-  wire_ = sum_ = Tensor();
+  if (!members_.empty() || !sum_.defined()) return;
+  streams::runOn(stream_, [&] { flight_.wait(); });
+  sum_.reset();
 }
 
 // The member's piece as a flat tensor, if nobody else could see it change.
@@ -128,19 +128,6 @@ void SumBucket::moveIn(std::span<const Member> members, bool forGood) {
     value->record().arriving = forGood;
   }
   if (!slots.empty()) at::_foreach_copy_(slots, sources);
-}
-
-void SumBucket::launch() {
-  wire_ = sum_;
-  for (const Axis* axis : axes_) {
-    if (axis == axes_.back() && sum_.numel() > 0 && sumsInOneCall(*axis, sum_.scalar_type(), sumType_) &&
-        sum_.device().type() == at::Device(axis->device).type()) {
-      wire_ = wire_.to(sumType_.value_or(sum_.scalar_type()));
-      flight_.start([&] { Group(*axis).allReduce(wire_); });
-    } else {
-      wire_ = sumAcross(wire_, *axis, sumType_, Memory::Spare);
-    }
-  }
 }
 
 }  // namespace shardwright

@@ -8,6 +8,11 @@
 
 namespace shardwright {
 
+/// The size of an even share, since pieces may differ and all ranks must fill their buckets alike.
+int64_t nominalBytes(const Layout& layout, at::ScalarType dtype);
+/// The axes of several ranks over which a sum is still to be taken.
+std::vector<const Axis*> pendingAxes(const Layout& layout);
+
 class SumBucket final : public Bucket {
  public:
   /// With `last`, the members' gradients are expected to be complete.
@@ -35,7 +40,6 @@ class SumBucket final : public Bucket {
 
   Tensor unsharedMemory(const Member& member) const;
   void moveIn(std::span<const Member> members, bool forGood);
-  void launch();
 
   at::TensorOptions options_;
   const Mesh* mesh_;
@@ -48,7 +52,7 @@ class SumBucket final : public Bucket {
   std::shared_ptr<int64_t> size_;
   /// How many members lie in the buffer already.
   size_t movedIn_ = 0;
-  Tensor sum_, wire_;
+  Tensor sum_;
   InFlight flight_;
 };
 

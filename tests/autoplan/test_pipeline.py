@@ -4,13 +4,13 @@ import copy
 
 import pytest
 import torch
-from plans import ConvNet, Transformer, mesh_of, needs_planner, tensor_parallel, tokens, train_alike
+from plans import ConvNet, Transformer, mesh_of, tensor_parallel, tokens, train_alike
 from torch import nn
 
 import shardwright as sw
 from support import assert_same
 
-pytestmark = [needs_planner, pytest.mark.sends]
+pytestmark = pytest.mark.sends
 
 
 def stages_of(plan):
@@ -24,6 +24,17 @@ def restaged(plan, stages, **changes):
     return sw.Plan(document)
 
 
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Linear(16, 16) for _ in range(4))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x).relu()
+        return x.square().mean()
+
+
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
 def test_two_stages(mesh, schedule, tied):
@@ -34,6 +45,24 @@ def test_two_stages(mesh, schedule, tied):
     held = [sw.local(block.up.weight).numel() > 0 for block in model.blocks]
     assert held == [stage == mesh.get_local_rank() for stage in stages_of(plan)]
     assert (model.head.weight is model.embed.weight) == tied
+
+
+@pytest.mark.parametrize(
+    ("schedule", "stages"), [("gpipe", [0, 0, 1, 1]), ("1f1b", [0, 0, 1, 1]), ("interleaved", [0, 1, 2, 3])]
+)
+def test_the_traffic_log_has_all_that_a_stage_receives(mesh, schedule, stages):
+    mesh, model, x = mesh_of(mesh.device_type, pp=2), Stack(), torch.randn(32, 16)
+    plan = restaged(sw.plan(model, mesh, x, micro_batches=4), stages, schedule=schedule)
+    model, x = sw.parallelize(model, mesh, plan), x.to(mesh.device_type)
+    sw.step(model, x)
+    with sw.traffic() as log:
+        sw.step(model, x)
+    # Across each cut, one rank gets the activations and the other their gradients.
+    cuts, own = max(stages), [event for event in log if event.op == "pipeline"]
+    assert [event.bytes for event in own if event.kind == "recv"] == [x.nbytes // 4] * 4 * cuts
+    assert [event.bytes for event in own if event.kind == "send"] == [0] * 4 * cuts
+    assert [event.bytes for event in own if event.kind == "broadcast"] == [8 * (mesh.get_local_rank() == 0)]
+    assert {event.axis for event in own} == {"pp"}
 
 
 def test_a_checkpoint_moves_between_stages_and_other_plans(mesh, tmp_path):

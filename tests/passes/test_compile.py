@@ -230,7 +230,7 @@ def test_random_programs_match_one_device(mesh):
                 x = step(x, w)
             return x
 
-        options = {name: generator.random() < 0.7 for name in torch.ops.shardwright.pass_names()}
+        options = {name: generator.random() < 0.7 for name, *_ in torch.ops.shardwright.passes()}
         compiled = sw.compile(program, fullgraph=True, reduce_gradients=trial % 2 == 0, **options)
         layouts = [",".join(generator.choices(["R", "S0", "S1"], k=mesh.ndim)) for _ in range(2)]
         for seed in range(2):

@@ -447,4 +447,4 @@ def test_damaged_text_is_read_or_refused():
 
 def test_a_number_in_place_of_a_tensor_is_left_alone():
     text = MLP.replace("addmm(%bias,", "addmm(8,")
-    assert "aten::addmm(8," in ops.run_passes(text, ops.pass_names())[0]
+    assert "aten::addmm(8," in ops.run_passes(text, [name for name, *_ in ops.passes()])[0]

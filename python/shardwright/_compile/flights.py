@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from .._compat.torch_private import foreach_add
+
 COLLECTIVES = (
     "all_reduce",
     "all_reduce_many",
@@ -55,7 +57,7 @@ def _operators() -> tuple[Any, Any]:
         flight, results = _started.pop(number)
         flight.wait()
         # Inductor takes each result for memory of its own.
-        return results if len(results) == 1 else torch._foreach_add(results, 0)  # type: ignore[return-value]
+        return results if len(results) == 1 else foreach_add(results, 0)
 
     start.register_fake(lambda operands, after, number: operands[0].new_empty(1))
     wait.register_fake(

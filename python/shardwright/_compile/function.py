@@ -3,49 +3,57 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
+from .._compat.torch_private import TreeSpec, has_saved_tensors_hooks, tree_flatten, tree_unflatten, versions
 from .._core.ops import ops
 from .._core.tensors import full, is_sharded
 from .._model.parallelize import unplanned
 from .inductor import InductorStep
 from .portions import Portions
 
-MAX_STEPS = 16
+MAX_VARIANTS = 16
 #: How often one signature is recorded again because backward came with other gradients.
 MAX_RETRIES = 2
-OFF_BY_DEFAULT = (
-    "chunk_products",
-    "fuse_epilogue",
-    "inductor",
-    "merge_products",
-    "reduce_gradients",
-    "verbose",
-)
+#: The options that are no passes over a rank's graph, with their defaults.
+SWITCHES = {"propagate": True, "reduce_gradients": False, "inductor": False, "verbose": False}
 DEVICES = ("cpu", "cuda")
+
+
+class Pass(NamedTuple):
+    """A pass over a rank's graph, as the plugin describes it."""
+
+    name: str
+    default: bool
+    with_inductor: bool
+    touches_collectives: bool
+    summary: str
+
+
+def passes() -> list[Pass]:
+    """In the order in which they run."""
+    return [Pass(*record) for record in ops.passes()]
 
 
 class Compilation:
     """The options and the results of one call of sw.compile."""
 
     def __init__(self, fullgraph: bool, options: dict[str, bool]) -> None:
-        known = sorted({*ops.pass_names(), "propagate", *OFF_BY_DEFAULT})
+        defaults = SWITCHES | {own.name: own.default for own in passes()}
         for name, value in {"fullgraph": fullgraph, **options}.items():
-            if name not in (*known, "fullgraph"):
+            if name not in (*defaults, "fullgraph"):
                 raise TypeError(
-                    f"[shardwright] compile has no option {name!r}. Use one of {', '.join(known)}."
+                    f"[shardwright] compile has no option {name!r}. Use one of {', '.join(sorted(defaults))}."
                 )
             if not isinstance(value, bool):
                 raise TypeError(f"[shardwright] compile got {name}={value!r}. Pass True or False.")
         self.fullgraph = fullgraph
-        self.on = {name for name in known if options.get(name, name not in OFF_BY_DEFAULT)}
-        if "inductor" in self.on:
-            self.on -= {"chunk_products", "fuse_epilogue", "merge_products"}
-        self.passes = [name for name in ops.pass_names() if name in self.on]
+        self.on = {name for name, on in (defaults | options).items() if on}
+        allowed = [own.name for own in passes() if own.with_inductor or "inductor" not in self.on]
+        self.passes = [name for name in allowed if name in self.on]
         self.functions: list[StraightLine] = []
         self.warned = False
         #: If set, outputs are gathered, and this is told of each replay: its step, inputs and outputs.
@@ -53,7 +61,10 @@ class Compilation:
 
     def texts(self) -> list[str]:
         return [
-            form.step.text() for line in self.functions for form in line.forms.values() if not form.refusal
+            variant.step.text()
+            for line in self.functions
+            for variant in line.variants.values()
+            if not variant.refusal
         ]
 
     def forbid(self, cause: str) -> None:
@@ -73,7 +84,7 @@ class Compilation:
             )
 
 
-class Form:
+class Variant:
     """What a function became for one signature."""
 
     def __init__(self, step: Any, refusal: str, leaves: list[Any], tree: TreeSpec | None) -> None:
@@ -93,7 +104,7 @@ class StraightLine:
 
     def __init__(self, function: Callable[..., Any], compilation: Compilation) -> None:
         self.function, self.compilation = function, compilation
-        self.forms: dict[Any, Form] = {}
+        self.variants: dict[Any, Variant] = {}
         compilation.functions.append(self)
 
     def __call__(self, *args: Any) -> Any:
@@ -101,33 +112,35 @@ class StraightLine:
         others = (
             None if len(inputs) == len(args) else repr([... if isinstance(v, Tensor) else v for v in args])
         )
-        form = self.forms.get((ops.signature(inputs), others))
-        if form is None or form.stale:
-            form = self.compile(args, inputs, form)
-            self.forms[ops.signature(inputs), others] = form
-            if len(self.forms) > MAX_STEPS:
-                del self.forms[next(iter(self.forms))]
-        if form.refusal or form.tree is None:
-            self.compilation.forbid(form.refusal)
+        variant = self.variants.get((ops.signature(inputs), others))
+        if variant is None or variant.stale:
+            variant = self.compile(args, inputs, variant)
+            self.variants[ops.signature(inputs), others] = variant
+            if len(self.variants) > MAX_VARIANTS:
+                del self.variants[next(iter(self.variants))]
+        if variant.refusal or variant.tree is None:
+            self.compilation.forbid(variant.refusal)
             result = self.function(*args)
-            self.compilation.warn(form.refusal)
+            self.compilation.warn(variant.refusal)
             return result
 
-        if form.differentiable:
-            portions = Portions(form.portions)
-            outputs = Replay.apply(self, form, args, portions, portions.chain(inputs), *inputs)
+        if variant.differentiable:
+            portions = Portions(variant.portions)
+            outputs = Replay.apply(self, variant, args, portions, portions.chain(inputs), *inputs)
         else:
-            outputs = form.runner.forward(inputs)[0]
+            outputs = variant.runner.forward(inputs)[0]
         if self.compilation.on_replay:
-            self.compilation.on_replay(form.step, inputs, outputs)
+            self.compilation.on_replay(variant.step, inputs, outputs)
         remaining = iter(outputs)
-        return tree_unflatten([next(remaining) if leaf is ... else leaf for leaf in form.leaves], form.tree)
+        return tree_unflatten(
+            [next(remaining) if leaf is ... else leaf for leaf in variant.leaves], variant.tree
+        )
 
     def run_on(self, args: Sequence[Any], tensors: Sequence[Tensor]) -> tuple[list[Any], TreeSpec]:
         remaining = iter(tensors)
         return tree_flatten(self.function(*(next(remaining) if isinstance(v, Tensor) else v for v in args)))
 
-    def compile(self, args: Sequence[Any], inputs: list[Tensor], earlier: Form | None) -> Form:
+    def compile(self, args: Sequence[Any], inputs: list[Tensor], earlier: Variant | None) -> Variant:
         on = self.compilation.on
         if "propagate" in on:
             self.lay_out(args, inputs)
@@ -149,17 +162,20 @@ class StraightLine:
                 raise
             cause = str(error).removeprefix("[shardwright] ").strip().split("\n")[0].rstrip(".")
             refusal = cause or repr(error)
-        form = Form(step, step.finish(refusal, self.compilation.passes, "verbose" in on), leaves, tree)
-        form.retries = earlier.retries + 1 if earlier else 0
-        print(form.log, end="", flush=bool(form.log))
-        if "merge_products" in on and not form.refusal:
+        variant = Variant(step, step.finish(refusal, self.compilation.passes, "verbose" in on), leaves, tree)
+        variant.retries = earlier.retries + 1 if earlier else 0
+        print(variant.log, end="", flush=bool(variant.log))
+        if not variant.refusal:
             step.place_siblings(inputs)
-        if "inductor" in on and not form.refusal:
-            form.runner, form.portions = InductorStep(step), []
-        return form
+        if "inductor" in on and not variant.refusal:
+            variant.runner, variant.portions = InductorStep(step), []
+        return variant
 
     def record(self, step: Any, args: Sequence[Any], inputs: list[Tensor]) -> tuple[list[Any], TreeSpec]:
         stand_ins = step.begin(inputs, False)
+        # A saved rank holds its pieces of the parameters, not their gathered copies.
+        if not self.compilation.on_replay:
+            step.take_kept_copies(inputs)
         modes = (torch.is_grad_enabled(), _autocast_state())
         leaves, tree = self.run_on(args, stand_ins)
         if modes != (torch.is_grad_enabled(), _autocast_state()):
@@ -209,48 +225,48 @@ class Replay(torch.autograd.Function):
     def forward(
         ctx: Any,
         line: StraightLine,
-        form: Form,
+        variant: Variant,
         args: Sequence[Any],
         portions: Portions,
         link: Tensor | None,
         *inputs: Tensor,
     ) -> Any:
-        ctx.line, ctx.form, ctx.args, ctx.autocast = line, form, args, _autocast_state()
+        ctx.line, ctx.variant, ctx.args, ctx.autocast = line, variant, args, _autocast_state()
         ctx.portions, ctx.link = portions, None if link is None else link.detach()
         ctx.inputs = list(inputs)
-        for k in form.written:
+        for k in variant.written:
             ctx.inputs[k] = inputs[k].clone()
-        ctx.versions = _versions(ctx.inputs)
-        ctx.generators = _generator_states() if form.random else []
-        outputs, saved = form.runner.forward(inputs)
+        ctx.versions = versions(ctx.inputs)
+        ctx.generators = _generator_states() if variant.random else []
+        outputs, saved = variant.runner.forward(inputs)
         # Autograd then reports a write to any tensor whose memory backward reads.
         visible = [*inputs, *outputs]
-        ctx.save_for_backward(*(visible[k] for k in form.reread), *saved)
-        ctx.mark_non_differentiable(*(outputs[k] for k in form.constant_outputs))
+        ctx.save_for_backward(*(visible[k] for k in variant.reread), *saved)
+        ctx.mark_non_differentiable(*(outputs[k] for k in variant.constant_outputs))
         ctx.set_materialize_grads(False)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        form: Form = ctx.form
-        saved = ctx.saved_tensors[len(form.reread) :]
-        mismatch = form.step.mismatch(gradients)
-        form.stale |= mismatch > 0 and form.retries < MAX_RETRIES
+        variant: Variant = ctx.variant
+        saved = ctx.saved_tensors[len(variant.reread) :]
+        mismatch = variant.step.mismatch(gradients)
+        variant.stale |= mismatch > 0 and variant.retries < MAX_RETRIES
         unused, count = (None, None, None, None, ctx.link), len(ctx.inputs)
         if mismatch == 2 or torch.is_grad_enabled():
             found = _differentiate_eagerly(ctx, gradients)
-            if not form.portions:
+            if not variant.portions:
                 return *unused, *found
             # Other cotangents may reach an input that has no portion.
-            later = {k for group in form.portions[1:] for k in group}
-            ctx.portions.start(iter([[found[k] for k in group] for group in form.portions]), count)
+            later = {k for group in variant.portions[1:] for k in group}
+            ctx.portions.start(iter([[found[k] for k in group] for group in variant.portions]), count)
             return *unused, *(None if k in later else gradient for k, gradient in enumerate(found))
-        form.runner.hand_over(saved)
+        variant.runner.hand_over(saved)
         del saved
         ctx.maybe_clear_saved_tensors()
-        if not form.portions:
-            return *unused, *form.runner.backward(gradients)
-        return *unused, *ctx.portions.start(_in_turn(form.step.begin_backward(gradients)), count)
+        if not variant.portions:
+            return *unused, *variant.runner.backward(gradients)
+        return *unused, *ctx.portions.start(_in_turn(variant.step.begin_backward(gradients)), count)
 
 
 def _in_turn(run: Any) -> Iterator[list[Tensor]]:
@@ -260,7 +276,7 @@ def _in_turn(run: Any) -> Iterator[list[Tensor]]:
 
 def _differentiate_eagerly(ctx: Any, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
     """Runs the function again, for a double backward or for gradients that the graph does not expect."""
-    if _versions(ctx.inputs) != ctx.versions:
+    if versions(ctx.inputs) != ctx.versions:
         raise RuntimeError(
             "[shardwright] an input of a compiled model was changed in place before its backward. "
             "Change it after backward, or pass a clone."
@@ -269,7 +285,9 @@ def _differentiate_eagerly(ctx: Any, gradients: Sequence[Tensor | None]) -> list
     try:
         _set_generators(ctx.generators)
         with torch.enable_grad(), _autocast(ctx.autocast):
-            inputs = [x.clone() if k in ctx.form.written else x.view_as(x) for k, x in enumerate(ctx.inputs)]
+            inputs = [
+                x.clone() if k in ctx.variant.written else x.view_as(x) for k, x in enumerate(ctx.inputs)
+            ]
             leaves, _ = ctx.line.run_on(ctx.args, inputs)
     finally:
         _set_generators(present)
@@ -295,13 +313,9 @@ def _rehearsal() -> Iterator[None]:
         stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
         stack.enter_context(_autocast(_autocast_state()))
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
-        if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
+        if has_saved_tensors_hooks():
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved))
         yield
-
-
-def _versions(tensors: Sequence[Tensor]) -> list[int]:
-    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
 def _autocast_state() -> list[tuple[bool, torch.dtype | None]]:

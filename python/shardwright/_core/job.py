@@ -26,6 +26,26 @@ class CheckpointError(RuntimeError):
     """A save or a load failed. All ranks raise it, with the same message."""
 
 
+def _carrier(group: dist.ProcessGroup | None) -> torch.device:
+    """Where the group's messages lie: on the CPU, if it has a backend for that."""
+    carriers = backends(group)
+    if "cpu" in carriers:
+        return torch.device("cpu")
+    members: Any = group or dist.group.WORLD
+    return torch.device(members.bound_device_id or next(iter(carriers)))
+
+
+def from_all_ranks(value: T, group: dist.ProcessGroup | None, step: str, axis: str = "") -> list[T]:
+    """Every rank's small object. The traffic log and errors name `step`, and the mesh's `axis` if any."""
+    members: Any = group or dist.group.WORLD
+    own = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+    values = []
+    for row in ops.bytes_of_all_ranks(own, members.group_name, str(_carrier(group)), axis, step):
+        torch.frombuffer(payload := bytearray(len(row)), dtype=torch.uint8).copy_(row)
+        values.append(pickle.loads(payload))
+    return values
+
+
 class Job:
     """The ranks of a process group, by default all; or this process alone if there are none."""
 
@@ -40,20 +60,10 @@ class Job:
 
     @property
     def device(self) -> torch.device:
-        """Where the group's messages lie: on the CPU, if it has a backend for that."""
-        carriers = backends(self.group)
-        if "cpu" in carriers:
-            return torch.device("cpu")
-        group: Any = self.group or dist.group.WORLD
-        return torch.device(group.bound_device_id or next(iter(carriers)))
+        return _carrier(self.group)
 
     def gather(self, value: T) -> list[T]:
-        """Unlike all_gather_object, this needs no NumPy."""
-        if self.size == 1:
-            return [value]
-        payload = pickle.dumps(value)
-        longest = max(int.from_bytes(row, "little") for row in self._rows(len(payload).to_bytes(8, "little")))
-        return [pickle.loads(row) for row in self._rows(payload.ljust(longest))]
+        return [value] if self.size == 1 else from_all_ranks(value, self.group, self.step)
 
     def together(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result of `work`, which must not communicate. If it fails on any, all raise."""
@@ -76,24 +86,6 @@ class Job:
         results: list[Any] = self.together(lambda: work() if self.rank == 0 else None)
         result: T = results[0]
         return result
-
-    def _rows(self, own: bytes) -> list[bytearray]:
-        rows = [bytearray(own) for _ in range(self.size)]
-        views = [torch.frombuffer(row, dtype=torch.uint8) for row in rows]
-        mine = views[self.rank].to(self.device, copy=True)
-        wire = views if mine.is_cpu else [torch.empty_like(mine) for _ in rows]
-        try:
-            dist.all_gather(wire, mine, self.group)
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            raise dist.DistBackendError(
-                f"[shardwright] all_gather for {self.step} failed on rank {self.rank}. Another rank has "
-                f"probably died, or did not call it, as every rank must. The backend says: {error}"
-            ) from None
-        for view, arrived in zip(views, wire, strict=True):
-            view.copy_(arrived)
-        return rows
 
 
 def refusal(message: str) -> CheckpointError:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -10,8 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..._core.job import from_all_ranks
 from ..._core.ops import ops
-from ..._core.tensors import is_sharded
+from ..._core.tensors import full, is_sharded
 from ..._model.arguments import Arguments, compiled_parts, map_arguments, replaced, tensors_in, uncompiled
 from ..._model.blocks import forward_replaced
 from ..._model.inputs import ModelCalls
@@ -46,20 +48,6 @@ class Pipeline:
         return Pipeline(self.map)
 
     def step(self, model: nn.Module, calls: ModelCalls, batches: list[Arguments]) -> Tensor:
-        try:
-            return self._step(model, calls, batches)
-        except RuntimeError as error:
-            # gloo's errors have no type of their own, but name its source file.
-            if "gloo/transport/" not in str(error) or str(error).startswith("[shardwright]"):
-                raise
-            axis = self.map.document["pipeline_axis"]
-            raise dist.DistBackendError(
-                f"[shardwright] a message of the pipeline over {axis} failed on rank {dist.get_rank()}. "
-                "Another stage has probably died or taken another path: look at the first error in its log. "
-                f"The backend says: {error}"
-            ) from None
-
-    def _step(self, model: nn.Module, calls: ModelCalls, batches: list[Arguments]) -> Tensor:
         self.group = self.map.device_mesh.get_group(self.map.axis)
         self.here = dist.get_rank(self.group)
         self.device = torch.empty(0, device=self.map.device_mesh.device_type).device
@@ -161,9 +149,8 @@ class Pipeline:
                         report[1] = _changed_buffers(model, named)
                 except Exception as error:
                     report[2] = f"{type(error).__name__}: {str(error).removeprefix('[shardwright] ')}"
-            dist.broadcast_object_list(
-                report, dist.get_global_rank(self.group, index % self.map.size), self.group
-            )
+            axis = self.map.document["pipeline_axis"]
+            report = from_all_ranks(report, self.group, "pipeline", axis)[index % self.map.size]
             if report[2] is not None:
                 raise RuntimeError(f"[shardwright] stage {index} of the pipeline cannot run. {report[2]}")
             forms |= report[0]
@@ -172,6 +159,15 @@ class Pipeline:
 
     def _schedule(self, stages: list[Stage], forms: Forms) -> Any:
         from torch.distributed import pipelining
+
+        link = dist.ProcessGroup.unbox(ops.stage_link(self.map.mesh, self.map.axis))
+
+        def linked(messages_of: Callable[[int], list[dist.P2POp]], chunk: int) -> list[dist.P2POp]:
+            """The schedule posts these to the plugin, which logs them and names their failures."""
+            messages = messages_of(chunk)
+            for message in messages:
+                message.group = link
+            return messages
 
         def wrapped(index: int) -> Any:
             stage = stages[index]
@@ -183,7 +179,7 @@ class Pipeline:
                 return pieces[0] if stage.is_last else tuple(pieces)
 
             loss = torch.zeros(1, dtype=forms[""][0].dtype, device=self.device, requires_grad=True)
-            return pipelining.PipelineStage(
+            result = pipelining.PipelineStage(
                 _Calling(forward),
                 index,
                 self.map.count,
@@ -194,6 +190,9 @@ class Pipeline:
                 output_args=(loss,) if stage.is_last else stage.examples(forms, stage.own[-1]),
                 group=self.group,
             )
+            for method in ("get_fwd_recv_ops", "get_fwd_send_ops", "get_bwd_recv_ops", "get_bwd_send_ops"):
+                setattr(result, method, functools.partial(linked, getattr(result, method)))
+            return result
 
         own = [wrapped(index) for index in range(self.here, self.map.count, self.map.size)]
         batches = self.map.document["micro_batches"]
@@ -216,7 +215,7 @@ class Pipeline:
         total = torch.zeros((), dtype=torch.float64, device=self.device)
         for loss in losses:
             total += loss.detach()
-        dist.all_reduce(total, group=self.group)
+        ops.copy_from_stage(total, self.map.mesh, self.map.axis, (self.map.count - 1) % self.map.size)
         with torch.no_grad():
             for parameter, gradient, stages in zip(
                 parameters, gradients, map(sum, zip(*flags, strict=True)), strict=True
@@ -226,8 +225,11 @@ class Pipeline:
                         parameter.detach(), gradient, self.map.stage_mesh, self.map.axis
                     )
                     parameter.grad = whole if parameter.grad is None else parameter.grad.add_(whole)
-        for name, owner in prepared.buffers.items():
-            dist.broadcast(model.get_buffer(name), dist.get_global_rank(self.group, owner), self.group)
+            for name, owner in prepared.buffers.items():
+                values = full(buffer := model.get_buffer(name))
+                ops.copy_from_stage(values, self.map.mesh, self.map.axis, owner)
+                if is_sharded(buffer):
+                    buffer.copy_(values)
         return total.to(prepared.loss_dtype)
 
 

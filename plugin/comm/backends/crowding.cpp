@@ -1,4 +1,4 @@
-#include "plugin/comm/crowding.h"
+#include "plugin/comm/backends/crowding.h"
 
 #include <ATen/Parallel.h>
 #include <unistd.h>

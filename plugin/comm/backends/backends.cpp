@@ -1,0 +1,34 @@
+#include "plugin/comm/backends/transport.h"
+
+// Later releases rename these calls but keep the old names, which every supported release has.
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+
+namespace shardwright {
+
+Backend Backend::named(std::string_view name, bool onHost) {
+  // Most of a copy's cost on the host is for touching fresh pages.
+  constexpr Backend kOnHost{.sharesCores = true, .reachesHosts = true, .aloneBytes = 1 << 20};
+  constexpr Backend kLikeNccl{.reduces = true, .bundles = true, .onStreams = true};
+  const Backend usual = onHost ? kOnHost : kLikeNccl;
+  return name == "gloo" ? glooBackend(usual, onHost) : usual;
+}
+
+const Transport& Transport::of(const Axis& axis) {
+  static const Transport usual;
+  return axis.backend.transport != nullptr ? *axis.backend.transport : usual;
+}
+
+WorkPtr Transport::allToAll(c10d::ProcessGroup& group, at::Tensor& to, at::Tensor& from,
+                            std::vector<int64_t>& receive, std::vector<int64_t>& send, bool async) const {
+  c10d::AllToAllOptions options;
+  options.asyncOp = async;
+  return group.alltoall_base(to, from, receive, send, options);
+}
+
+WorkPtr Transport::allGather(c10d::ProcessGroup& group, at::Tensor& to, at::Tensor& from, bool async) const {
+  c10d::AllgatherOptions options;
+  options.asyncOp = async;
+  return group._allgather_base(to, from, options);
+}
+
+}  // namespace shardwright

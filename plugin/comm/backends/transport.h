@@ -1,0 +1,28 @@
+// The calls that a backend may do better in a way of its own. To add a backend, give it a file here with its
+// Backend record and, if it needs one, its Transport, and name it in backends.cpp.
+#pragma once
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "plugin/layout/mesh.h"
+
+namespace shardwright {
+
+using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+
+/// By default, c10d's own calls. Tensors are flat bytes. Without `async`, the result may be null.
+struct Transport {
+  static const Transport& of(const Axis& axis);
+
+  virtual ~Transport() = default;
+  virtual WorkPtr allToAll(c10d::ProcessGroup& group, at::Tensor& to, at::Tensor& from,
+                           std::vector<int64_t>& receive, std::vector<int64_t>& send, bool async) const;
+  virtual WorkPtr allGather(c10d::ProcessGroup& group, at::Tensor& to, at::Tensor& from, bool async) const;
+  /// What to wait for in place of a send or a receive that has been posted.
+  virtual WorkPtr adopt(c10d::ProcessGroup& /*group*/, WorkPtr message) const { return message; }
+};
+
+/// Takes the record of an unknown backend on the same device.
+Backend glooBackend(Backend usual, bool onHost);
+
+}  // namespace shardwright

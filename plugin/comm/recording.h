@@ -1,0 +1,30 @@
+// What code below the compiler knows of a graph that is being recorded. The recorder sees operators only.
+#pragma once
+
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <string>
+
+namespace shardwright {
+
+/// Included on a thread while a graph is recorded. It is above autograd and sees factories.
+constexpr auto kRecordKey = c10::DispatchKey::DeferredInit;
+
+/// Whether the operators that this thread calls now go into a graph.
+inline bool isRecording() {
+  const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+  return (keys.included_ - keys.excluded_).has(kRecordKey);
+}
+
+/// Keeps work that is no part of the computation, such as planning, out of a recording.
+struct Unrecorded {
+  c10::impl::ExcludeDispatchKeyGuard pause{kRecordKey};
+};
+
+/// Reports work that a graph cannot hold, if one is being recorded. The caller goes on with it.
+void cannotRecord(const std::string& what);
+
+/// Starts this thread's recording, whose first such report goes to `refusal`. Null ends it.
+void setRecording(std::string* refusal);
+
+}  // namespace shardwright

@@ -1,0 +1,52 @@
+"""Eager code, graphs and gradient buckets communicate through the same operators."""
+
+import pytest
+import torch
+from compiled import MLP
+
+import shardwright as sw
+
+MOVES = [
+    ("P", "R", "all_reduce"),
+    ("P", "S0", "reduce_scatter"),
+    ("S0", "R", "all_gather"),
+    ("S0", "S1", "exchange"),
+]
+
+
+def operators_of(work):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        work()
+    return [event.name for event in profile.events() if event.name.startswith("shardwright::")]
+
+
+@pytest.mark.cpu_only
+def test_eager_code_calls_the_operators_that_graphs_hold(mesh):
+    for source, target, name in MOVES:
+        x, other = (sw.shard(torch.ones(4, 6), mesh, source) for _ in range(2))
+        compiled = sw.compile(lambda x, target=target: sw.reshard(x, target) * 2, fullgraph=True)
+        compiled(other)
+        assert f"shardwright::{name}(" in sw.graphs(compiled)[0]
+        called = operators_of(lambda x=x, target=target: sw.reshard(x, target))
+        assert any(own.startswith(f"shardwright::{name}") for own in called), called
+
+
+@pytest.mark.cpu_only
+def test_a_bucket_of_gradients_is_one_call_of_an_operator(mesh):
+    model = sw.parallelize(MLP(), mesh, {}, "S0")
+    model(torch.ones(2, 6)).sum().backward()
+    called = operators_of(lambda: [sw.full(parameter.grad) for parameter in model.parameters()])
+    assert [name for name in called if "reduce" in name] == ["shardwright::all_reduce_reusing"]
+
+
+@pytest.mark.parametrize(("source", "target", "name"), MOVES)
+def test_a_virtual_mesh_logs_the_same_for_tensors_without_data(source, target, name):
+    def events(device):
+        x = sw.from_local(torch.ones(8, 8, device=device), sw.virtual_mesh(x=4), source, shape)
+        with sw.traffic() as log:
+            sw.reshard(x, target)
+        return [(event.kind, event.bytes) for event in log]
+
+    shape = (8, 8) if source == "P" else (32, 8)
+    received = {"all_reduce": 384, "reduce_scatter": 192, "all_gather": 768, "exchange": 192}[name]
+    assert events("meta") == events("cpu") == [(name.replace("exchange", "all_to_all"), received)]
