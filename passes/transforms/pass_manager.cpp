@@ -11,7 +11,9 @@ constexpr auto kPasses = std::to_array<Pass>({
     {.name = "promote_linear",
      .run = promoteLinear,
      .touchesCollectives = true,
-     .summary = "Moves a bias into the matrix product before it, across a collective"},
+     .summary = "Moves a bias into the matrix product before it, across a collective. Not if the product or "
+                "the sum has another user, if the addend is no replicated vector as wide as the rows, or if "
+                "it has a wider dtype and is no learned weight"},
     {.name = "simplify",
      .run = simplify,
      .summary = "Drops additions of zeros, needless copies and chains of views"},
@@ -32,7 +34,9 @@ constexpr auto kPasses = std::to_array<Pass>({
      .run = mergeProducts,
      .byDefault = false,
      .withInductor = false,
-     .summary = "Makes one product of up to four linear layers that read one input, such as q, k and v"},
+     .summary = "Makes one product of up to four linear layers that read one input, such as q, k and v: in "
+                "forward only, and not of weights that are cast or gathered first. It moves the weights next "
+                "to each other in memory, so an earlier `sw.local(weight)` no longer aliases them"},
     {.name = "fuse_epilogue",
      .run = fuseEpilogues,
      .byDefault = false,
@@ -48,7 +52,7 @@ constexpr auto kPasses = std::to_array<Pass>({
      .withInductor = false,
      .touchesCollectives = true,
      .summary = "Cuts a product and the gather before it or the sum after it, from 2 MiB, into up to 4 "
-                "chunks that overlap"},
+                "chunks that overlap. It cuts a gather only if the pieces are equal"},
     {.name = "overlap",
      .run = overlap,
      .summary =
