@@ -324,8 +324,6 @@ void Recorder::record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, S
   append(std::move(node));
 }
 
-TORCH_LIBRARY_IMPL(_, DeferredInit, m) {
-  m.fallback(torch::CppFunction::makeFromBoxedFunction<&recordCall>());
-}
+SHARDWRIGHT_RECORD_IMPL(_, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&recordCall>()); }
 
 }  // namespace shardwright::passes

@@ -5,10 +5,9 @@
 
 #include <string>
 
-namespace shardwright {
+#include "plugin/torch_internals.h"
 
-/// Included on a thread while a graph is recorded. It is above autograd and sees factories.
-constexpr auto kRecordKey = c10::DispatchKey::DeferredInit;
+namespace shardwright {
 
 /// Whether the operators that this thread calls now go into a graph.
 inline bool isRecording() {

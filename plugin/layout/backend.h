@@ -28,6 +28,8 @@ struct Backend {
   /// How it is called, if not as c10d calls any.
   const Transport* transport = nullptr;
 
+  bool operator==(const Backend&) const = default;
+
   /// For c10d's backend of that name. The records are in plugin/comm/backends.
   static Backend named(std::string_view name, bool onHost);
 };
