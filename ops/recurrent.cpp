@@ -5,7 +5,7 @@
 #include <torch/library.h>
 
 #include "ops/common/support.h"
-#include "plugin/comm/observer.h"
+#include "plugin/comm/recording.h"
 #include "plugin/tensor/api.h"
 
 namespace shardwright {
@@ -45,7 +45,7 @@ Stack onOwnRows(const Call& call) {
   const bool split = std::ranges::any_of(rows, &Placement::isSplit);
   if (split && call.flag("train") && call.real("dropout") > 0 && call.integer("num_layers") > 1)
     return layerByLayer(call);
-  if (Observer* observer = Observer::active()) observer->cannotRecord("it has a recurrent layer");
+  cannotRecord("it has a recurrent layer");
 
   const auto byRows = [&](Shape shape, int dim) {
     Placements placements = rows;

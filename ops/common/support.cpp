@@ -4,7 +4,7 @@
 
 #include <ATen/OpMathType.h>
 
-#include "plugin/comm/observer.h"
+#include "plugin/comm/recording.h"
 
 namespace shardwright {
 
@@ -98,7 +98,7 @@ Tensor alongDim(const Tensor& vector, int64_t dim, int64_t dims) {
 }
 
 void checkIndices(const Tensor& valid, const std::string& message) {
-  if (valid.is_cpu() && Observer::active() == nullptr) {
+  if (valid.is_cpu() && !isRecording()) {
     TORCH_CHECK_INDEX(valid.item<bool>(), message);
   } else {
     at::_assert_async(valid, message);

@@ -10,6 +10,7 @@
 
 #include "ops/common/support.h"
 #include "ops/fused/linear.h"
+#include "plugin/operators.h"
 
 namespace shardwright::fused {
 namespace {
@@ -147,9 +148,7 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
   m.impl("fused_linear", c10::DispatchKey::Autograd, trackedLinear);
   m.impl("fused_linear", c10::DispatchKey::AutocastCPU, autocastLinear<at::kCPU>);
   m.impl("fused_linear", c10::DispatchKey::AutocastCUDA, autocastLinear<at::kCUDA>);
-  m.def(
-      torch::schema("bias_gradient(Tensor sum, Tensor bias) -> Tensor", c10::AliasAnalysisKind::CONSERVATIVE),
-      biasGradient);
+  m.def(conservative("bias_gradient(Tensor sum, Tensor bias) -> Tensor"), biasGradient);
 }
 
 }  // namespace shardwright::fused

@@ -2,9 +2,6 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 
-#include <deque>
-#include <mutex>
-
 #include "plugin/comm/traffic.h"
 #include "plugin/dispatch/invocation.h"
 #include "plugin/tensor/ghost.h"
@@ -153,16 +150,10 @@ Outcome attemptDry(const Signature& signature, const std::vector<OperandState>& 
 }  // namespace
 
 const Mesh& planningMesh(const Mesh& like, const Coordinates& here, const Backend& backend) {
-  static std::mutex mutex;
-  static auto* const meshes = new std::deque<Mesh>;
-  Mesh mesh{like.name};
+  std::vector<Axis> axes;
   for (int a = 0; a < like.rank(); ++a)
-    mesh.axes.push_back({like.axes[a].name, like.axes[a].size, here[a], "", "meta", backend});
-  const std::lock_guard lock(mutex);
-  const auto known = std::ranges::find_if(*meshes, [&](const Mesh& other) {
-    return other.name == mesh.name && other.here() == here && other.axes[0].backend == backend;
-  });
-  return known != meshes->end() ? *known : meshes->emplace_back(std::move(mesh));
+    axes.push_back({like.axes[a].name, like.axes[a].size, here[a], "", "meta", backend});
+  return Mesh::define(std::move(axes), {}, " (planned)");
 }
 
 Outcome dispatchDry(const Signature& signature, const std::vector<OperandState>& operands,

@@ -6,7 +6,7 @@
 #include <ATen/EmptyTensor.h>
 
 #include "plugin/comm/members.h"
-#include "plugin/comm/observer.h"
+#include "plugin/comm/recording.h"
 
 namespace shardwright {
 namespace {

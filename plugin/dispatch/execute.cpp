@@ -1,6 +1,6 @@
 // Running an operator by its plan.
 #include <ATen/ops/empty_strided.h>
-#include "plugin/comm/observer.h"
+#include "plugin/comm/recording.h"
 #include "plugin/dispatch/cache.h"
 #include "plugin/dispatch/call_plan.h"
 #include "plugin/io/blank.h"
@@ -126,7 +126,7 @@ void runOnPieces(Invocation& invocation, const CallPlan& plan) {
     const bool unread =
         plan.rule.operands()[k].linearity == Linearity::Unread && plan.facts[k].layout == wanted;
     // A graph's passes remove the zeros, and the addition too.
-    if (static_cast<int>(k) == plan.absentTerm && Observer::active() == nullptr) {
+    if (static_cast<int>(k) == plan.absentTerm && !isRecording()) {
       pieces.push_back(plan.zero);
     } else if (slots[k].value == nullptr) {
       pieces.push_back(wanted == plan.facts[k].layout ? slots[k].tensor : obtain(slots[k].tensor, wanted));

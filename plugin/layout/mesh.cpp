@@ -24,7 +24,8 @@ std::map<std::string, Known>& meshes() {
 
 }  // namespace
 
-const Mesh& Mesh::define(std::vector<Axis> axes, const std::vector<int64_t>& ranks) {
+const Mesh& Mesh::define(std::vector<Axis> axes, const std::vector<int64_t>& ranks,
+                         const std::string& label) {
   if (axes.empty() || axes.size() > kMaxAxes)
     refuse("a mesh has 1 to ", kMaxAxes, " axes, but this one has ", axes.size(), ". Merge or add axes.");
   std::string shape;
@@ -34,6 +35,7 @@ const Mesh& Mesh::define(std::vector<Axis> axes, const std::vector<int64_t>& ran
              ". Use a mesh only on the ranks that belong to it.");
     shape += text(shape.empty() ? "" : ",", axis.name, "=", axis.size);
   }
+  shape += label;
   const std::lock_guard lock(meshesMutex);
   for (int copy = 1;; ++copy) {
     const std::string name = copy == 1 ? shape : text(shape, "#", copy);
@@ -43,6 +45,8 @@ const Mesh& Mesh::define(std::vector<Axis> axes, const std::vector<int64_t>& ran
       return a.coordinate == b.coordinate && a.device == b.device;
     };
     if (entry->second.ranks != ranks || !std::ranges::equal(mesh.axes, axes, samePlace)) continue;
+    // Cached choices depend on the backend, and the library's own meshes stand for several.
+    if (!label.empty() && mesh.axes[0].backend != axes[0].backend) continue;
     for (size_t a = 0; a < axes.size(); ++a) {
       mesh.axes[a].group = axes[a].group;
       mesh.axes[a].backend = axes[a].backend;

@@ -34,7 +34,9 @@ struct Mesh {
   std::vector<Axis> axes;
 
   /// `ranks` lists the members in row-major order. Defining a mesh again points it at the new groups.
-  static const Mesh& define(std::vector<Axis> axes, const std::vector<int64_t>& ranks);
+  /// A `label` follows the name, so that a mesh of the library's own takes no name that a user's could have.
+  static const Mesh& define(std::vector<Axis> axes, const std::vector<int64_t>& ranks,
+                            const std::string& label = "");
   static const Mesh& named(const std::string& name);
 
   int rank() const { return static_cast<int>(axes.size()); }

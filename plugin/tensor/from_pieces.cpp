@@ -4,7 +4,6 @@
 #include <numeric>
 
 #include "plugin/comm/agree.h"
-#include "plugin/comm/group.h"
 #include "plugin/layout/assemble.h"
 #include "plugin/layout/error.h"
 #include "plugin/tensor/differentiable.h"
@@ -58,7 +57,7 @@ Tensor exchangeRows(const Tensor& rows, const Axis& axis, const Shape& send, con
         shape[0] = std::reduce(receive.begin(), receive.end());
         for (Shape* counts : {&out, &in})
           for (int64_t& count : *counts) count *= product(shape, 1);
-        return Group(axis).allToAll(flat(rows), out, in, "all_to_all").view(shape);
+        return exchangeFlat(flat(rows), axis, out, in, "all_to_all").view(shape);
       },
       [&axis, send, receive](const Tensor& gradient) {
         return exchangeRows(full(gradient), axis, receive, send);

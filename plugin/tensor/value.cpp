@@ -2,7 +2,7 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 
-#include "plugin/comm/observer.h"
+#include "plugin/comm/recording.h"
 #include "plugin/training/bundle.h"
 
 namespace shardwright {

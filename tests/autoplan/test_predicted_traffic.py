@@ -5,11 +5,11 @@ import textwrap
 import pytest
 import torch
 import torch.distributed as dist
+from tiny import transformer
 from torch import nn
 
 import shardwright as sw
 from support import cases
-from tiny import transformer
 
 
 def assert_predicted(model, mesh, args=(), kwargs=None, **options):
