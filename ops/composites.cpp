@@ -52,7 +52,7 @@ Tensor transformReal(const Tensor& self, at::IntArrayRef dims, int64_t normaliza
 }
 
 // The lengths, and the batch sizes that come of them, are read on the host.
-std::tuple<Tensor, Tensor> pack(const Tensor& input, const Tensor& lengths, bool batchFirst) {
+std::tuple<Tensor, Tensor> packSequence(const Tensor& input, const Tensor& lengths, bool batchFirst) {
   const auto [data, batchSizes] = at::_pack_padded_sequence(full(input), full(lengths).cpu(), batchFirst);
   if (!isSharded(input)) return {data, batchSizes};
   return {moved(data, Layout::whole(layoutOf(input)->mesh(), data.sizes().vec())), batchSizes};
@@ -64,7 +64,7 @@ SHARDWRIGHT_FIRST_USE_IMPL(aten, m) {
   m.impl("_pad_circular", padCircularly);
   m.impl("tensor_split.tensor_indices_or_sections", splitAtIndices);
   m.impl("_fft_r2c", transformReal);
-  m.impl("_pack_padded_sequence", pack);
+  m.impl("_pack_padded_sequence", packSequence);
 }
 
 }  // namespace shardwright

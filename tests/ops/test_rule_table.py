@@ -1,4 +1,4 @@
-"""The table of rules names each operator once, names only operators that exist, and gives every kernel factors."""
+"""The table of rules names each operator once, names only real ones, and gives every kernel factors."""
 
 import collections
 
