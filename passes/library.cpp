@@ -150,7 +150,7 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
   m.def("restride(Tensor(a) tensor, int[] sizes, int[] strides, int shift) -> Tensor(a)", restride);
 
   m.def("signature(Tensor[] inputs) -> int", signatureOf);
-  m.def("passes() -> (str, bool, bool, bool, str)[]", passRecords);
+  m.def("passes() -> ((str, bool, bool, bool, str)[])", passRecords);
   m.def("run_passes(str graph, str[] names) -> (str, float)", passesOnText);
   m.def("propagate(str graph, str mesh, str[] placements) -> (str[], float)", propagateOnText);
 }
