@@ -157,7 +157,7 @@ def passes() -> Iterator[str]:
     yield "# Passes"
     yield fill(
         "Each pass is a keyword of `sw.compile` that takes `True` or `False`, and they run in this order. "
-        "`sw.explain` lists those that changed a graph. [Compiling](compile.md#options) has the other options."
+        "`sw.explain` lists those that changed a graph. There are [further options](compile.md#options)."
     )
     rows = (
         (
@@ -189,8 +189,9 @@ def private_python_names() -> list[str]:
 def pytorch() -> Iterator[str]:
     yield "# What shardwright changes in PyTorch"
     yield fill(
-        "Importing shardwright patches nothing. The changes below come later, and leave plain tensors as they "
-        "were. A library that is not yet imported is patched once it is."
+        "Importing shardwright patches nothing. The changes below come later, and plain tensors behave as "
+        "before, although a patched method costs them a few microseconds. A library is patched when it is "
+        "imported. If a release of PyTorch has moved a target, the first mesh warns."
     )
     times: dict[str, dict[str, list[str]]] = collections.defaultdict(lambda: collections.defaultdict(list))
     for patch in patches.PATCHES:
