@@ -8,6 +8,7 @@ SITE = $(abspath $(SITE_BUILD))/site
 SITE_PYTHON = "$$($(PYTHON) -c 'import sys; print(sys.executable)')"
 IN_SITE = PYTHONPATH=$(SITE)$${PYTHONPATH:+:$$PYTHONPATH} SHARDWRIGHT_COMMAND=$(SITE)/bin/shardwright \
   SHARDWRIGHT_PYTHON=$(SITE_PYTHON) $(SITE_PYTHON)
+PYTEST = $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
 GPUS ?= 4
 SIMULATE = tests/simgpu/run --gpus $(GPUS) --
 SIMULATION = build/main/tests/simgpu/libsimgpu_operators.so
@@ -15,45 +16,52 @@ REQUIRE_SIMULATION ?= $(CI)
 BUILD_ONLY = $(filter build,$(PART))
 
 .NOTPARALLEL:
-.PHONY: build test test-simulated site test-site test-gpu bench-gpu run-test-gpu run-bench-gpu
-.PHONY: lint format docs demo bench clean
+.PHONY: build build-tests test test-cpp test-cpu test-simulated test-opinfo
+.PHONY: site test-site test-gpu bench-gpu run-test-gpu run-bench-gpu lint format docs demo bench clean
 
 .venv/.ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	test -x $(BIN)/uv || $(BIN)/python -m pip install --quiet uv
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --group build --group test --group lint
+	$(BIN)/uv pip install --compile-bytecode --python $(BIN)/python --group build --group test --group lint
 	touch $@
 
-build: .venv/.ready
-	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) \
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-build-isolation --no-deps --editable . \
-	  -Cbuild-dir=build/main -Ccmake.define.SHARDWRIGHT_TESTS=ON
+# They share a folder, so the second compiles only what it adds. pip hides the progress unless it is verbose.
+build build-tests: .venv/.ready
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) NINJA_STATUS='[%f/%t, %e s] ' \
+	$(BIN)/python -m pip install --verbose --disable-pip-version-check --no-build-isolation --no-deps --editable . \
+	  -Cbuild-dir=build/main -Ccmake.define.SHARDWRIGHT_TESTS=$(if $(filter build-tests,$@),ON,OFF)
 
-test: build
+test: test-cpp test-cpu test-simulated
+
+test-cpp: build-tests
 	ctest --test-dir build/main --verbose --parallel 2
-	$(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile -m "not gpu"
-	$(MAKE) --old-file=build test-simulated
+
+test-cpu: build-tests
+	$(PYTEST) -m "not gpu" $(TESTS)
 
 # The shell looks for the simulation, since make would look before the build has run.
-test-simulated: build
+test-simulated: build-tests
 	@if [ -e $(SIMULATION) ] || [ -n "$(REQUIRE_SIMULATION)" ]; then \
-	  $(SIMULATE) $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile -m gpu $(TESTS); \
+	  $(SIMULATE) $(PYTEST) -m gpu $(TESTS); \
 	else \
 	  echo "WARNING: the tests marked gpu did NOT run, as the simulated GPUs were not built. See docs/internals/simulation.md."; \
 	fi
 
+test-opinfo: build
+	$(BIN)/python -m pytest -q -m "not gpu" tests/ops/test_opinfo.py --all-operators
+
 demo: build
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 -m shardwright.demo
 
-bench: build
+bench: build-tests
 	$(BIN)/python benchmarks/report.py
 	$(BIN)/python benchmarks/planner/scale.py
 	$(BIN)/python benchmarks/allocator/traces.py
 
 # These two use the torch that $(PYTHON) already has, and no network.
 site:
-	cmake -S . -B $(SITE_BUILD) -DPython_EXECUTABLE=$(SITE_PYTHON) -DSHARDWRIGHT_UNITY=ON \
-	  -DCMAKE_INSTALL_RPATH_USE_LINK_PATH=ON $(CMAKE_FLAGS)
+	cmake -S . -B $(SITE_BUILD) -DPython_EXECUTABLE=$(SITE_PYTHON) -DCMAKE_INSTALL_RPATH_USE_LINK_PATH=ON \
+	  $(CMAKE_FLAGS)
 	cmake --build $(SITE_BUILD) --parallel $(JOBS)
 	rm -rf $(SITE)
 	cmake --install $(SITE_BUILD) --prefix $(SITE)
@@ -62,7 +70,7 @@ site:
 test-site: site
 	$(IN_SITE) -m pytest -q $(TESTS)
 
-# On a real GPU these build as `site` does. Without one they use `make build` and the simulation.
+# On a real GPU these build as `site` does. Without one they use `make build-tests` and the simulation.
 test-gpu bench-gpu:
 	@if $(PYTHON) -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null; then \
 	  $(MAKE) site $(if $(BUILD_ONLY),,run-$@) RUN='$$(IN_SITE)'; \
@@ -71,7 +79,7 @@ test-gpu bench-gpu:
 	  exit 1; \
 	else \
 	  echo "No GPU was found, so this runs on $(GPUS) simulated ones."; \
-	  $(MAKE) build $(if $(BUILD_ONLY),,run-$@) RUN='$$(SIMULATE) $$(BIN)/python'; \
+	  $(MAKE) build-tests $(if $(BUILD_ONLY),,run-$@) RUN='$$(SIMULATE) $$(BIN)/python'; \
 	fi
 
 run-test-gpu:
@@ -80,7 +88,7 @@ run-test-gpu:
 run-bench-gpu:
 	$(RUN) benchmarks/gpu/report.py $(PART)
 
-lint: build
+lint: build-tests
 	clang-format --dry-run --Werror $(SOURCES)
 	ruff check
 	ruff format --check

@@ -4,8 +4,6 @@ add_library(shardwright_planner STATIC ${planner_sources})
 target_link_libraries(shardwright_planner PUBLIC shardwright_support)
 
 # sw.plan reads the rule table, so it is part of the plugin's library.
-if(TARGET shardwright_plugin)
-  file(GLOB model_search_sources CONFIGURE_DEPENDS model_search/*.cpp)
-  target_sources(shardwright_plugin PRIVATE ${model_search_sources})
-  target_link_libraries(shardwright_plugin PRIVATE shardwright_planner)
-endif()
+file(GLOB model_search_sources CONFIGURE_DEPENDS model_search/*.cpp)
+target_sources(shardwright_plugin PRIVATE ${model_search_sources})
+target_link_libraries(shardwright_plugin PRIVATE shardwright_planner)
