@@ -1,7 +1,7 @@
 """Runs clang-tidy on all C++ sources of a build folder.
 
-Parsing PyTorch's headers takes most of the time, so the files of a folder that share their flags are checked
-as one translation unit.
+Parsing PyTorch's headers takes most of the time, so the files of a target are checked as one
+translation unit.
 """
 
 import collections
@@ -15,8 +15,8 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-# GCC's precompiled header and a few of its flags mean nothing to Clang.
-DROPPED = re.compile(r" (-include \S*cmake_pch\S*|-Winvalid-pch|-fno-semantic-interposition|-[oc] \S+)")
+# GCC's precompiled header and a few of its flags mean nothing to Clang, nor do levels to its checks.
+DROPPED = re.compile(r" (-include \S*cmake_pch\S*|-Winvalid-pch|-fno-semantic-interposition|-O\d|-[oc] \S+)")
 
 
 def sources(path: Path) -> list[Path]:
@@ -35,7 +35,7 @@ def units(build: Path) -> list[tuple[list[Path], str]]:
             if source not in seen:
                 seen.add(source)
                 target = entry["output"].split(".dir/")[0]
-                groups[source.relative_to(ROOT).parts[0], target, flags].append(source)
+                groups[target, flags].append(source)
     return sorted(((files, key[-1]) for key, files in groups.items()), key=lambda unit: -len(unit[0]))
 
 

@@ -1,5 +1,6 @@
 """Fresh ranks with nothing but a launcher's environment, for the tests of how a job begins."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -17,7 +18,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def launch(function, size, variables, **arguments):
+def launch(function, size, variables, seconds=ranks.PROBE_SECONDS, **arguments):
     """Each rank's result, or its error as text. A variable's value is one for all ranks, or a list."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(ranks.PRELOADED)
@@ -33,7 +34,7 @@ def launch(function, size, variables, **arguments):
             processes[-1].start()
             pipes.append(ours)
             theirs.close()
-        return [pipe.recv() if pipe.poll(ranks.PROBE_SECONDS) else "it hangs" for pipe in pipes]
+        return [pipe.recv() if pipe.poll(seconds) else "it hangs" for pipe in pipes]
     finally:
         for process in processes:
             process.kill()
@@ -41,6 +42,7 @@ def launch(function, size, variables, **arguments):
 
 
 def run(pipe, variables, path, name, arguments):
+    gc.freeze()  # A collection would walk, and so copy, all that was preloaded.
     for variable in LAUNCHERS:
         os.environ.pop(variable, None)
     os.environ.update(variables)

@@ -12,10 +12,22 @@ from tiny import transformer
 import shardwright as sw
 from support import strict
 
-pytestmark = [pytest.mark.gpu_only, pytest.mark.allocator("native", "caching")]
+pytestmark = pytest.mark.gpu_only
 
 EAGER_STEPS, COMPILED_STEPS = 3, 2
 MODELS = pytest.mark.parametrize("name", ["llama", "resnet"])
+STRATEGIES = pytest.mark.parametrize(
+    "strategy",
+    [
+        "data",
+        "zero2",
+        "zero3",
+        "tensor",
+        "sequence",
+        "ring",
+        pytest.param("pipeline", marks=pytest.mark.sends),
+    ],
+)
 
 
 def llama():
@@ -102,11 +114,16 @@ def own_part(batch, mesh, inputs):
     return {key: t[sw.local_slices(t.shape, mesh, inputs.get(key, "R"))] for key, t in batch.items()}
 
 
-@MODELS
-@pytest.mark.mesh((2,), (4,))
-@pytest.mark.parametrize("strategy", ["data", "zero2", "zero3", "tensor", "sequence", "ring"])
-def test_one_axis(mesh, name, strategy):
+def train_a_pipeline(mesh, name):
+    mesh, (model, batch) = mesh_of("cuda", pp=mesh.size()), fresh(name)
+    sw.parallelize(model, mesh, sw.plan(copy.deepcopy(model), mesh, kwargs=batch, micro_batches=4))
+    assert_trains_alike(name, model, batch, 4)
+
+
+def train_on_one_axis(mesh, name, strategy):
     """A ResNet's sequence is its height. For the ring, it is split by width, and halos go round."""
+    if strategy == "pipeline":
+        return train_a_pipeline(mesh, name)
     strict()
     model, batch = fresh(name)
     along = dict.fromkeys(batch, "S1") if name == "llama" else {"pixel_values": "S2"}
@@ -126,20 +143,27 @@ def test_one_axis(mesh, name, strategy):
     assert_trains_alike(name, model, own_part(batch, mesh, inputs))
 
 
+# Each strategy meets both numbers of ranks and both allocators; an allocator knows nothing of ranks.
+@MODELS
+@STRATEGIES
+def test_two_ranks(mesh, name, strategy):
+    train_on_one_axis(mesh, name, strategy)
+
+
+@MODELS
+@STRATEGIES
+@pytest.mark.mesh((4,))
+@pytest.mark.allocator("caching")
+def test_four_ranks(mesh, name, strategy):
+    train_on_one_axis(mesh, name, strategy)
+
+
 @MODELS
 @pytest.mark.mesh((2, 2))
+@pytest.mark.allocator("native", "caching")
 def test_two_axes(mesh, name):
     strict()
     model, batch = fresh(name)
     inputs = dict.fromkeys(batch, "S0,R")
     sw.parallelize(model, mesh, tensor_plan(name, "F0,") | {"*": "F0,R"}, inputs)
     assert_trains_alike(name, model, own_part(batch, mesh, inputs))
-
-
-@MODELS
-@pytest.mark.sends
-@pytest.mark.mesh((2,), (4,))
-def test_pipeline(mesh, name):
-    mesh, (model, batch) = mesh_of("cuda", pp=mesh.size()), fresh(name)
-    sw.parallelize(model, mesh, sw.plan(copy.deepcopy(model), mesh, kwargs=batch, micro_batches=4))
-    assert_trains_alike(name, model, batch, 4)

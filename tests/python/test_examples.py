@@ -1,29 +1,53 @@
-"""The demo and the examples, launched as users launch them, with tiny models."""
+"""The demo and the examples as whole programs, with tiny models."""
 
+import contextlib
+import io
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from gpu.launching import launch
 
 EXAMPLES = Path(__file__).parents[2] / "python_examples"
 each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
-def torchrun(device, *arguments, ranks=2):
+def visible_gpus(device, ranks):
     if device == "cuda" and torch.cuda.device_count() < ranks:
         pytest.skip("needs a GPU for each rank")
+    return {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+
+
+def torchrun(device, *arguments, ranks=2):
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     command += ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     command += map(str, arguments)
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    environment |= {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    environment |= visible_gpus(device, ranks)
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def printed_by(words):
+    torch.set_num_threads(1)
+    sys.argv[:] = words
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        runpy.run_path(words[0], run_name="__main__")
+    return {"printed": output.getvalue()}
+
+
+def forked(device, *arguments, ranks=2):
+    """As `torchrun`, but the ranks have their imports already, which take longer than an example does."""
+    variables = {"LOCAL_RANK": list(range(ranks)), "LOCAL_WORLD_SIZE": ranks} | visible_gpus(device, ranks)
+    results = launch(printed_by, ranks, variables, seconds=400, words=list(map(str, arguments)))
+    assert not (errors := [result for result in results if isinstance(result, str)]), "\n".join(errors)
+    return "".join(result["printed"] for result in results)
 
 
 @each_device
@@ -40,7 +64,7 @@ def test_the_demo_without_a_network(device):
 
 @each_device
 def test_the_unet_learns(device):
-    output = torchrun(device, EXAMPLES / "unet_volume.py", "--steps", 4)
+    output = forked(device, EXAMPLES / "unet_volume.py", "--steps", 4)
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
     assert len(losses) == 4
     assert losses[-1] < losses[0]
@@ -51,4 +75,4 @@ def test_the_resnet_matches_one_device(device, tmp_path):
     transformers = pytest.importorskip("transformers")
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1])
     transformers.ResNetForImageClassification(config).save_pretrained(tmp_path)
-    assert "of one device" in torchrun(device, EXAMPLES / "resnet_by_height.py", "--model", tmp_path)
+    assert "of one device" in forked(device, EXAMPLES / "resnet_by_height.py", "--model", tmp_path)
