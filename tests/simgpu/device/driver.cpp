@@ -8,21 +8,8 @@
 namespace simgpu::driver {
 namespace {
 
-template <class Action>
-CUresult locked(const Action& action) {
-  try {
-    Lock lock(machine().mutex);
-    action(lock);
-    return CUDA_SUCCESS;
-  } catch (const Error& error) {
-    return error.code == cudaErrorMemoryAllocation ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_ERROR_INVALID_VALUE;
-  }
-}
-
-template <class Out, class Value>
-CUresult answer(Out* out, Value value) {
-  *out = static_cast<Out>(value);
-  return CUDA_SUCCESS;
+CUresult refusal(const Error& error) {
+  return error.code == cudaErrorMemoryAllocation ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult unsupported() { return CUDA_ERROR_NOT_SUPPORTED; }
@@ -57,12 +44,12 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice) {
 }
 
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned*, int* active) {
-  return locked([&](Lock&) { *active = machine().counters.contains(text("context.", device)); });
+  return lockedOr<refusal>([&](Lock&) { *active = machine().counters.contains(text("context.", device)); });
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   *context = contextOf(device);
-  return locked([&](Lock&) { machine().useContext(device); });
+  return lockedOr<refusal>([&](Lock&) { machine().useContext(device); });
 }
 
 CUresult cuMemGetAllocationGranularity(size_t* bytes, const CUmemAllocationProp*,
@@ -71,7 +58,7 @@ CUresult cuMemGetAllocationGranularity(size_t* bytes, const CUmemAllocationProp*
 }
 
 CUresult cuMemAddressReserve(CUdeviceptr* address, size_t bytes, size_t, CUdeviceptr, unsigned long long) {
-  return locked([&](Lock&) { *address = reinterpret_cast<CUdeviceptr>(reserveAddresses(bytes)); });
+  return lockedOr<refusal>([&](Lock&) { *address = reinterpret_cast<CUdeviceptr>(reserveAddresses(bytes)); });
 }
 
 CUresult cuMemAddressFree(CUdeviceptr, size_t) { return CUDA_SUCCESS; }
@@ -79,7 +66,7 @@ CUresult cuMemAddressFree(CUdeviceptr, size_t) { return CUDA_SUCCESS; }
 CUresult cuMemCreate(CUmemGenericAllocationHandle* page, size_t bytes, const CUmemAllocationProp* properties,
                      unsigned long long) {
   if (bytes == 0 || bytes % kGranule != 0) return CUDA_ERROR_INVALID_VALUE;
-  return locked([&](Lock&) {
+  return lockedOr<refusal>([&](Lock&) {
     machine().count("driver.allocate");
     *page = createPage(properties->location.id, bytes);
     if (*page == 0) throw Error(cudaErrorMemoryAllocation, "out of memory");
@@ -87,19 +74,19 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* page, size_t bytes, const CUm
 }
 
 CUresult cuMemRelease(CUmemGenericAllocationHandle page) {
-  return locked([&](Lock&) { releasePage(page); });
+  return lockedOr<refusal>([&](Lock&) { releasePage(page); });
 }
 
 CUresult cuMemMap(CUdeviceptr address, size_t, size_t, CUmemGenericAllocationHandle page,
                   unsigned long long) {
-  return locked([&](Lock&) { mapPage(pointerTo(address), page); });
+  return lockedOr<refusal>([&](Lock&) { mapPage(pointerTo(address), page); });
 }
 
 CUresult cuMemSetAccess(CUdeviceptr, size_t, const CUmemAccessDesc*, size_t) { return CUDA_SUCCESS; }
 
 // It does not wait for the device, so all work on the range must be known to have ended.
 CUresult cuMemUnmap(CUdeviceptr address, size_t bytes) {
-  return locked([&](Lock&) {
+  return lockedOr<refusal>([&](Lock&) {
     static auto* const host = new Stream{.device = currentDevice};
     machine().enqueue(*host);
     machine().touch(*host, "cuMemUnmap", {{{pointerTo(address), bytes, true}}});

@@ -97,6 +97,32 @@ struct Machine {
 
 Machine& machine();
 
+/// Zero is success in the runtime, the driver, NVML and NCCL alike.
+struct Success {
+  template <class Status>
+  operator Status() const {
+    return Status{};
+  }
+};
+
+template <class Out, class Value>
+Success answer(Out* out, Value value) {
+  if (out != nullptr) *out = static_cast<Out>(value);
+  return {};
+}
+
+/// Runs a call under the machine's lock. `refusal` turns an Error into a status of the caller's interface.
+template <auto refusal, class Action>
+std::invoke_result_t<decltype(refusal), Error> lockedOr(const Action& action) {
+  try {
+    Lock lock(machine().mutex);
+    action(lock);
+    return Success{};
+  } catch (const Error& error) {
+    return refusal(error);
+  }
+}
+
 /// Reports a fault and throws it.
 [[noreturn]] void fail(cudaError_t code, const std::string& fault);
 

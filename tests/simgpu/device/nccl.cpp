@@ -29,16 +29,9 @@ thread_local int groupDepth = 0;
 thread_local std::vector<Queued> group;
 thread_local std::string lastMessage;
 
-template <class Action>
-ncclResult_t locked(const Action& action) {
-  try {
-    Lock lock(machine().mutex);
-    action(lock);
-    return ncclSuccess;
-  } catch (const Error& error) {
-    lastMessage = error.what();
-    return ncclInvalidUsage;
-  }
+ncclResult_t refusal(const Error& error) {
+  lastMessage = error.what();
+  return ncclInvalidUsage;
 }
 
 void require(bool holds, const std::string& fault) {
@@ -48,12 +41,6 @@ void require(bool holds, const std::string& fault) {
 ncclResult_t notSimulated(const char* function) {
   lastMessage = text("[simgpu] ", function, " is not simulated");
   return ncclInvalidUsage;
-}
-
-template <class Out, class Value>
-ncclResult_t answer(Out* out, Value value) {
-  *out = static_cast<Out>(value);
-  return ncclSuccess;
 }
 
 ncclComm_t join(Lock& lock, const std::string& name, int size, int rank, int device) {
@@ -147,7 +134,7 @@ void launchGroup(Lock& lock) {
 
 ncclResult_t submit(Signature signature, const void* input, void* output, ncclComm_t communicator,
                     cudaStream_t handle) {
-  return locked([&](Lock& lock) {
+  return lockedOr<refusal>([&](Lock& lock) {
     Call call{signature, input, output};
     if (call.op >= ncclNumOps)
       call.factor = communicator->factors.at(std::exchange(call.op, ncclNumOps) - ncclNumOps);
@@ -178,7 +165,7 @@ ncclResult_t ncclCommCuDevice(ncclComm_t communicator, int* device) {
   return answer(device, communicator->device);
 }
 ncclResult_t ncclCommRegister(ncclComm_t, void* buffer, size_t, void** handle) {
-  return locked([&](Lock&) {
+  return lockedOr<refusal>([&](Lock&) {
     machine().count("nccl.register");
     require(!runtime::awaitsLaunch(buffer),
             "ncclCommRegister was given a graph's address that has no memory");
@@ -199,7 +186,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t* out, int size, ncclUniqueId id, int rank) {
-  return locked([&](Lock& lock) { *out = join(lock, id.internal, size, rank, currentDevice); });
+  return lockedOr<refusal>([&](Lock& lock) { *out = join(lock, id.internal, size, rank, currentDevice); });
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* out, int size, ncclUniqueId id, int rank, ncclConfig_t*) {
@@ -212,7 +199,7 @@ ncclResult_t ncclCommInitRankScalable(ncclComm_t* out, int size, int rank, int, 
 }
 
 ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t* out, ncclConfig_t*) {
-  return locked([&](Lock& lock) {
+  return lockedOr<refusal>([&](Lock& lock) {
     using Wish = std::array<int, 3>;
     const Wish mine{color, key, parent->rank};
     std::vector<Wish> wishes(parent->size);
@@ -225,11 +212,11 @@ ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t* ou
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t communicator) {
-  return locked([&](Lock& lock) { machine().synchronize(lock, communicator->clock); });
+  return lockedOr<refusal>([&](Lock& lock) { machine().synchronize(lock, communicator->clock); });
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t communicator) {
-  return locked([&](Lock&) { leave(*communicator); });
+  return lockedOr<refusal>([&](Lock&) { leave(*communicator); });
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t communicator) {
@@ -244,7 +231,7 @@ ncclResult_t ncclGroupStart() {
 }
 
 ncclResult_t ncclGroupEnd() {
-  return locked([](Lock& lock) {
+  return lockedOr<refusal>([](Lock& lock) {
     require(groupDepth > 0, "ncclGroupEnd without ncclGroupStart");
     if (--groupDepth == 0) launchGroup(lock);
   });
@@ -252,7 +239,7 @@ ncclResult_t ncclGroupEnd() {
 
 ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t type,
                                       ncclScalarResidence_t, ncclComm_t communicator) {
-  return locked([&](Lock&) {
+  return lockedOr<refusal>([&](Lock&) {
     const void* const value = hostAddress(scalar);
     *op = static_cast<ncclRedOp_t>(ncclNumOps + communicator->factors.size());
     communicator->factors.push_back(type == ncclFloat64    ? *static_cast<const double*>(value)

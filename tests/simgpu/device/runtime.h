@@ -40,10 +40,4 @@ inline cudaError_t notSimulated(const char* feature) {
   return refuse(cudaErrorNotSupported, text("[simgpu] ", feature, " is not simulated"));
 }
 
-template <class Out, class Value>
-cudaError_t answer(Out* out, Value value) {
-  if (out != nullptr) *out = static_cast<Out>(value);
-  return cudaSuccess;
-}
-
 }  // namespace simgpu::runtime
