@@ -10,6 +10,7 @@ from ._compat.dtensor import from_dtensor, to_dtensor
 from ._compile.api import compile, graphs
 from ._compile.save_rank import save_rank
 from ._core.custom import all_to_all, check_rule, local_map, register_rule
+from ._core.errors import InputError
 from ._core.job import CheckpointError
 from ._core.library import cmake_prefix_path, library_path
 from ._core.mesh import mesh, mesh_name, virtual_mesh
@@ -27,6 +28,7 @@ __all__ = [
     "CheckpointError",
     "Collective",
     "Explanation",
+    "InputError",
     "Plan",
     "Traffic",
     "all_to_all",

@@ -103,7 +103,7 @@ def test_a_batch_is_joined_and_cut_into_micro_batches(mesh, kind):
     batch = put(own)
     assert_same(sw.parallelize(model, mesh, inputs="S0")(batch), want)
     assert take(batch) is own
-    with pytest.raises(ValueError, match="batch differs between ranks"):
+    with pytest.raises(sw.InputError, match="batch differs between ranks"):
         sw.parallelize(model, mesh)(batch)
 
 
@@ -130,7 +130,7 @@ def test_a_packed_sequences_batch_sizes_stay_on_the_host():
 def test_a_container_that_holds_itself_is_refused(loop):
     loop[0] = loop
     try:
-        with pytest.raises(ValueError, match="nested over 32 deep"):
+        with pytest.raises(sw.InputError, match="nested over 32 deep"):
             tensors_in(loop)
     finally:
         loop[0] = None

@@ -77,7 +77,7 @@ def test_a_glob_names_the_same_parameters_wherever_it_stands(glob, names, value)
 
 
 def test_placements_for_a_module_without_parameters_of_its_own_are_refused():
-    with pytest.raises(ValueError, match="'blocks' matches no parameter"):
+    with pytest.raises(sw.InputError, match="'blocks' matches no parameter"):
         sw.parallelize(Transformer(), sw.virtual_mesh(tp=2), {"blocks": "F0"})
 
 

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from .._compat.torch_private import TreeSpec, has_saved_tensors_hooks, tree_flatten, tree_unflatten, versions
+from .._core.errors import cause_of
 from .._core.ops import ops
+from .._core.placements import Placements
 from .._core.tensors import full, is_sharded
-from .._model.parallelize import unplanned
+from .._model.state import mark_planned, unplanned_among
 from .inductor import InductorStep
 from .portions import Portions
 
@@ -160,7 +162,7 @@ class StraightLine:
             ):
                 step.abandon()
                 raise
-            cause = str(error).removeprefix("[shardwright] ").strip().split("\n")[0].rstrip(".")
+            cause = cause_of(error).strip().split("\n")[0].rstrip(".")
             refusal = cause or repr(error)
         variant = Variant(step, step.finish(refusal, self.compilation.passes, "verbose" in on), leaves, tree)
         variant.retries = earlier.retries + 1 if earlier else 0
@@ -199,11 +201,11 @@ class StraightLine:
 
     def lay_out(self, args: Sequence[Any], inputs: list[Tensor]) -> None:
         """Gives the parameters that the plan left out the splits that the others imply."""
-        free = [k for k, tensor in enumerate(inputs) if tensor in unplanned]
+        free = unplanned_among(inputs)
         parameters = [
             tensor for tensor in inputs if isinstance(tensor, torch.nn.Parameter) and is_sharded(tensor)
         ]
-        if not free or not any("S" in ops.placements(parameter) for parameter in parameters):
+        if not free or not any(Placements.of(parameter).has_split for parameter in parameters):
             return
         step = torch.classes.shardwright.Step(inputs)
         try:
@@ -216,8 +218,7 @@ class StraightLine:
                 raise
         finally:
             step.abandon()
-        for k in free:
-            unplanned.pop(inputs[k], None)
+        mark_planned(inputs)
 
 
 class Replay(torch.autograd.Function):

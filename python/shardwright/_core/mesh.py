@@ -12,7 +12,6 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.rendezvous import rendezvous
 
 from .._compat.torch_private import (
-    Backend,
     HashStore,
     PrefixStore,
     Store,
@@ -56,11 +55,10 @@ def mesh(*, device: str | None = None, timeout: float | None = None, **axes: int
     overrides: Any = None
     if device == "cuda" and dist.group.WORLD in _joined_for_cpu:
         overrides = dict.fromkeys(axes, WITH_NCCL)
-    if timeout is None:
-        result = init_device_mesh(device, sizes, mesh_dim_names=tuple(axes), backend_override=overrides)
-    else:
-        limit = datetime.timedelta(seconds=timeout)
-        result = _mesh_with_timeout(device, sizes, tuple(axes), limit, overrides)
+    result = init_device_mesh(device, sizes, mesh_dim_names=tuple(axes), backend_override=overrides)
+    if timeout is not None:
+        for group in (dist.group.WORLD, *result.get_all_groups()):
+            set_group_timeout(datetime.timedelta(seconds=timeout), group)
     mesh_name(result)
     return result
 
@@ -102,20 +100,6 @@ def _device_in_job(device: str | None) -> str:
     shares = required and not adds_nccl and not carriers.get("cuda", "").startswith("nccl")
     store = default_store()
     return "cuda" if take_gpu(store, dist.get_rank(), dist.get_world_size(), required, shares) else "cpu"
-
-
-def _mesh_with_timeout(
-    device: str, sizes: tuple[int, ...], names: tuple[str, ...], timeout: datetime.timedelta, overrides: Any
-) -> DeviceMesh:
-    if device == "cpu" and "gloo" in dist.get_backend_config():
-        # A pipeline's sends and receives keep the timeout that gloo's group was made with. That also bounds
-        # the making, so the ranks meet first.
-        dist.all_reduce(torch.zeros(1, device="cpu"))
-        overrides = {name: ("gloo", Backend.Options("gloo", timeout)) for name in names}
-    result = init_device_mesh(device, sizes, mesh_dim_names=names, backend_override=overrides)
-    for group in (dist.group.WORLD, *result.get_all_groups()):
-        set_group_timeout(timeout, group)
-    return result
 
 
 def virtual_mesh(*, rank: int = 0, **axes: int) -> DeviceMesh:

@@ -95,8 +95,8 @@ def backward_roots(output: object) -> list[Tensor]:
 
 
 def __getattr__(name: str) -> Any:  # MOVED
-    from . import dry_run, state
-
-    if name not in ("replaced", "uncompiled", "compiled_parts"):
+    if name != "uncompiled":
         raise AttributeError(name)
-    return getattr(dry_run if name == "replaced" else state, name)
+    from .state import uncompiled
+
+    return uncompiled

@@ -89,6 +89,3 @@ def _first_unlike(values: Iterable[tuple[str, object]], mesh: str) -> str | None
     ]
     k = ops.first_difference([ops.fingerprint(tensor) for _, tensor in plain], mesh)
     return None if k < 0 else plain[k][0] if k < len(plain) else "a tensor"
-
-
-ModelCalls = Any  # MOVED

@@ -22,7 +22,7 @@ from .blank import allocate_blanks, named_tensors, require_filled
 from .bundles import Bundles
 from .construct import rebuild_buffers
 from .inputs import InputRules
-from .state import ParallelState, mark_planned, name_modules, parallelized_models, unplanned_among
+from .state import ParallelState, mark_planned, name_modules, parallelized_models
 from .sync_norms import unsynchronize
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -166,14 +166,3 @@ def _follow_plan(model: nn.Module, state: ParallelState) -> None:
             state.unplanned[parameter] = True
         elif entry.keep_gathered and not state.pipeline:
             ops.keep_gathered(parameter)
-
-
-class _Unplanned:  # MOVED
-    def __contains__(self, tensor: Tensor) -> bool:
-        return bool(unplanned_among([tensor]))
-
-    def pop(self, tensor: Tensor, _: None) -> None:
-        mark_planned([tensor])
-
-
-unplanned = _Unplanned()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .._core.errors import InputError, checking
+from .._core.job import from_all_ranks
 from .._core.mesh import axes_of, is_virtual, mesh_name, virtual_mesh
 from .._core.placements import Placements, PlacementsLike
 from .._core.walker import tensors_in
@@ -253,7 +254,6 @@ def _micro_batch_counts(given: int | None, batch: int, stages: int) -> list[int]
 
 def _from_first_rank(answer: Answer, mesh: DeviceMesh) -> Answer:
     """Ranks may hold different example data or profiles, so their searches need not agree."""
-    holder = [answer]
-    for group in mesh.get_all_groups():
-        dist.broadcast_object_list(holder, dist.get_global_rank(group, 0), group)
-    return holder[0]
+    for axis, group in zip(axes_of(mesh), mesh.get_all_groups(), strict=True):
+        answer = from_all_ranks(answer, group, "sw.plan", axis)[0]
+    return answer

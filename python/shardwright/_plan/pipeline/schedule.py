@@ -11,13 +11,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..._core.errors import InputError, cause_of
 from ..._core.job import from_all_ranks
 from ..._core.ops import ops
+from ..._core.placements import Placements, Replicate
 from ..._core.tensors import full, is_sharded
-from ..._model.arguments import Arguments, compiled_parts, map_arguments, replaced, tensors_in, uncompiled
+from ..._core.walker import tensors_in
+from ..._model.arguments import Arguments, map_arguments
 from ..._model.blocks import forward_replaced
-from ..._model.inputs import ModelCalls
-from .stage import Forms, Stage
+from ..._model.dry_run import dry_run, replaced
+from ..._model.state import ParallelState, compiled_parts, uncompiled
+from .stage import OutputSpecs, Stage
 from .stage_map import StageMap
 
 #: Each shape of batch has its own schedule, with its own buffers.
@@ -44,25 +48,23 @@ class Pipeline:
         #: During a step: the model, and per stage the micro-batches that it has yet to run.
         self.running: tuple[nn.Module, dict[int, Iterator[Arguments]]] | None = None
 
-    def __deepcopy__(self, _: Any) -> "Pipeline":
+    def __deepcopy__(self, _: object) -> "Pipeline":
         return Pipeline(self.map)
 
-    def step(self, model: nn.Module, calls: ModelCalls, batches: list[Arguments]) -> Tensor:
+    def step(self, model: nn.Module, state: ParallelState, batches: list[Arguments]) -> Tensor:
         self.group = self.map.device_mesh.get_group(self.map.axis)
         self.here = dist.get_rank(self.group)
         self.device = torch.empty(0, device=self.map.device_mesh.device_type).device
         # A stage is cut out of the model's forward as it runs, so only its blocks can be graphs.
-        blocks = [b["name"] for b in self.map.document["blocks"] if b["stage"] % self.map.size == self.here]
+        blocks = [name for name, b in self.map.spec.blocks.items() if b.stage % self.map.size == self.here]
         compiled, model = compiled_parts(model, blocks), uncompiled(model)
-        batches = [self._on_stage(model, calls, batch) for batch in batches]
+        batches = [self._on_stage(model, state, batch) for batch in batches]
         kinds = {_describe(model, batch) for batch in batches}
         if len(kinds) > 1:
-            raise ValueError(
-                "[shardwright] the micro-batches differ in shape. Give them one shape, padding if need be."
-            )
+            raise InputError("the micro-batches differ in shape. Give them one shape, padding if need be.")
         own, foreign = self._parameters(model)
         losses: list[Tensor] = []
-        with replaced(model, own | foreign), self._calls_on_stage(calls), contextlib.ExitStack() as scopes:
+        with replaced(model, own | foreign), self._calls_on_stage(state), contextlib.ExitStack() as scopes:
             prepared = self._prepare(kinds.pop(), model, batches[0], list(foreign.values()))
             for block, forward in compiled.items():
                 scopes.enter_context(forward_replaced(block, forward))
@@ -76,42 +78,39 @@ class Pipeline:
                 self.running = None
         return self._finish(model, own, losses, prepared)
 
-    def _on_stage(self, model: nn.Module, calls: ModelCalls, batch: Arguments) -> Arguments:
+    def _on_stage(self, model: nn.Module, state: ParallelState, batch: Arguments) -> Arguments:
         if any(tensor.requires_grad for tensor in tensors_in(batch)):
-            raise ValueError("[shardwright] a pipeline gives its inputs no gradient. Detach them.")
-        batch = calls.prepare(model, *batch)
+            raise InputError("a pipeline gives its inputs no gradient. Detach them.")
+        batch = state.prepare(model, *batch)
 
         def narrowed(name: str, tensor: Tensor) -> Tensor:
             if not is_sharded(tensor):
                 return tensor
-            if ops.placements(tensor).split(",")[self.map.axis] != "R":
-                raise ValueError(
-                    f"[shardwright] every stage needs {name}. Place it as R on the pipeline's axis."
-                )
-            result: Tensor = ops.stage_parameter(tensor, self.map.stage_mesh, self.map.axis)
-            return result
+            if Placements.of(tensor)[self.map.axis] != Replicate():
+                raise InputError(f"every stage needs {name}. Place it as R on the pipeline's axis.")
+            return ops.stage_parameter(tensor, self.map.stage_mesh, self.map.axis)
 
         return map_arguments(model, batch, narrowed)
 
     @contextlib.contextmanager
-    def _calls_on_stage(self, calls: ModelCalls) -> Iterator[None]:
-        calls.mesh = self.map.stage_mesh
+    def _calls_on_stage(self, state: ParallelState) -> Iterator[None]:
+        state.mesh = self.map.stage_mesh
         try:
             yield
         finally:
-            calls.mesh = self.map.mesh
+            state.mesh = self.map.mesh
 
     def _parameters(self, model: nn.Module) -> tuple[dict[Tensor, Tensor], dict[Tensor, Tensor]]:
         """This rank's parameters on the stage's mesh, and stand-ins without memory for the others."""
         own: dict[Tensor, Tensor] = {}
         foreign: dict[Tensor, Tensor] = {}
         parameters = dict(model.named_parameters())
-        for entry in self.map.document["parameters"]:
-            parameter, stage = parameters[entry["name"]], self.map.stage_of[entry["name"]]
+        for name, entry in self.map.spec.parameters.items():
+            parameter, stage = parameters[name], self.map.stage_of[name]
             if stage is None or stage % self.map.size == self.here:
                 own[parameter] = ops.stage_parameter(parameter.detach(), self.map.stage_mesh, self.map.axis)
                 own[parameter].requires_grad_(parameter.requires_grad)
-                if entry.get("keep_gathered"):
+                if entry.keep_gathered:
                     ops.keep_gathered(own[parameter])
             else:
                 real = parameter.is_floating_point()
@@ -122,8 +121,8 @@ class Pipeline:
     def _prepare(self, kind: str, model: nn.Module, batch: Arguments, foreign: list[Tensor]) -> _Prepared:
         if kind not in self.prepared:
             stages = self.map.stages(model, self.device)
-            forms, buffers = self._rehearse(model, stages, batch, foreign)
-            self.prepared[kind] = _Prepared(self._schedule(stages, forms), forms[""][0].dtype, buffers)
+            specs, buffers = self._rehearse(model, stages, batch, foreign)
+            self.prepared[kind] = _Prepared(self._schedule(stages, specs), specs[""][0].dtype, buffers)
             if len(self.prepared) > KEPT_SCHEDULES:
                 self.prepared.popitem(last=False)
         self.prepared.move_to_end(kind)
@@ -131,9 +130,9 @@ class Pipeline:
 
     def _rehearse(
         self, model: nn.Module, stages: list[Stage], batch: Arguments, foreign: list[Tensor]
-    ) -> tuple[Forms, dict[str, int]]:
+    ) -> tuple[OutputSpecs, dict[str, int]]:
         """Stage after stage runs forward once, leaving no trace. An error in one is raised by all."""
-        forms: Forms = {}
+        specs: OutputSpecs = {}
         owners: dict[str, int] = {}
         for index, stage in enumerate(stages):
             report: list[Any] = [None, None, None]
@@ -141,23 +140,20 @@ class Pipeline:
                 spares = {buffer: buffer.clone() for buffer in model.buffers()}
                 named = dict(model.named_buffers())
                 try:
-                    with (
-                        replaced(model, spares),
-                        torch.random.fork_rng([self.device] * (self.device.type == "cuda")),
-                    ):
-                        report[0] = stage.rehearse(model, batch, forms, foreign)
+                    with dry_run(model, spares):
+                        report[0] = stage.rehearse(model, batch, specs, foreign)
                         report[1] = _changed_buffers(model, named)
                 except Exception as error:
-                    report[2] = f"{type(error).__name__}: {str(error).removeprefix('[shardwright] ')}"
-            axis = self.map.document["pipeline_axis"]
+                    report[2] = f"{type(error).__name__}: {cause_of(error)}"
+            axis = self.map.spec.pipeline_axis or ""
             report = from_all_ranks(report, self.group, "pipeline", axis)[index % self.map.size]
             if report[2] is not None:
-                raise RuntimeError(f"[shardwright] stage {index} of the pipeline cannot run. {report[2]}")
-            forms |= report[0]
+                raise InputError(f"stage {index} of the pipeline cannot run. {report[2]}")
+            specs |= report[0]
             owners = dict.fromkeys(report[1], index % self.map.size) | owners
-        return forms, owners
+        return specs, owners
 
-    def _schedule(self, stages: list[Stage], forms: Forms) -> Any:
+    def _schedule(self, stages: list[Stage], specs: OutputSpecs) -> Any:
         from torch.distributed import pipelining
 
         link = dist.ProcessGroup.unbox(ops.stage_link(self.map.mesh, self.map.axis))
@@ -175,19 +171,19 @@ class Pipeline:
             def forward(*received: Tensor) -> Any:
                 assert self.running is not None
                 model, waiting = self.running
-                pieces = stage.forward(model, next(waiting[index]), forms, received if index else ())
+                pieces = stage.forward(model, next(waiting[index]), specs, received if index else ())
                 return pieces[0] if stage.is_last else tuple(pieces)
 
-            loss = torch.zeros(1, dtype=forms[""][0].dtype, device=self.device, requires_grad=True)
+            loss = torch.zeros(1, dtype=specs[""][0].dtype, device=self.device, requires_grad=True)
             result = pipelining.PipelineStage(
                 _Calling(forward),
                 index,
                 self.map.count,
                 self.device,
-                input_args=stage.examples(forms, stage.skipped[-1])
+                input_args=stage.examples(specs, stage.skipped[-1])
                 if index
                 else (torch.zeros(1, device=self.device),),
-                output_args=(loss,) if stage.is_last else stage.examples(forms, stage.own[-1]),
+                output_args=(loss,) if stage.is_last else stage.examples(specs, stage.own[-1]),
                 group=self.group,
             )
             for method in ("get_fwd_recv_ops", "get_fwd_send_ops", "get_bwd_recv_ops", "get_bwd_send_ops"):
@@ -195,12 +191,12 @@ class Pipeline:
             return result
 
         own = [wrapped(index) for index in range(self.here, self.map.count, self.map.size)]
-        batches = self.map.document["micro_batches"]
+        batches = self.map.spec.micro_batches
         options: Any = {"loss_fn": lambda loss, _: loss.sum() / batches, "scale_grads": False}
         if len(own) > 1:
             return pipelining.ScheduleInterleaved1F1B(own, batches, **options)
         # With fewer micro-batches than stages, torch's 1F1B refuses, and GPipe holds no more.
-        if self.map.document["schedule"] == "gpipe" or batches < self.map.count:
+        if self.map.spec.schedule == "gpipe" or batches < self.map.count:
             return pipelining.ScheduleGPipe(own[0], batches, **options)
         return pipelining.Schedule1F1B(own[0], batches, **options)
 

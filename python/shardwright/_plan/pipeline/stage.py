@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._core.errors import InputError
 from ..._core.ops import ops
 from ..._core.placements import Placements
 from ..._core.tensors import full, is_sharded, local
@@ -23,7 +24,7 @@ from ..._model.arguments import Arguments, require_loss
 from ..._model.blocks import forward_replaced
 
 #: Per module, what each of its calls returned, with a TensorSpec in place of each tensor.
-Forms = dict[str, list[Any]]
+OutputSpecs = dict[str, list[Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,26 +92,26 @@ class Stage:
         #: All that skipped modules return derives from this leaf.
         self.missing = torch.full((), math.nan, device=self.device, requires_grad=True)
 
-    def run(self, model: nn.Module, batch: Arguments, forms: Forms, received: Sequence[Tensor]) -> Any:
+    def run(self, model: nn.Module, batch: Arguments, specs: OutputSpecs, received: Sequence[Tensor]) -> Any:
         """The output of the stage's last block, or the loss."""
         outputs = []
         fillers: dict[TensorSpec, Tensor] = {}
 
-        def filler(form: TensorSpec) -> Tensor:
-            if form not in fillers:
-                value = self.missing if form.wire_dtype == form.dtype else torch.zeros_like(self.missing)
-                fillers[form] = form.unpack(value.expand(form.piece).clone(), self.mesh)
-            return fillers[form]
+        def filler(spec: TensorSpec) -> Tensor:
+            if spec not in fillers:
+                value = self.missing if spec.wire_dtype == spec.dtype else torch.zeros_like(self.missing)
+                fillers[spec] = spec.unpack(value.expand(spec.piece).clone(), self.mesh)
+            return fillers[spec]
 
         def skip(name: str) -> Callable[..., Any]:
-            calls, pieces = iter(forms.get(name, [])), iter(received)
+            calls, pieces = iter(specs.get(name, [])), iter(received)
 
-            def arrived(form: TensorSpec) -> Tensor:
+            def arrived(spec: TensorSpec) -> Tensor:
                 fillers.clear()
-                return form.unpack(next(pieces).clone(), self.mesh)
+                return spec.unpack(next(pieces).clone(), self.mesh)
 
             answer = arrived if name == self.skipped[-1] else filler
-            return lambda *_, **__: map_leaves(TensorSpec, lambda _, form: answer(form), next(calls))
+            return lambda *_, **__: map_leaves(TensorSpec, lambda _, spec: answer(spec), next(calls))
 
         def end(_: nn.Module, __: object, output: object) -> None:
             outputs.append(output)
@@ -126,31 +127,33 @@ class Stage:
         return outputs.pop()
 
     def forward(
-        self, model: nn.Module, batch: Arguments, forms: Forms, received: Sequence[Tensor]
+        self, model: nn.Module, batch: Arguments, specs: OutputSpecs, received: Sequence[Tensor]
     ) -> list[Tensor]:
         """Plain pieces in, plain pieces out."""
-        output = self.run(model, batch, forms, received)
+        output = self.run(model, batch, specs, received)
         if self.is_last:
             pieces = [full(output).reshape(1)]
             pieces[0] = pieces[0] if pieces[0].requires_grad else pieces[0].detach().requires_grad_()
         else:
-            pairs = zip(leaves_in(TensorSpec, forms[self.own[-1]]), tensors_in(output), strict=True)
-            pieces = [form.pack(tensor, self.mesh) for form, tensor in pairs]
+            pairs = zip(leaves_in(TensorSpec, specs[self.own[-1]]), tensors_in(output), strict=True)
+            pieces = [spec.pack(tensor, self.mesh) for spec, tensor in pairs]
         if len(received) > 1:
             pieces[0] = _Anchor.apply(pieces[0], *received)
         return pieces
 
-    def examples(self, forms: Forms, block: str) -> tuple[Tensor, ...]:
+    def examples(self, specs: OutputSpecs, block: str) -> tuple[Tensor, ...]:
         """Tensors like that block's outputs in transit. Zeros would leave statistics as they are."""
         ramp = functools.partial(torch.linspace, -0.5, 0.75, device=self.device)
         return tuple(
-            ramp(math.prod(form.piece), dtype=form.wire_dtype).view(form.piece).requires_grad_()
-            for form in leaves_in(TensorSpec, forms[block])
+            ramp(math.prod(spec.piece), dtype=spec.wire_dtype).view(spec.piece).requires_grad_()
+            for spec in leaves_in(TensorSpec, specs[block])
         )
 
-    def rehearse(self, model: nn.Module, batch: Arguments, forms: Forms, foreign: Sequence[Tensor]) -> Forms:
+    def rehearse(
+        self, model: nn.Module, batch: Arguments, specs: OutputSpecs, foreign: Sequence[Tensor]
+    ) -> OutputSpecs:
         """Runs the stage once, on made-up values, to learn what its modules return."""
-        found: Forms = {}
+        found: OutputSpecs = {}
         names = {model.get_submodule(name): name for name in self.own}
 
         def note(module: nn.Module, _: object, output: object) -> None:
@@ -160,10 +163,10 @@ class Stage:
             for module in names:
                 hooks.enter_context(module.register_forward_hook(note))
             output = self.run(
-                model, batch, forms, self.examples(forms, self.skipped[-1]) if self.skipped else ()
+                model, batch, specs, self.examples(specs, self.skipped[-1]) if self.skipped else ()
             )
         if _reaches(tensors_in(output), [self.missing, *foreign]):
-            raise ValueError(
+            raise InputError(
                 f"the stage that ends with {self.own[-1]} needs a value or a parameter of another stage, "
                 "and not only the outputs of the block before it. Let sw.plan choose the stages, or mark "
                 'the parameter with "stage": "all".'

@@ -25,12 +25,6 @@ class StageMap:
         #: None for a parameter that all stages keep.
         self.stage_of = {name: self._stage_of(name) for name in spec.parameters}
 
-        self.document = {  # MOVED
-            **vars(spec),
-            "blocks": [{"name": name, **block._asdict()} for name, block in spec.blocks.items()],
-            "parameters": [{"name": name, **entry._asdict()} for name, entry in spec.parameters.items()],
-        }
-
     def _stage_of(self, name: str) -> int | None:
         if stage := self.spec.parameters[name].stage:
             return {"first": 0, "last": self.count - 1, "all": None}[stage]
