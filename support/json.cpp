@@ -14,38 +14,33 @@
 namespace shardwright::planner {
 namespace {
 
-constexpr int kMostValues = 1'000'000;
-constexpr size_t kLongestPath = 200;
+using nlohmann::ordered_json;
 
-std::string literal(const nlohmann::json& value) {
-  return value.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
-}
+constexpr int kMostValues = 1'000'000;
+constexpr size_t kDeepest = 64;
+constexpr size_t kLongestPath = 200;
 
 std::string childPath(const std::string& path, std::string_view key) {
   return cat(path, path.empty() ? "" : ".", key).substr(0, kLongestPath);
 }
 
-}  // namespace
+std::string itemPath(const std::string& path, size_t index) { return cat(path, "[", index, "]"); }
 
-// Receives nlohmann's SAX events, whose names it must keep.
-class Json::Builder {
+// Receives nlohmann's SAX events, whose names it must keep. Its own parser would keep the last of two equal
+// keys in silence, and takes quadratic time on a large object.
+class CheckedParser {
  public:
-  explicit Builder(const std::string& file) : file_(std::make_shared<const std::string>(file)) {}
-  Json take() { return std::move(root_); }
+  CheckedParser(ordered_json& root, const std::string& file) : root_(root), file_(file) {}
 
-  bool null() { return add(Json()); }
+  bool null() { return add(nullptr); }
   bool boolean(bool value) { return add(value); }
   bool number_integer(int64_t value) { return add(value); }
   bool number_unsigned(uint64_t value) { return add(value); }
-  bool number_float(double value, const std::string&) {
-    Json number(value);
-    number.hadPoint_ = true;
-    return add(std::move(number));
-  }
+  bool number_float(double value, const std::string&) { return add(value); }
   bool string(const std::string& value) { return add(value); }
-  bool binary(const nlohmann::json::binary_t&) { return false; }
-  bool start_object(size_t) { return add(Json::object()); }
-  bool start_array(size_t) { return add(Json::list()); }
+  bool binary(const ordered_json::binary_t&) { return false; }
+  bool start_object(size_t) { return add(ordered_json::object()); }
+  bool start_array(size_t) { return add(ordered_json::array()); }
   bool end_array() { return end_object(); }
   bool end_object() {
     open_.pop_back();
@@ -53,68 +48,72 @@ class Json::Builder {
   }
   bool key(const std::string& name) {
     key_ = trim(name);
-    if (!open_.back().keys.insert(key_).second) {
-      fail(*file_, ": key ", inQuotes(childPath(open_.back().value->path_, key_)),
-           " appears twice. Keep one.");
-    }
+    if (!open_.back().keys.insert(key_).second)
+      fail(file_, ": key ", inQuotes(childPath(open_.back().path, key_)), " appears twice. Keep one.");
     return true;
   }
-  bool parse_error(size_t, const std::string&, const nlohmann::json::exception& error) {
+  bool parse_error(size_t, const std::string&, const ordered_json::exception& error) {
     const std::string_view message = error.what();
     const std::string near = key_.empty() ? "" : cat(" after key ", inQuotes(key_));
-    fail(*file_, ": broken JSON", near, ": ", printable(message.substr(message.find(']') + 2, 240)));
+    fail(file_, ": broken JSON", near, ": ", printable(message.substr(message.find(']') + 2, 240)));
   }
 
  private:
   struct Open {
-    Json* value;
+    ordered_json* value;
+    std::string path;
     std::unordered_set<std::string> keys;
   };
 
-  bool add(Json value) {
-    if (++values_ > kMostValues) fail(*file_, " holds over ", kMostValues, " values. Is it the right file?");
-    value.file_ = file_;
-    Json* placed = &root_;
+  bool add(ordered_json value) {
+    if (++values_ > kMostValues) fail(file_, " holds over ", kMostValues, " values. Is it the right file?");
+    Open place{&root_};
     if (!open_.empty()) {
-      Json& parent = *open_.back().value;
-      if (parent.isObject()) value.key_ = key_;
-      value.path_ = parent.isObject() ? childPath(parent.path_, key_)
-                                      : cat(parent.path_, "[", parent.children_.size(), "]");
-      placed = &parent.children_.emplace_back();
+      ordered_json& parent = *open_.back().value;
+      const std::string& path = open_.back().path;
+      place.path = parent.is_array() ? itemPath(path, parent.size()) : childPath(path, key_);
+      place.value = parent.is_array()
+                        ? &parent.emplace_back()
+                        : &parent.get_ref<ordered_json::object_t&>().emplace_back(key_, nullptr).second;
     }
-    *placed = std::move(value);
-    if (placed->isObject() || placed->isList()) open_.push_back({placed, {}});
+    *place.value = std::move(value);
+    if (place.value->is_structured()) open_.push_back(std::move(place));
     if (open_.size() > kDeepest)
-      fail(*file_, " nests deeper than ", kDeepest, " levels. Is it the right file?");
+      fail(file_, " nests deeper than ", kDeepest, " levels. Is it the right file?");
     return true;
   }
 
-  std::shared_ptr<const std::string> file_;
-  Json root_;
+  ordered_json& root_;
+  const std::string& file_;
   std::vector<Open> open_;
   std::string key_;
   int values_ = 0;
 };
 
+}  // namespace
+
+Json::Json() : Json(std::make_shared<Value>()) {}
+Json::Json(bool value) : Json(std::make_shared<Value>(value)) {}
+Json::Json(std::string_view value) : Json(std::make_shared<Value>(value)) {}
+Json::Json(double value) : Json(std::make_shared<Value>(value)) {
+  if (value == std::floor(value) && std::abs(value) < 0x1p53) *value_ = static_cast<int64_t>(value);
+}
+
 Json Json::object(std::initializer_list<Member> members) {
-  Json result;
-  result.kind_ = Kind::kObject;
+  Json result(std::make_shared<Value>(Value::object()));
   for (const auto& [key, value] : members) result.set(key, value);
   return result;
 }
 
-Json Json::list() {
-  Json result;
-  result.kind_ = Kind::kList;
-  return result;
-}
+Json Json::list() { return Json(std::make_shared<Value>(Value::array())); }
 
 Json Json::parse(std::string_view text, const std::string& file) {
   if (trim(text).empty()) fail(file, " is empty; expected JSON.");
-  Builder builder(file);
-  nlohmann::json::sax_parse(text, &builder, nlohmann::json::input_format_t::json, /*strict=*/true,
-                            /*ignore_comments=*/true);
-  return builder.take();
+  Json root;
+  root.file_ = std::make_shared<const std::string>(file);
+  CheckedParser parser(*root.value_, file);
+  Value::sax_parse(text, &parser, Value::input_format_t::json, /*strict=*/true, /*ignore_comments=*/true);
+  return root;
 }
 
 Json Json::read(const std::string& path) {
@@ -123,48 +122,48 @@ Json Json::read(const std::string& path) {
   return root;
 }
 
-Json& Json::set(std::string_view key, Json value) {
-  value.key_ = key;
-  const auto old = std::ranges::find(children_, key, &Json::key_);
-  if (old == children_.end()) return push(std::move(value));
-  *old = std::move(value);
-  return *this;
-}
-
-Json& Json::push(Json value) {
-  children_.push_back(std::move(value));
-  return *this;
-}
-
 std::string Json::dump() const {
-  std::string out;
-  write(out, 0);
-  return out + "\n";
+  const int indent = value_->size() > 1 ? 2 : -1;
+  return value_->dump(indent, ' ', false, Value::error_handler_t::replace) + "\n";
 }
 
-// A list or object of plain values takes one line, so that files read as tables.
-void Json::write(std::string& out, int indent) const {
-  if (!isList() && !isObject()) {
-    const bool whole = !hadPoint_ && number_ == std::floor(number_) && std::abs(number_) < 0x1p53;
-    if (kind_ == Kind::kNumber) out += whole ? cat(static_cast<int64_t>(number_)) : literal(number_);
-    if (kind_ == Kind::kFlag) out += literal(number_ != 0);
-    if (isText()) out += literal(text_);
-    if (isNull()) out += "null";
-    return;
+Json::Value& Json::unshared() {
+  children_.reset();
+  if (value_.use_count() > 1) value_ = std::make_shared<Value>(*value_);
+  return *value_;
+}
+
+// `value` may be one of this cursor's children, so it is copied before they go.
+Json& Json::set(std::string_view key, const Json& value) {
+  Value copy = *value.value_;
+  unshared()[std::string(key)] = std::move(copy);
+  return *this;
+}
+
+Json& Json::push(const Json& value) {
+  Value copy = *value.value_;
+  unshared().push_back(std::move(copy));
+  return *this;
+}
+
+bool Json::isNull() const { return value_->is_null(); }
+bool Json::isText() const { return value_->is_string(); }
+bool Json::isList() const { return value_->is_array(); }
+bool Json::isObject() const { return value_->is_object(); }
+
+const std::vector<Json>& Json::children() const {
+  if (children_) return *children_;
+  std::vector<Json> all;
+  all.reserve(value_->size());
+  for (auto entry = value_->begin(); entry != value_->end(); ++entry) {
+    Json child(std::shared_ptr<Value>(value_, &*entry));
+    child.file_ = file_;
+    if (isObject()) child.key_ = entry.key();
+    child.path_ = isObject() ? childPath(path_, child.key_) : itemPath(path_, all.size());
+    all.push_back(std::move(child));
   }
-  const bool nested =
-      std::ranges::any_of(children_, [](const Json& c) { return c.isList() || c.isObject(); });
-  const bool oneLine = !nested && (isList() || children_.size() <= (indent == 0 ? 1 : 10));
-  const std::string margin = "\n" + std::string(indent, ' ');
-  out += isList() ? '[' : '{';
-  for (const Json& child : children_) {
-    if (&child != children_.data()) out += oneLine ? ", " : ",";
-    if (!oneLine) out += margin + "  ";
-    if (isObject()) out += literal(child.key_) + ": ";
-    child.write(out, indent + 2);
-  }
-  if (!oneLine) out += margin;
-  out += isList() ? ']' : '}';
+  children_ = std::make_shared<const std::vector<Json>>(std::move(all));
+  return *children_;
 }
 
 const Json* Json::member(std::string_view key) const {
@@ -198,17 +197,17 @@ const Json* Json::findAny(std::initializer_list<std::string_view> keys) const {
 
 const std::vector<Json>& Json::members() const {
   if (!isObject()) reject("an object, in { }");
-  return children_;
+  return children();
 }
 
 const std::vector<Json>& Json::items() const {
   if (!isList()) reject("a list, in [ ]");
-  return children_;
+  return children();
 }
 
 double Json::number() const {
-  if (kind_ == Kind::kNumber) return number_;
-  const std::optional<double> value = parseNumber(text_);
+  if (value_->is_number()) return value_->get<double>();
+  const std::optional<double> value = isText() ? parseNumber(text()) : std::nullopt;
   if (!value) reject("a number");
   return *value;
 }
@@ -236,7 +235,8 @@ int64_t Json::integer(int64_t least, int64_t most) const {
 }
 
 bool Json::flag() const {
-  const std::string word = kind_ == Kind::kFlag || kind_ == Kind::kNumber ? cat(number_) : lower(trim(text_));
+  if (value_->is_boolean()) return value_->get<bool>();
+  const std::string word = value_->is_number() ? cat(number()) : isText() ? lower(trim(text())) : "";
   if (word != "1" && word != "true" && word != "0" && word != "false") reject("true or false");
   return word == "1" || word == "true";
 }
@@ -248,25 +248,18 @@ bool Json::flagOr(std::string_view key, bool otherwise) const {
 
 const std::string& Json::text() const {
   if (!isText()) reject("text, in quotes");
-  return text_;
+  return value_->get_ref<const std::string&>();
 }
 
 int Json::word(std::span<const std::string_view> words) const { return chooseWord(text(), words, where()); }
 
-void Json::requireFormat(std::string_view format, int newest) const {
-  if (spelling(at("format").text()) != spelling(format)) at("format").reject(inQuotes(format));
-  const int version = at("version").count(1U << 30U);
-  if (version > newest) {
-    fail(at("version").where(), " is ", version, ", but this release reads up to ", newest,
-         ". Upgrade shardwright.");
-  }
-}
-
 std::string Json::where() const { return path_.empty() ? file() : cat(file(), ": key ", inQuotes(path_)); }
 
 void Json::reject(std::string_view expected) const {
-  std::string shown = isObject() ? "an object" : isList() ? "a list" : isText() ? inQuotes(text_) : "";
-  if (shown.empty()) write(shown, 0);
+  const std::string shown = isObject() ? "an object"
+                            : isList() ? "a list"
+                            : isText() ? inQuotes(text())
+                                       : value_->dump();
   fail(where(), " is ", shown, "; expected ", expected, ".");
 }
 

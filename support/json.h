@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <memory>
+#include <nlohmann/json_fwd.hpp>
 #include <span>
 #include <string>
 #include <string_view>
@@ -12,19 +13,19 @@
 
 namespace shardwright::planner {
 
-// A JSON value that knows its file and key, so that every complaint about it names both. nlohmann/json
-// parses; it stays behind this header because it costs seconds in each file that includes it.
-// Keys match in any letter case, and a number or flag may be written in quotes.
+// A cursor into a document of nlohmann/json. It knows its file and key, so that every complaint names both.
+// Keys match in any letter case, and a number or flag may be written in quotes. nlohmann's full header stays
+// behind this one, because it costs seconds in each file that includes it.
 class Json {
  public:
   using Member = std::pair<std::string_view, Json>;
-  static constexpr int kDeepest = 64;
 
-  Json() = default;
-  Json(bool value) : kind_(Kind::kFlag), number_(value ? 1 : 0) {}
-  Json(double value) : kind_(Kind::kNumber), number_(value) {}
+  Json();
+  Json(bool value);
+  // A whole number is written without a point.
+  Json(double value);
   Json(std::integral auto value) : Json(static_cast<double>(value)) {}
-  Json(std::string_view value) : kind_(Kind::kText), text_(value) {}
+  Json(std::string_view value);
   Json(const std::string& value) : Json(std::string_view(value)) {}
   Json(const char* value) : Json(std::string_view(value)) {}
   static Json object(std::initializer_list<Member> members = {});
@@ -35,13 +36,14 @@ class Json {
   static Json read(const std::string& path);
   std::string dump() const;
 
-  Json& set(std::string_view key, Json value);
-  Json& push(Json value);
+  // These leave copies of this cursor as they were, and end the life of references to its members and items.
+  Json& set(std::string_view key, const Json& value);
+  Json& push(const Json& value);
 
-  bool isNull() const { return kind_ == Kind::kNull; }
-  bool isText() const { return kind_ == Kind::kText; }
-  bool isList() const { return kind_ == Kind::kList; }
-  bool isObject() const { return kind_ == Kind::kObject; }
+  bool isNull() const;
+  bool isText() const;
+  bool isList() const;
+  bool isObject() const;
   const std::string& key() const { return key_; }
   std::string file() const { return file_ ? *file_ : "JSON"; }
 
@@ -63,27 +65,23 @@ class Json {
   const std::string& text() const;
   int word(std::span<const std::string_view> words) const;
 
-  // Checks the "format" and "version" members. Every version from 1 to `newest` opens.
-  void requireFormat(std::string_view format, int newest) const;
   // "FILE: key 'a.b'", to start a message with.
   std::string where() const;
   [[noreturn]] void reject(std::string_view expected) const;
 
  private:
-  enum class Kind { kNull, kFlag, kNumber, kText, kList, kObject };
-  class Builder;
+  using Value = nlohmann::ordered_json;
 
+  explicit Json(std::shared_ptr<Value> value) : value_(std::move(value)) {}
   const Json* member(std::string_view key) const;
-  void write(std::string& out, int indent) const;
+  const std::vector<Json>& children() const;
+  Value& unshared();
 
-  Kind kind_ = Kind::kNull;
-  bool hadPoint_ = false;  // 1.0 is written back as it was read, since Python tells it from 1
-  double number_ = 0;
-  std::string text_;
-  std::vector<Json> children_;
+  std::shared_ptr<Value> value_;  // keeps the whole document alive
+  std::shared_ptr<const std::string> file_;
   std::string key_;
   std::string path_;
-  std::shared_ptr<const std::string> file_;
+  mutable std::shared_ptr<const std::vector<Json>> children_;  // made when first asked for
 };
 
 }  // namespace shardwright::planner

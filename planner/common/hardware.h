@@ -7,6 +7,8 @@
 #include <vector>
 
 #include "planner/common/fit.h"
+#include "planner/common/limits.h"
+#include "plugin/layout/backend.h"
 
 namespace shardwright::planner {
 
@@ -48,7 +50,9 @@ struct MatmulSample {
 
 struct Hardware {
   std::string name;
-  int ranks = 0;  // that were profiled; 0 for a preset
+  bool onHost = false;               // its kernels run on the host's cores
+  std::string backendName = "nccl";  // in c10d
+  int ranks = 0;                     // that were profiled; 0 for a preset
   int ranksPerNode = 1;
   bool oneNode = false;  // no group crosses nodes, even if its size does not divide the node's
   int64_t memoryBytes = 0;
@@ -66,6 +70,7 @@ struct Hardware {
   Link between;               // nodes
   std::vector<Curve> curves;  // they take the place of the links wherever one applies
 
+  Backend backend() const { return Backend::named(backendName, onHost); }
   // The part of the cluster that a job of this size sees. Throws if it needs a link that was not measured.
   Hardware forRanks(int count) const;
   double seconds(Collective kind, Group group, double bytes) const;
@@ -82,5 +87,9 @@ double trafficShare(Collective kind, int size);
 
 // Accepts names as people write them: "h100", "NVIDIA A100-SXM4-40GB". `what` starts the error message.
 Hardware preset(std::string_view name, std::string_view what);
+
+// For when no profile is given: one core of a server, and gloo on Ethernet. Assuming a slow network keeps
+// traffic low, which costs little if the network is in fact fast.
+Hardware genericHost();
 
 }  // namespace shardwright::planner

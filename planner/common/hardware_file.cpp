@@ -1,14 +1,13 @@
 #include "planner/common/hardware_file.h"
 
-#include "planner/layer_search/layer_plan.h"
+#include "planner/common/file_kind.h"
 #include "support/error.h"
 #include "support/text.h"
 
 namespace shardwright::planner {
 namespace {
 
-constexpr std::string_view kFormat = "shardwright-hardware";
-constexpr int kVersion = 1;
+constexpr std::array<std::string_view, 2> kDeviceNames{"cuda", "cpu"};
 constexpr int64_t kMostBytes = 1ULL << 50U;
 constexpr size_t kMostCurves = 4096;
 
@@ -48,6 +47,13 @@ Hardware readMeasured(const Json& json) {
                     .memoryBandwidth = json.at("memory_bandwidth").positive(),
                     .kernelLatency = json.at("kernel_latency").nonNegative(),
                     .overlapSlowdown = json.at("overlap_slowdown").positive()};
+  // The first profiles have neither key. Their profiler put "CPU" after a host's architecture.
+  const Json* device = json.find("device");
+  const Json* backend = json.find("backend");
+  hardware.onHost = device != nullptr ? device->word(kDeviceNames) == 1 : hardware.name.ends_with("CPU");
+  hardware.backendName = backend != nullptr ? lower(trim(backend->text()))
+                         : hardware.onHost  ? "gloo"
+                                            : "nccl";
   const Json& memory = json.at("memory_bytes");
   const bool hasUnit = memory.isText() && !parseNumber(memory.text());
   hardware.memoryBytes = hasUnit ? parseBytes(memory.text(), memory.where()) : memory.integer(1, kMostBytes);
@@ -66,7 +72,7 @@ Hardware readMeasured(const Json& json) {
 }
 
 Hardware hardwareFromJson(const Json& json) {
-  json.requireFormat(kFormat, kVersion);
+  requireFormat(json, FileKind::kHardware);
   Hardware hardware = readMeasured(json);
   hardware.halfFlops = json.at("half_flops").positive();
   hardware.singleFlops = json.at("single_flops").positive();
@@ -106,23 +112,24 @@ Json hardwareToJson(const Hardware& hardware) {
                               {"seconds", seconds},
                               {"spread", spread}}));
   }
-  return Json::object({{"format", kFormat},
-                       {"version", kVersion},
-                       {"name", hardware.name},
-                       {"ranks", hardware.ranks},
-                       {"ranks_per_node", hardware.ranksPerNode},
-                       {"memory_bytes", hardware.memoryBytes},
-                       {"reserved_bytes", hardware.reservedBytes},
-                       {"half_flops", hardware.halfFlops},
-                       {"single_flops", hardware.singleFlops},
-                       {"attention_share", hardware.attentionShare},
-                       {"memory_bandwidth", hardware.memoryBandwidth},
-                       {"kernel_latency", hardware.kernelLatency},
-                       {"overlap_slowdown", hardware.overlapSlowdown},
-                       {"inside", linkToJson(hardware.inside)},
-                       {"between", hardware.between.bandwidth > 0 ? linkToJson(hardware.between) : Json()},
-                       {"matmuls", matmuls},
-                       {"collectives", curves}});
+  return startFile(FileKind::kHardware,
+                   {{"name", hardware.name},
+                    {"device", kDeviceNames[hardware.onHost ? 1 : 0]},
+                    {"backend", hardware.backendName},
+                    {"ranks", hardware.ranks},
+                    {"ranks_per_node", hardware.ranksPerNode},
+                    {"memory_bytes", hardware.memoryBytes},
+                    {"reserved_bytes", hardware.reservedBytes},
+                    {"half_flops", hardware.halfFlops},
+                    {"single_flops", hardware.singleFlops},
+                    {"attention_share", hardware.attentionShare},
+                    {"memory_bandwidth", hardware.memoryBandwidth},
+                    {"kernel_latency", hardware.kernelLatency},
+                    {"overlap_slowdown", hardware.overlapSlowdown},
+                    {"inside", linkToJson(hardware.inside)},
+                    {"between", hardware.between.bandwidth > 0 ? linkToJson(hardware.between) : Json()},
+                    {"matmuls", matmuls},
+                    {"collectives", curves}});
 }
 
 }  // namespace shardwright::planner

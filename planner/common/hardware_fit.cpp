@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "planner/common/hardware_file.h"
-#include "planner/layer_search/layer_plan.h"
 #include "support/error.h"
 
 namespace shardwright::planner {

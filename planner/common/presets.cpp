@@ -6,7 +6,7 @@ namespace shardwright::planner {
 namespace {
 
 // Each rate is the data sheet's figure times the share of it that training sustains.
-// docs/planner-cost-model.md says where the shares come from.
+// docs/internals/cost-model.md says where the shares come from.
 constexpr double kMemoryShare = 0.73;
 constexpr double kNetworkShare = 0.6;
 
@@ -40,6 +40,21 @@ Hardware h100() {
 }
 
 }  // namespace
+
+Hardware genericHost() {
+  return {.name = "CPU",
+          .onHost = true,
+          .backendName = "gloo",
+          .ranksPerNode = kMostRanks,
+          .halfFlops = 60e9,
+          .singleFlops = 60e9,
+          .attentionShare = 0.5,
+          .memoryBandwidth = 15e9,
+          .kernelLatency = 1.5e-6,
+          .overlapSlowdown = 2,
+          .inside = {50e-6, 125e6},
+          .between = {50e-6, 125e6}};
+}
 
 Hardware preset(std::string_view name, std::string_view what) {
   std::string word = spelling(name);

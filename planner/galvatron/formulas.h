@@ -1,6 +1,6 @@
 #pragma once
 
-// Galvatron's cost model (commit cea12ff), with its defects: docs/planner-galvatron.md lists them.
+// Galvatron's cost model (commit cea12ff), with its defects: docs/reference/galvatron.md lists them.
 
 #include <optional>
 #include <span>

@@ -4,6 +4,7 @@
 #include <charconv>
 #include <optional>
 
+#include "planner/common/file_kind.h"
 #include "support/error.h"
 #include "support/files.h"
 #include "support/text.h"
@@ -155,11 +156,10 @@ OtherMemory Problem::otherMemory(End end) const {
   return {{&lengths.longest->at("model_states"), 1}, {&lengths.longest->at("activation"), lengths.scale}};
 }
 
-bool isProblem(const Json& json) {
-  return json.findAny({"profiles", "memory_constraint_gb", "flags"}) != nullptr;
-}
+bool isProblem(const Json& json) { return kindOf(json) == FileKind::kGalvatronProblem; }
 
 Problem readProblem(const Json& json) {
+  refuseOtherKinds(json, {FileKind::kGalvatronProblem}, "a search problem with Galvatron's profiles");
   const Json& model = json.at("model");
   const Json& gigabytes = json.at("memory_constraint_gb");
   const bool hasUnit = gigabytes.isText() && !parseNumber(gigabytes.text());

@@ -2,7 +2,6 @@
 
 #include <array>
 #include <cstdint>
-#include <limits>
 #include <numeric>
 #include <optional>
 #include <string>
@@ -12,8 +11,6 @@
 #include "planner/layer_search/layer_plan.h"
 
 namespace shardwright::planner {
-
-inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // A total, kept as named parts.
 template <typename Part, size_t kCount>

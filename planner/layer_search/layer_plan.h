@@ -5,21 +5,17 @@
 #include <string_view>
 #include <vector>
 
-namespace shardwright::planner {
+#include "planner/common/limits.h"
+#include "planner/common/pipeline.h"
 
-inline constexpr int kMostLayers = 1024;
-inline constexpr int kMostRanks = 1U << 20U;
-inline constexpr int kMostBatch = 1U << 20U;
-inline constexpr int kMostWidth = 1U << 24U;  // any size of a model: hidden, sequence, vocabulary
+namespace shardwright::planner {
 
 enum class Sharding { kNone, kZero2, kZero3 };
 // Selective recomputation drops only the attention scores.
 enum class Recompute { kNone, kSelective, kFull };
-enum class Schedule { kGPipe, kOneFOneB, kInterleaved };
 
 inline constexpr std::array<std::string_view, 3> kShardingNames{"none", "zero2", "zero3"};
 inline constexpr std::array<std::string_view, 3> kRecomputeNames{"none", "selective", "full"};
-inline constexpr std::array<std::string_view, 3> kScheduleNames{"gpipe", "1f1b", "interleaved"};
 
 // How one layer uses its stage's ranks. Tensor ranks are adjacent; then come Ulysses, context and data.
 struct Strategy {
@@ -49,6 +45,7 @@ struct Frame {
 
   int samples() const { return batch / microBatches; }  // in one micro-batch, over all data ranks
   int chunks() const { return stages * interleave; }
+  Pipeline pipeline() const { return {stages, microBatches, interleave, schedule}; }
   bool operator==(const Frame&) const = default;
 };
 

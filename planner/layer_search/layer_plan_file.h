@@ -1,5 +1,6 @@
 #pragma once
 
+#include "planner/galvatron/plan_file.h"
 #include "planner/layer_search/layer_plan.h"
 #include "support/json.h"
 
@@ -7,12 +8,11 @@ namespace shardwright::planner {
 
 Json planToJson(const LayerPlan& plan);
 
-// Galvatron's plan file. Its `default_dp_type` is what the layers use apart from ZeRO-3, or `fallback` if
-// none tells. Throws if the format cannot hold the plan.
-Json planToGalvatron(const LayerPlan& plan, Sharding fallback = Sharding::kZero2);
-
-// Reads either format. Galvatron's older files leave out the rank count, and none says whether sequence
-// parallelism is on; the arguments fill these in.
+// Reads our format or Galvatron's. Galvatron's older files leave out the rank count, and none says whether
+// sequence parallelism is on; the arguments fill these in.
 LayerPlan planFromJson(const Json& json, int ranks = 0, bool sequenceParallel = true);
+
+// How many ranks the plan says that it is for, or 0.
+int ranksOfPlan(const Json& json);
 
 }  // namespace shardwright::planner

@@ -2,6 +2,8 @@
 #include <map>
 #include <set>
 
+#include "planner/common/file_kind.h"
+#include "planner/layer_search/layer_plan_file.h"
 #include "planner/model_search/planning.h"
 #include "planner/model_search/search.h"
 #include "support/error.h"
@@ -78,7 +80,33 @@ class LayerAxes {
   std::vector<int> spans_;
 };
 
-}  // namespace
+void warnOfLosses(const Trace& step, const planner::LayerPlan& layered, const std::string& file) {
+  const auto warn = [&](const auto&... parts) {
+    TORCH_WARN("[shardwright] ", planner::printable(file), planner::cat(parts...));
+  };
+  const auto selective =
+      std::ranges::count(layered.layers, planner::Recompute::kSelective, &Strategy::recompute);
+  if (selective > 0)
+    warn(" gives ", selective,
+         " layers selective recomputation, which is not applied. That loses nothing with "
+         "fused attention, which keeps no scores. Otherwise set 'recompute' on those blocks, or search again "
+         "with --recompute none,full.");
+  if (layered.embedding.recompute != planner::Recompute::kNone)
+    warn(
+        " recomputes the embedding and the head, which is not applied: only blocks are recomputed. Allow for "
+        "their activations.");
+  const auto rings = std::ranges::count_if(layered.layers, [](const Strategy& s) { return s.context > 1; });
+  if (rings > 0)
+    warn(" gives ", rings,
+         " layers context parallelism. Their sequence is split as planned, but attention "
+         "itself chooses between that and Ulysses, by whether the heads divide. Time and memory may differ "
+         "from the estimate.");
+  if (step.inputs.empty()) return;
+  if (const Shape& shape = step.tensors[step.inputs[0].tensor].shape;
+      !shape.empty() && shape[0] != layered.frame.batch)
+    warn(" was made for a batch of ", layered.frame.batch, ", but the example has ", shape[0],
+         " samples. Its estimate holds only if each step gets a whole batch of ", layered.frame.batch, ".");
+}
 
 ModelPlan applyLayered(const Trace& step, const planner::LayerPlan& layered) {
   const Structure structure(step, std::vector<std::string>(step.parameters.size()));
@@ -132,6 +160,24 @@ ModelPlan applyLayered(const Trace& step, const planner::LayerPlan& layered) {
     const bool keeps = strategy.sharding == planner::Sharding::kZero2 && words.find('F') != std::string::npos;
     plan.parameters.push_back({step.parameters[p].name, shape, words, keeps, structure.homeOf[p]});
   }
+  return plan;
+}
+
+}  // namespace
+
+ModelPlan importPlan(const Trace& step, const planner::Json& file, int ranks, bool sequenceParallel) {
+  if (planner::kindOf(file) == planner::FileKind::kModelPlan) {
+    ModelPlan plan = modelPlanFromJson(file);
+    std::vector<ModelPlan::Entry> parameters;
+    parameters.reserve(step.parameters.size());
+    for (const NamedTensor& own : step.parameters)
+      parameters.push_back({own.name, step.tensors[own.tensor].shape});
+    requireMatch(plan, plan.mesh, parameters);
+    return plan;
+  }
+  const planner::LayerPlan layered = planner::planFromJson(file, ranks, sequenceParallel);
+  ModelPlan plan = applyLayered(step, layered);
+  warnOfLosses(step, layered, file.file());
   return plan;
 }
 

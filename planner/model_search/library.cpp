@@ -1,36 +1,96 @@
 // What the Python layer calls to make, read and write plans. A plan travels as its JSON text.
 #include <torch/library.h>
 
-#include "planner/layer_search/layer_plan_file.h"
+#include "planner/common/limits.h"
 #include "planner/model_search/capture.h"
 #include "planner/model_search/planning.h"
 #include "support/files.h"
+#include "support/text.h"
 
 namespace shardwright::model_search {
 namespace {
 
 using planner::Json;
 using CapturePtr = c10::intrusive_ptr<Capture>;
+using MaybeText = std::optional<std::string>;
 
 ModelPlan parsed(const std::string& text) { return modelPlanFromJson(Json::parse(text, "the plan")); }
 
+std::vector<ModelPlan::Axis> namedAxes(const std::vector<std::string>& names, const Shape& sizes) {
+  std::vector<ModelPlan::Axis> mesh;
+  mesh.reserve(names.size());
+  for (size_t a = 0; a < names.size(); ++a)
+    mesh.push_back({names[a], requireWithin(sizes.at(a), 1, planner::kMostRanks, "the size of an axis")});
+  return mesh;
+}
+
 void matchPlan(const std::string& text, const std::vector<std::string>& axisNames, const Shape& axisSizes,
                const std::vector<std::string>& names, const std::vector<Shape>& shapes) {
-  std::vector<ModelPlan::Axis> mesh;
-  mesh.reserve(axisNames.size());
-  for (size_t a = 0; a < axisNames.size(); ++a)
-    mesh.push_back({axisNames[a], static_cast<int>(axisSizes.at(a))});
   std::vector<ModelPlan::Entry> parameters;
   parameters.reserve(names.size());
   for (size_t p = 0; p < names.size(); ++p) parameters.push_back({names[p], shapes.at(p)});
-  requireMatch(parsed(text), mesh, parameters);
+  requireMatch(parsed(text), namedAxes(axisNames, axisSizes), parameters);
 }
 
-std::string importPlan(const CapturePtr& capture, const std::string& path, int64_t ranks,
+std::string importFile(const CapturePtr& capture, const std::string& path, std::optional<int64_t> ranks,
                        bool sequenceParallel) {
-  const planner::LayerPlan layered =
-      planner::planFromJson(Json::read(path), static_cast<int>(ranks), sequenceParallel);
-  return toJson(applyLayered(capture->step(), layered)).dump();
+  const int count = ranks ? requireWithin(*ranks, 1, planner::kMostRanks, "ranks") : 0;
+  return toJson(importPlan(capture->step(), Json::read(path), count, sequenceParallel)).dump();
+}
+
+std::tuple<MaybeText, MaybeText, double> searchPlan(
+    const CapturePtr& capture, int64_t ranks, const std::vector<std::string>& axes, const Shape& sizes,
+    const MaybeText& pipelineAxis, const std::vector<MaybeText>& pinned, const std::vector<MaybeText>& inputs,
+    const c10::List<bool>& cutInputs, int64_t microBatches, const std::string& scheduleName,
+    std::optional<double> memory, std::optional<double> parameterMemory, std::optional<bool> recompute,
+    std::optional<bool> keepGathered, int64_t optimizerStates, bool masterWeights, const MaybeText& profile,
+    const MaybeText& preset, std::optional<int64_t> deviceMemory, bool enumerate) {
+  const auto schedule = static_cast<planner::Schedule>(
+      planner::chooseWord(scheduleName, std::span(planner::kScheduleNames).first(2), "schedule"));
+  const planner::Optimizer optimizer{
+      requireWithin(optimizerStates, 0, planner::kMostOptimizerStates, "optimizer_states"), masterWeights};
+  const SearchAnswer answer =
+      planStep(capture->step(), {ranks, namedAxes(axes, sizes), pipelineAxis, pinned, inputs, cutInputs.vec(),
+                                 microBatches, schedule, memory, parameterMemory, recompute, keepGathered,
+                                 optimizer, profile, preset, deviceMemory, enumerate});
+  return {answer.plan ? MaybeText(toJson(*answer.plan).dump()) : std::nullopt, answer.refusal, answer.excess};
+}
+
+std::string searchByJson(const CapturePtr& capture, const std::string& document) {
+  const Json json = Json::parse(document, "sw.plan");
+  const auto text = [&](const char* key) {
+    return json.find(key) ? MaybeText(json.at(key).text()) : std::nullopt;
+  };
+  const auto flag = [&](const char* key) {
+    return json.find(key) ? std::optional(json.at(key).flag()) : std::nullopt;
+  };
+  const auto size = [&](const char* key) -> std::optional<double> {
+    if (json.find(key) == nullptr) return std::nullopt;
+    return json.at(key).isText() ? 1.0 * planner::parseBytes(*text(key), key) : json.at(key).positive();
+  };
+  std::vector<std::string> axes;
+  Shape sizes;
+  std::vector<MaybeText> pinned, inputs;
+  c10::List<bool> cuts;
+  if (const Json* mesh = json.find("mesh")) {
+    for (const Json& axis : mesh->items()) {
+      axes.push_back(axis.at("name").text());
+      sizes.push_back(axis.at("size").count(planner::kMostRanks));
+    }
+  }
+  for (const Json& item : json.at("pinned").items()) pinned.emplace_back(item.text());
+  for (const Json& item : json.at("inputs").items())
+    inputs.push_back(item.text().empty() ? MaybeText() : item.text());
+  for (const Json& item : json.at("cut_inputs").items()) cuts.push_back(item.flag());
+  const auto [plan, refusal, excess] =
+      searchPlan(capture, json.at("ranks").count(planner::kMostRanks), axes, sizes, text("pipeline_axis"),
+                 pinned, inputs, cuts, json.at("micro_batches").count(planner::kMostBatch), *text("schedule"),
+                 size("memory"), size("parameter_memory"), flag("recompute"), flag("keep_gathered"),
+                 json.at("optimizer_states").integer(0, planner::kMostOptimizerStates), false,
+                 text("profile"), text("preset"), size("device_memory"), *flag("enumerate"));
+  return (plan ? Json::object({{"plan", Json::parse(*plan, "")}})
+               : Json::object({{"refusal", *refusal}, {"excess", excess}}))
+      .dump();
 }
 
 }  // namespace
@@ -43,10 +103,24 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
       .def("enter_block", &Capture::enterBlock)
       .def("leave_block", &Capture::leaveBlock)
       .def("record", &Capture::record)
-      .def("import_plan", &importPlan)
-      .def("plan", [](const CapturePtr& capture, const std::string& options) {
-        return planStep(capture->step(), Json::parse(options, "sw.plan")).dump();
-      });
+      .def("import_plan",
+           [](const CapturePtr& capture, const std::string& path, int64_t ranks, bool parallel) {
+             return importFile(capture, path, ranks > 0 ? std::optional(ranks) : std::nullopt, parallel);
+           })
+      .def("plan", &searchByJson);
+  m.def(
+      "search_plan(__torch__.torch.classes.shardwright.Capture capture, *, int ranks, str[] axes, int[] "
+      "sizes, "
+      "str? pipeline_axis, str?[] pinned, str?[] inputs, bool[] cut_inputs, int micro_batches=1, "
+      "str schedule='1f1b', float? memory=None, float? parameter_memory=None, bool? recompute=None, "
+      "bool? keep_gathered=None, int optimizer_states=2, bool master_weights=False, str? profile=None, "
+      "str? preset=None, int? device_memory=None, bool enumerate=True) -> (str? plan, str? refusal, float "
+      "excess)",
+      searchPlan);
+  m.def(
+      "import_plan(__torch__.torch.classes.shardwright.Capture capture, str path, int? ranks, "
+      "bool sequence_parallel) -> str",
+      importFile);
   m.def("read_plan(str path) -> str",
         [](const std::string& path) { return toJson(modelPlanFromJson(Json::read(path))).dump(); });
   m.def("check_plan(str plan) -> str", [](const std::string& text) { return toJson(parsed(text)).dump(); });

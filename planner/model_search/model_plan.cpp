@@ -4,6 +4,8 @@
 #include <map>
 #include <set>
 
+#include "planner/common/file_kind.h"
+#include "planner/common/limits.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/notation.h"
 #include "support/error.h"
@@ -15,7 +17,6 @@ namespace {
 using planner::fail;
 using planner::Json;
 
-constexpr std::string_view kModelPlanFormat = "shardwright-model-plan";
 constexpr std::array<std::string_view, 4> kHomeNames{"block", "first", "last", "all"};
 constexpr std::array<std::pair<std::string_view, double Prediction::*>, 7> kPredictionKeys{{
     {"step_seconds", &Prediction::seconds},
@@ -46,7 +47,7 @@ void requireKnownKeys(const Json& json, std::initializer_list<std::string_view> 
     planner::chooseWord(member.key(), {keys.begin(), keys.size()}, member.where());
   for (const Json& member : json.members())
     if (std::ranges::count(keys, planner::lower(planner::trim(member.key()))) == 0)
-      fail(member.where(), " is unknown. Spell it as docs/plans.md does.");
+      fail(member.where(), " is unknown. Spell it as docs/reference/plans.md does.");
 }
 
 std::string readPlacements(const Json& json, const Mesh& mesh, const Shape& shape, bool mayStore) {
@@ -143,7 +144,7 @@ Json toJson(const ModelPlan& plan) {
     if (!block.input.empty()) json.set("input", block.input);
     blocks.push(json);
   }
-  Json json = Json::object({{"format", kModelPlanFormat}, {"version", 1}, {"mesh", mesh}});
+  Json json = planner::startFile(planner::FileKind::kModelPlan, {{"mesh", mesh}});
   json.set("pipeline_axis", plan.pipelineAxis.empty() ? Json() : Json(plan.pipelineAxis));
   json.set("micro_batches", plan.microBatches);
   json.set("schedule", planner::kScheduleNames.at(static_cast<size_t>(plan.schedule)));
@@ -158,10 +159,7 @@ Json toJson(const ModelPlan& plan) {
 }
 
 ModelPlan modelPlanFromJson(const Json& json) {
-  if (json.findAny({"pp_deg", "division"}) != nullptr)
-    fail(json.file(), " gives a strategy for each layer, and names no parameters. Apply it to a model with ",
-         "sw.import_plan.");
-  json.requireFormat(kModelPlanFormat, 1);
+  planner::requireFormat(json, planner::FileKind::kModelPlan);
   requireKnownKeys(json, {"format", "version", "mesh", "pipeline_axis", "micro_batches", "schedule", "inputs",
                           "blocks", "parameters", "predicted"});
   ModelPlan plan;

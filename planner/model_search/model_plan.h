@@ -1,9 +1,9 @@
-// A plan for one model on one mesh, and its file. docs/plans.md describes the keys.
+// A plan for one model on one mesh, and its file. docs/reference/plans.md describes the keys.
 #pragma once
 
 #include <optional>
 
-#include "planner/layer_search/layer_plan.h"
+#include "planner/common/pipeline.h"
 #include "support/json.h"
 
 namespace shardwright::model_search {

@@ -1,14 +1,13 @@
 #include "planner/model_search/planning.h"
 
 #include "planner/common/hardware_file.h"
+#include "planner/layer_search/layer_plan.h"
 #include "planner/model_search/search.h"
 #include "support/error.h"
 #include "support/text.h"
 
 namespace shardwright::model_search {
 namespace {
-
-using planner::Json;
 
 // Layouts list a run for each rank of an axis.
 constexpr int kMostPlannedRanks = 4096;
@@ -18,35 +17,32 @@ struct MeshChoice {
   std::string pipelineAxis;
 };
 
-Machine machineFor(const Json& options, int ranks) {
-  Machine machine{genericHost(), true};
-  if (const Json* file = options.find("profile")) {
-    machine.hardware = planner::hardwareFromJson(Json::read(file->text()));
-    machine.isHost = machine.hardware.name.ends_with("CPU");
-  } else if (const Json* name = options.find("preset")) {
-    machine = {planner::preset(name->text(), "hardware, which names no file,")};
+planner::Hardware hardwareFor(const SearchOptions& options, int ranks) {
+  planner::Hardware hardware =
+      options.profile  ? planner::hardwareFromJson(planner::Json::read(*options.profile))
+      : options.preset ? planner::preset(*options.preset, "hardware, which names no file,")
+                       : planner::genericHost();
+  hardware.memoryBytes = options.deviceMemory.value_or(hardware.memoryBytes);
+  return hardware.forRanks(ranks);
+}
+
+double limitOf(std::optional<double> limit, std::string_view name, double otherwise) {
+  if (limit && (std::isnan(*limit) || *limit <= 0))
+    planner::fail(name, " is ", *limit, ". Pass a positive number of bytes.");
+  return limit.value_or(otherwise);
+}
+
+// Over all trained parameters, whose types may differ.
+double optimizerShare(const Structure& structure, const planner::Optimizer& optimizer) {
+  double states = 0, gradients = 0;
+  for (size_t p = 0; p < structure.trained.size(); ++p) {
+    const TensorFacts& facts = structure.step.tensors[structure.step.parameters[p].tensor];
+    const double count = structure.trained[p] ? static_cast<double>(product(facts.shape)) : 0;
+    const planner::ParameterBytes each = optimizer.bytesFor(static_cast<double>(facts.elementBytes()));
+    states += count * each.optimizer;
+    gradients += count * each.gradient;
   }
-  if (const Json* bytes = options.find("device_memory"))
-    machine.hardware.memoryBytes = bytes->integer(1, INT64_MAX / 2);
-  machine.hardware = machine.hardware.forRanks(ranks);
-  return machine;
-}
-
-double limitOf(const Json& options, std::string_view key, double otherwise) {
-  const Json* limit = options.find(key);
-  if (limit == nullptr) return otherwise;
-  return limit->isText() ? static_cast<double>(planner::parseBytes(limit->text(), key)) : limit->positive();
-}
-
-std::optional<bool> flagOf(const Json& options, std::string_view key) {
-  const Json* flag = options.find(key);
-  return flag == nullptr ? std::nullopt : std::optional(flag->flag());
-}
-
-std::vector<std::string> textsOf(const Json& list) {
-  std::vector<std::string> texts;
-  for (const Json& item : list.items()) texts.push_back(item.text());
-  return texts;
+  return gradients > 0 ? states / gradients : 0;
 }
 
 // Stages outermost, and innermost an axis that stays inside a node.
@@ -68,11 +64,11 @@ std::vector<MeshChoice> meshesOf(int ranks, const std::vector<int>& stageCounts,
 Found searchOn(const Structure& structure, const MeshChoice& mesh, Request request) {
   ModelPlan frame{mesh.axes, mesh.pipelineAxis};
   request.axes = frame.stageAxes();
-  request.setting.stages = frame.pipelineRanks();
+  request.setting.pipeline.stages = frame.pipelineRanks();
   int stride = 1;
   for (auto axis = mesh.axes.rbegin(); axis != mesh.axes.rend(); stride *= axis++->size) {
     if (axis->name == mesh.pipelineAxis) {
-      request.setting.pipeline = {axis->size, stride};
+      request.setting.pipelineGroup = {axis->size, stride};
     } else {
       request.machine.groups.insert(request.machine.groups.begin(), {axis->size, stride});
     }
@@ -101,32 +97,42 @@ std::string refusal(const Found& found, const Setting& setting) {
 
 }  // namespace
 
-Json planStep(const Trace& step, const Json& options) {
-  const int ranks = options.at("ranks").count(kMostPlannedRanks);
-  const Structure structure(step, textsOf(options.at("pinned")));
-  Request request{
-      {}, {}, machineFor(options, ranks), textsOf(options.at("inputs")), flagOf(options, "keep_gathered")};
-  const planner::Hardware& hardware = request.machine.hardware;
-  Setting& setting = request.setting;
-  setting.memory =
-      limitOf(options, "memory",
-              hardware.memoryBytes > 0 ? static_cast<double>(hardware.memoryBytes - hardware.reservedBytes)
-                                       : INFINITY);
-  setting.parameterMemory = limitOf(options, "parameter_memory", INFINITY);
-  setting.microBatches = options.at("micro_batches").count(planner::kMostBatch);
-  setting.schedule = static_cast<planner::Schedule>(
-      options.at("schedule").word(std::span(planner::kScheduleNames).first(2)));
-  setting.recompute = flagOf(options, "recompute");
-  setting.optimizerStates = static_cast<int>(options.at("optimizer_states").integer(0, 16));
-  if (!options.flagOr("enumerate", true)) request.enumerateUpTo = 0;
+int requireWithin(int64_t value, int least, int most, std::string_view name) {
+  if (value < least || value > most)
+    planner::fail(name, " is ", value, ". Pass a whole number from ", least, " to ", most, ".");
+  return static_cast<int>(value);
+}
+
+SearchAnswer planStep(const Trace& step, const SearchOptions& options) {
+  const int ranks = requireWithin(options.ranks, 1, kMostPlannedRanks, "the number of ranks");
+  const int microBatches = requireWithin(options.microBatches, 1, planner::kMostBatch, "micro_batches");
+  if (options.pinned.size() != step.parameters.size() || options.inputs.size() != step.inputs.size() ||
+      options.cutInputs.size() != step.inputs.size())
+    planner::fail("the search needs an entry for each of the step's ", step.parameters.size(),
+                  " parameters and ", step.inputs.size(), " inputs.");
+  std::vector<std::string> pinned(options.pinned.size());
+  std::ranges::transform(options.pinned, pinned.begin(),
+                         [](const auto& words) { return words.value_or(""); });
+  const Structure structure(step, pinned);
+  const planner::Hardware hardware = hardwareFor(options, ranks);
+  const double usable = hardware.memoryBytes > 0
+                            ? static_cast<double>(hardware.memoryBytes - hardware.reservedBytes)
+                            : INFINITY;
+  const Setting setting{.pipeline = {.microBatches = microBatches, .schedule = options.schedule},
+                        .memory = limitOf(options.memory, "memory", usable),
+                        .parameterMemory = limitOf(options.parameterMemory, "parameter_memory", INFINITY),
+                        .recompute = options.recompute,
+                        .optimizerShare = optimizerShare(structure, options.optimizer)};
+  Request request{.setting = setting,
+                  .machine = {.hardware = hardware, .isHost = hardware.onHost},
+                  .inputs = options.inputs,
+                  .keepGathered = options.keepGathered};
+  if (!options.enumerate) request.enumerateUpTo = 0;
 
   const auto mostStages = std::ranges::count(structure.canCut, true) + 1;
   std::vector<MeshChoice> meshes;
-  if (const Json* given = options.find("mesh")) {
-    MeshChoice& mesh = meshes.emplace_back();
-    for (const Json& axis : given->items())
-      mesh.axes.push_back({axis.at("name").text(), axis.at("size").count(ranks)});
-    if (const Json* name = options.find("pipeline_axis")) mesh.pipelineAxis = name->text();
+  if (!options.mesh.empty()) {
+    const MeshChoice& mesh = meshes.emplace_back(MeshChoice{options.mesh, options.pipelineAxis.value_or("")});
     if (const int stages = ModelPlan{mesh.axes, mesh.pipelineAxis}.pipelineRanks(); stages > mostStages)
       planner::fail("the axis '", mesh.pipelineAxis, "' asks for ", stages,
                     " pipeline stages, but the model can be cut into ", mostStages,
@@ -135,7 +141,7 @@ Json planStep(const Trace& step, const Json& options) {
   } else {
     std::vector<int> stageCounts = planner::divisors(ranks);
     std::erase_if(stageCounts,
-                  [&](int stages) { return stages > std::min<int64_t>(mostStages, setting.microBatches); });
+                  [&](int stages) { return stages > std::min<int64_t>(mostStages, microBatches); });
     meshes = meshesOf(ranks, stageCounts, hardware.ranksPerNode);
   }
 
@@ -147,14 +153,11 @@ Json planStep(const Trace& step, const Json& options) {
   for (const MeshChoice& mesh : meshes)
     if (Found found = searchOn(structure, mesh, request); !best || rank(found) < rank(*best))
       best = std::move(found);
-  if (best->timeline.excess > 0)
-    return Json::object({{"refusal", refusal(*best, setting)}, {"excess", best->timeline.excess}});
-  for (ModelPlan::Entry& input : best->plan.inputs)
-    if (!input.shape.empty())
-      input.shape[0] *= options.at("cut_inputs").items()[&input - best->plan.inputs.data()].flag()
-                            ? setting.microBatches
-                            : 1;
-  return Json::object({{"plan", toJson(best->plan)}});
+  if (best->timeline.excess > 0) return {.refusal = refusal(*best, setting), .excess = best->timeline.excess};
+  for (size_t k = 0; k < options.cutInputs.size(); ++k)
+    if (Shape& shape = best->plan.inputs[k].shape; options.cutInputs[k] && !shape.empty())
+      shape[0] *= microBatches;
+  return {.plan = std::move(best->plan)};
 }
 
 }  // namespace shardwright::model_search

@@ -79,8 +79,7 @@ class Searcher {
   void listInputs() {
     Shape largest;
     for (size_t k = 0; k < trace_.inputs.size(); ++k)
-      if (request_.inputs[k].empty() && product(shapeOfInput(k)) > product(largest))
-        largest = shapeOfInput(k);
+      if (!request_.inputs[k] && product(shapeOfInput(k)) > product(largest)) largest = shapeOfInput(k);
     std::vector<std::vector<int>> choices{std::vector(mesh_.rank(), -1)};
     for (const int a : axes_) {
       for (size_t c = 0, count = choices.size(); c < count; ++c) {
@@ -101,8 +100,7 @@ class Searcher {
         for (const int d : dims)
           words +=
               d >= 0 && d < std::ssize(shape) && shape[d] == largest[d] ? ",S" + std::to_string(d) : ",R";
-        layouts.push_back(
-            parseLayout(request_.inputs[k].empty() ? words.substr(1) : request_.inputs[k], mesh_, shape));
+        layouts.push_back(parseLayout(request_.inputs[k].value_or(words.substr(1)), mesh_, shape));
       }
     }
   }
@@ -295,8 +293,8 @@ class Searcher {
   Found report(Candidate candidate) {
     Found found{{}, schedule(simulator_.run(candidate), setting_, machine_.hardware, true)};
     ModelPlan& plan = found.plan;
-    plan.microBatches = setting_.microBatches;
-    plan.schedule = setting_.schedule;
+    plan.microBatches = setting_.pipeline.microBatches;
+    plan.schedule = setting_.pipeline.schedule;
     plan.predicted = found.timeline.prediction;
     for (size_t k = 0; k < trace_.inputs.size(); ++k) {
       plan.inputs.push_back({trace_.inputs[k].name, shapeOfInput(k), placementsText(*candidate.inputs[k])});
@@ -345,8 +343,8 @@ Found search(const Structure& structure, const Request& request) {
 
 std::vector<std::string> tensorPlacements(const Structure& structure, int ranks) {
   // On a machine whose arithmetic is slow enough, every product is worth splitting.
-  Request request{
-      {{"tp", ranks}}, {}, {genericHost()}, std::vector<std::string>(structure.step.inputs.size(), "R")};
+  Request request{.axes = {{"tp", ranks}}, .machine = {planner::genericHost()}};
+  request.inputs.assign(structure.step.inputs.size(), "R");
   request.machine.hardware.halfFlops = request.machine.hardware.singleFlops = 1e6;
   request.keepGathered = false;
   std::vector<std::string> words;

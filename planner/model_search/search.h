@@ -10,8 +10,8 @@ struct Request {
   std::vector<ModelPlan::Axis> axes;
   Setting setting;
   Machine machine;
-  /// Per input: its placements, or "" to search them.
-  std::vector<std::string> inputs;
+  /// Per input: its placements, unless they are to be searched.
+  std::vector<std::optional<std::string>> inputs;
   /// With a value, all `F` parameters are kept gathered, or none.
   std::optional<bool> keepGathered;
   /// A space with no more candidates than this is enumerated.

@@ -1,8 +1,11 @@
 #include "planner/model_search/timeline.h"
 
 #include <algorithm>
+#include <functional>
+#include <map>
 #include <span>
 
+#include "planner/common/division.h"
 #include "plugin/layout/backend.h"
 
 namespace shardwright::model_search {
@@ -10,14 +13,14 @@ namespace {
 
 struct StageCost {
   Prediction memory;
-  double microSeconds = 0, onceSeconds = 0, excess = 0;
+  double load = 0, excess = 0;
   int recomputed = 0;
 };
 
 class StagePricer {
  public:
   StagePricer(const StepCost& cost, const Setting& setting, const planner::Hardware& hardware)
-      : cost_(cost), setting_(setting), hardware_(hardware) {}
+      : cost_(cost), setting_(setting), pipeline_(setting.pipeline), hardware_(hardware) {}
 
   StageCost best(int stage, int begin, int end) const {
     const auto own = std::span(cost_.segments).subspan(begin, end - begin);
@@ -35,19 +38,18 @@ class StagePricer {
 
   Timeline total(const std::vector<int>& ends) const {
     Timeline timeline{.ends = ends};
-    double sum = 0, slowest = 0, once = 0, traffic = 0;
-    for (int stage = 0; stage < setting_.stages; ++stage) {
+    std::vector<double> loads;
+    double traffic = 0;
+    for (int stage = 0; stage < pipeline_.stages; ++stage) {
       const StageCost own = best(stage, stage == 0 ? 0 : ends[stage - 1], ends[stage]);
       if (own.memory.peak > timeline.prediction.peak) timeline.prediction = own.memory;
       timeline.excess = std::max(timeline.excess, own.excess);
       timeline.mostParameters = std::max(timeline.mostParameters, own.memory.parameters);
       timeline.recomputed.push_back(own.recomputed);
-      sum += own.microSeconds;
-      slowest = std::max(slowest, own.microSeconds);
-      once = std::max(once, own.onceSeconds);
+      loads.push_back(own.load);
       traffic = std::max(traffic, own.memory.traffic);
     }
-    timeline.prediction.seconds = sum + (setting_.microBatches - 1) * slowest + once;
+    timeline.prediction.seconds = pipeline_.stepSeconds(loads);
     timeline.prediction.traffic = traffic;
     return timeline;
   }
@@ -80,7 +82,7 @@ class StagePricer {
       once.traffic += own.once.traffic;
     }
     const double saved = level;
-    const bool accumulates = setting_.microBatches > 1;
+    const bool accumulates = pipeline_.microBatches > 1;
     for (int s = end - 1; s >= begin; --s) {
       const SegmentCost& own = cost_.segments[s];
       if (own.isBlock && --blocks < recomputed) run(own.forward, own.forward.growth - own.outputBytes);
@@ -93,9 +95,7 @@ class StagePricer {
       bucket = std::fmod(bucket, kBucketBytes);
     }
 
-    const bool allAtOnce = setting_.stages > 1 && setting_.schedule == planner::Schedule::kGPipe;
-    const int held =
-        allAtOnce ? setting_.microBatches : std::min(setting_.microBatches, setting_.stages - stage);
+    const double held = pipeline_.inFlight(stage);
     // In backward: a block's copies and the next one's, and its whole gradients and the last one's. What lies
     // around the blocks keeps its copies and gradients throughout.
     double block = 0, around = cost_.shared.bundled;
@@ -103,27 +103,27 @@ class StagePricer {
       segment.isBlock ? block = std::max(block, segment.bundled) : around += segment.bundled;
     peak += 4 * block + 2 * around;
     peak += (held - 1) * saved + (accumulates ? memory.gradients : 0);
-    for (const int edge : {stage > 0 ? begin : 0, stage + 1 < setting_.stages ? end : 0}) {
+    for (const int edge : {stage > 0 ? begin : 0, stage + 1 < pipeline_.stages ? end : 0}) {
       if (edge == 0) continue;
       const double bytes = cost_.segments[edge - 1].outputBytes;
-      micro.seconds += hardware_.seconds(planner::Collective::kSend, setting_.pipeline, bytes);
+      micro.seconds += hardware_.seconds(planner::Collective::kSend, setting_.pipelineGroup, bytes);
       micro.traffic += bytes;
       peak += bytes * held;
     }
     once.seconds +=
-        hardware_.seconds(planner::Collective::kAllReduce, setting_.pipeline, cost_.shared.gradients);
+        hardware_.seconds(planner::Collective::kAllReduce, setting_.pipelineGroup, cost_.shared.gradients);
     once.traffic +=
-        planner::trafficShare(planner::Collective::kAllReduce, setting_.stages) * cost_.shared.gradients;
+        planner::trafficShare(planner::Collective::kAllReduce, pipeline_.stages) * cost_.shared.gradients;
 
-    memory.optimizer = setting_.optimizerStates * memory.gradients;
-    peak = std::max(peak, memory.gradients + setting_.optimizerStates * largest) +
-           cost_.inputBytes * setting_.microBatches;
+    memory.optimizer = setting_.optimizerShare * memory.gradients;
+    peak = std::max(peak, memory.gradients + setting_.optimizerShare * largest) +
+           cost_.inputBytes * pipeline_.microBatches;
     memory.peak = memory.parameters + memory.optimizer + peak;
     memory.activations = peak - memory.gradients;
-    memory.traffic = setting_.microBatches * micro.traffic + once.traffic;
-    result.microSeconds = micro.seconds + hardware_.exposed(micro.background, micro.seconds);
-    result.onceSeconds =
-        once.seconds + hardware_.exposed(once.background, std::max(0.0, backwardSeconds - micro.background));
+    memory.traffic = pipeline_.microBatches * micro.traffic + once.traffic;
+    result.load = pipeline_.load(
+        micro.seconds + hardware_.exposed(micro.background, micro.seconds),
+        once.seconds + hardware_.exposed(once.background, std::max(0.0, backwardSeconds - micro.background)));
     result.excess = std::max(0.0, memory.peak - setting_.memory) +
                     std::max(0.0, memory.parameters - setting_.parameterMemory);
     return result;
@@ -131,72 +131,80 @@ class StagePricer {
 
   const StepCost& cost_;
   const Setting& setting_;
+  const planner::Pipeline& pipeline_;
   const planner::Hardware& hardware_;
 };
 
-std::vector<int> possibleEnds(const StepCost& cost) {
-  std::vector<int> ends;
-  for (int s = 1; s <= std::ssize(cost.segments); ++s)
-    if (cost.segments[s - 1].canCut || s == std::ssize(cost.segments)) ends.push_back(s);
-  return ends;
-}
+// Divides the segments, where they can be cut, by a price for the segments from `begin` to `end` on a stage.
+class SegmentDivider : planner::StageCosts {
+ public:
+  using Price = std::function<double(int stage, int begin, int end)>;
 
-std::vector<int> evenEnds(const StepCost& cost, int stages) {
-  const std::vector<int> possible = possibleEnds(cost);
-  std::vector<double> before{0};
-  for (const SegmentCost& own : cost.segments)
-    before.push_back(before.back() + own.forward.seconds + own.backward.seconds);
-  std::vector<int> ends;
-  auto next = possible.begin();
-  for (int stage = 1; stage < stages; ++stage) {
-    const auto distance = [&](int end) { return std::abs(before[end] - before.back() * stage / stages); };
-    next = std::ranges::min_element(next, possible.end() - (stages - stage), {}, distance);
-    ends.push_back(*next++);
+  SegmentDivider(const StepCost& cost, int stages) : stages_(stages) {
+    for (int s = 1; s <= std::ssize(cost.segments); ++s)
+      if (cost.segments[s - 1].canCut || s == std::ssize(cost.segments)) cuts_.push_back(s);
   }
-  ends.push_back(possible.back());
-  return ends;
-}
 
-// The division whose worst stage is best: least over the limits, and then fastest.
-std::vector<int> bestEnds(const StepCost& cost, int stages, const StagePricer& pricer) {
-  struct Division {
-    std::pair<double, double> worst{INFINITY, INFINITY};
-    std::vector<int> ends;
-  };
-  const std::vector<int> possible = possibleEnds(cost);
-  std::vector<Division> earlier{{{0, 0}, {}}};
-  for (int stage = 0; stage < stages; ++stage) {
-    std::vector<Division> longer;
-    for (const int end : possible) {
-      Division best;
-      for (const Division& start : earlier) {
-        const int begin = start.ends.empty() ? 0 : start.ends.back();
-        if (begin >= end) break;
-        const StageCost own = pricer.best(stage, begin, end);
-        const std::pair worst{std::max(start.worst.first, own.excess),
-                              std::max(start.worst.second, own.microSeconds)};
-        if (worst >= best.worst) continue;
-        best = {worst, start.ends};
-        best.ends.push_back(end);
-      }
-      if (!best.ends.empty()) longer.push_back(std::move(best));
-    }
-    earlier = std::move(longer);
+  // With a `limit`, some division must cost less, and no stage may get cheaper as it grows.
+  std::vector<int> ends(Price price, double slowestWeight, double sumWeight, double limit = INFINITY) {
+    price_ = std::move(price);
+    grows_ = std::isfinite(limit);
+    const int parts = static_cast<int>(cuts_.size()) - 1;
+    std::vector<int> found =
+        planner::divide({parts, stages_, 1, parts, slowestWeight, sumWeight}, *this, limit).value().counts;
+    int cut = 0;
+    for (int& count : found) count = cuts_[cut += count];
+    return found;
   }
-  return earlier.back().ends;
-}
+
+  // By the time of the passes alone, which is cheap enough for each candidate of a search.
+  std::vector<int> evenEnds(const StepCost& cost) {
+    std::vector<double> before{0};
+    for (const SegmentCost& own : cost.segments)
+      before.push_back(before.back() + own.forward.seconds + own.backward.seconds);
+    double longest = 0;
+    for (size_t c = 1; c < cuts_.size(); ++c)
+      longest = std::max(longest, before[cuts_[c]] - before[cuts_[c - 1]]);
+    // Filling the stages in turn overshoots the mean by no more than one part.
+    const double limit = std::nextafter(1.001 * (before.back() / stages_ + longest), INFINITY);
+    return ends([&](int, int begin, int end) { return before[end] - before[begin]; }, 1, 0, limit);
+  }
+
+ private:
+  double floor(int stage, int first, int count) override { return grows_ ? known(stage, first, count) : 0; }
+  double known(int stage, int first, int count) override {
+    return price_(stage, cuts_[first], cuts_[first + count]);
+  }
+
+  int stages_;
+  std::vector<int> cuts_{0};
+  Price price_;
+  bool grows_ = false;
+};
 
 }  // namespace
 
 Timeline schedule(const StepCost& cost, const Setting& setting, const planner::Hardware& hardware,
                   bool exact) {
   const StagePricer pricer(cost, setting, hardware);
-  Timeline even = pricer.total(evenEnds(cost, setting.stages));
-  if (!exact || setting.stages == 1) return even;
-  Timeline best = pricer.total(bestEnds(cost, setting.stages, pricer));
-  return std::pair(best.excess, best.prediction.seconds) < std::pair(even.excess, even.prediction.seconds)
-             ? best
-             : even;
+  const planner::Pipeline& pipeline = setting.pipeline;
+  if (pipeline.stages == 1) return pricer.total({static_cast<int>(cost.segments.size())});
+  SegmentDivider divider(cost, pipeline.stages);
+  if (!exact) return pricer.total(divider.evenEnds(cost));
+
+  std::map<std::array<int, 3>, StageCost> priced;
+  const auto stageCost = [&](int stage, int begin, int end) -> const StageCost& {
+    const auto [entry, fresh] = priced.try_emplace({stage, begin, end});
+    if (fresh) entry->second = pricer.best(stage, begin, end);
+    return entry->second;
+  };
+  const auto excess = [&](int stage, int begin, int end) { return stageCost(stage, begin, end).excess; };
+  const double leastExcess = pricer.total(divider.ends(excess, 1, 0)).excess;
+  const auto load = [&](int stage, int begin, int end) {
+    const StageCost& own = stageCost(stage, begin, end);
+    return own.excess > leastExcess ? planner::kInfinity : own.load;
+  };
+  return pricer.total(divider.ends(load, pipeline.slowestWeight(), pipeline.sumWeight()));
 }
 
 }  // namespace shardwright::model_search

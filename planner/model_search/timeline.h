@@ -40,14 +40,14 @@ struct StepCost {
 };
 
 struct Setting {
-  int stages = 1, microBatches = 1;
-  planner::Schedule schedule = planner::Schedule::kOneFOneB;
+  planner::Pipeline pipeline;
   /// The ranks along the pipeline.
-  planner::Group pipeline;
+  planner::Group pipelineGroup;
   double memory = INFINITY, parameterMemory = INFINITY;
   /// Without a value, as few blocks are recomputed as the memory allows.
   std::optional<bool> recompute;
-  int optimizerStates = 2;
+  /// The optimizer's bytes for each byte of gradient, and the temporaries that it needs to update a piece.
+  double optimizerShare = 2;
 };
 
 struct Timeline {
@@ -58,7 +58,7 @@ struct Timeline {
   std::vector<int> ends, recomputed;
 };
 
-/// Stages get about equal time; with `exact`, every division is considered.
+/// Stages get about equal time; with `exact`, the division is the fastest of those least over the limits.
 Timeline schedule(const StepCost& cost, const Setting& setting, const planner::Hardware& hardware,
                   bool exact);
 

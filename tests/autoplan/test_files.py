@@ -3,13 +3,12 @@
 import functools
 import json
 import random
+import warnings
 
 import pytest
-from plans import Transformer, mesh_of, needs_planner, tokens, train_alike
+from plans import Transformer, mesh_of, tokens, train_alike
 
 import shardwright as sw
-
-pytestmark = needs_planner
 
 
 @functools.cache
@@ -163,6 +162,82 @@ def test_each_layer_gets_its_own_strategy(tmp_path):
         imported(tmp_path, GALVATRON, Transformer(depth=3))
     with pytest.raises(ValueError, match=r"sw\.import_plan"):
         sw.Plan.load(tmp_path / "plan0.json")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({}, None),
+        ({"layers": [strategy(count=4, data=2, recompute="selective")]}, "4 layers selective recomputation"),
+        ({"layers": [strategy(count=4, context=2)]}, "4 layers context parallelism"),
+        ({"embedding": strategy(data=2, recompute="full")}, "recomputes the embedding"),
+        ({"batch": 16}, "a batch of 16, but the example has 8"),
+    ],
+)
+def test_importing_warns_of_what_it_cannot_apply(tmp_path, changes, message):
+    document = SEARCHED | {"layers": [strategy(count=4, ulysses=2, recompute="full")]} | changes
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        imported(tmp_path, document, Transformer())
+    ours = [text for warning in caught if "plan0.json" in (text := str(warning.message))]
+    assert [message in text for text in ours] == ([True] if message else [])
+
+
+HARDWARE = {
+    "format": "shardwright-hardware",
+    "version": 1,
+    "name": "x86_64 CPU",
+    "ranks": 2,
+    "ranks_per_node": 2,
+    "memory_bytes": 2**30,
+    "reserved_bytes": 0,
+    "half_flops": 1e11,
+    "single_flops": 1e11,
+    "attention_share": 0.5,
+    "memory_bandwidth": 1e10,
+    "kernel_latency": 1e-6,
+    "overlap_slowdown": 2,
+    "inside": {"latency": 1e-5, "bandwidth": 1e9},
+}
+KINDS = {
+    "a model plan from sw.plan": (lambda: example().to_dict(), {"load", "import"}),
+    "a layer plan from `shardwright search`": (lambda: SEARCHED, {"import"}),
+    "a layer plan in Galvatron's format": (lambda: GALVATRON, {"import"}),
+    "a hardware profile": (lambda: HARDWARE, {"hardware"}),
+    "a model profile": (lambda: {"format": "shardwright-model", "version": 1}, set()),
+    "a transformers config": (lambda: {"model_type": "gpt2"}, set()),
+}
+READERS = {
+    "load": sw.Plan.load,
+    "import": lambda path: sw.import_plan(path, Transformer(), tokens(), ranks=4),
+    "hardware": lambda path: sw.plan(Transformer(), 1, tokens(), hardware=path),
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_file_is_read_or_refused_by_its_kind(tmp_path, kind, reader):
+    document, readers = KINDS[kind]
+    (path := tmp_path / "file.json").write_text(json.dumps(document()))
+    if reader in readers:
+        assert set(READERS[reader](path)) == set(example())
+    else:
+        with pytest.raises(ValueError, match=rf"file\.json is {kind}, not .*\. \w+"):
+            READERS[reader](path)
+
+
+def test_a_saved_plan_is_imported_whole_and_only_for_its_model(tmp_path):
+    assert imported(tmp_path, example().to_dict(), Transformer()) == example()
+    with pytest.raises(ValueError, match=r"it lacks blocks\.4"):
+        imported(tmp_path, example().to_dict(), Transformer(depth=5))
+
+
+def test_a_profile_is_priced_by_its_device_and_not_by_its_name(tmp_path):
+    def seconds(**changes):
+        (path := tmp_path / "hardware.json").write_text(json.dumps(HARDWARE | changes))
+        return sw.plan(Transformer(depth=1), 1, tokens(), hardware=path).predicted.step_seconds
+
+    assert seconds() == seconds(name="Xeon", device="cpu") > seconds(device="cuda") == seconds(name="T4")
 
 
 @pytest.mark.mesh((4,))

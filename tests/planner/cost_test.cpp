@@ -34,10 +34,24 @@ TEST(Cost, StatesTakeSixteenBytesAndShrinkUnderZero) {
     return bytesOf(Memory::kStates, s, f) / parameters;
   };
   EXPECT_DOUBLE_EQ(perParameter({.data = 8}), 16);
-  EXPECT_DOUBLE_EQ(perParameter({.data = 8, .sharding = Sharding::kZero2}), 2 + 14.0 / 8);
-  EXPECT_DOUBLE_EQ(perParameter({.data = 8, .sharding = Sharding::kZero2}, {16, 2}), 4 + 12.0 / 8);
+  EXPECT_DOUBLE_EQ(perParameter({.data = 8, .sharding = Sharding::kZero2}), 2 + 16.0 / 8);
+  EXPECT_DOUBLE_EQ(perParameter({.data = 8, .sharding = Sharding::kZero2}, {16, 2}), 4 + 14.0 / 8);
   EXPECT_DOUBLE_EQ(perParameter({.data = 8, .sharding = Sharding::kZero3}), 2);
   EXPECT_DOUBLE_EQ(perParameter({.tensor = 8}), 2);
+}
+
+TEST(Cost, StatesFollowThePrecisionAndTheOptimizer) {
+  const auto perParameter = [](Precision precision, Optimizer optimizer) {
+    Model model = deriveModel(gpt(kLayers));
+    model.precision = precision;
+    model.optimizer = optimizer;
+    return estimatePlan(model, preset("A100", ""), uniform({}, {1, 1})).stages[0][Memory::kStates] /
+           model.parameters();
+  };
+  EXPECT_DOUBLE_EQ(perParameter(Precision::kBf16, {2, false}), 2 + 2 + 2 * 2);
+  EXPECT_DOUBLE_EQ(perParameter(Precision::kFp16, {1, true}), 2 + 2 + 4 + 4);
+  EXPECT_DOUBLE_EQ(perParameter(Precision::kAmpBf16, {2, true}), 4 + 4 + 2 * 4);
+  EXPECT_DOUBLE_EQ(perParameter(Precision::kFp32, {0, true}), 4 + 4);
 }
 
 // Korthikanti et al. count s b h (34 + 5 a s / h) bytes, of which tensor parallelism leaves 10 s b h whole.

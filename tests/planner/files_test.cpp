@@ -1,6 +1,10 @@
 // What the planner reads and writes: sizes, JSON, plans, profiles and configs.
 
+#include "planner/common/file_kind.h"
 #include "planner/common/hardware_file.h"
+#include "planner/galvatron/plan_file.h"
+#include "planner/galvatron/problem.h"
+#include "planner/layer_search/analytic/run.h"
 #include "planner/layer_search/layer_plan_file.h"
 #include "planner/layer_search/model/model_file.h"
 #include "tests/planner/support.h"
@@ -37,8 +41,19 @@ TEST(Json, ErrorsNameTheFileAndTheKey) {
 }
 
 TEST(Json, WritesBackWhatItRead) {
-  const std::string text = R"({"a": [1, 1.0, 1e-05, true, null, "\"\n"]})";
-  EXPECT_EQ(parsed(text).dump(), "{\n  " + text.substr(1, text.size() - 2) + "\n}\n");
+  const std::string text = R"({"a":[1,1.0,1e-05,true,null,"\"\n"]})";
+  EXPECT_EQ(parsed(text).dump(), text + "\n");
+  EXPECT_EQ(Json::object({{"z", 2.0}, {"a", 0.5}}).dump(), "{\n  \"z\": 2,\n  \"a\": 0.5\n}\n");
+}
+
+TEST(Json, ACursorOutlivesItsDocumentAndAnEditLeavesCopiesAlone) {
+  const Json inner = parsed(R"({"a": {"b": "1"}} // a comment)").at("A");
+  Json edited = inner;
+  edited.set("c", edited.at("b")).set("b", 2);
+  EXPECT_EQ(edited.at("b").number(), 2);
+  EXPECT_TRUE(edited.at("c").flag());
+  EXPECT_EQ(inner.at("b").number(), 1);
+  EXPECT_REFUSED(inner.at("c"), "in.json: key 'a.c' is missing");
 }
 
 LayerPlan randomPlan(Dice& dice, bool forGalvatron) {
@@ -120,6 +135,70 @@ TEST(Files, SurviveARoundTripAndRandomDamage) {
     }
     EXPECT_GT(refused, 600);
   }
+}
+
+Json halfPrecisionRun() {
+  return parsed(R"({"gpus": 1, "layers": 2, "hidden": 64, "heads": 4, "ffn": null, "seq": 8, "vocab": 10,
+      "precision": "fp16", "dp": 1, "tp": 1, "pp": 1, "interleave": 1, "global_batch": 1, "microbatch": 1,
+      "recompute": "none", "sequence_parallel": false, "sharding": "none"})");
+}
+
+TEST(Files, EachReaderRefusesEveryOtherKindByItsName) {
+  Dice dice(5);
+  const LayerPlan plan = randomPlan(dice, true);
+  using Reader = std::function<void(const Json&)>;
+  const std::map<std::string, Reader> readers{{"plan", [](const Json& j) { planFromJson(j); }},
+                                              {"plan's ranks", [](const Json& j) { ranksOfPlan(j); }},
+                                              {"hardware", hardwareFromJson},
+                                              {"model", modelFromJson},
+                                              {"config", [](const Json& j) { readTransformer(j); }},
+                                              {"problem", galvatron::readProblem},
+                                              {"run", readRun}};
+  const std::vector<std::tuple<Json, std::string, std::string>> files{
+      {planToJson(plan), "plan", "a layer plan from `shardwright search`"},
+      {planToGalvatron(plan), "plan", "a layer plan in Galvatron's format"},
+      {startFile(FileKind::kModelPlan, {}), "none of these", "a model plan from sw.plan"},
+      {hardwareToJson(preset("H100", "")), "hardware", "a hardware profile"},
+      {modelToJson(deriveModel(gpt(2))), "model", "a model profile"},
+      {parsed(R"({"model_type": "gpt2", "n_embd": 8, "n_head": 2, "n_layer": 1, "vocab_size": 5})"), "config",
+       "a transformers config"},
+      {halfPrecisionRun(), "run", "a description of a run"},
+      {parsed(R"({"profiles": {}})"), "problem", "a search problem with Galvatron's profiles"}};
+  for (const auto& [file, own, name] : files) {
+    for (const auto& [label, read] : readers) {
+      const std::string error = errorOf(std::bind_front(read, reread(file)));
+      const std::string expected = !label.starts_with(own) ? "in.json is " + name + ", not "
+                                   : own == "problem"      ? "in.json: key 'model' is missing"
+                                                           : "no error";
+      EXPECT_TRUE(error.starts_with(expected)) << label << " reading " << name << ": " << error;
+    }
+  }
+  EXPECT_REFUSED(hardwareFromJson(parsed(R"({"format": "onnx"})")), "expected 'shardwright-hardware'");
+}
+
+TEST(HardwareFile, StatesItsBackendWhateverItsName) {
+  Json file = hardwareToJson(preset("H100", "")).set("name", "H100 beside a Grace CPU");
+  const auto backend = [&] { return hardwareFromJson(reread(file)).backend(); };
+  EXPECT_TRUE(backend().reduces && !backend().sharesCores);
+  file.set("backend", "Gloo");
+  EXPECT_TRUE(!backend().reduces && !backend().sharesCores);
+  file.set("name", "Xeon").set("device", "cpu");
+  EXPECT_TRUE(backend().sharesCores);
+  file.set("device", Json()).set("backend", Json());
+  EXPECT_TRUE(backend().reduces);
+  file.set("name", "x86_64 CPU");
+  EXPECT_TRUE(backend().sharesCores && backend().postsMessages);
+}
+
+TEST(RunFile, SaysWhatItAssumes) {
+  const auto assumed = [](const Json& run) { return join(readRun(run).assumptions, "\n"); };
+  Json run = halfPrecisionRun();
+  EXPECT_TRUE(assumed(run).starts_with("unfused attention, as was usual with fp16"));
+  EXPECT_NE(assumed(run).find("\ndropout"), std::string::npos);
+  EXPECT_EQ(assumed(run.set("precision", "bf16")), "");
+  EXPECT_NE(assumed(run.set("recompute", "selective")).find("with selective"), std::string::npos);
+  EXPECT_TRUE(assumed(run.set("attention", "unfused")).starts_with("dropout"));
+  EXPECT_EQ(assumed(run.set("dropout", true)), "");
 }
 
 TEST(Config, GivesOneTypeForEachKindOfBlock) {

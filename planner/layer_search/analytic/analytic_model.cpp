@@ -24,7 +24,7 @@ std::vector<FrameBound> AnalyticModel::frames() {
   if (leastBytes(all, usable) > usable) return {};
   std::vector<FrameBound> frames;
   for (const Frame& frame : all) {
-    const double slots = PipelineCost(model_, hardware_, space_.ranks, frame).slots();
+    const double slots = frame.pipeline().slots();
     frames.push_back({frame, slots * frame.samples() * perSample / space_.ranks});
   }
   return frames;
@@ -35,7 +35,7 @@ double AnalyticModel::roughBound(const Frame& frame) {
   const auto [entry, added] =
       slotBounds_.try_emplace({frame.stages, frame.samples(), std::min(frame.microBatches, 2)});
   if (added) entry->second = FrameSearch(*tables_, frame).slotBound();
-  return entry->second * PipelineCost(model_, hardware_, space_.ranks, frame).slots();
+  return entry->second * frame.pipeline().slots();
 }
 
 double AnalyticModel::bound(const Frame& frame) { return FrameSearch(*tables_, frame).bound(); }
@@ -50,7 +50,7 @@ double AnalyticModel::leastBytes(std::vector<Frame> frames, double enough) {
   // A frame cannot need less than an earlier one that allows the same strategies and holds no more in flight.
   std::map<std::array<int, 5>, double> fewestInFlight;
   for (const Frame& frame : frames) {
-    const double inFlight = PipelineCost(model_, hardware_, space_.ranks, frame).inFlight(0);
+    const double inFlight = frame.pipeline().inFlight(0);
     const auto [entry, added] = fewestInFlight.try_emplace(
         {frame.stages, frame.interleave, static_cast<int>(frame.schedule), std::min(frame.microBatches, 2),
          std::gcd(frame.samples(), space_.ranks / frame.stages)},

@@ -14,7 +14,7 @@ class FrameTables;
 // The step time and memory of any plan. Throws if the plan was made for another model.
 Estimate estimatePlan(const Model& model, const Hardware& cluster, const LayerPlan& plan);
 
-// The default cost model: docs/planner-cost-model.md gives its terms.
+// The default cost model: docs/internals/cost-model.md gives its terms.
 class AnalyticModel : public CostModel {
  public:
   AnalyticModel(Model model, const Hardware& hardware, Space space);

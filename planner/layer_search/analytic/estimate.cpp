@@ -63,16 +63,14 @@ Estimate estimatePlan(const Model& model, const Hardware& cluster, const LayerPl
     }
   }
 
-  const auto load = [&](const LayerCost& stage) { return stage.load(pipeline.slots()); };
-  const LayerCost slowest = std::ranges::max(totals, {}, load);
-  double seconds = pipeline.slowestWeight() * load(slowest);
-  for (const LayerCost& stage : totals) seconds += pipeline.sumWeight() * load(stage);
+  std::vector<double> loads(totals.size());
+  std::ranges::transform(totals, loads.begin(), [&](const LayerCost& stage) { return stage.load(pipeline); });
   // The parts are those of the average rank; the bubble is the time that it waits.
   for (const LayerCost& stage : totals) {
     estimate.time.add(stage.perMicroBatch, 1.0 * frame.microBatches / frame.stages);
     estimate.time.add(stage.perStep, 1.0 / frame.stages);
   }
-  if (frame.stages > 1) estimate.time[Time::kBubble] = seconds - estimate.time.total();
+  if (frame.stages > 1) estimate.time[Time::kBubble] = pipeline.stepSeconds(loads) - estimate.time.total();
   return estimate;
 }
 

@@ -4,7 +4,7 @@
 #include <deque>
 #include <unordered_map>
 
-#include "planner/layer_search/division.h"
+#include "planner/common/division.h"
 
 namespace shardwright::planner {
 namespace {
@@ -154,7 +154,6 @@ class FrameSearch::Needs : public StageCosts {
     return entry->second;
   }
   double known(int stage, int first, int count) override { return floor(stage, first, count); }
-  bool settle(int, int, int, double) override { return false; }
 
  private:
   FrameSearch& search_;
@@ -173,7 +172,7 @@ FrameSearch::FrameSearch(FrameTables& tables, const Frame& frame)
     for (const Strategy& s :
          layerStrategies(tables.space, tables.degrees(frame.stages), type, frame.samples())) {
       const LayerCost cost = layerCost(type, s, pipeline_.workload());
-      priced.push_back({s, cost.load(pipeline_.slots()), cost, layoutIndex(s)});
+      priced.push_back({s, cost.load(pipeline_), cost, layoutIndex(s)});
     }
   }
   middle_.resize(frame.stages);
@@ -188,7 +187,7 @@ int FrameSearch::layoutIndex(const Strategy& strategy) {
 
 FrameSearch::Overhead FrameSearch::overheadOf(int stage, const Strategy& embedding) const {
   const LayerCost cost = pipeline_.overhead(stage, embedding);
-  return {cost.load(pipeline_.slots()), cost.bytes(1), wholeBytes(cost.scratch)};
+  return {cost.load(pipeline_), cost.bytes(1), wholeBytes(cost.scratch)};
 }
 
 FrameSearch::Overhead FrameSearch::overheadAt(int stage, const Embedding& embedding) const {

@@ -6,8 +6,8 @@
 namespace shardwright::planner {
 namespace {
 
-constexpr double kStateBytes = 16;      // per parameter: weight, gradient, fp32 copy if need be, two moments
-constexpr double kOptimizerBytes = 46;  // moved per parameter: unscale, clip, Adam, cast back, zero
+// An update reads and writes all states, and moves this much more per parameter to unscale, clip and zero.
+constexpr double kUpdateExtraBytes = 14;
 constexpr double kFusedBackward = 2.5;  // a fused attention kernel computes the scores again
 
 // One pass over a micro-batch.
@@ -148,8 +148,10 @@ class Pricer {
     };
     const double backward = backward_.total() + cost_.perMicroBatch[Time::kRecompute];
     const double owned = sharding == Sharding::kNone ? parameters : parameters / replicas;
-    cost_.perStep[Time::kOptimizer] = owned * kOptimizerBytes / hardware_.memoryBandwidth;
-    cost_.states = owned * kStateBytes;
+    const ParameterBytes each = work_.optimizer.bytesFor(weightBytes(work_.precision));
+    cost_.perStep[Time::kOptimizer] =
+        owned * (2 * each.total() + kUpdateExtraBytes) / hardware_.memoryBandwidth;
+    cost_.states = owned * each.total();
     if (sharding == Sharding::kNone) {
       cost_.perStep[Time::kData] = hardware_.exposed(seconds(Collective::kAllReduce), backward);
       return;
@@ -162,9 +164,10 @@ class Pricer {
       cost_.scratch += 3 * bytes;  // these weights, the next layer's, and the whole gradient
       return;
     }
-    // ZeRO-2 keeps the weights whole, and the gradients too while they accumulate, so that it reduces once.
+    // ZeRO-2 keeps a gathered copy beside its shard of the weights. Gradients stay whole while they
+    // accumulate, so that it reduces once.
     cost_.perStep[Time::kData] = gatherForward + hardware_.exposed(scatter, backward);
-    cost_.states += (work_.accumulates ? 2 : 1) * (bytes - bytes / replicas);
+    cost_.states += parameters * each.weight + (work_.accumulates ? bytes - bytes / replicas : 0);
     if (!work_.accumulates) cost_.scratch += bytes;
   }
 

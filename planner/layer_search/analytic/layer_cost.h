@@ -10,12 +10,13 @@ namespace shardwright::planner {
 struct LayerCost {
   Seconds perMicroBatch;
   Seconds perStep;
-  double states = 0;       // weights, gradients and Adam's moments, in bytes
+  double states = 0;       // weights, gradients and the optimizer's state, in bytes
   double activations = 0;  // for one micro-batch
   double scratch = 0;      // held only while this layer runs
 
-  // The step time of a stage that is busy for `slots` micro-batches' time.
-  double load(double slots) const { return slots * perMicroBatch.total() + perStep.total(); }
+  double load(const Pipeline& pipeline) const {
+    return pipeline.load(perMicroBatch.total(), perStep.total());
+  }
   int64_t bytes(double inFlight) const;
 };
 
@@ -27,6 +28,7 @@ struct Workload {
   Precision precision;
   int samples;       // in one micro-batch, over all data ranks
   bool accumulates;  // gradients, over several micro-batches
+  Optimizer optimizer;
 };
 
 LayerCost layerCost(const LayerType& layer, const Strategy& strategy, const Workload& work);

@@ -5,20 +5,13 @@
 namespace shardwright::planner {
 
 PipelineCost::PipelineCost(const Model& model, const Hardware& hardware, int ranks, const Frame& frame)
-    : model_(model), hardware_(hardware), frame_(frame), width_(ranks / frame.stages) {
+    : Pipeline(frame.pipeline()),
+      model_(model),
+      hardware_(hardware),
+      samples_(frame.samples()),
+      width_(ranks / frame.stages) {
   for (const LayerType& type : model.types)
     boundaryBytes_ = std::max(boundaryBytes_, type.inputBytes * frame.samples());
-}
-
-double PipelineCost::inFlight(int stage) const {
-  if (frame_.stages == 1) return 1;
-  const int later = frame_.stages - 1 - stage;
-  double held = frame_.microBatches;
-  if (frame_.schedule == Schedule::kOneFOneB) held = later + 1;
-  if (frame_.schedule == Schedule::kInterleaved) {
-    held = (2.0 * later + (frame_.interleave - 1) * frame_.stages + 1) / frame_.interleave;
-  }
-  return std::min<double>(held, frame_.microBatches);
 }
 
 double PipelineCost::reshard(Layout from, Layout to) const {
@@ -27,7 +20,7 @@ double PipelineCost::reshard(Layout from, Layout to) const {
 
 // To the next stage, or from the last back to the first. Each rank sends its share of the activations.
 double PipelineCost::transfer(int fromStage) const {
-  const int next = (fromStage + 1) % frame_.stages;
+  const int next = (fromStage + 1) % stages;
   const int firstRank = std::min(fromStage, next) * width_;
   const int lastRank = (std::max(fromStage, next) + 1) * width_ - 1;
   const bool oneNode = firstRank / hardware_.ranksPerNode == lastRank / hardware_.ranksPerNode;
@@ -37,7 +30,7 @@ double PipelineCost::transfer(int fromStage) const {
 
 LayerCost PipelineCost::overhead(int stage, const Strategy& embedding) const {
   const bool first = stage == 0;
-  const bool last = stage == frame_.stages - 1;
+  const bool last = stage == stages - 1;
   LayerCost total;
   const auto add = [&](const LayerType& type, double held) {
     const LayerCost cost = layerCost(type, embedding, workload());
@@ -57,7 +50,7 @@ LayerCost PipelineCost::overhead(int stage, const Strategy& embedding) const {
     return total;
   }
   if (first) add(model_.embedding, inFlight(stage));
-  if (last) add(model_.head, frame_.schedule == Schedule::kGPipe ? frame_.microBatches : 1);
+  if (last) add(model_.head, schedule == Schedule::kGPipe ? microBatches : 1);
   if (first || last) {
     const double tiedBytes = model_.tiedParameters / embedding.tensor * elementBytes(model_.precision);
     total.perStep[Time::kData] +=
@@ -65,9 +58,9 @@ LayerCost PipelineCost::overhead(int stage, const Strategy& embedding) const {
                           tiedBytes / (embedding.sharding == Sharding::kNone ? 1 : embedding.replicas()));
   }
   // Each chunk sends activations on and gradients back, except at the two ends of the model.
-  const int previous = (stage + frame_.stages - 1) % frame_.stages;
-  total.perMicroBatch[Time::kTransfer] = (frame_.interleave - (last ? 1 : 0)) * transfer(stage) +
-                                         (frame_.interleave - (first ? 1 : 0)) * transfer(previous);
+  const int previous = (stage + stages - 1) % stages;
+  total.perMicroBatch[Time::kTransfer] =
+      (interleave - (last ? 1 : 0)) * transfer(stage) + (interleave - (first ? 1 : 0)) * transfer(previous);
   return total;
 }
 

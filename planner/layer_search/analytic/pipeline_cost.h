@@ -4,22 +4,13 @@
 
 namespace shardwright::planner {
 
-// How a frame turns the costs of layers into a step. A stage's *load* is the step time if all stages were
-// like it. With p stages of v chunks and c micro-batches, the slowest stage sets the pace for c - 1/v slots,
-// and each stage takes 1/v of a slot to fill and drain the pipeline.
-class PipelineCost {
+// What a frame's pipeline adds to the costs of its layers.
+class PipelineCost : public Pipeline {
  public:
   PipelineCost(const Model& model, const Hardware& hardware, int ranks, const Frame& frame);
 
-  double slots() const { return frame_.microBatches + (frame_.stages - 1.0) / frame_.interleave; }
-  // The step takes slowestWeight x the largest load + sumWeight x the sum of the loads.
-  double sumWeight() const { return 1 / (frame_.interleave * slots()); }
-  double slowestWeight() const { return (frame_.microBatches - 1.0 / frame_.interleave) / slots(); }
-
-  // How many micro-batches' activations the stage's layers hold at their peak.
-  double inFlight(int stage) const;
   Workload workload() const {
-    return {hardware_, model_.precision, frame_.samples(), frame_.microBatches > 1};
+    return {hardware_, model_.precision, samples_, microBatches > 1, model_.optimizer};
   }
   double reshard(Layout from, Layout to) const;
 
@@ -31,7 +22,7 @@ class PipelineCost {
 
   const Model& model_;
   const Hardware& hardware_;
-  Frame frame_;
+  int samples_;
   int width_;
   double boundaryBytes_ = 0;  // of one micro-batch
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "planner/common/file_kind.h"
 #include "planner/layer_search/analytic/analytic_model.h"
 #include "planner/layer_search/model/transformer.h"
 #include "support/error.h"
@@ -35,7 +36,7 @@ std::vector<int> givenOrDivisors(std::optional<int> given, int number) {
   return given ? std::vector{*given} : divisors(number);
 }
 
-Transformer readShape(const Json& json) {
+Transformer readShape(const Json& json, std::vector<std::string>& assumptions) {
   Transformer shape{.name = "GPT",
                     .hidden = json.at("hidden").count(kMostWidth),
                     .vocabulary = json.at("vocab").count(kMostWidth),
@@ -57,6 +58,14 @@ Transformer readShape(const Json& json) {
   shape.fusedAttention = attention != nullptr ? attention->word(kAttentionNames) == 1
                                               : shape.precision != Precision::kFp16 && !selective;
   shape.dropout = json.flagOr("dropout", !shape.fusedAttention);
+  if (attention == nullptr && !shape.fusedAttention) {
+    assumptions.push_back(cat("unfused attention, as was usual with ",
+                              selective ? "selective recomputation" : "fp16",
+                              R"(; "attention": "fused" changes that)"));
+  }
+  if (json.find("dropout") == nullptr && shape.dropout)
+    assumptions.emplace_back(
+        R"(dropout, as was usual with unfused attention; "dropout": false changes that)");
   return shape;
 }
 
@@ -147,8 +156,10 @@ class Filler {
 }  // namespace
 
 Run readRun(const Json& json) {
-  const Transformer shape = readShape(json);
-  return {deriveModel(shape), Filler(json, shape).run()};
+  refuseOtherKinds(json, {FileKind::kRun}, "a description of a run");
+  std::vector<std::string> assumptions;
+  const Transformer shape = readShape(json, assumptions);
+  return {deriveModel(shape), Filler(json, shape).run(), std::move(assumptions)};
 }
 
 RankedPlan bestOfRun(const Run& run, const Hardware& hardware) {

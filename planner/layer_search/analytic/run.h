@@ -15,7 +15,8 @@ namespace shardwright::planner {
 
 struct Run {
   Model model;
-  std::vector<LayerPlan> plans;  // one for each way to fill in the null fields
+  std::vector<LayerPlan> plans;          // one for each way to fill in the null fields
+  std::vector<std::string> assumptions;  // what the file left unsaid and was guessed, for the report
 };
 
 Run readRun(const Json& json);

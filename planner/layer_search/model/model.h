@@ -10,15 +10,9 @@
 #include <vector>
 
 #include "planner/common/fit.h"
+#include "planner/common/training.h"
 
 namespace shardwright::planner {
-
-// bf16 and fp16 keep half-precision weights beside an fp32 copy. The amp kinds are torch.autocast: the
-// residual stream and the norms stay in fp32.
-enum class Precision { kBf16, kFp16, kAmpBf16, kAmpFp16, kFp32 };
-inline constexpr std::array<std::string_view, 5> kPrecisionNames{"bf16", "fp16", "amp_bf16", "amp_fp16",
-                                                                 "fp32"};
-inline int elementBytes(Precision precision) { return precision == Precision::kFp32 ? 4 : 2; }
 
 // `count` products of [rows, inner] by [inner, columns].
 struct Matmul {
@@ -71,6 +65,7 @@ struct LayerType {
 struct Model {
   std::string name;
   Precision precision = Precision::kBf16;
+  Optimizer optimizer{.masterWeights = true};  // no part of a profile
   int sequence = 1;
   std::vector<LayerType> types;
   std::vector<int> layers;    // positions in `types`
@@ -78,6 +73,7 @@ struct Model {
   LayerType head;             // and all that comes after, with the loss
   double tiedParameters = 0;  // counted in both of those
 
+  ParameterBytes parameterBytes() const { return optimizer.bytesFor(weightBytes(precision)); }
   double parameters() const {
     double total = embedding.parameters + head.parameters - tiedParameters;
     for (const int type : layers) total += types[type].parameters;

@@ -1,14 +1,13 @@
 #include "planner/layer_search/model/model_file.h"
 
-#include "planner/layer_search/layer_plan.h"
+#include "planner/common/file_kind.h"
+#include "planner/common/limits.h"
 #include "support/error.h"
 #include "support/text.h"
 
 namespace shardwright::planner {
 namespace {
 
-constexpr std::string_view kModelFormat = "shardwright-model";
-constexpr int kModelVersion = 1;
 constexpr int kMostOperators = 4096;  // of one kind in a layer
 
 const std::vector<Json>& shortList(const Json& json, int most) {
@@ -99,20 +98,19 @@ Json modelToJson(const Model& model) {
   for (const LayerType& type : model.types) types.push(layerToJson(type));
   Json layers = Json::list();
   for (const int type : model.layers) layers.push(type);
-  return Json::object({{"format", kModelFormat},
-                       {"version", kModelVersion},
-                       {"name", model.name},
-                       {"precision", kPrecisionNames[static_cast<int>(model.precision)]},
-                       {"sequence", model.sequence},
-                       {"layers", layers},
-                       {"types", types},
-                       {"embedding", layerToJson(model.embedding)},
-                       {"head", layerToJson(model.head)},
-                       {"tied_parameters", model.tiedParameters}});
+  return startFile(FileKind::kModelProfile,
+                   {{"name", model.name},
+                    {"precision", kPrecisionNames[static_cast<int>(model.precision)]},
+                    {"sequence", model.sequence},
+                    {"layers", layers},
+                    {"types", types},
+                    {"embedding", layerToJson(model.embedding)},
+                    {"head", layerToJson(model.head)},
+                    {"tied_parameters", model.tiedParameters}});
 }
 
 Model modelFromJson(const Json& json) {
-  json.requireFormat(kModelFormat, kModelVersion);
+  requireFormat(json, FileKind::kModelProfile);
   Model model{.name = printable(json.at("name").text()),
               .precision = static_cast<Precision>(json.at("precision").word(kPrecisionNames)),
               .sequence = json.at("sequence").count(kMostWidth),

@@ -8,11 +8,6 @@
 namespace shardwright::planner {
 namespace {
 
-// Bytes per element of the residual stream.
-double streamBytes(const Transformer& shape) {
-  return shape.precision == Precision::kBf16 || shape.precision == Precision::kFp16 ? 2 : 4;
-}
-
 double attentionDensity(const Transformer& shape, const Block& block) {
   const double reach = block.window > 0 ? std::min(1.0, 1.0 * block.window / shape.sequence) : 1;
   return shape.causal ? reach - reach * reach / 2 : reach;
@@ -22,7 +17,7 @@ LayerType deriveBlock(const Transformer& shape, const Block& block) {
   const double tokens = shape.sequence;
   const double hidden = shape.hidden;
   const double e = elementBytes(shape.precision);
-  const double stream = streamBytes(shape);
+  const double stream = weightBytes(shape.precision);
   const double query = 1.0 * shape.heads * shape.headSize;
   const double qkv = query + 2.0 * shape.kvHeads * shape.headSize;
   const double inputs = shape.gated ? 2 : 1;  // projections into the MLP
@@ -77,7 +72,7 @@ Model deriveModel(const Transformer& shape) {
   const double table = 1.0 * shape.vocabulary * shape.hidden;
   model.embedding = {.name = "embedding",
                      .parameters = table + 1.0 * shape.learnedPositions * shape.hidden,
-                     .traffic = {4 * states * streamBytes(shape), 0},
+                     .traffic = {4 * states * weightBytes(shape.precision), 0},
                      .kernels = 3,
                      .saved = {shape.dropout ? states : 0, 0},
                      .inputBytes = states * e,
@@ -86,9 +81,9 @@ Model deriveModel(const Transformer& shape) {
   model.head = {.name = "head",
                 .parameters = table + shape.hidden,
                 .matmuls = {{1.0 * shape.sequence, 1.0 * shape.hidden, 1.0 * shape.vocabulary}},
-                .traffic = {2 * states * streamBytes(shape), logits * (e + 12)},
+                .traffic = {2 * states * weightBytes(shape.precision), logits * (e + 12)},
                 .kernels = 4,
-                .saved = {states * (streamBytes(shape) + e), logits * 4},
+                .saved = {states * (weightBytes(shape.precision) + e), logits * 4},
                 .inputBytes = states * e,
                 .backwardSums = 1};
   model.tiedParameters = shape.tied ? table : 0;

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "planner/layer_search/layer_plan.h"
+#include "planner/common/file_kind.h"
+#include "planner/common/limits.h"
 #include "planner/layer_search/model/transformer.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -199,6 +200,7 @@ std::vector<Block> readBlocks(const Json& config, const Transformer& shape) {
 }  // namespace
 
 Transformer readTransformer(const Json& root, std::optional<int> sequence) {
+  refuseOtherKinds(root, {FileKind::kConfig}, "a transformers config");
   const Json* text = root.find("text_config");
   const Json& config = text != nullptr ? *text : root;
   refuseOtherShapes(config);

@@ -1,8 +1,8 @@
-#include "planner/layer_search/division.h"
+#include "planner/common/division.h"
 
 #include <algorithm>
 
-#include "planner/layer_search/cost_model.h"
+#include "planner/common/limits.h"
 
 namespace shardwright::planner {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-// Cuts a sequence of layers into pipeline stages.
+// Cuts a sequence of layers, or of any parts that must stay whole, into pipeline stages.
 
 #include <optional>
 #include <vector>
@@ -13,11 +13,11 @@ class StageCosts {
  public:
   virtual ~StageCosts() = default;
   // A lower bound that never falls as `count` grows.
-  virtual double floor(int stage, int first, int count) = 0;
+  virtual double floor(int stage, int first, int count) { return 0; }
   // The best lower bound known so far.
   virtual double known(int stage, int first, int count) = 0;
   // Makes `known` exact, or raises it to `limit` or more. Returns whether there was work to do.
-  virtual bool settle(int stage, int first, int count, double limit) = 0;
+  virtual bool settle(int stage, int first, int count, double limit) { return false; }
 };
 
 struct DivisionProblem {
