@@ -8,7 +8,6 @@
 
 #include "planner/common/fit.h"
 #include "planner/common/limits.h"
-#include "plugin/layout/backend.h"
 
 namespace shardwright::planner {
 
@@ -51,7 +50,7 @@ struct MatmulSample {
 struct Hardware {
   std::string name;
   bool onHost = false;               // its kernels run on the host's cores
-  std::string backendName = "nccl";  // in c10d
+  std::string backendName = "nccl";  // c10d's; with `onHost`, it selects the runtime's Backend
   int ranks = 0;                     // that were profiled; 0 for a preset
   int ranksPerNode = 1;
   bool oneNode = false;  // no group crosses nodes, even if its size does not divide the node's
@@ -70,7 +69,6 @@ struct Hardware {
   Link between;               // nodes
   std::vector<Curve> curves;  // they take the place of the links wherever one applies
 
-  Backend backend() const { return Backend::named(backendName, onHost); }
   // The part of the cluster that a job of this size sees. Throws if it needs a link that was not measured.
   Hardware forRanks(int count) const;
   double seconds(Collective kind, Group group, double bytes) const;

@@ -178,16 +178,19 @@ TEST(Files, EachReaderRefusesEveryOtherKindByItsName) {
 
 TEST(HardwareFile, StatesItsBackendWhateverItsName) {
   Json file = hardwareToJson(preset("H100", "")).set("name", "H100 beside a Grace CPU");
-  const auto backend = [&] { return hardwareFromJson(reread(file)).backend(); };
-  EXPECT_TRUE(backend().reduces && !backend().sharesCores);
+  const auto backend = [&] {
+    const Hardware read = hardwareFromJson(reread(file));
+    return cat(read.backendName, read.onHost ? " on the host" : "");
+  };
+  EXPECT_EQ(backend(), "nccl");
   file.set("backend", "Gloo");
-  EXPECT_TRUE(!backend().reduces && !backend().sharesCores);
-  file.set("name", "Xeon").set("device", "cpu");
-  EXPECT_TRUE(backend().sharesCores);
+  EXPECT_EQ(backend(), "gloo");
+  file.set("name", "Xeon").set("device", "cpu").set("backend", "mpi");
+  EXPECT_EQ(backend(), "mpi on the host");
   file.set("device", Json()).set("backend", Json());
-  EXPECT_TRUE(backend().reduces);
+  EXPECT_EQ(backend(), "nccl");
   file.set("name", "x86_64 CPU");
-  EXPECT_TRUE(backend().sharesCores && backend().postsMessages);
+  EXPECT_EQ(backend(), "gloo on the host");
 }
 
 TEST(RunFile, SaysWhatItAssumes) {

@@ -15,7 +15,7 @@ ALLOWED = {
     "ops/": ("plugin/",),
     "passes/": ("plugin/",),
     "planner/": ("passes/", "plugin/"),
-    "planner/common/": ("plugin/layout/backend.h",),
+    "planner/common/": (),
     "planner/layer_search/": ("planner/common/",),
     "planner/galvatron/": OFFLINE,
     "planner/model_search/": (*OFFLINE, "passes/", "plugin/"),
