@@ -4,7 +4,7 @@
 
 #include <ATen/OpMathType.h>
 
-#include "plugin/comm/observer.h"
+#include "plugin/comm/recording.h"
 
 namespace shardwright {
 
@@ -64,6 +64,18 @@ Dims broadcastAll(Rule& rule, Kind kind) {
   return dims;
 }
 
+void noFactors(Rule& rule) { rule.out({}); }
+
+void elementwise(Rule& rule) { rule.out(broadcastAll(rule)); }
+
+void likeFirstOperand(Rule& rule) {
+  const Shape shape = rule.operands().at(0).shape;
+  const Dims dims = rule.factors(std::ssize(shape));
+  for (const Operand& operand : rule.operands())
+    if (operand.shape == shape) rule.in(operand.arg, dims, operand.element);
+  rule.out(dims).out({}, true);
+}
+
 bool splitsDim(const Tensor& tensor, int64_t dim) {
   return isSharded(tensor) && layoutOf(tensor)->splits(dim);
 }
@@ -86,7 +98,7 @@ Tensor alongDim(const Tensor& vector, int64_t dim, int64_t dims) {
 }
 
 void checkIndices(const Tensor& valid, const std::string& message) {
-  if (valid.is_cpu() && Observer::active() == nullptr) {
+  if (valid.is_cpu() && !isRecording()) {
     TORCH_CHECK_INDEX(valid.item<bool>(), message);
   } else {
     at::_assert_async(valid, message);
