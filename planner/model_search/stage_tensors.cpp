@@ -6,6 +6,7 @@
 
 #include "plugin/comm/traffic.h"
 #include "plugin/layout/notation.h"
+#include "plugin/operators.h"
 #include "plugin/tensor/tensor.h"
 
 namespace shardwright::model_search {
@@ -59,19 +60,16 @@ Tensor wholeMeshGradient(const Tensor& parameter, const std::optional<Tensor>& g
               parameter.strides());
 }
 
-c10::FunctionSchema ordered(const char* text) {
-  return torch::schema(text, c10::AliasAnalysisKind::CONSERVATIVE);
-}
-
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(shardwright, m) {
+  m.def(conservative(
+            "across_stages(int[] shape, str stage, str placements, str mesh, int axis, int owner) -> str"),
+        acrossStages);
+  m.def(conservative("stage_parameter(Tensor parameter, str stage, int axis) -> Tensor"), stageParameter);
   m.def(
-      ordered("across_stages(int[] shape, str stage, str placements, str mesh, int axis, int owner) -> str"),
-      acrossStages);
-  m.def(ordered("stage_parameter(Tensor parameter, str stage, int axis) -> Tensor"), stageParameter);
-  m.def(ordered("whole_mesh_gradient(Tensor parameter, Tensor? gradient, str stage, int axis) -> Tensor"),
-        wholeMeshGradient);
+      conservative("whole_mesh_gradient(Tensor parameter, Tensor? gradient, str stage, int axis) -> Tensor"),
+      wholeMeshGradient);
 }
 
 }  // namespace shardwright::model_search
