@@ -2,6 +2,7 @@
 #include "cli/inputs.h"
 #include "cli/report.h"
 #include "planner/common/hardware_file.h"
+#include "planner/galvatron/plan_file.h"
 #include "planner/layer_search/analytic/run.h"
 #include "planner/layer_search/layer_plan_file.h"
 #include "support/error.h"

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "planner/galvatron/plan_file.h"
 #include "planner/layer_search/layer_plan.h"
 #include "support/json.h"
 
