@@ -29,3 +29,4 @@ set_target_properties(shardwright_layout shardwright_planner shardwright_command
                       UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(shardwright_support PRIVATE -O1)
 target_compile_options(shardwright_command PRIVATE -O1)
+message(STATUS "A first build takes about five minutes of one core. The plugin's two files take over a minute each.")
