@@ -45,6 +45,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_configure():
+    os.environ["HF_HUB_OFFLINE"] = "1"  # It is read at import, so a forked rank could not set it.
     if ranks.SIMULATED:
         # Each worker and the processes that it starts report apart, so that a fault belongs to one test.
         os.environ["SIMGPU_FOLDER"] = tempfile.mkdtemp(dir=os.environ["SIMGPU_FOLDER"])

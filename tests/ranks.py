@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import functools
+import gc
 import importlib.util
 import math
 import multiprocessing
@@ -20,11 +21,14 @@ NCCL, FALLBACK = "cpu:gloo,cuda:nccl", "cpu:gloo,cuda:gloo"
 TIMEOUT_SECONDS = 240
 PROBE_SECONDS = 60
 GRACE_SECONDS = 3
-# Imported once for all ranks of all pools. Any that is not installed is passed over.
+# Imported once for all ranks of all pools. Any that is not installed is passed over. None may start CUDA,
+# which a forked process could then not use.
 PRELOADED = [
+    "pytest",
     "torch",
     "shardwright",
     "torch.distributed.checkpoint",
+    "torch._dynamo.backends.common",
     "transformers.models.llama.modeling_llama",
 ]
 
@@ -185,6 +189,7 @@ def serve(pipe, rank, size, device, *rest):
 
     import shardwright as sw
 
+    gc.freeze()  # A collection would walk, and so copy, all that was preloaded.
     join(rank, size, device, *rest)
 
     @functools.cache
