@@ -10,6 +10,7 @@
 
 #include "ops/common/support.h"
 #include "ops/fused/linear.h"
+#include "plugin/operators.h"
 
 namespace shardwright::fused {
 namespace {
@@ -136,6 +137,8 @@ SHARDWRIGHT_RULES(fusedLinear) {
   kernel({"shardwright::fused_linear"}, [](const Call& call) {
     return Stack{
         stepByStep(call.tensor(0), call.tensor(1), call[2].toOptional<Tensor>(), call[3].toStringView())};
+  }).declares([](Rule& r) {
+    r.einsum("... k, n k, ~n -> ... n").addend(2).setKind(r.named("k"), Factor::Kind::Sum);
   });
 }
 
@@ -145,9 +148,7 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
   m.impl("fused_linear", c10::DispatchKey::Autograd, trackedLinear);
   m.impl("fused_linear", c10::DispatchKey::AutocastCPU, autocastLinear<at::kCPU>);
   m.impl("fused_linear", c10::DispatchKey::AutocastCUDA, autocastLinear<at::kCUDA>);
-  m.def(
-      torch::schema("bias_gradient(Tensor sum, Tensor bias) -> Tensor", c10::AliasAnalysisKind::CONSERVATIVE),
-      biasGradient);
+  m.def(conservative("bias_gradient(Tensor sum, Tensor bias) -> Tensor"), biasGradient);
 }
 
 }  // namespace shardwright::fused

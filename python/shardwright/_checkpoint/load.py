@@ -4,6 +4,7 @@ import io
 import json
 import os
 import pickle
+import types
 import zipfile
 import zlib
 from collections.abc import Callable, MutableMapping
@@ -18,16 +19,26 @@ from .._compat.dcp import blocks, chunk
 from .._core.job import CheckpointError, Job, progress, refusal, some
 from .._core.ops import ops
 from .._model.blank import finish_buffers
-from . import state as _state
-from . import tree as _tree
+from . import tree
 from .save import MANIFEST, METADATA, PER_RANK, SAVE_FOLDER, VERSION, is_dense
+from .state import State, StoredObjects
 
 FIRST_GROUP = ".param_groups.0.params"
 RESTORE = "Restore it from a copy, or load an earlier checkpoint."
+#: A checkpoint may hold our own reports, pickled under the modules that release 0.1.0 had them in.
+MOVED = {
+    "shardwright._explain": "shardwright._inspect.explain",
+    "shardwright._plan": "shardwright._plan.spec",
+    "shardwright._traffic": "shardwright._inspect.traffic",
+}
 
 
 def has_checkpoint(path: str | os.PathLike[str]) -> bool:
-    """Whether a save to this folder has ever finished."""
+    """Whether a save to this folder has ever finished. One rank may call it alone.
+
+    Args:
+        path: The folder that was given to `sw.save` or `dcp.save`. It need not exist.
+    """
     return (Path(path).expanduser() / METADATA).is_file()
 
 
@@ -39,18 +50,30 @@ def load(
     as_rank: int | None = None,
     group: dist.ProcessGroup | None = None,
 ) -> None:
-    """Fills `state` in place from a folder that sw.save or dcp.save wrote. Every rank must call this.
+    """Fills `state` in place from a folder that `sw.save` or `dcp.save` wrote. Every rank must call this.
 
-    Without `strict`, keys that only one side has are passed over. Of values that differed between ranks, this
-    rank gets those of `as_rank`; by default its own, if the number of ranks is the same.
+    The plan and the number of ranks may differ from those that saved, and a plain process can load too. A
+    checkpoint holds pickles, so load only one that you trust.
+
+    Args:
+        state: A dict like the saved one. Modules, optimizers, generators and tensors are filled, and
+            other values are replaced in the dict. Entries of the checkpoint that it does not name are skipped.
+        path: The checkpoint's folder.
+        strict: Whether it is an error if, within an entry, only one side has a key.
+        as_rank: Whose copy this rank gets of values that differed between the saving ranks, such as a
+            data loader's position. By default its own, which needs the same number of ranks.
+        group: The process group whose ranks take part. By default, all ranks do.
+
+    Raises:
+        CheckpointError: On every rank, if a file is missing or damaged or does not fit. `state` is unchanged.
     """
     job, folder = Job("sw.load", group), Path(path).expanduser()
-    opened: list[tuple[_state.State, _Checkpoint]] = []
+    opened: list[tuple[State, _Checkpoint]] = []
     plans: list[_Reading] = []
 
     def list_keys() -> tuple[int, list[str]]:
         checkpoint = _Checkpoint(folder)
-        opened.append((_state.State(state, checkpoint.forms()), checkpoint))
+        opened.append((State(state, checkpoint.forms()), checkpoint))
         return checkpoint.crc, list(opened[0][0].values)
 
     crcs, listed = zip(*job.together(list_keys), strict=True)
@@ -85,6 +108,14 @@ def load(
         finish_buffers(module)
 
 
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(MOVED.get(module, module), name)
+
+
+_PICKLE = types.SimpleNamespace(__name__="pickle", Unpickler=_Unpickler, load=pickle.load)
+
+
 class _Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -99,11 +130,12 @@ class _Checkpoint:
             self.kinds: dict[str, Any] = dict(metadata.state_dict_metadata)
             self.places: dict[Any, Any] = dict(metadata.storage_data)
             paths = metadata.planner_data or {}
-            self.paths: dict[str, _tree.Path] = {key: paths.get(key, (key,)) for key in self.kinds}
+            self.paths: dict[str, tree.Path] = {key: paths.get(key, (key,)) for key in self.kinds}
             name = str(getattr(metadata.storage_meta, "save_id", ""))
         except Exception:
             raise refusal(f"{folder / METADATA} is damaged. {RESTORE}") from None
-        self.crc, self.ranks, self.opens_objects = zlib.crc32(data), 0, False
+        self.crc = zlib.crc32(data)
+        self.ranks = 0  #: stays 0 for what dcp.save wrote
         self.checksums: dict[str, dict[str, int]] = {}
         if SAVE_FOLDER.fullmatch(name):
             self._read_manifest(folder / name / MANIFEST)
@@ -118,8 +150,7 @@ class _Checkpoint:
                 )
             self.ranks, self.checksums = int(manifest["ranks"]), dict(manifest["crc32"])
             names = {key: int(key.rpartition(".")[2]) for key in manifest["int_keys"]}
-            names |= {k: pickle.loads(bytes.fromhex(v)) for k, v in manifest.get("other_keys", {}).items()}
-            self.opens_objects = bool(manifest.get("opens_objects"))
+            names |= {k: pickle.loads(bytes.fromhex(v)) for k, v in manifest["other_keys"].items()}
             matches = manifest["metadata_crc32"] == self.crc
         except CheckpointError:
             raise
@@ -129,18 +160,18 @@ class _Checkpoint:
             raise refusal(f"{self.folder / METADATA} is damaged, or does not belong with {path}. {RESTORE}")
         for key, steps in self.paths.items():
             self.paths[key] = tuple(
-                _tree.Key.of(names[part]) if (part := _tree.key_of(steps[: depth + 1])) in names else step
+                tree.Key.of(names[part]) if (part := tree.key_of(steps[: depth + 1])) in names else step
                 for depth, step in enumerate(steps)
             )
 
-    def forms(self) -> _state.Forms:
+    def forms(self) -> StoredObjects:
         keys = {
-            _tree.key_of(path[2:]) if self.ranks and path[0] == PER_RANK else key
+            tree.key_of(path[2:]) if self.ranks and path[0] == PER_RANK else key
             for key, path in self.paths.items()
             if not hasattr(self.kinds[key], "chunks")
         }
         numbered = {key.removesuffix(FIRST_GROUP) for key in keys if key.endswith(FIRST_GROUP)}
-        return _state.Forms(numbered, () if self.opens_objects else keys)
+        return StoredObjects(numbered, () if self.ranks else keys)
 
     def check_sizes(self, job: Job) -> None:
         ends: dict[str, int] = {}
@@ -168,7 +199,8 @@ class _Checkpoint:
         try:
             if not self.checksums:
                 _check_archive(data)
-            return torch.load(io.BytesIO(data), map_location="cpu", weights_only=weights_only)
+            reader = None if weights_only else _PICKLE
+            return torch.load(io.BytesIO(data), "cpu", reader, weights_only=weights_only)
         except Exception as error:
             raise refusal(f"{index.fqn} cannot be read from {path}: {error}. {RESTORE}") from None
 
@@ -178,7 +210,7 @@ class _Reading:
 
     def __init__(
         self,
-        state: _state.State,
+        state: State,
         checkpoint: _Checkpoint,
         job: Job,
         held: set[str],
@@ -212,7 +244,7 @@ class _Reading:
         for key, source in self.sources.items():
             self._choose_target(key, checkpoint.kinds[source])
 
-    def _own_keys(self, as_rank: int | None) -> tuple[dict[str, str], dict[str, _tree.Path], set[str]]:
+    def _own_keys(self, as_rank: int | None) -> tuple[dict[str, str], dict[str, tree.Path], set[str]]:
         """The stored key and the path for each key that this rank may read; and the keys of other ranks."""
         ranks = self.checkpoint.ranks
         if as_rank is not None and ranks and not 0 <= as_rank < ranks:
@@ -223,7 +255,7 @@ class _Reading:
         stored, paths, foreign = {}, {}, set()
         for source, path in self.checkpoint.paths.items():
             apart = ranks > 0 and path[0] == PER_RANK
-            key = _tree.key_of(path[2:]) if apart else source
+            key = tree.key_of(path[2:]) if apart else source
             if apart and path[1] != own:
                 foreign.add(key)
             else:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast, overload
 import torch
 from torch import nn
 
+from .._compat.torch_private import is_under_dispatch_mode
 from .._model.arguments import uncompiled
 from .dynamo import Forward, through_dynamo
 from .function import Compilation
@@ -27,11 +28,18 @@ def compile(model: "torch.export.ExportedProgram", fullgraph: bool = ..., **opti
 @overload
 def compile(model: Model, fullgraph: bool = ..., **options: bool) -> Model: ...
 def compile(model: Any, fullgraph: bool = False, **options: bool) -> Any:
-    """The model, run as one graph per rank. It shares its parameters, buffers and hooks with `model`.
+    """Turns a model's forward and backward into one optimized graph for each rank.
 
-    Takes a module, a function, an exported program or a TorchScript module. What cannot be captured runs
-    eagerly with one warning, or with `fullgraph` is an error. docs/compile.md lists the options.
-    Every rank must call the result alike.
+    The first call with new shapes or layouts compiles, so all ranks must meet those at the same call.
+
+    Args:
+        model: A module, a function, an exported program or a TorchScript module. Parallelize it first.
+        fullgraph: Whether code that cannot be captured is an error. If not, it runs eagerly and warns once.
+        **options: Passes to turn on or off, such as `inductor=True`. See docs/reference/passes.md.
+
+    Returns:
+        An object to call in place of `model`. A module keeps its methods, and shares its parameters, buffers
+        and hooks with `model`.
     """
     compilation = Compilation(fullgraph, options)
     if isinstance(model, torch.export.ExportedProgram):
@@ -57,7 +65,11 @@ def compile(model: Any, fullgraph: bool = False, **options: bool) -> Any:
 
 
 def graphs(compiled: Any) -> list[str]:
-    """This rank's graphs so far, as text, oldest first."""
+    """The graphs that this rank has compiled so far, as text, oldest first.
+
+    Args:
+        compiled: What `sw.compile` returned. It has no graph before its first call.
+    """
     if isinstance(compiled, torch.jit.ScriptModule) and compiled not in _compilations:
         return [str(compiled.graph)]
     if not callable(compiled) or compiled not in _compilations:
@@ -74,7 +86,7 @@ def front_end(model: Any, compilation: Compilation) -> Forward:
         if torch.compiler.is_dynamo_compiling():
             return forward(*args, **kwargs)
         # Such a mode wants to see the model's own operators, and would hide them from the recorder.
-        if torch._C._len_torch_dispatch_stack():
+        if is_under_dispatch_mode():
             compilation.forbid(UNDER_MODE)
             compilation.warn(UNDER_MODE)
             return forward(*args, **kwargs)
