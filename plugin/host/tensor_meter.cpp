@@ -4,6 +4,8 @@
 
 #include <mutex>
 
+#include "plugin/operators.h"
+
 namespace shardwright {
 namespace {
 
@@ -57,7 +59,7 @@ class CountingAllocator final : public c10::Allocator {
 
 TORCH_LIBRARY_FRAGMENT(shardwright, m) {
   // The bytes now, and the most since the last call. Counting starts with the first call.
-  m.def(torch::schema("cpu_tensor_bytes() -> (int, int)", c10::AliasAnalysisKind::CONSERVATIVE),
+  m.def(conservative("cpu_tensor_bytes() -> (int, int)"),
         [] { return CountingAllocator::installed().read(); });
 }
 

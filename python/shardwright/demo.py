@@ -88,7 +88,8 @@ def main() -> None:
     reference = copy.deepcopy(model).to(mesh.device_type) if dist.get_rank() == 0 else None
     sw.parallelize(model, mesh, PLAN)
     held = sum(sw.local(p).nbytes for p in model.parameters())
-    say(f"Parameters: {held / 1e6:.0f} MB on each of {mesh.size()} ranks, {whole / 1e6:.0f} MB on one device")
+    size = torch.ops.shardwright.format_bytes
+    say(f"Parameters: {size(held)} on each of {mesh.size()} ranks, {size(whole)} on one device")
 
     optimizers = [torch.optim.AdamW(m.parameters(), 5e-5, fused=True) for m in (model, reference) if m]
     say("step      loss  one device  received")
@@ -105,7 +106,7 @@ def main() -> None:
             torch.manual_seed(number)
             expected = step(reference, optimizers[1], batch)
             worst = max(abs(loss - expected), worst)
-            say(f"{number:4}  {loss:8.4f}  {expected:10.4f}  {log.bytes / 1e6:5.1f} MB")
+            say(f"{number:4}  {loss:8.4f}  {expected:10.4f}  {size(log.bytes)}")
     dist.destroy_process_group()
     if not worst <= TOLERANCE:
         raise SystemExit(f"The losses differ by {worst:.3g}.")

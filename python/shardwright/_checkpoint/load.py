@@ -57,7 +57,7 @@ def load(
 
     Args:
         state: A dict like the saved one. Modules, optimizers, generators and tensors are filled, and
-            other values are replaced in the dict. Entries of the checkpoint that it does not name are skipped.
+            other values are replaced in the dict. Stored entries that it does not name are skipped.
         path: The checkpoint's folder.
         strict: Whether it is an error if, within an entry, only one side has a key.
         as_rank: Whose copy this rank gets of values that differed between the saving ranks, such as a
