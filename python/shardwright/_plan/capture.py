@@ -20,7 +20,7 @@ REAL_ELEMENTS = 1 << 22
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, capture: Any, fake: FakeTensorMode | None) -> None:
+    def __init__(self, capture: torch.ScriptObject, fake: FakeTensorMode | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
         self.capture, self.fake = capture, fake
 
@@ -59,8 +59,10 @@ def _as_value(value: object) -> object:
     )
 
 
-def _run(model: nn.Module, arguments: Arguments, device: torch.device, without_data: bool) -> Any:
-    capture = torch.classes.shardwright.Capture()
+def _run(
+    model: nn.Module, arguments: Arguments, device: torch.device, without_data: bool
+) -> torch.ScriptObject:
+    capture: torch.ScriptObject = torch.classes.shardwright.Capture()
     fake = FakeTensorMode(allow_non_fake_inputs=True) if without_data else None
 
     def stand_in(tensor: Tensor, is_weight: bool = False) -> Tensor:
@@ -97,7 +99,7 @@ def _run(model: nn.Module, arguments: Arguments, device: torch.device, without_d
     return capture
 
 
-def capture_step(model: nn.Module, arguments: Arguments, device_type: str | None) -> Any:
+def capture_step(model: nn.Module, arguments: Arguments, device_type: str | None) -> torch.ScriptObject:
     tensors = [*model.parameters(), *model.buffers(), *tensors_in(arguments)]
     if any(nn.parameter.is_lazy(tensor) for tensor in tensors):
         raise InputError("the model has lazy parameters, with no shape yet. Call it once first.")

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from .._core.errors import InputError, checking
 from .._core.job import from_all_ranks
 from .._core.mesh import axes_of, is_virtual, mesh_name, virtual_mesh
+from .._core.ops import ops
 from .._core.placements import Placements, PlacementsLike
 from .._core.walker import tensors_in
 from .._model.arguments import Arguments, batch_size, micro_batch, named_arguments, positional_names
@@ -33,12 +34,13 @@ class Options(NamedTuple):
     cut_inputs: Sequence[bool]  #: whether micro-batches cut the input
     pipeline_axis: str | None = None
     micro_batches: int = 1
-    memory: float | str | None = None
-    parameter_memory: float | str | None = None
+    memory: float | None = None
+    parameter_memory: float | None = None
     schedule: str = "1f1b"
     recompute: bool | None = None
     keep_gathered: bool | None = None
     optimizer_states: int = 2
+    master_weights: bool = False
     profile: str | None = None
     preset: str | None = None
     device_memory: int | None = None
@@ -71,6 +73,7 @@ def plan(
     recompute: bool | None = None,
     keep_gathered: bool | None = None,
     optimizer_states: int = 2,
+    master_weights: bool = False,
 ) -> Plan:
     """Searches for the fastest way to run one step of a model within the memory limits.
 
@@ -98,6 +101,8 @@ def plan(
         keep_gathered: `True` or `False` decides for all `F` parameters whether the gathered copy stays until
             the optimizer writes, as under ZeRO-2.
         optimizer_states: How many tensors the optimizer keeps per parameter: 2 for Adam.
+        master_weights: The optimizer keeps an fp32 copy of each half-precision parameter, and its states in
+            fp32, as Megatron's and DeepSpeed's do and as `shardwright search` assumes. torch.optim's do not.
 
     Returns:
         A `Plan` for `sw.parallelize`.
@@ -124,12 +129,13 @@ def plan(
         _pinned_inputs(model, arguments, inputs, stage_axes),
         [tensor.dim() > 0 and len(tensor) == batch for tensor in tensors_in(arguments)],
         pipeline_axis=PIPELINE_AXIS if stages > 1 else None,
-        memory=None if memory == math.inf else memory,
-        parameter_memory=None if parameter_memory == math.inf else parameter_memory,
+        memory=_limit("memory", memory),
+        parameter_memory=_limit("parameter_memory", parameter_memory),
         schedule=schedule,
         recompute=recompute,
         keep_gathered=keep_gathered,
         optimizer_states=optimizer_states,
+        master_weights=master_weights,
     )
     options = _on_hardware(options, hardware, device)
     answers = [
@@ -155,6 +161,9 @@ def import_plan(
 ) -> Plan:
     """Turns a strategy for each layer, from `shardwright search` or Galvatron, into a plan for a model.
 
+    It warns of what a plan cannot express, such as selective recomputation. It also opens a file from
+    `Plan.save`, after checking it against the model.
+
     Args:
         path: The file. Layer k's strategy goes to the model's k-th block, and the embedding's to the rest.
         model: The model as one device would have it. It may be on the meta device.
@@ -169,16 +178,41 @@ def import_plan(
     capture = capture_step(model, _arguments(model, args, kwargs), None)
     job = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 0))
     with checking():
-        return Plan(json.loads(capture.import_plan(os.fspath(path), ranks or job, sequence_parallel)))
+        return Plan(
+            json.loads(ops.import_plan(capture, os.fspath(path), ranks or job or None, sequence_parallel))
+        )
 
 
-def search(capture: Any, options: Options) -> Answer:
-    texts = {key: [str(p or "") for p in getattr(options, key)] for key in ("pinned", "inputs")}
-    mesh = [{"name": name, "size": size} for name, size in options.axes.items()] or None
+def search(capture: torch.ScriptObject, options: Options) -> Answer:
     with checking():
-        answer = json.loads(capture.plan(json.dumps({**options._asdict(), **texts, "mesh": mesh})))
-    found = Plan(answer["plan"]) if "plan" in answer else None
-    return Answer(found, answer.get("refusal"), answer.get("excess", 0))
+        text, refusal, excess = ops.search_plan(
+            capture,
+            ranks=options.ranks,
+            axes=list(options.axes),
+            sizes=list(options.axes.values()),
+            pipeline_axis=options.pipeline_axis,
+            pinned=[None if placements is None else str(placements) for placements in options.pinned],
+            inputs=[None if placements is None else str(placements) for placements in options.inputs],
+            cut_inputs=options.cut_inputs,
+            micro_batches=options.micro_batches,
+            schedule=options.schedule,
+            memory=options.memory,
+            parameter_memory=options.parameter_memory,
+            recompute=options.recompute,
+            keep_gathered=options.keep_gathered,
+            optimizer_states=options.optimizer_states,
+            master_weights=options.master_weights,
+            profile=options.profile,
+            preset=options.preset,
+            device_memory=options.device_memory,
+            enumerate=options.enumerate,
+        )
+    return Answer(None if text is None else Plan(json.loads(text)), refusal, excess)
+
+
+def _limit(name: str, size: float | str | None) -> float | None:
+    with checking():
+        return ops.parse_bytes(size, name) if isinstance(size, str) else None if size == math.inf else size
 
 
 def _arguments(model: nn.Module, args: Sequence[Any] | Tensor, kwargs: Mapping[str, Any] | None) -> Arguments:
