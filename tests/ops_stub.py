@@ -28,6 +28,8 @@ def annotation(kind, sequence):
         return f"{annotation(kind.getElementType(), sequence)} | None"
     if isinstance(kind, torch.ListType):
         return f"{sequence}[{annotation(kind.getElementType(), sequence)}]"
+    if isinstance(kind, torch.TupleType):
+        return f"tuple[{', '.join(annotation(part, sequence) for part in kind.elements())}]"
     return "torch.ScriptObject" if isinstance(kind, torch.ClassType) else NAMES.get(str(kind), str(kind))
 
 

@@ -3,17 +3,12 @@
 import copy
 import functools
 
-import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
 import shardwright as sw
 from support import assert_same
-
-needs_planner = pytest.mark.skipif(
-    not hasattr(torch.ops.shardwright, "check_plan"), reason="built without the planner"
-)
 
 
 class Block(nn.Module):

@@ -51,8 +51,8 @@ def _numbers(model: nn.Module, stored: Sequence[Tensor]) -> list[int]:
     """The number of each parameter's bundle."""
     owners: dict[Tensor, nn.Module] = {}
     for block in _blocks(model, _size(model)):
-        for parameter in block.parameters():
-            owners.setdefault(parameter, block)
+        for own in block.parameters():
+            owners.setdefault(own, block)
     most = max([LARGEST_REST, *(min(_size(block), LARGEST_BLOCK) for block in set(owners.values()))])
     rest_fits = sum(p.numel() for p in stored if p not in owners) <= most
 

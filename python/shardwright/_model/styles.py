@@ -81,7 +81,8 @@ def style_in(glob: str, text: str, axes: Sequence[str]) -> Style | None:
     if text.strip() == found[0]:
         axis = axes.index("tp") if "tp" in axes else len(axes) - 1
         before, after = "R," * axis, ",R" * (len(axes) - 1 - axis)
-    return Style(*STYLES.get(word, (None, 1)), before, after)
+    side, groups = STYLES.get(word, (None, 1))
+    return Style(side, groups, before, after)
 
 
 def _dim(owner: nn.Module, name: str, parameter: Tensor, side: str) -> int | None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ REAL_ELEMENTS = 1 << 22
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, capture: torch.ScriptObject, fake: FakeTensorMode | None) -> None:
+    def __init__(self, capture: Any, fake: FakeTensorMode | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
         self.capture, self.fake = capture, fake
 
@@ -62,7 +62,7 @@ def _as_value(value: object) -> object:
 def _run(
     model: nn.Module, arguments: Arguments, device: torch.device, without_data: bool
 ) -> torch.ScriptObject:
-    capture: torch.ScriptObject = torch.classes.shardwright.Capture()
+    capture = torch.classes.shardwright.Capture()
     fake = FakeTensorMode(allow_non_fake_inputs=True) if without_data else None
 
     def stand_in(tensor: Tensor, is_weight: bool = False) -> Tensor:
@@ -96,7 +96,7 @@ def _run(
             losses = [t if t.numel() == 1 else t.sum() for t in backward_roots(model(*args, **kwargs))]
             if losses:
                 sum(losses[1:], losses[0]).backward()
-    return capture
+    return cast(torch.ScriptObject, capture)
 
 
 def capture_step(model: nn.Module, arguments: Arguments, device_type: str | None) -> torch.ScriptObject:
