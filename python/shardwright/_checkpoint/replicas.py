@@ -15,6 +15,7 @@ from .._compat.dcp import Offsets, blocks
 from .._core.job import Job, some
 from .._core.mesh import meshes
 from .._core.ops import ops
+from .._core.placements import Placements
 from .._core.tensors import is_ours
 from .._model.state import parallelized_models
 
@@ -138,7 +139,7 @@ def parts_of(value: object) -> dict[Offsets, Tensor]:
     if not isinstance(value, Tensor) or value.is_meta:
         return {}
     if is_ours(value):
-        comparable = not ops.is_blank(value) and "P" not in ops.placements(value)
+        comparable = not ops.is_blank(value) and not Placements.of(value).has_pending
     else:
         comparable = _is_plain(value) and (value.is_floating_point() or value.is_complex())
     with contextlib.suppress(RuntimeError):

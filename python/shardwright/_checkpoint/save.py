@@ -115,7 +115,7 @@ class _Hasher(pickle.Pickler):
             raise pickle.PicklingError("it hides a sharded tensor")
         if type(value) in (set, frozenset):
             return " ".join([type(value).__name__, *sorted(map(_digest, value))])
-        return str(ops.fingerprint(value.to_dense())) if isinstance(value, Tensor) else None
+        return ops.fingerprint(value.to_dense()) if isinstance(value, Tensor) else None
 
 
 def _digest(value: Any) -> str:

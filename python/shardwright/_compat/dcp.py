@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core.errors import InputError
 from .._core.ops import ops
 
 #: A reader holds one block at a time beside its piece.
@@ -46,10 +47,8 @@ def write_items(tensor: Tensor, key: str, parts: dict[Offsets, Tensor]) -> list[
     return items
 
 
-def unfilled(what: str) -> RuntimeError:
-    return RuntimeError(
-        f"[shardwright] {what} has no values yet. Call sw.initialize or sw.load_pretrained before saving."
-    )
+def unfilled(what: str) -> InputError:
+    return InputError(f"{what} has no values yet. Call sw.initialize or sw.load_pretrained before saving.")
 
 
 def _write_items(tensor: Tensor, key: str, _: object) -> list[Any]:
@@ -61,8 +60,8 @@ def _write_items(tensor: Tensor, key: str, _: object) -> list[Any]:
 
 def _chunk_list(tensor: Tensor) -> list[Any]:
     if ops.is_copied_view(tensor):
-        raise RuntimeError(
-            f"[shardwright] dcp.load cannot write through this view, {ops.describe(tensor)}. "
+        raise InputError(
+            f"dcp.load cannot write through this view, {ops.describe(tensor)}. "
             "Load into its base, or use sw.load."
         )
     ops.settle(tensor)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._checkpoint import replicas
+from .._core.errors import InputError
 from .._core.job import Job
 from .._core.mesh import meshes
 from .._core.ops import ops
@@ -41,8 +42,8 @@ class Snapshot(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
-        raise RuntimeError(
-            f"[shardwright] {op} cannot read a tensor that is staged for dcp.async_save. Change the "
+        raise InputError(
+            f"{op} cannot read a tensor that is staged for dcp.async_save. Change the "
             "state_dict before the call, or use dcp.save."
         )
 
@@ -152,8 +153,8 @@ def use_own_group(original: Method) -> Method:
             elif any(process_group in mesh.get_all_groups() for mesh in meshes.values()) and any(
                 isinstance(value, Snapshot | Future) for value in tree_leaves(staged)
             ):
-                raise ValueError(
-                    "[shardwright] dcp.async_save would use a mesh's group while the training does. Pass a "
+                raise InputError(
+                    "dcp.async_save would use a mesh's group while the training does. Pass a "
                     "group from dist.new_group, or none."
                 )
         return original(self, staged, process_group=process_group, **kwargs)
@@ -172,8 +173,8 @@ def refuse_lost_blocks(original: Method) -> Method:
             counts = collections.Counter(item.index.fqn for item in plan.items if hasattr(item, OURS))
             for key, count in counts.most_common(1):
                 if count > 1:
-                    raise ValueError(
-                        f"[shardwright] this rank has {count} blocks of {key}, but this writer keeps one. "
+                    raise InputError(
+                        f"this rank has {count} blocks of {key}, but this writer keeps one. "
                         "Write safetensors with sw.save_pretrained."
                     )
         return original(self, plan)

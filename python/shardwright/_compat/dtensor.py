@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core.errors import InputError
 from .._core.mesh import meshes
 from .._core.ops import ops
-from .._core.tensors import from_local, local, placements, reshard
+from .._core.placements import Pending, Placements, Split
+from .._core.tensors import from_local, local, reshard
 
 
 def to_dtensor(tensor: Tensor) -> Any:
@@ -21,16 +23,14 @@ def to_dtensor(tensor: Tensor) -> Any:
     """
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-    name, own = ops.mesh_of(tensor), placements(tensor)
+    name, own = ops.mesh_of(tensor), Placements.of(tensor)
     if name not in meshes:
-        raise ValueError(f"[shardwright] mesh {name} has no DeviceMesh with ranks. Use one from sw.mesh.")
-    words = [
-        word if word in ("R", "P") else "S" + word[1:].split("/")[0].split("[")[0] for word in own.split(",")
-    ]
-    if ",".join(words) != own:
-        tensor = reshard(tensor, words)
+        raise InputError(f"mesh {name} has no DeviceMesh with ranks. Use one from sw.mesh.")
+    plain = Placements(Split(p.dim) if isinstance(p, Split) else p for p in own)
+    if plain != own:
+        tensor = reshard(tensor, plain)
     kinds = [
-        Replicate() if word == "R" else Partial() if word == "P" else Shard(int(word[1:])) for word in words
+        Shard(p.dim) if isinstance(p, Split) else Partial() if p == Pending() else Replicate() for p in plain
     ]
     strides = torch.empty(tensor.shape, device="meta").stride()
     return DTensor.from_local(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._core.ops import ops
+from .._core.placements import Placements
 from .._core.tensors import full, is_ours
 from .dcp import unfilled
 
@@ -106,7 +107,7 @@ def new(original: Method, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
 @_if_sharded
 def pickle(original: Method, tensor: Tensor, protocol: int) -> Any:
     blank = ops.is_blank(tensor)
-    if not set(ops.placements(tensor)) <= set("R,"):  # A rank with an empty piece cannot tell.
+    if not Placements.of(tensor).is_whole:  # A rank with an empty piece cannot tell.
         blank |= ops.first_difference([str(blank)], ops.mesh_of(tensor)) >= 0
     if blank:
         raise unfilled(ops.describe(tensor))
@@ -115,8 +116,8 @@ def pickle(original: Method, tensor: Tensor, protocol: int) -> Any:
 
 @_if_sharded
 def describe(_: Method, tensor: Tensor, **__: Any) -> str:
-    text = str(ops.describe(tensor))
-    if tensor.numel() == 1 and set(ops.placements(tensor)) <= set("R,") and ops.is_readable(tensor):
+    text = ops.describe(tensor)
+    if tensor.numel() == 1 and Placements.of(tensor).is_whole and ops.is_readable(tensor):
         return f"{text} = {tensor.item()}"
     return text
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._core.errors import InputError
 from .._core.tensors import is_ours
 from .._model.state import ParallelState
 from .tensor_methods import Method
@@ -26,8 +27,8 @@ def refuse_wrapped(model: nn.Module) -> None:
         kinds += (fsdp.FullyShardedDataParallel, fsdp.FSDPModule)
     for module in model.modules():
         if isinstance(module, kinds):
-            raise RuntimeError(
-                f"[shardwright] {type(module).__name__} would sum the gradients too, so sw.parallelize needs "
+            raise InputError(
+                f"{type(module).__name__} would sum the gradients too, so sw.parallelize needs "
                 f"the model without it. {INSTEAD}"
             )
 
@@ -35,8 +36,8 @@ def refuse_wrapped(model: nn.Module) -> None:
 def _refuse_parallelized(value: Any, wrapper: str) -> None:
     tensors = value.parameters() if isinstance(value, nn.Module) else value if isinstance(value, list) else ()
     if any(map(is_ours, tensors)):
-        raise RuntimeError(
-            f"[shardwright] this model is parallelized already, so {wrapper} cannot wrap it, as Trainer and "
+        raise InputError(
+            f"this model is parallelized already, so {wrapper} cannot wrap it, as Trainer and "
             f"Lightning try to. {INSTEAD}"
         )
 

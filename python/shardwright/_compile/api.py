@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from .._compat.torch_private import is_under_dispatch_mode
-from .._model.arguments import uncompiled
+from .._model.state import uncompiled
 from .dynamo import Forward, through_dynamo
 from .function import Compilation
 from .script import ScriptFrontEnd, places_own_collectives, promoted

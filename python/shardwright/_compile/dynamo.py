@@ -14,8 +14,8 @@ from .._compat.torch_private import (
     dynamo_errors,
     dynamo_settings,
     forget_compiled,
-    tree_leaves,
 )
+from .._core.walker import tensors_in
 from .._inspect.traffic import without_module_hooks
 from .function import Compilation, StraightLine
 
@@ -88,7 +88,7 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
 
 
 def _shapes_of(*arguments: Any) -> str:
-    return repr([(leaf.shape, leaf.dtype) for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)])
+    return repr([(tensor.shape, tensor.dtype) for tensor in tensors_in(arguments)])
 
 
 def as_in_eager(graph: torch.fx.GraphModule) -> torch.fx.GraphModule:

@@ -1,9 +1,7 @@
 """Saving one rank's share of a model for a program without Python."""
 
-import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -21,7 +19,10 @@ from .._compat.torch_private import (
     tree_leaves,
     versions,
 )
-from .._model.arguments import uncompiled
+from .._core.errors import InputError
+from .._core.walker import tensors_in
+from .._model.dry_run import dry_run
+from .._model.state import uncompiled
 from .api import front_end, twin_of
 from .function import Compilation
 
@@ -66,7 +67,7 @@ def save_rank(model: Any, path: str | os.PathLike[str], /, *args: Any, **kwargs:
         **kwargs: Example keyword arguments.
 
     Raises:
-        ValueError: If the results depend on Python state or on hooks, which the file cannot hold.
+        InputError: If the results depend on Python state or on hooks, which the file cannot hold.
     """
     model = model.module() if isinstance(model, torch.export.ExportedProgram) else uncompiled(model)
     if not isinstance(model, nn.Module):
@@ -74,10 +75,10 @@ def save_rank(model: Any, path: str | os.PathLike[str], /, *args: Any, **kwargs:
             f"[shardwright] save_rank cannot save a {type(model).__name__}. "
             "Pass a module or an exported program, and then the path."
         )
-    given = _tensors_in([args, kwargs])
+    given = _reachable([args, kwargs])
     if len({id(tensor) for tensor in given}) < len(given):
-        raise ValueError("[shardwright] save_rank got one tensor for two arguments. Pass a clone for one.")
-    with torch.no_grad(), _restored(list(model.buffers())):
+        raise InputError("save_rank got one tensor for two arguments. Pass a clone for one.")
+    with torch.no_grad(), dry_run(model):
         call = _steady_call(model, args, kwargs)
     saved = torch.classes.shardwright.SavedRank(*call)
     try:
@@ -101,7 +102,7 @@ def _steady_call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 
     # The model's hooks have joined the arguments by now.
     def spy(*args: Any, **kwargs: Any) -> Any:
-        seen[:] = _tensors_in([args, kwargs])
+        seen[:] = _reachable([args, kwargs])
         return forward(*args, **kwargs)
 
     twin, earlier = twin_of(model, spy, {}), None
@@ -109,19 +110,19 @@ def _steady_call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     set_forward_hooks(twin, _watched(forward_pre_hooks(model)), _watched(forward_hooks(model)))
     for _ in range(MAX_CALLS):
         replays.clear()
-        results = [leaf for leaf in tree_leaves(twin(*args, **kwargs)) if isinstance(leaf, Tensor)]
+        results = tensors_in(twin(*args, **kwargs))
         step, inputs, outputs = replays[0] if len(replays) == 1 else (None, [], [])
         call = Call(step, inputs, _positions(seen, inputs), _positions(results, outputs))
         if not results or -1 in call.results:
-            raise ValueError(
-                "[shardwright] save_rank needs results that forward computes. Return at least one tensor, "
+            raise InputError(
+                "save_rank needs results that forward computes. Return at least one tensor, "
                 "and none that is an argument or an attribute or comes from a hook."
             )
         if earlier and call.repeats(earlier):
             return call
         earlier = call
-    raise ValueError(
-        "[shardwright] the model changes Python state at every call, which a saved graph cannot do. "
+    raise InputError(
+        "the model changes Python state at every call, which a saved graph cannot do. "
         "Keep that state in a buffer, and update it in place."
     )
 
@@ -130,12 +131,12 @@ def _watched(hooks: dict[int, Any]) -> dict[int, Any]:
     """The model's own hooks stay outside the graph, so a user's may only look."""
 
     def watch(hook: Any, module: nn.Module, *values: Any) -> Any:
-        tensors = _tensors_in(values)
+        tensors = _reachable(values)
         before = versions(tensors)
         result = hook(module, *values)
-        if -1 in _positions(_tensors_in(result), tensors) or versions(tensors) != before:
-            raise ValueError(
-                "[shardwright] a hook of the model changes its arguments or results, which would not be "
+        if -1 in _positions(_reachable(result), tensors) or versions(tensors) != before:
+            raise InputError(
+                "a hook of the model changes its arguments or results, which would not be "
                 "saved. Move that code into forward, or the hook to a submodule."
             )
         return result
@@ -146,27 +147,15 @@ def _watched(hooks: dict[int, Any]) -> dict[int, Any]:
     }
 
 
-@contextlib.contextmanager
-def _restored(tensors: list[Tensor]) -> Iterator[None]:
-    copies = [tensor.clone() for tensor in tensors]
-    with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
-        try:
-            yield
-        finally:
-            for tensor, copy in zip(tensors, copies, strict=True):
-                if not torch.equal(tensor, copy):
-                    tensor.copy_(copy)
-
-
-def _tensors_in(value: Any, depth: int = 0) -> list[Tensor]:
-    """Looks into mappings, dataclasses and other objects too, whose tensors would be saved as constants."""
+def _reachable(value: Any, depth: int = 0) -> list[Tensor]:
+    """Unlike tensors_in, this looks into any object, whose tensors would otherwise be saved as constants."""
     found = []
     for leaf in tree_leaves(value):
         if isinstance(leaf, Tensor):
             found.append(leaf)
         elif depth < MAX_DEPTH and not callable(leaf) and not isinstance(leaf, ModuleType):
             slots = (getattr(leaf, name, None) for name in getattr(leaf, "__slots__", ()))
-            found += _tensors_in([*getattr(leaf, "__dict__", {}).values(), *slots], depth + 1)
+            found += _reachable([*getattr(leaf, "__dict__", {}).values(), *slots], depth + 1)
     return found
 
 

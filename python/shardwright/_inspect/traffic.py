@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from .._compat.torch_private import global_forward_hooks
 from .._core.ops import ops
 from .._model.state import module_name
+from .table import table
 
 
 class Collective(NamedTuple):
@@ -71,10 +72,7 @@ class Traffic(Sequence[Collective]):
         rows = [("kind", "axis", "op", "module", "calls", "bytes")]
         rows += [(*key, str(len(sizes)), f"{sum(sizes):,}") for key, sizes in groups.items()]
         rows.append(("total", "", "", "", str(len(self)), f"{self.bytes:,}"))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join(
-            "  ".join(f"{cell:{'<<<<>>'[k]}{widths[k]}}" for k, cell in enumerate(row)) for row in rows
-        )
+        return table(rows, numeric=(4, 5))
 
 
 _running = [""]
@@ -99,12 +97,12 @@ _KEY = -1
 
 
 def _set_hooks(present: bool) -> None:
-    table: dict[int, Any]
-    for table, hook in zip(global_forward_hooks(), (_enter, _leave, True), strict=True):
+    hooks: dict[int, Any]
+    for hooks, hook in zip(global_forward_hooks(), (_enter, _leave, True), strict=True):
         if present:
-            table[_KEY] = hook
+            hooks[_KEY] = hook
         else:
-            table.pop(_KEY, None)
+            hooks.pop(_KEY, None)
 
 
 @contextlib.contextmanager

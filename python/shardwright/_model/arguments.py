@@ -92,11 +92,3 @@ def backward_roots(output: object) -> list[Tensor]:
     """Where backward starts in a dry run: at the loss, or else at every result that takes a gradient."""
     loss = find_loss(output)
     return [tensor for tensor in tensors_in(output if loss is None else loss) if tensor.requires_grad]
-
-
-def __getattr__(name: str) -> Any:  # MOVED
-    if name != "uncompiled":
-        raise AttributeError(name)
-    from .state import uncompiled
-
-    return uncompiled
