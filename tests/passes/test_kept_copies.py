@@ -20,7 +20,8 @@ def keeping(model, mesh, **options):
 
 
 def gathered_bytes(log):
-    return sum(event.bytes for event in log if event.kind == "all_gather")
+    """Without the few that ranks exchange to compare their generators."""
+    return sum(e.bytes for e in log if e.kind == "all_gather" and e.op != "shardwright::shared_random")
 
 
 @pytest.mark.parametrize("autocast", [False, True])
