@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from shardwright._model.blocks import tensors_in
+from shardwright._core.walker import tensors_in
 
 from .messages import Refusal
 from .sources import Subject

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from .._core.tensors import is_ours
-from .._model.inputs import ModelCalls
+from .._model.state import ParallelState
 from .tensor_methods import Method
 
 FSDP = "torch.distributed.fsdp"
@@ -60,7 +60,7 @@ def on_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if isinstance(parent, kind):
             _refuse_parallelized(child, kind.__name__)
     # peft's tuners call the model's forward directly, past the hooks that join and check its inputs.
-    if isinstance(parent, getattr(sys.modules.get("peft.tuners.tuners_utils"), "BaseTuner", ())):
-        for calls in ModelCalls.of(child):
-            calls.checked = False
-            calls.attach(parent)
+    tuner = getattr(sys.modules.get("peft.tuners.tuners_utils"), "BaseTuner", ())
+    if isinstance(parent, tuner) and (state := ParallelState.of(child)):
+        state.checked = False
+        state.attach(parent)
