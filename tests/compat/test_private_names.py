@@ -100,6 +100,7 @@ def test_the_names_on_tensors_and_operators():
     assert "mul" in private.trace_on_fakes(lambda y: x * y, [torch.ones(4)]).code
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_the_names_on_modules():
     norm, rnn = nn.BatchNorm1d(2), nn.RNN(2, 2)
     assert private.own_parameters(norm)["weight"] is norm.weight

@@ -41,7 +41,7 @@ def test_modules_are_named_before_and_after_a_compiled_one(mesh):
     model(x)
     with sw.traffic() as log:
         model(x)
-    assert [event.module for event in log if event.module != "Sequential"] == ["0.1", "2.1"]
+    assert [event.module for event in log if event.module != "Sequential"] == ["0.1", "1", "2.1"]
 
 
 def test_the_last_block_to_end_takes_the_hooks_away():
