@@ -2,7 +2,9 @@
 #include <torch/library.h>
 
 #include "planner/layer_search/layer_plan_file.h"
+#include "planner/layer_search/model/model_file.h"
 #include "planner/model_search/capture.h"
+#include "planner/model_search/layer_profile.h"
 #include "planner/model_search/planning.h"
 #include "support/files.h"
 
@@ -33,6 +35,10 @@ std::string importPlan(const CapturePtr& capture, const std::string& path, int64
   return toJson(applyLayered(capture->step(), layered)).dump();
 }
 
+std::string profileOfCapture(const CapturePtr& capture, const BlockClasses& classes, int64_t batch) {
+  return modelToJson(profileLayers(capture->step(), classes, batch)).dump();
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(shardwright, m) {
@@ -43,6 +49,7 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
       .def("enter_block", &Capture::enterBlock)
       .def("leave_block", &Capture::leaveBlock)
       .def("record", &Capture::record)
+      .def("profile_layers", profileOfCapture)
       .def("import_plan", &importPlan)
       .def("plan", [](const CapturePtr& capture, const std::string& options) {
         return planStep(capture->step(), Json::parse(options, "sw.plan")).dump();

@@ -97,6 +97,9 @@ std::tuple<std::string, std::string, std::string> readConfig(const std::string& 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(shardwright, m) {
+  // It does nothing but show up in a captured step; see LayerTally.
+  m.def("note_saved(Tensor tensor) -> ()",
+        torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, [](const at::Tensor&) {}));
   m.def("check_output(str path, str input) -> ()", requireWritable);
   m.def("read_config(str path) -> (str, str, str)", readConfig);
   m.def("store_hardware_profile(str readings, str output, bool galvatron) -> (str, str[])", storeHardware);

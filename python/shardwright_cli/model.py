@@ -3,34 +3,40 @@
 import json
 import logging
 import os
+import warnings
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch import nn
 
+from shardwright._compat.torch_private import NEEDS_VALUES, FakeTensorMode
 from shardwright._core.ops import ops
 from shardwright._model.blocks import find_blocks
+from shardwright._plan.capture import capture_step
 
 from . import sources
 from .messages import Document, Refusal, plugin_refusals
 from .runner import Runner
 from .stopwatch import add_times
-from .trace import describe, trace
 
 
-@contextmanager
-def _shapes_only(subject: sources.Subject) -> Iterator[None]:
-    """Tensors hold no data. Attention is fused as on a GPU, so the CPU's kernel must not see dropout or
-    narrow values."""
-    attention, rand = torch.nn.functional.scaled_dot_product_attention, torch.rand
+def _keeping_layers() -> Any:
+    """LayerDrop skips a layer if one random number is small."""
+    rand = torch.rand
 
-    def keeping_layers(*size: Any, **options: Any) -> Any:
-        # LayerDrop skips a layer if one random number is small. A constant can be read even here.
+    def draw(*size: Any, **options: Any) -> Any:
         return torch.tensor(1.0) if size in (([],), ((),)) and not options else rand(*size, **options)
+
+    return patch("torch.rand", draw)
+
+
+def _fusing_attention() -> Any:
+    """As on a GPU. The CPU's kernel does so only if it sees neither dropout nor narrow values."""
+    attention = torch.nn.functional.scaled_dot_product_attention
 
     def fused(
         query: Any,
@@ -46,14 +52,24 @@ def _shapes_only(subject: sources.Subject) -> Iterator[None]:
             value = torch.nn.functional.pad(value, (0, query.shape[-1] - width))
         return attention(query, key, value, attn_mask, 0.0, *args, **kwargs)[..., :width]
 
+    return patch("torch.nn.functional.scaled_dot_product_attention", fused)
+
+
+def _describe(runner: Runner, blocks: Sequence[nn.Module]) -> Document:
+    """Captures the step as sw.plan does, but ends it after forward and keeps nothing for backward. A model
+    that has to run with values then needs room for one layer's activations."""
     logging.getLogger(FakeTensorMode.__module__).setLevel(logging.CRITICAL)
     with (
-        subject.without_values(),
-        FakeTensorMode(allow_non_fake_inputs=True),
-        patch("torch.nn.functional.scaled_dot_product_attention", fused),
-        patch("torch.rand", keeping_layers),
+        runner.prepared(),
+        runner.module.register_forward_hook(lambda *_: ()),
+        torch.autograd.graph.saved_tensors_hooks(lambda saved: ops.note_saved(saved), lambda none: none),
+        warnings.catch_warnings(),
     ):
-        yield
+        warnings.filterwarnings("ignore", ".*cannot be followed without its values")
+        capture = capture_step(runner.module, runner.inputs(runner.batch), runner.device.type)
+    classes = {name: type(own).__name__ for name, own in runner.module.named_modules() if own in blocks}
+    with plugin_refusals():
+        return dict(json.loads(capture.profile_layers(classes, runner.batch)))
 
 
 def profile_subject(
@@ -62,11 +78,11 @@ def profile_subject(
     hollow = device == "none"
     blocks = find_blocks(subject.module)
     try:
-        with _shapes_only(subject) if hollow else nullcontext():
-            runner = Runner(subject, blocks, precision, torch.device("cpu" if hollow else device), hollow)
-            model = describe(trace(runner, blocks), subject.module)
-        if not hollow:
-            add_times(model, runner, blocks, samples)
+        runner = Runner(subject, blocks, precision, torch.device("cpu" if hollow else device), hollow)
+        with _keeping_layers(), _fusing_attention() if hollow else nullcontext():
+            model = _describe(runner, blocks)
+            if not hollow:
+                add_times(model, runner, blocks, samples)
     except Refusal:
         raise
     except torch.OutOfMemoryError as error:
@@ -74,15 +90,15 @@ def profile_subject(
             f"{source}: one layer does not fit on the device. Use smaller inputs, or --device none."
         ) from error
     except Exception as error:
+        cause = error.__context__ if isinstance(error.__context__, NEEDS_VALUES) else error
         remedy = "If it needs the values of its tensors, use --device cpu or cuda. " if hollow else ""
         raise Refusal(
-            f"{source}: the forward pass failed in {precision}: {type(error).__name__}: {error}\n"
+            f"{source}: the forward pass failed in {precision}: {type(cause).__name__}: {cause}\n"
             f"{remedy}If it mixes types, use --precision fp32 or amp_bf16."
         ) from error
     queries = [attention["queries"] for layer in model["types"] for attention in layer["attentions"]]
     sequence = subject.sequence or max(1, round(max(queries, default=1)))
-    header = {"format": "shardwright-model", "version": 1, "name": subject.name, "precision": precision}
-    return header | {"sequence": sequence} | model
+    return model | {"name": subject.name, "precision": precision, "sequence": sequence}
 
 
 def main(options: Namespace) -> None:

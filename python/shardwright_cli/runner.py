@@ -1,12 +1,14 @@
 """Runs a module's forward pass at a chosen precision and batch size, without changing the module."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
+from shardwright._compat.torch_private import tree_map_only
+from shardwright._model.arguments import replaced
 from shardwright._model.blocks import tensors_in
 
 from .messages import Refusal
@@ -18,7 +20,7 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 class Runner:
     """Weights without values get random ones, which equal layers share: the whole model need not fit.
 
-    Under a FakeTensorMode, pass `hollow` and nothing is allocated.
+    If `hollow`, the weights get none and nothing is allocated for them.
     """
 
     def __init__(
@@ -40,21 +42,21 @@ class Runner:
 
         roles = {id(weight): name for block in blocks for name, weight in block.named_parameters()}
         shared: dict[object, torch.Tensor] = {}
-        self.state = {name: self._placed(buffer) for name, buffer in self.module.named_buffers()}
-        for name, weight in self.module.named_parameters():
+        self._state = {buffer: self._placed(buffer) for buffer in self.module.buffers()}
+        for weight in self.module.parameters():
             key = (roles[id(weight)], weight.shape) if weight.is_meta and id(weight) in roles else id(weight)
             if key not in shared:
-                shared[key] = self._placed(weight).requires_grad_(weight.requires_grad)
-            self.state[name] = shared[key]
+                shared[key] = self._placed(weight)
+            self._state[weight] = nn.Parameter(shared[key], weight.requires_grad)
 
     def _placed(self, tensor: torch.Tensor) -> torch.Tensor:
-        real = tensor.is_floating_point()
+        real, is_weight = tensor.is_floating_point(), isinstance(tensor, nn.Parameter)
         dtype = tensor.dtype if not real else torch.float32 if self._autocast else self._low
-        if not (self._hollow or tensor.is_meta):
-            return tensor.detach().to(self.device, dtype, copy=not isinstance(tensor, nn.Parameter))
+        if self._hollow and (is_weight or tensor.is_meta):
+            return torch.empty(tensor.shape, dtype=dtype, device="meta")
+        if not tensor.is_meta:
+            return tensor.detach().to(self.device, dtype, copy=not is_weight)
         made = torch.empty(tensor.shape, dtype=dtype, device=self.device)
-        if self._hollow:
-            return made
         return made.normal_(std=0.02) if real and made.dim() > 1 else made.fill_(real or dtype == torch.bool)
 
     def inputs(self, batch: int) -> Any:
@@ -65,6 +67,12 @@ class Runner:
 
         return tree_map_only(torch.Tensor, resized, self._inputs)
 
-    def forward(self, inputs: Any) -> Any:
-        with torch.autocast(self.device.type, self._low if self._autocast else None, enabled=self._autocast):
-            return torch.func.functional_call(self.module, self.state, *inputs)
+    @contextmanager
+    def prepared(self) -> Iterator[None]:
+        """The module has the runner's weights and precision. Autocast keeps no cast beyond its use."""
+        dtype = self._low if self._autocast else None
+        with (
+            replaced(self.module, self._state),
+            torch.autocast(self.device.type, dtype, enabled=self._autocast, cache_enabled=False),
+        ):
+            yield

@@ -5,8 +5,7 @@ import inspect
 import os
 import runpy
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +25,6 @@ class Subject:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     sequence: int | None = None
-    without_values: Callable[[], AbstractContextManager[None]] = nullcontext  # entered to trace shapes alone
 
 
 def from_function(source: str) -> Subject:
@@ -108,20 +106,6 @@ def _inputs(model: Any, sequence: int | None, source: str) -> tuple[dict[str, to
     return inputs, sequence
 
 
-@contextmanager
-def _without_plain_masks() -> Iterator[None]:
-    """transformers builds no mask for a batch without padding, but needs the values to see that."""
-    masks = importlib.import_module("transformers").AttentionMaskInterface
-    build = masks()["sdpa"]
-    masks.register(
-        "sdpa", lambda *args, **kwargs: build(*args, **kwargs) if kwargs.get("local_size") else None
-    )
-    try:
-        yield
-    finally:
-        masks.register("sdpa", build)
-
-
 def from_config(source: str, fields: Document, model_type: str, sequence: int | None) -> Subject:
     """The weights are on the meta device. Nothing is downloaded, and no code that the config names is run."""
     os.environ["HF_HUB_OFFLINE"] = "1"
@@ -143,4 +127,4 @@ def from_config(source: str, fields: Document, model_type: str, sequence: int | 
             f"{source}: transformers cannot build this model: {error}\nCorrect the config."
         ) from error
     inputs, sequence = _inputs(model, sequence, source)
-    return Subject(model_type, model, (), inputs, sequence, _without_plain_masks)
+    return Subject(model_type, model, (), inputs, sequence)

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from shardwright._compat.torch_private import tree_map_only
 from shardwright._model.blocks import forward_replaced, listening, tensors_in
 
 from .job import now
@@ -88,8 +88,8 @@ def _skipping_repeats(blocks: Sequence[nn.Module], timed: _Pass) -> Iterator[Non
 
 def _time_pass(runner: Runner, blocks: Sequence[nn.Module], layers: Sequence[int], inputs: Any) -> _Pass:
     timed = _Pass(runner.device, layers)
-    with listening(runner.module, blocks, timed), _skipping_repeats(blocks, timed):
-        output = runner.forward(inputs)
+    with listening(runner.module, blocks, timed), _skipping_repeats(blocks, timed), runner.prepared():
+        output = runner.module(*inputs[0], **inputs[1])
     timed.finish(output["loss"] if isinstance(output, Mapping) and "loss" in output else output)
     return timed
 
