@@ -21,6 +21,8 @@ struct Axis {
   /// The device type that the group carries.
   std::string device;
   Backend backend;
+  /// The name of its mesh, by which operators find it. Mesh::define sets it.
+  std::string mesh;
 };
 
 /// Meshes live as long as the process and are compared by address.
@@ -32,7 +34,9 @@ struct Mesh {
   std::vector<Axis> axes;
 
   /// `ranks` lists the members in row-major order. Defining a mesh again points it at the new groups.
-  static const Mesh& define(std::vector<Axis> axes, const std::vector<int64_t>& ranks);
+  /// A `label` follows the name, so that a mesh of the library's own takes no name that a user's could have.
+  static const Mesh& define(std::vector<Axis> axes, const std::vector<int64_t>& ranks,
+                            const std::string& label = "");
   static const Mesh& named(const std::string& name);
 
   int rank() const { return static_cast<int>(axes.size()); }
@@ -41,5 +45,10 @@ struct Mesh {
   /// This rank's coordinates, with those on `varying` taking every value, in row-major order.
   std::vector<Coordinates> around(const std::vector<int>& varying) const;
 };
+
+inline const Axis& axisOf(const std::string& mesh, const std::string& axis) {
+  const Mesh& found = Mesh::named(mesh);
+  return found.axes[found.axisNamed(axis)];
+}
 
 }  // namespace shardwright
