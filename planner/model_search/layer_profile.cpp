@@ -5,6 +5,7 @@
 #include "planner/layer_search/layer_plan.h"
 #include "planner/layer_search/model/model_file.h"
 #include "planner/model_search/layer_tally.h"
+#include "support/error.h"
 
 namespace shardwright::model_search {
 namespace {

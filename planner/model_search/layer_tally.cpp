@@ -202,14 +202,14 @@ planner::LayerType LayerTally::addUp(std::span<const Event* const> events, bool 
   followWeights(events);
   const Event* lastProduct = nullptr;
   for (const Event* event : events)
-    if (isHead && workOf(step_.signatures[event->subject].call).flops > 0) lastProduct = event;
+    if (isHead && step_.signatures[event->subject].work.flops > 0) lastProduct = event;
 
   for (const Event* event : events) {
     const Signature& signature = step_.signatures[event->subject];
     if (signature.name == "note_saved") save(event->operands[0]);
     if (movesNoData(step_, *event) || memory(event->results[0]).isWeight) continue;
     const std::optional<Rule> rule = factorsOfCall(signature.call);
-    const Work work = workOf(signature.call);
+    const Work& work = signature.work;
     if (work.attends && signature.call.tensor("key").dim() == 4) {
       addAttention(*event);
     } else if (work.flops > 0) {

@@ -113,7 +113,7 @@ def test_a_random_convolutional_net_has_torchs_flops_and_parameters(seed):
 def test_only_one_layer_of_a_type_is_timed():
     blocks = [Block(32) for _ in range(4)]
     model = profiled(nn.Sequential(*blocks), torch.randn(8, 16), device="cpu")
-    assert [block.calls for block in blocks] == [1 + 3 * 3, 1, 1, 1]
+    assert [block.calls for block in blocks] == [3 * 3, 0, 0, 0]
     assert [reading["samples"] for reading in model["types"][0]["backward_seconds"]] == [8, 4, 2]
 
 
@@ -123,6 +123,34 @@ def test_attention_written_out_is_recognised_with_its_scores_apart():
     assert layer["attentions"] == [shape | {"density": 1, "fused": False}]
     assert len(layer["matmuls"]) == 1
     assert layer["saved"]["split"] == 100 * 48 * 4
+
+
+def test_a_product_sums_a_split_input_however_narrow():
+    adapters = [nn.Sequential(Block(2), Block(2)) for _ in range(2)]
+    layer = profiled(nn.Sequential(*adapters), torch.randn(3, 5, 16))["types"][0]
+    assert (layer["forward_sums"], layer["backward_sums"]) == (2, 2)
+    assert layer["saved"] == {"whole": 2 * 5 * 16 * 4, "split": 2 * 5 * 2 * 4}
+
+
+def test_layers_that_read_their_values_are_profiled_on_shared_weights():
+    class Gated(Block):
+        def forward(self, x):
+            return super().forward(x) if self.up(x).isfinite().all() else x
+
+    with torch.device("meta"):
+        net = nn.Sequential(*(Gated(32) for _ in range(3)))
+    model = profiled(net, torch.randn(2, 16), device="cpu")
+    assert model["layers"] == [0, 0, 0] and matmul_flops(model) == 3 * 3 * 2 * 16 * 32
+    assert parameters(model) == sum(p.numel() for p in net.parameters())
+
+
+def test_layers_that_forward_does_not_call_are_refused():
+    class Bypass(nn.Sequential):
+        def forward(self, x):
+            return self[1].forward(self[0].forward(x))
+
+    with pytest.raises(Refusal, match="calls none of the model's layers"):
+        profiled(Bypass(Block(4), Block(4)), torch.randn(2, 16))
 
 
 def test_autocasts_copies_of_weights_are_not_activations():
