@@ -31,10 +31,10 @@ constexpr int kFirstOption = 256;  // past every letter
 
 }  // namespace
 
-int parseCount(std::string_view text, int most, std::string_view what) {
-  const double value = support::parseNumber(text).value_or(0);
-  if (value < 1 || value > most || value != static_cast<int>(value)) {
-    fail(what, " is ", inQuotes(text), "; give a whole number from 1 to ", most, ".");
+int parseCount(std::string_view text, int most, std::string_view what, int least) {
+  const double value = support::parseNumber(text).value_or(-1);
+  if (value < least || value > most || value != static_cast<int>(value)) {
+    fail(what, " is ", inQuotes(text), "; give a whole number from ", least, " to ", most, ".");
   }
   return static_cast<int>(value);
 }
@@ -85,9 +85,9 @@ std::optional<std::string> Options::text(const std::string& name) {
   return found->second;
 }
 
-std::optional<int> Options::count(const std::string& name, int most) {
+std::optional<int> Options::count(const std::string& name, int most, int least) {
   const auto value = text(name);
-  return value ? std::optional(parseCount(*value, most, "--" + name)) : std::nullopt;
+  return value ? std::optional(parseCount(*value, most, "--" + name, least)) : std::nullopt;
 }
 
 std::optional<int64_t> Options::bytes(const std::string& name) {

@@ -33,7 +33,7 @@ class Options {
   const std::string& operand() const { return operand_; }
   bool flag(const std::string& name) { return text(name).has_value(); }
   std::optional<std::string> text(const std::string& name);
-  std::optional<int> count(const std::string& name, int most);
+  std::optional<int> count(const std::string& name, int most, int least = 1);
   std::optional<int64_t> bytes(const std::string& name);
   std::optional<int> word(const std::string& name, std::span<const std::string_view> words);
   // A list joined by commas; empty if the option is absent.
@@ -46,6 +46,6 @@ class Options {
   std::set<std::string> used_;
 };
 
-int parseCount(std::string_view text, int most, std::string_view what);
+int parseCount(std::string_view text, int most, std::string_view what, int least = 1);
 
 }  // namespace shardwright::cli

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "planner/layer_search/layer_plan.h"
+#include "planner/common/limits.h"
 #include "planner/layer_search/model/model_file.h"
 #include "planner/model_search/layer_tally.h"
 #include "support/error.h"
@@ -23,7 +23,7 @@ std::vector<ProfiledPart> cutIntoParts(const Trace& step, const BlockClasses& cl
   std::vector<size_t> partOf;
   for (const Segment& segment : step.segments) {
     if (const auto block = classes.find(segment.block); block != classes.end()) {
-      ProfiledPart& part = parts.emplace_back(block->value());
+      ProfiledPart& part = parts.emplace_back(block->second);
       for (int p = 0; p < std::ssize(step.parameters); ++p)
         if (segment.block.empty() || step.parameters[p].name.starts_with(segment.block + '.'))
           part.parameters.insert(p);

@@ -3,8 +3,8 @@
 
 #include "planner/common/hardware_file.h"
 #include "planner/common/hardware_fit.h"
+#include "planner/common/limits.h"
 #include "planner/galvatron/convert.h"
-#include "planner/layer_search/layer_plan.h"
 #include "planner/layer_search/model/model_file.h"
 #include "planner/layer_search/summary.h"
 #include "support/files.h"

@@ -69,7 +69,9 @@ def _describe(runner: Runner, blocks: Sequence[nn.Module]) -> Document:
         capture = capture_step(runner.module, runner.inputs(runner.batch), runner.device.type)
     classes = {name: type(own).__name__ for name, own in runner.module.named_modules() if own in blocks}
     with plugin_refusals():
-        return dict(json.loads(capture.profile_layers(classes, runner.batch)))
+        return dict(
+            json.loads(ops.profile_layers(capture, list(classes), list(classes.values()), runner.batch))
+        )
 
 
 def profile_subject(

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwright._compat.torch_private import tree_map_only
-from shardwright._model.arguments import replaced
-from shardwright._model.blocks import tensors_in
+from shardwright._core.walker import map_tensors, tensors_in
+from shardwright._model.dry_run import replaced
 
 from .messages import Refusal
 from .sources import Subject
@@ -34,7 +33,7 @@ class Runner:
         self.module, self.device, self._hollow = subject.module.train(), device, hollow
         self._autocast = precision.startswith("amp_")
         self._low = DTYPES[precision.removeprefix("amp_")]
-        self._inputs = tree_map_only(torch.Tensor, self._placed, (subject.args, subject.kwargs))
+        self._inputs = map_tensors(self._placed, (subject.args, subject.kwargs))
         first = next((tensor for tensor in tensors_in(self._inputs) if tensor.dim() > 0), None)
         if first is None or len(first) == 0:
             raise Refusal("the inputs hold no samples. Give a tensor whose first dimension is the batch.")
@@ -65,7 +64,7 @@ class Runner:
                 return tensor
             return tensor[torch.arange(batch, device=self.device) % self.batch]
 
-        return tree_map_only(torch.Tensor, resized, self._inputs)
+        return map_tensors(resized, self._inputs)
 
     @contextmanager
     def prepared(self) -> Iterator[None]:

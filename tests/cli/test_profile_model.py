@@ -161,7 +161,7 @@ def test_autocasts_copies_of_weights_are_not_activations():
 def test_a_module_that_reads_its_values_needs_a_device():
     class Picky(nn.Linear):
         def forward(self, x):
-            return super().forward(x) if x.sum() > 0 else x
+            return y if (y := super().forward(x)).isfinite().all() else x
 
     with pytest.raises(Refusal, match="use --device cpu"):
         profiled(Picky(4, 4), torch.ones(2, 4))
