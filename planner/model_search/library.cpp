@@ -2,7 +2,9 @@
 #include <torch/library.h>
 
 #include "planner/common/limits.h"
+#include "planner/layer_search/model/model_file.h"
 #include "planner/model_search/capture.h"
+#include "planner/model_search/layer_profile.h"
 #include "planner/model_search/planning.h"
 #include "support/files.h"
 #include "support/text.h"
@@ -93,6 +95,13 @@ std::string searchByJson(const CapturePtr& capture, const std::string& document)
       .dump();
 }
 
+std::string profileOfCapture(const CapturePtr& capture, const std::vector<std::string>& blocks,
+                             const std::vector<std::string>& classes, int64_t batch) {
+  BlockClasses classOf;
+  for (size_t b = 0; b < blocks.size(); ++b) classOf[blocks[b]] = classes.at(b);
+  return modelToJson(profileLayers(capture->step(), classOf, batch)).dump();
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(shardwright, m) {
@@ -121,6 +130,10 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
       "import_plan(__torch__.torch.classes.shardwright.Capture capture, str path, int? ranks, "
       "bool sequence_parallel) -> str",
       importFile);
+  m.def(
+      "profile_layers(__torch__.torch.classes.shardwright.Capture capture, str[] blocks, str[] classes, "
+      "int batch) -> str",
+      profileOfCapture);
   m.def("read_plan(str path) -> str",
         [](const std::string& path) { return toJson(modelPlanFromJson(Json::read(path))).dump(); });
   m.def("check_plan(str plan) -> str", [](const std::string& text) { return toJson(parsed(text)).dump(); });
