@@ -21,19 +21,16 @@ def resolve(
     front. A module stands for its own parameters, without its children's.
     """
     parameters: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
-    targets: dict[str, Tensor | nn.Module] = {
-        **dict(model.named_modules(remove_duplicate=False)),
-        **parameters,
-    }
+    modules: dict[str, nn.Module] = dict(model.named_modules(remove_duplicate=False))
     chosen: dict[str, Placements] = {}
     styled: dict[str, bool] = {}
     for glob, value in globs.items():
         text = as_text(value)
         names = [glob] if glob in parameters else _matching(parameters, glob)
-        names = names or _matching(targets, glob, f"*.{glob}")
+        names = names or _matching([*modules, *parameters], glob, f"*.{glob}")
         if style := style_in(glob, text, axes):
             styled[glob] = bool(names)
-        placed = [pair for name in names for pair in _placed(model, name, targets[name], style or text)]
+        placed = [pair for name in names for pair in _placed(modules, parameters, name, style or text)]
         if not placed and not style:
             raise InputError(f"the plan's {glob!r} matches no parameter. {_suggest(glob, list(parameters))}")
         for name, words in placed:
@@ -60,18 +57,20 @@ def _matching(names: Iterable[str], *globs: str) -> list[str]:
 
 
 def _placed(
-    model: nn.Module, name: str, target: Tensor | nn.Module, value: Style | str
+    modules: Mapping[str, nn.Module], parameters: Mapping[str, Tensor], name: str, value: Style | str
 ) -> Iterator[tuple[str, str]]:
-    """The name and the placements of each parameter that `target` stands for."""
-    if isinstance(target, Tensor):
-        owner = model.get_submodule(name.rpartition(".")[0])
-        if (words := value if isinstance(value, str) else value.placements(owner, name, target)) is not None:
-            yield name, words
-        return
-    adapted = hasattr(target, "base_layer") and isinstance(value, Style)
-    for label, parameter in target.named_parameters(recurse=adapted, remove_duplicate=False):
-        if isinstance(value, str) or not adapted or label.startswith(value.lora_parts):
-            yield from _placed(model, f"{name}.{label}" if name else label, parameter, value)
+    """The name and the placements of each parameter that `name` stands for."""
+    labels = [name]
+    if name in modules:
+        adapted = isinstance(value, Style) and hasattr(modules[name], "base_layer")
+        parts = value.lora_parts if isinstance(value, Style) and adapted else ("",)
+        own = modules[name].named_parameters(recurse=adapted, remove_duplicate=False)
+        labels = [f"{name}.{label}" if name else label for label, _ in own if label.startswith(parts)]
+    for label in labels:
+        owner = modules[label.rpartition(".")[0]]
+        words = value if isinstance(value, str) else value.placements(owner, label, parameters[label])
+        if words is not None:
+            yield label, words
 
 
 def _suggest(glob: str, names: list[str]) -> str:
