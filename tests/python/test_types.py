@@ -18,6 +18,8 @@ from shardwright._core.placements import Pending, Placements, Replicate, Split
 from shardwright._model.blocks import find_blocks
 from support import assert_same
 
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+
 
 def test_the_stub_agrees_with_the_registered_schemas():
     assert ops_stub.STUB.read_text() == ops_stub.stub(), "run python tests/ops_stub.py"
@@ -72,8 +74,9 @@ def test_a_glob_names_the_same_parameters_wherever_it_stands(glob, names, value)
     mesh, model = sw.virtual_mesh(tp=2), nested()
     plan = sw.plan(model, mesh, torch.zeros(2, 4), pinned={glob: value, "*": "R"})
     assert [name for name, placements in plan.items() if placements == "S0"] == names.split()
-    sw.parallelize(model, mesh, {glob: value})
-    assert {name: sw.placements(p) for name, p in model.named_parameters()} == dict(plan)
+    for module in (model, script_module(nested())):
+        sw.parallelize(module, mesh, {glob: value})
+        assert {name: sw.placements(p) for name, p in module.named_parameters()} == dict(plan)
 
 
 def test_placements_for_a_module_without_parameters_of_its_own_are_refused():
