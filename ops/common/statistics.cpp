@@ -55,7 +55,7 @@ Tensor forNormKernels(const Tensor& tensor) { return tensor.is_cpu() ? widened(t
 
 Tensor asChannels(const Tensor& tensor, const Shape& positions) {
   const bool suits = tensor.is_floating_point() && (tensor.element_size() >= 4 || !tensor.is_cpu());
-  if (!suits || tensor.numel() == 0 || positions.empty()) return {};
+  if (!suits || tensor.is_meta() || tensor.numel() == 0 || positions.empty()) return {};
   if (tensor.dim() > 1 && positions == otherDims({1}, tensor.dim())) return tensor;
   if (positions != span(positions[0], tensor.dim()) || !tensor.is_contiguous()) return {};
   return tensor.view({1, product(tensor.sizes().vec(), 0, positions[0]), -1});

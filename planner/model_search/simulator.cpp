@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "plugin/layout/notation.h"
+#include "plugin/training/bundle.h"
 
 namespace shardwright::model_search {
 namespace {
@@ -56,6 +57,8 @@ Simulator::Simulator(const Structure& structure, const Mesh& mesh, const Machine
       machine_(machine),
       start_(trace_.tensors.size()) {
   for (const Event& event : structure.events) {
+    trains_ |= event.backward;
+    if (!trace_.segments[event.segment].block.empty()) lastBlock_ = std::max(lastBlock_, event.segment);
     for (const int number : event.operands)
       if (number >= 0 && start_[number].layout == nullptr)
         start_[number].layout = keep(Layout::whole(mesh, trace_.tensors[number].shape));
@@ -212,15 +215,23 @@ PassCost& Simulator::passOf(const Event& event) {
 double Simulator::gatherParameter(int tensor, const Layout* now, const Layout* gathered, const Event& event) {
   const TensorFacts& facts = trace_.tensors[tensor];
   const bool keeps = candidate_->families[structure_.familyOf[facts.parameter]].keepGathered;
-  if (keeps && std::exchange(states_[facts.root].kept, true)) return 0;
-  const Price& price = move(now, gathered, tensor);
+  // A bundle stays until another block is used, or outside the blocks until backward ends.
+  const bool bundled = machine_.backend().bundles && soleAxis(*now, *gathered) >= 0;
   const double bytes = bytesOf(gathered, tensor);
-  PassCost& paid = keeps ? cost_.segments[event.segment].once : passOf(event);
-  paid.background += price.seconds;
-  paid.traffic += price.traffic;
-  grow(passOf(event), 0, bytes + price.scratch);
   // The next parameter is on its way meanwhile.
-  return keeps ? 0 : 2 * bytes;
+  const double held = keeps ? 0 : 2 * bytes;
+  if ((keeps || bundled) && std::exchange(states_[facts.root].kept, true)) return held;
+  const Price& price = move(now, gathered, tensor);
+  const auto charge = [&](PassCost& pass) {
+    pass.background += price.seconds;
+    pass.traffic += price.traffic;
+  };
+  SegmentCost& segment = cost_.segments[event.segment];
+  charge(keeps ? segment.once : passOf(event));
+  if (bundled && !keeps && structure_.homeOf[facts.parameter] == Home::Block && event.segment < lastBlock_ && trains_)
+    charge(segment.backward);
+  grow(passOf(event), 0, bytes + price.scratch);
+  return held;
 }
 
 void Simulator::gatherShared(int tensor, const Way& way, const Event& event) {
@@ -387,6 +398,10 @@ const StepCost& Simulator::run(Candidate& candidate) {
     cost_.inputBytes += static_cast<double>(candidate.inputs[k]->numel()) * elementBytes;
     if (candidate.inputs[k]->hasSplit()) cost_.inputBytes += pieceBytes(*candidate.inputs[k], elementBytes);
   }
+  // Each call of a model begins by comparing a digest of the ranks' generators.
+  double ranks = 1;
+  for (const Axis& axis : mesh_.axes) ranks *= axis.size;
+  cost_.segments[0].forward.traffic += sizeof(int64_t) * (ranks - 1);
   for (const Event& event : structure_.events) {
     switch (event.kind) {
       case Event::Kind::Operator:

@@ -82,6 +82,8 @@ class Simulator {
   const Trace& trace_;
   const Mesh& mesh_;
   const Machine& machine_;
+  int lastBlock_ = -1;
+  bool trains_ = false;
 
   std::unordered_map<const Layout*, LayoutPtr> layouts_;
   std::unordered_map<uint64_t, const Layout*> settled_, decided_;

@@ -26,6 +26,9 @@ def assert_predicted(model, mesh, args=(), kwargs=None, **options):
             for parameter in model.parameters():
                 if parameter.grad is not None:
                     sw.reshard(parameter.grad, sw.placements(parameter))
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.mul_(1)  # as an update does, this outdates the gathered copies
     busiest = torch.tensor(log.bytes, device=mesh.device_type)
     dist.all_reduce(busiest, dist.ReduceOp.MAX)
     assert plan.predicted.traffic_bytes == pytest.approx(int(busiest), rel=0.02), f"{options}\n{log}"
