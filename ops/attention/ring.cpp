@@ -9,6 +9,7 @@
 
 #include "ops/attention/attention.h"
 #include "plugin/comm/in_flight.h"
+#include "plugin/tensor/dry_run.h"
 
 namespace shardwright {
 namespace {
@@ -18,6 +19,9 @@ constexpr double kHidden = -std::numeric_limits<double>::infinity();
 constexpr double kOverwhelming = -1e30;
 // Efficient attention pads its log-sum-exp to whole blocks of so many queries.
 constexpr int64_t kQueryBlock = 32;
+// Routing a ring takes time quadratic in its ranks. So the dry run of a longer one lets all keys visit in one
+// step, which moves the same bytes.
+constexpr int kMostDrySteps = 4;
 
 // The log-sum-exp is [batch, head, query] here. These two go between that and the kernel's own form.
 Tensor fromKernelsForm(const Tensor& totals, int64_t queries) {
@@ -81,6 +85,8 @@ class Ring {
       mapTensors(value, [](const Tensor& t) { return isSharded(t) ? pieceOf(t) : t; });
     if (call_.given("compute_log_sumexp")) call_["compute_log_sumexp"] = true;
     for (const int a : axes_) steps_ *= keys_->mesh().axes[a].size;
+    merged_ = DryRun::open() != nullptr && steps_ > kMostDrySteps;
+    if (merged_) steps_ = 2;
   }
 
   /// The kernel's results, of which the first two are for all the keys.
@@ -142,6 +148,7 @@ class Ring {
           const Tensor part =
               ofVisitors[k].defined() ? ofVisitors[k] : at::zeros_like(visited.tensor(kLikeKey[k]));
           const Tensor home = sendHome(part, *keys_, kSequence, needs(step));
+          if (home.is_meta()) return;
           // Whole keys stay at home, and those that were not needed are the last ones.
           Deferral::then([sum = sums[k + 1], home] { along(sum, {0, home.size(kSequence)}).add_(home); });
         });
@@ -163,7 +170,7 @@ class Ring {
         rest /= size;
       }
       const int64_t end = queries_->indices(kSequence, at).hull().end;
-      const IndexSet theirs = keys_->indices(kSequence, source);
+      const IndexSet theirs = merged_ && step > 0 ? IndexSet(Range{0, keys_->shape()[kSequence]}) : keys_->indices(kSequence, source);
       return end == 0 || call_.flag("is_causal") ? theirs & IndexSet(Range{0, end}) : theirs;
     };
   }
@@ -192,7 +199,7 @@ class Ring {
   }
 
   std::vector<Tile> tilesAt(const IndexSet& columns) const {
-    if (call_.tensor("query").numel() == 0) return {};
+    if (call_.tensor("query").numel() == 0 || call_.tensor("query").is_meta()) return {};
     return tilesOf(queries_->indices(kSequence), columns, call_.flag("is_causal"));
   }
 
@@ -226,6 +233,7 @@ class Ring {
   LayoutPtr queries_, keys_;
   std::vector<int> axes_;
   int steps_ = 1;
+  bool merged_ = false;
 };
 
 // The queries' sequence must be split on every axis that splits the keys', and all else must lie as these two

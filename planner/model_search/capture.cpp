@@ -32,8 +32,7 @@ bool hasGeometry(const Tensor& tensor, const TensorFacts& facts) {
          tensor.scalar_type() == facts.dtype;
 }
 
-std::vector<bool> streamedOperands(const Call& call) {
-  const std::optional<Rule> rule = factorsOfCall(call);
+std::vector<bool> streamedOperands(const Call& call, const std::optional<Rule>& rule) {
   std::vector<Tensor> tensors;
   for (const IValue& value : call.args)
     forEachTensor(value, [&](const Tensor& tensor, int) { tensors.push_back(tensor); });
@@ -222,13 +221,16 @@ void Capture::record(const std::string& name, const std::string& overload, const
     event.results.push_back(number);
     signature.results.push_back(number < 0 ? std::nullopt : std::optional(trace_.tensors[number]));
   }
-  const auto [entry, fresh] = signatures_.try_emplace(std::move(key), trace_.signatures.size());
+  const auto [known, fresh] = signatures_.try_emplace(std::move(key), trace_.signatures.size());
   if (fresh) {
     signature.work = workOf(signature.call);
-    signature.streamed = streamedOperands(signature.call);
+    const Entry* entry = findEntry(signature.call.op);
+    const std::optional<Rule> rule = factorsOfCall(signature.call);
+    signature.takesHints = entry != nullptr && (entry->hinted || !entry->declared.empty() || (rule && rule->across));
+    signature.streamed = streamedOperands(signature.call, rule);
     trace_.signatures.push_back(std::move(signature));
   }
-  event.subject = entry->second;
+  event.subject = known->second;
   trace_.events.push_back(std::move(event));
 }
 

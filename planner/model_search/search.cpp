@@ -16,14 +16,14 @@ struct Scored {
   }
 };
 
-// The second rank of an axis has a neighbour on either side.
+// The last rank but one has a neighbour on either side, and nearly all of a causal sequence before it.
 const Mesh& meshOf(const std::vector<ModelPlan::Axis>& axes, const Backend& backend) {
   Mesh mesh;
   Coordinates here;
   for (const auto& [name, size] : axes) {
     mesh.name += (mesh.name.empty() ? "" : ",") + name + "=" + std::to_string(size);
     mesh.axes.push_back({name, size});
-    here.push_back(std::min(1, size - 1));
+    here.push_back(size > 2 ? size - 2 : size - 1);
   }
   return planningMesh(mesh, here, backend);
 }

@@ -117,7 +117,7 @@ const Price& Simulator::move(const Layout* from, const Layout* to, int tensor) {
 
 const Outcome& Simulator::outcomeOf(const Event& event) {
   const auto hintOf = [&](int k) {
-    return event.hints[k] < 0 ? nullptr : states_[event.hints[k]].remembered;
+    return event.hints[k] < 0 || !trace_.signatures[event.subject].takesHints ? nullptr : states_[event.hints[k]].remembered;
   };
   const auto isMovable = [](const TensorFacts& facts, int number) {
     return facts.root == number && facts.parameter < 0 && facts.segment >= 0 && !facts.plain;

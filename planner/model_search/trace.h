@@ -35,6 +35,8 @@ struct Signature {
   /// A result that is undefined has no value.
   std::vector<std::optional<TensorFacts>> results;
   Work work;
+  /// Its sharded code may ask how the forward operator's inputs lay.
+  bool takesHints = false;
   /// Per operand, whether the kernel passes over all of it. It does not for a table that it looks rows up in.
   std::vector<bool> streamed;
 };
