@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "planner/common/fit.h"
+#include "planner/common/limits.h"
 
 namespace shardwright::planner {
 
@@ -48,7 +49,9 @@ struct MatmulSample {
 
 struct Hardware {
   std::string name;
-  int ranks = 0;  // that were profiled; 0 for a preset
+  bool onHost = false;               // its kernels run on the host's cores
+  std::string backendName = "nccl";  // c10d's; with `onHost`, it selects the runtime's Backend
+  int ranks = 0;                     // that were profiled; 0 for a preset
   int ranksPerNode = 1;
   bool oneNode = false;  // no group crosses nodes, even if its size does not divide the node's
   int64_t memoryBytes = 0;
@@ -82,5 +85,9 @@ double trafficShare(Collective kind, int size);
 
 // Accepts names as people write them: "h100", "NVIDIA A100-SXM4-40GB". `what` starts the error message.
 Hardware preset(std::string_view name, std::string_view what);
+
+// For when no profile is given: one core of a server, and gloo on Ethernet. Assuming a slow network keeps
+// traffic low, which costs little if the network is in fact fast.
+Hardware genericHost();
 
 }  // namespace shardwright::planner

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from shardwright._model.blocks import forward_replaced, listening, tensors_in
+from shardwright._core.walker import tensors_in
+from shardwright._model.blocks import forward_replaced, listening
 
 from .job import now
 from .messages import Document, say

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardwright._model.blocks import listening, tensors_in
+from shardwright._core.walker import tensors_in
+from shardwright._model.blocks import listening
 
 from .messages import Document, Refusal
 from .runner import Runner
