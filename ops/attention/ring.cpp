@@ -170,7 +170,8 @@ class Ring {
         rest /= size;
       }
       const int64_t end = queries_->indices(kSequence, at).hull().end;
-      const IndexSet theirs = merged_ && step > 0 ? IndexSet(Range{0, keys_->shape()[kSequence]}) : keys_->indices(kSequence, source);
+      const IndexSet theirs = merged_ && step > 0 ? IndexSet(Range{0, keys_->shape()[kSequence]})
+                                                  : keys_->indices(kSequence, source);
       return end == 0 || call_.flag("is_causal") ? theirs & IndexSet(Range{0, end}) : theirs;
     };
   }

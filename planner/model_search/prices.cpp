@@ -97,25 +97,14 @@ double pieceBytes(const Layout& layout, double elementBytes) {
   return static_cast<double>(product(largestPiece(layout))) * elementBytes;
 }
 
-planner::Hardware genericHost() {
-  return {.name = "CPU",
-          .ranksPerNode = planner::kMostRanks,
-          .halfFlops = 60e9,
-          .singleFlops = 60e9,
-          .attentionShare = 0.5,
-          .memoryBandwidth = 15e9,
-          .kernelLatency = 1.5e-6,
-          .overlapSlowdown = 2,
-          .inside = {50e-6, 125e6},
-          .between = {50e-6, 125e6}};
-}
-
 double Machine::streamSeconds(double bytes) const {
-  return hardware.kernelLatency * (isHost ? kLaunchesPerOperator : 1) + bytes / hardware.memoryBandwidth;
+  return hardware.kernelLatency * (hardware.onHost ? kLaunchesPerOperator : 1) +
+         bytes / hardware.memoryBandwidth;
 }
 
 double Machine::updateSeconds(double bytes) const {
-  return (isHost ? kUpdateKernels * streamSeconds(0) : 0) + kUpdatePasses * bytes / hardware.memoryBandwidth;
+  return (hardware.onHost ? kUpdateKernels * streamSeconds(0) : 0) +
+         kUpdatePasses * bytes / hardware.memoryBandwidth;
 }
 
 Price Machine::collective(Collective kind, int axis, double bytes) const {
@@ -144,7 +133,7 @@ Price Machine::logged(std::string_view kind, int axis, double received) const {
   return price;
 }
 
-double Machine::viewSeconds() const { return isHost ? streamSeconds(0) / 2 : 0; }
+double Machine::viewSeconds() const { return hardware.onHost ? streamSeconds(0) / 2 : 0; }
 
 Price Machine::aroundExchange(const Signature& signature, const std::vector<LayoutPtr>& operands,
                               bool halos) const {
@@ -163,8 +152,8 @@ Price Machine::compute(const Signature& signature, const std::vector<LayoutPtr>&
   double bytes = 0;
   for (size_t k = 0; k < read.size(); ++k) bytes += signature.streamed[k] ? read[k] : 0;
   // On the host, every rank draws all the numbers that one device would.
-  const bool drawsAll =
-      isHost && signature.call.op.hasTag(at::Tag::nondeterministic_seeded) && !signature.work.attends;
+  const bool drawsAll = hardware.onHost && signature.call.op.hasTag(at::Tag::nondeterministic_seeded) &&
+                        !signature.work.attends;
   Price price;
   for (size_t r = 0; r < results.size(); ++r) {
     if (!results[r] || signature.name.find("empty") != std::string::npos) continue;
@@ -172,7 +161,7 @@ Price Machine::compute(const Signature& signature, const std::vector<LayoutPtr>&
     bytes += count * static_cast<double>(signature.results[r]->elementBytes());
     if (drawsAll) price.scratch += count;
   }
-  price.seconds = streamSeconds(bytes * (isHost ? hostWeight(signature.name) : 1));
+  price.seconds = streamSeconds(bytes * (hardware.onHost ? hostWeight(signature.name) : 1));
   if (signature.work.flops > 0) {
     const double rate = hardware.flops(static_cast<int>(signature.work.elementBytes)) *
                         (signature.work.attends ? hardware.attentionShare : 1);

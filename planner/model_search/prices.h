@@ -21,12 +21,10 @@ struct Price {
 
 struct Machine {
   planner::Hardware hardware;
-  /// Its kernels run on the host, which then also pays for dispatch, and for every copy around a collective.
-  bool isHost = false;
   /// Per mesh axis.
   std::vector<planner::Group> groups;
 
-  Backend backend() const { return Backend::named(isHost ? "gloo" : "nccl", isHost); }
+  Backend backend() const { return Backend::named(hardware.backendName, hardware.onHost); }
   /// `bytes` are those of the rank's whole buffer.
   Price collective(planner::Collective kind, int axis, double bytes) const;
   /// An entry of the traffic log, in which this rank receives so many bytes.
@@ -42,10 +40,6 @@ struct Machine {
   /// One update by Adam of a piece.
   double updateSeconds(double bytes) const;
 };
-
-/// For when no profile is given: one core of a server, and gloo on Ethernet. Assuming a slow network keeps
-/// traffic low, which costs little if the network is in fact fast.
-planner::Hardware genericHost();
 
 Shape largestPiece(const Layout& layout);
 double pieceBytes(const Layout& layout, double elementBytes);

@@ -117,7 +117,9 @@ const Price& Simulator::move(const Layout* from, const Layout* to, int tensor) {
 
 const Outcome& Simulator::outcomeOf(const Event& event) {
   const auto hintOf = [&](int k) {
-    return event.hints[k] < 0 || !trace_.signatures[event.subject].takesHints ? nullptr : states_[event.hints[k]].remembered;
+    return event.hints[k] < 0 || !trace_.signatures[event.subject].takesHints
+               ? nullptr
+               : states_[event.hints[k]].remembered;
   };
   const auto isMovable = [](const TensorFacts& facts, int number) {
     return facts.root == number && facts.parameter < 0 && facts.segment >= 0 && !facts.plain;
@@ -227,8 +229,10 @@ double Simulator::gatherParameter(int tensor, const Layout* now, const Layout* g
     pass.traffic += price.traffic;
   };
   SegmentCost& segment = cost_.segments[event.segment];
-  charge(keeps ? segment.once : passOf(event));
-  if (bundled && !keeps && structure_.homeOf[facts.parameter] == Home::Block && event.segment < lastBlock_ && trains_)
+  // A block that is recomputed finds its bundle there, so none of this may count with its forward.
+  charge(keeps ? segment.once : bundled ? segment.backward : passOf(event));
+  if (bundled && !keeps && structure_.homeOf[facts.parameter] == Home::Block && event.segment < lastBlock_ &&
+      trains_)
     charge(segment.backward);
   grow(passOf(event), 0, bytes + price.scratch);
   return held;
