@@ -1,7 +1,6 @@
 // torch.ops.shardwright.*: what Python, TorchScript and C++ call. A mesh is passed by its name.
 #include <ATen/core/LegacyTypeDispatch.h>
 
-#include "plugin/comm/agree.h"
 #include "plugin/comm/backends/crowding.h"
 #include "plugin/comm/check.h"
 #include "plugin/comm/group.h"
@@ -225,10 +224,6 @@ TORCH_LIBRARY(shardwright, m) {
         [](at::TensorList parameters, bool on) {
           for (const Tensor& parameter : parameters)
             if (isSharded(parameter)) stateOf(valueOf(parameter)).equalizes = on;
-        });
-  m.def(conservative("numbers_along(int[] numbers, str mesh, int axis) -> int[][]"),
-        [](const Shape& numbers, const std::string& mesh, int64_t axis) {
-          return fromAllRanks(numbers, Mesh{"", {Mesh::named(mesh).axes.at(axis)}});
         });
   m.def(conservative("fingerprint(Tensor tensor) -> str"),
         [](const Tensor& tensor) { return fingerprint(tensor); });

@@ -2,6 +2,7 @@
 // messages are posted together, and posts them to a process group that stands for the pipeline's axis.
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
+#include "plugin/comm/agree.h"
 #include "plugin/comm/backends/transport.h"
 #include "plugin/comm/group.h"
 #include "plugin/comm/memory.h"
@@ -78,6 +79,11 @@ c10::intrusive_ptr<c10d::ProcessGroup> stageLink(const std::string& mesh, int64_
   return c10::make_intrusive<StageLink>(Mesh::named(mesh).axes.at(axis));
 }
 
+std::vector<Shape> numbersOfStages(const Shape& numbers, const std::string& mesh, int64_t axis) {
+  const traffic::Cause cause(kPipelineCause);
+  return fromAllRanks(numbers, Mesh{"", {Mesh::named(mesh).axes.at(axis)}});
+}
+
 // Overwrites the tensor with the values that it has at coordinate `owner`.
 void copyFromStage(const Tensor& tensor, const std::string& mesh, int64_t axis, int64_t owner) {
   const traffic::Cause cause(kPipelineCause);
@@ -92,6 +98,7 @@ void copyFromStage(const Tensor& tensor, const std::string& mesh, int64_t axis, 
 TORCH_LIBRARY_FRAGMENT(shardwright, m) {
   m.def(conservative("stage_link(str mesh, int axis) -> __torch__.torch.classes.c10d.ProcessGroup"),
         stageLink);
+  m.def(conservative("numbers_along(int[] numbers, str mesh, int axis) -> int[][]"), numbersOfStages);
   m.def(conservative("copy_from_stage(Tensor tensor, str mesh, int axis, int owner) -> ()"), copyFromStage);
 }
 

@@ -62,7 +62,7 @@ def test_the_traffic_log_has_all_that_a_stage_receives(mesh, schedule, stages):
     assert [event.bytes for event in own if event.kind == "recv"] == [x.nbytes // 4] * 4 * cuts
     assert [event.bytes for event in own if event.kind == "send"] == [0] * 4 * cuts
     assert [event.bytes for event in own if event.kind == "broadcast"] == [8 * (mesh.get_local_rank() == 0)]
-    assert {event.axis for event in own} == {"pp"}
+    assert {event.axis for event in own} == {"pp"} and all(event.op for event in log)
 
 
 def test_a_checkpoint_moves_between_stages_and_other_plans(mesh, tmp_path):

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -156,14 +155,7 @@ class Pipeline:
     def _schedule(self, stages: list[Stage], specs: OutputSpecs) -> Any:
         from torch.distributed import pipelining
 
-        link = dist.ProcessGroup.unbox(ops.stage_link(self.map.mesh, self.map.axis))
-
-        def linked(messages_of: Callable[[int], list[dist.P2POp]], chunk: int) -> list[dist.P2POp]:
-            """The schedule posts these to the plugin, which logs them and names their failures."""
-            messages = messages_of(chunk)
-            for message in messages:
-                message.group = link
-            return messages
+        linked_stage = _stage_class(dist.ProcessGroup.unbox(ops.stage_link(self.map.mesh, self.map.axis)))
 
         def wrapped(index: int) -> Any:
             stage = stages[index]
@@ -175,7 +167,7 @@ class Pipeline:
                 return pieces[0] if stage.is_last else tuple(pieces)
 
             loss = torch.zeros(1, dtype=specs[""][0].dtype, device=self.device, requires_grad=True)
-            result = pipelining.PipelineStage(
+            return linked_stage(
                 _Calling(forward),
                 index,
                 self.map.count,
@@ -186,9 +178,6 @@ class Pipeline:
                 output_args=(loss,) if stage.is_last else stage.examples(specs, stage.own[-1]),
                 group=self.group,
             )
-            for method in ("get_fwd_recv_ops", "get_fwd_send_ops", "get_bwd_recv_ops", "get_bwd_send_ops"):
-                setattr(result, method, functools.partial(linked, getattr(result, method)))
-            return result
 
         own = [wrapped(index) for index in range(self.here, self.map.count, self.map.size)]
         batches = self.map.spec.micro_batches
@@ -227,6 +216,31 @@ class Pipeline:
                 if is_sharded(buffer):
                     buffer.copy_(values)
         return total.to(prepared.loss_dtype)
+
+
+def _stage_class(link: dist.ProcessGroup) -> Any:
+    """A stage whose messages the schedule posts to `link`, which logs them and names their failures."""
+    from torch.distributed.pipelining import PipelineStage
+
+    def linked(messages: list[dist.P2POp]) -> list[dist.P2POp]:
+        for message in messages:
+            message.group = link
+        return messages
+
+    class LinkedStage(PipelineStage):
+        def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
+            return linked(super().get_fwd_recv_ops(fwd_chunk_id))
+
+        def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
+            return linked(super().get_fwd_send_ops(fwd_chunk_id))
+
+        def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
+            return linked(super().get_bwd_recv_ops(bwd_chunk_id))
+
+        def get_bwd_send_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
+            return linked(super().get_bwd_send_ops(bwd_chunk_id))
+
+    return LinkedStage
 
 
 def _describe(model: nn.Module, batch: Arguments) -> str:
