@@ -38,4 +38,9 @@ Inputs readInputs(const planner::Json& json, Options& options, std::optional<int
 // From --hardware or --gpu, or else from `named`; with --memory applied.
 planner::Hardware readHardware(Options& options, const planner::Json* named = nullptr);
 
+void applyOptimizer(Options& options, planner::Optimizer& optimizer);
+
+// The lines on the model, its parameters' states and the hardware.
+std::string summarizeTraining(const planner::Model& model, const planner::Hardware& hardware, int ranks);
+
 }  // namespace shardwright::cli

@@ -1,9 +1,9 @@
 """Finds a module's layers, and cuts a forward pass at them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from torch import nn
 
@@ -50,27 +50,3 @@ def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator
         del vars(module)["forward"]
         if own is not None:
             vars(module)["forward"] = own
-
-
-class Listener(Protocol):
-    def start(self) -> None: ...
-
-    def enter(self, block: nn.Module, inputs: Any) -> Any:
-        """`inputs` is (args, kwargs); the result takes its place."""
-
-    def leave(self, output: Any) -> Any:
-        """The result takes the output's place."""
-
-
-@contextmanager
-def listening(module: nn.Module, blocks: Sequence[nn.Module], listener: Listener) -> Iterator[None]:
-    with ExitStack() as hooks:
-        hooks.enter_context(module.register_forward_pre_hook(lambda *_: listener.start()))
-        for block in blocks:
-            hooks.enter_context(
-                block.register_forward_pre_hook(
-                    lambda called, args, kwargs: listener.enter(called, (args, kwargs)), with_kwargs=True
-                )
-            )
-            hooks.enter_context(block.register_forward_hook(lambda _, __, output: listener.leave(output)))
-        yield
