@@ -41,6 +41,7 @@ Tensor partsByRank(const Tensor& tensor, const Box& held, const std::vector<Box>
 
 Tensor pack(const Tensor& piece, const Box& held, const std::vector<Box>& messages, const Shape& room) {
   Tensor buffer = piece.new_empty({c10::sum_integers(room)});
+  if (buffer.is_meta()) return buffer;
   int64_t done = 0;
   for (size_t q = 0; q < messages.size(); done += room[q++]) {
     if (room[q] == 0 || volume(messages[q]) == 0) continue;
@@ -93,6 +94,8 @@ void exchange(const Mesh& mesh, const Hop& hop, const Tensor& piece, const Tenso
     arrived = exchangeFlat(sources.defined() ? flat(sources) : pack(piece, hop.have[me], outgoing, send),
                            axis, send, receive, kind);
   }
+  // Without data there is nothing to unpack, and the planner comes here thousands of times.
+  if (into.is_meta()) return;
   if (places.defined() && arrived.numel() == places.numel())
     return Deferral::then([places, arrived] { places.copy_(arrived.view(places.sizes())); });
   Deferral::then([=, have = hop.have[me], need = hop.need[me], incoming = std::move(incoming)] {
