@@ -2,16 +2,15 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
-from shardwright._core.walker import tensors_in
-from shardwright._model.blocks import forward_replaced, listening
+from shardwright._core.walker import map_tensors, tensors_in
+from shardwright._model.blocks import forward_replaced
 
 from .job import now
 from .messages import Document, say
@@ -22,9 +21,7 @@ Part = int | str  # a layer type, "embedding" or "head"
 
 def _cut(tree: Any) -> Any:
     # The copy lets the next layer write in place, which a leaf forbids.
-    return tree_map_only(
-        Tensor, lambda t: t.detach().requires_grad_().clone() if t.requires_grad else t, tree
-    )
+    return map_tensors(lambda t: t.detach().requires_grad_().clone() if t.requires_grad else t, tree)
 
 
 class _Pass:
@@ -42,13 +39,13 @@ class _Pass:
     def start(self) -> None:
         self._began = now(self._device)
 
-    def enter(self, block: nn.Module, inputs: Any) -> Any:
+    def enter(self, inputs: Any) -> Any:
         self._entered += 1
         return self._turn_to(self._layers[self._entered - 1], inputs)
 
     def leave(self, output: Any) -> Any:
         if self._part not in self._results:
-            self._results[self._part] = tree_map_only(Tensor, _without_history, output)
+            self._results[self._part] = map_tensors(_without_history, output)
         return self._turn_to("head", output) if self._entered == len(self._layers) else output
 
     def repeated(self) -> Any:
@@ -76,21 +73,21 @@ def _without_history(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_(tensor.requires_grad)
 
 
-@contextmanager
-def _skipping_repeats(blocks: Sequence[nn.Module], timed: _Pass) -> Iterator[None]:
-    def skipping(forward: Any) -> Any:
-        return lambda *args, **kwargs: forward(*args, **kwargs) if (old := timed.repeated()) is None else old
-
-    with ExitStack() as scopes:
-        for block in blocks:
-            scopes.enter_context(forward_replaced(block, skipping(block.forward)))
-        yield
-
-
 def _time_pass(runner: Runner, blocks: Sequence[nn.Module], layers: Sequence[int], inputs: Any) -> _Pass:
     timed = _Pass(runner.device, layers)
-    with listening(runner.module, blocks, timed), _skipping_repeats(blocks, timed):
-        output = runner.forward(inputs)
+
+    def cut_at(forward: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            args, kwargs = timed.enter((args, kwargs))
+            return timed.leave(forward(*args, **kwargs) if (old := timed.repeated()) is None else old)
+
+        return call
+
+    with runner.prepared(), ExitStack() as scopes:
+        for block in blocks:
+            scopes.enter_context(forward_replaced(block, cut_at(block.forward)))
+        timed.start()
+        output = runner.module(*inputs[0], **inputs[1])
     timed.finish(output["loss"] if isinstance(output, Mapping) and "loss" in output else output)
     return timed
 

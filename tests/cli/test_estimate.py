@@ -93,3 +93,19 @@ def test_a_galvatron_plan_may_leave_out_what_galvatron_does_not_need(shell, conf
         for plan in (short, full, full | {"vtp": 2})
     )
     assert first == second != other
+
+
+@pytest.mark.parametrize(
+    ("options", "per_parameter"),
+    [((), 16), (("--no-master-weights",), 8), (("--no-master-weights", "--optimizer-states", 0), 4)],
+)
+def test_the_optimizer_sets_what_a_parameter_costs(shell, options, per_parameter):
+    def states(*options):
+        return estimate(shell, "--details", *options)["stage_bytes"][0]["model_states"]
+
+    assert f"{per_parameter} bytes a parameter" in shell.run("estimate", shell.write("a.json", RUN), *options)
+    assert states(*options) / states() == pytest.approx(per_parameter / 16)
+
+
+def test_a_run_says_what_it_assumed(shell):
+    assert "\nAssumed   " in shell.run("estimate", shell.write("run.json", RUN | {"precision": "fp16"}))

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -59,7 +59,9 @@ def _as_value(value: object) -> object:
     )
 
 
-def _run(model: nn.Module, arguments: Arguments, device: torch.device, without_data: bool) -> Any:
+def _run(
+    model: nn.Module, arguments: Arguments, device: torch.device, without_data: bool
+) -> torch.ScriptObject:
     capture = torch.classes.shardwright.Capture()
     fake = FakeTensorMode(allow_non_fake_inputs=True) if without_data else None
 
@@ -94,10 +96,10 @@ def _run(model: nn.Module, arguments: Arguments, device: torch.device, without_d
             losses = [t if t.numel() == 1 else t.sum() for t in backward_roots(model(*args, **kwargs))]
             if losses:
                 sum(losses[1:], losses[0]).backward()
-    return capture
+    return cast(torch.ScriptObject, capture)
 
 
-def capture_step(model: nn.Module, arguments: Arguments, device_type: str | None) -> Any:
+def capture_step(model: nn.Module, arguments: Arguments, device_type: str | None) -> torch.ScriptObject:
     tensors = [*model.parameters(), *model.buffers(), *tensors_in(arguments)]
     if any(nn.parameter.is_lazy(tensor) for tensor in tensors):
         raise InputError("the model has lazy parameters, with no shape yet. Call it once first.")
