@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from .._core.ops import ops
 from . import dcp, dcp_writers, save_methods, training, wrappers
 from . import tensor_methods as methods
 
@@ -240,7 +239,7 @@ def apply() -> None:
 
 def _define_mesh(*args: Any) -> Any:
     apply()
-    return ops.define_mesh.default.decompose(*args)
+    return torch.ops.shardwright.define_mesh.default.decompose(*args)
 
 
 # Every mesh comes from this operator, whether Python, TorchScript or C++ calls it. It has no tensor argument,
