@@ -195,7 +195,7 @@ def test_what_the_manual_names_exists():
     manual, source = "\n".join(map(read, PAGES)), "\n".join(sources().values())
     for name in re.findall(r"\bsw(?:\.\w+)+", manual):
         resolve(name)
-    paths = re.findall(rf"(?<![\w/.-])(?:{'|'.join(FOLDERS)})/[\w/.]*[\w/]", manual)
+    paths = re.findall(rf"(?<![\w/.-])(?:{'|'.join(FOLDERS)})/[\w/.-]*[\w/]", manual)
     assert not [path for path in paths if not (ROOT / path).exists()]
     assert not [name for name in re.findall(r"SHARDWRIGHT_\w+", manual) if name not in source]
     targets = " ".join(re.findall(r"^([\w -]+):", read("Makefile"), re.MULTILINE)).split()
@@ -203,9 +203,10 @@ def test_what_the_manual_names_exists():
 
 
 def test_pages_that_the_source_names_exist():
-    named = [(path, page) for path, text in sources().items() for page in re.findall(r"docs/\S+\.md", text)]
+    pattern = re.compile(r"docs/[\w/-]+\.md")
+    named = [(path, page) for path, text in sources().items() for page in pattern.findall(text)]
     assert named
-    assert not [(path, page) for path, page in named if "*" not in page and not (ROOT / page).exists()]
+    assert not [(path, page) for path, page in named if not (ROOT / page).exists()]
 
 
 @pytest.mark.parametrize("name", GENERATOR["PAGES"])
