@@ -204,7 +204,10 @@ Timeline schedule(const StepCost& cost, const Setting& setting, const planner::H
     const StageCost& own = stageCost(stage, begin, end);
     return own.excess > leastExcess ? planner::kInfinity : own.load;
   };
-  return pricer.total(divider.ends(load, pipeline.slowestWeight(), pipeline.sumWeight()));
+  // With one micro-batch the stages take turns and all divisions tie. The evenest then needs the least
+  // memory.
+  const double slowestWeight = std::max(pipeline.slowestWeight(), 1e-3);
+  return pricer.total(divider.ends(load, slowestWeight, pipeline.sumWeight()));
 }
 
 }  // namespace shardwright::model_search
