@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "planner/common/file_kind.h"
 #include "planner/common/hardware_file.h"
 #include "planner/galvatron/convert.h"
 #include "planner/galvatron/galvatron_model.h"
@@ -75,11 +76,11 @@ Model readModel(const Json& json, Options& options) {
 Inputs accurateInputs(Model model, const Hardware& hardware, Space space, Options& options, bool searches) {
   Inputs inputs{.ranks = space.ranks,
                 .format = static_cast<PlanFormat>(options.word("format", kFormatNames).value_or(0))};
+  applyOptimizer(options, model.optimizer);
   applyBatch(options, space);
   applyLimits(options, space);
   if (inputs.format == PlanFormat::kGalvatron) space.limitToGalvatronFormat();
-  inputs.summary =
-      summarize(model) + summarize(hardware, space.ranks) + (searches ? summarizeBatch(space) : "");
+  inputs.summary = summarizeTraining(model, hardware, space.ranks) + (searches ? summarizeBatch(space) : "");
   inputs.sequenceParallel = space.sequenceParallel;
   inputs.model = std::make_unique<AnalyticModel>(std::move(model), hardware, std::move(space));
   return inputs;
@@ -121,6 +122,8 @@ std::vector<OptionSpec> inputOptions(const std::vector<OptionSpec>& more) {
       {"sequence", "N", "tokens per sample (default: the config's limit, at most 4096)"},
       {"precision", "WORD", "bf16 (default), fp16, amp_bf16, amp_fp16 or fp32"},
       {"attention", "WORD", "fused (default) or unfused"},
+      {"optimizer-states", "N", "tensors that the optimizer keeps for each parameter (default: 2, as Adam)"},
+      {"no-master-weights", "", "no fp32 copy of half-precision weights, as in torch.optim"},
       {"no-sequence-parallel", "", "tensor ranks each keep the whole sequence between products"},
       {"cost-model", "WORD", "accurate (default) or galvatron"},
       {"json", "", "print JSON in place of the report"},
@@ -147,6 +150,8 @@ Hardware readHardware(Options& options, const Json* named) {
 }
 
 Inputs readInputs(const Json& json, Options& options, std::optional<int> ranks) {
+  refuseOtherKinds(json, {FileKind::kModelProfile, FileKind::kConfig, FileKind::kGalvatronProblem},
+                   "a model");
   const bool galvatronCosts = options.word("cost-model", kCostModels) == 1;
   if (galvatronCosts || galvatron::isProblem(json)) {
     if (!galvatron::isProblem(json)) {
@@ -167,6 +172,16 @@ Inputs readInputs(const Json& json, Options& options, std::optional<int> ranks) 
   if (space.ranks == 0) fail("say how many GPUs there are, with --gpus.");
   space.mostBatch = defaultMostBatch(space.ranks, model.sequence);
   return accurateInputs(std::move(model), hardware, space, options, !ranks);
+}
+
+void applyOptimizer(Options& options, Optimizer& optimizer) {
+  optimizer.states = options.count("optimizer-states", kMostOptimizerStates, 0).value_or(optimizer.states);
+  if (options.flag("no-master-weights")) optimizer.masterWeights = false;
+}
+
+std::string summarizeTraining(const Model& model, const Hardware& hardware, int ranks) {
+  return cat(summarize(model), "States    ", describe(model.parameterBytes()), "\n",
+             summarize(hardware, ranks));
 }
 
 }  // namespace shardwright::cli

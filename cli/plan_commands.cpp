@@ -1,6 +1,7 @@
 #include "cli/commands.h"
 #include "cli/inputs.h"
 #include "cli/report.h"
+#include "planner/common/file_kind.h"
 #include "planner/common/hardware_file.h"
 #include "planner/galvatron/plan_file.h"
 #include "planner/layer_search/analytic/run.h"
@@ -137,8 +138,7 @@ int estimateCommand(Arguments arguments) {
   }
   if (const auto path = options.text("plan")) {
     const Json file = Json::read(*path);
-    const Json* ranks = file.find("format") != nullptr ? &file.at("ranks") : file.find("world_size");
-    const Inputs inputs = readInputs(source, options, ranks != nullptr ? ranks->count(kMostRanks) : 0);
+    const Inputs inputs = readInputs(source, options, ranksOfPlan(file));
     options.requireAllUsed(cat("on ", source.file(), " with these options"));
     const LayerPlan plan = planFromJson(file, inputs.ranks, inputs.sequenceParallel);
     if (plan.ranks != inputs.ranks)
@@ -147,15 +147,17 @@ int estimateCommand(Arguments arguments) {
     showEstimate({plan, inputs.model->estimate(plan)}, inputs.model->budget(), inputs.summary, style);
     return 0;
   }
-  if (source.findAny({"model_type", "format", "profiles"}) != nullptr) {
+  if (describesModel(kindOf(source))) {
     fail(source.file(), " describes a model, not a run. Add --plan FILE, or use `shardwright search`.");
   }
-  const Run run = readRun(source);
+  Run run = readRun(source);
+  applyOptimizer(options, run.model.optimizer);
   const bool named = !options.text("hardware") && !options.text("gpu");
   const Hardware hardware = readHardware(options, named ? &source.at("gpu") : nullptr);
   options.requireAllUsed("on a run, whose file gives it");
-  showEstimate(bestOfRun(run, hardware), hardware.memoryBytes,
-               summarize(run.model) + summarize(hardware, run.plans[0].ranks), style);
+  std::string summary = summarizeTraining(run.model, hardware, run.plans[0].ranks);
+  for (const std::string& assumption : run.assumptions) summary += cat("Assumed   ", assumption, "\n");
+  showEstimate(bestOfRun(run, hardware), hardware.memoryBytes, summary, style);
   return 0;
 }
 

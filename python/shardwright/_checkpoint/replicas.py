@@ -15,8 +15,9 @@ from .._compat.dcp import Offsets, blocks
 from .._core.job import Job, some
 from .._core.mesh import meshes
 from .._core.ops import ops
+from .._core.placements import Placements
 from .._core.tensors import is_ours
-from .._inspect.traffic import module_names
+from .._model.state import parallelized_models
 
 #: Of a tensor's largest magnitude. Values that are further apart than this are not taken for replicas.
 CLOSE = 1e-3
@@ -45,7 +46,7 @@ class Homes:
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self.numbers = {name: hash(tuple(mesh.mesh.flatten().tolist())) for name, mesh in meshes.items()}
         self.plain: dict[torch.UntypedStorage, Home] = {}
-        for model in [*modules, *(module for module, label in list(module_names.items()) if not label)]:
+        for model in [*modules, *parallelized_models]:
             sharded = next(filter(is_ours, model.parameters()), None)
             if sharded is None or not (home := self.of(sharded)):
                 continue
@@ -138,7 +139,7 @@ def parts_of(value: object) -> dict[Offsets, Tensor]:
     if not isinstance(value, Tensor) or value.is_meta:
         return {}
     if is_ours(value):
-        comparable = not ops.is_blank(value) and "P" not in ops.placements(value)
+        comparable = not ops.is_blank(value) and not Placements.of(value).has_pending
     else:
         comparable = _is_plain(value) and (value.is_floating_point() or value.is_complex())
     with contextlib.suppress(RuntimeError):
