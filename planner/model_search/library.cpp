@@ -58,43 +58,6 @@ std::tuple<MaybeText, MaybeText, double> searchPlan(
   return {answer.plan ? MaybeText(toJson(*answer.plan).dump()) : std::nullopt, answer.refusal, answer.excess};
 }
 
-std::string searchByJson(const CapturePtr& capture, const std::string& document) {
-  const Json json = Json::parse(document, "sw.plan");
-  const auto text = [&](const char* key) {
-    return json.find(key) ? MaybeText(json.at(key).text()) : std::nullopt;
-  };
-  const auto flag = [&](const char* key) {
-    return json.find(key) ? std::optional(json.at(key).flag()) : std::nullopt;
-  };
-  const auto size = [&](const char* key) -> std::optional<double> {
-    if (json.find(key) == nullptr) return std::nullopt;
-    return json.at(key).isText() ? 1.0 * planner::parseBytes(*text(key), key) : json.at(key).positive();
-  };
-  std::vector<std::string> axes;
-  Shape sizes;
-  std::vector<MaybeText> pinned, inputs;
-  c10::List<bool> cuts;
-  if (const Json* mesh = json.find("mesh")) {
-    for (const Json& axis : mesh->items()) {
-      axes.push_back(axis.at("name").text());
-      sizes.push_back(axis.at("size").count(planner::kMostRanks));
-    }
-  }
-  for (const Json& item : json.at("pinned").items()) pinned.emplace_back(item.text());
-  for (const Json& item : json.at("inputs").items())
-    inputs.push_back(item.text().empty() ? MaybeText() : item.text());
-  for (const Json& item : json.at("cut_inputs").items()) cuts.push_back(item.flag());
-  const auto [plan, refusal, excess] =
-      searchPlan(capture, json.at("ranks").count(planner::kMostRanks), axes, sizes, text("pipeline_axis"),
-                 pinned, inputs, cuts, json.at("micro_batches").count(planner::kMostBatch), *text("schedule"),
-                 size("memory"), size("parameter_memory"), flag("recompute"), flag("keep_gathered"),
-                 json.at("optimizer_states").integer(0, planner::kMostOptimizerStates), false,
-                 text("profile"), text("preset"), size("device_memory"), *flag("enumerate"));
-  return (plan ? Json::object({{"plan", Json::parse(*plan, "")}})
-               : Json::object({{"refusal", *refusal}, {"excess", excess}}))
-      .dump();
-}
-
 std::string profileOfCapture(const CapturePtr& capture, const std::vector<std::string>& blocks,
                              const std::vector<std::string>& classes, int64_t batch) {
   BlockClasses classOf;
@@ -111,20 +74,14 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
       .def("add_input", &Capture::addInput)
       .def("enter_block", &Capture::enterBlock)
       .def("leave_block", &Capture::leaveBlock)
-      .def("record", &Capture::record)
-      .def("import_plan",
-           [](const CapturePtr& capture, const std::string& path, int64_t ranks, bool parallel) {
-             return importFile(capture, path, ranks > 0 ? std::optional(ranks) : std::nullopt, parallel);
-           })
-      .def("plan", &searchByJson);
+      .def("record", &Capture::record);
   m.def(
-      "search_plan(__torch__.torch.classes.shardwright.Capture capture, *, int ranks, str[] axes, int[] "
-      "sizes, "
-      "str? pipeline_axis, str?[] pinned, str?[] inputs, bool[] cut_inputs, int micro_batches=1, "
-      "str schedule='1f1b', float? memory=None, float? parameter_memory=None, bool? recompute=None, "
-      "bool? keep_gathered=None, int optimizer_states=2, bool master_weights=False, str? profile=None, "
-      "str? preset=None, int? device_memory=None, bool enumerate=True) -> (str? plan, str? refusal, float "
-      "excess)",
+      "search_plan(__torch__.torch.classes.shardwright.Capture capture, *, int ranks, str[] axes, "
+      "int[] sizes, str? pipeline_axis, str?[] pinned, str?[] inputs, bool[] cut_inputs, "
+      "int micro_batches=1, str schedule='1f1b', float? memory=None, float? parameter_memory=None, "
+      "bool? recompute=None, bool? keep_gathered=None, int optimizer_states=2, bool master_weights=False, "
+      "str? profile=None, str? preset=None, int? device_memory=None, bool enumerate=True) "
+      "-> (str? plan, str? refusal, float excess)",
       searchPlan);
   m.def(
       "import_plan(__torch__.torch.classes.shardwright.Capture capture, str path, int? ranks, "
