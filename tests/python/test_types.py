@@ -103,6 +103,12 @@ def test_copies_and_pickles_keep_their_own_state(mesh):
         assert_same(twin(*own), want)
 
 
+def test_a_module_that_takes_over_the_hooks_joins_its_inputs(mesh):
+    model, heir = sw.parallelize(nn.Identity(), mesh, inputs="S0"), nn.Identity()
+    vars(heir).update({name: table for name, table in vars(model).items() if "_hook" in name})
+    assert heir(torch.zeros(3)).shape == (6,)
+
+
 def test_a_dropped_model_is_freed_without_the_collector(mesh):
     model = sw.parallelize(nested(), mesh, {"0.*": "F0"}, inputs="S0")
     model(torch.zeros(2, 4))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._compat.torch_private import disable_dynamo, is_tracing
+from .._compat.torch_private import disable_dynamo, forward_hooks, forward_pre_hooks, is_tracing
 from .._core.errors import InputError
 from .._core.mesh import meshes
 from .._core.ops import ops, outside_graphs
@@ -61,10 +61,14 @@ class ParallelState:
         return {**vars(self), "unplanned": {}}
 
     def attach(self, model: nn.Module) -> None:
-        if STATE not in vars(model):
-            # TorchScript modules hide these methods, but run the hooks.
-            nn.Module.register_forward_pre_hook(model, _before_call, with_kwargs=True, prepend=True)
-            nn.Module.register_forward_hook(model, _after_call, always_call=True)
+        """The hooks hold the state themselves, since tools that rebuild a module copy only its hooks."""
+        if earlier := ParallelState.of(model):
+            for hooks in (forward_pre_hooks(model), forward_hooks(model)):
+                for key in [key for key, hook in hooks.items() if hook in (earlier.before, earlier.after)]:
+                    del hooks[key]
+        # TorchScript modules hide these methods, but run the hooks.
+        nn.Module.register_forward_pre_hook(model, self.before, with_kwargs=True, prepend=True)
+        nn.Module.register_forward_hook(model, self.after, always_call=True)
         vars(model)[STATE] = self
         if not isinstance(model, torch.jit.ScriptModule):
             vars(model)["__prepare_scriptable__"] = _refuse_capture
@@ -124,31 +128,27 @@ class ParallelState:
             return tensor
         return ops.shard(tensor, self.mesh, str(placements))
 
+    @disable_dynamo
+    def before(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        if torch.compiler.is_exporting() or is_tracing():
+            _refuse_capture()
+        arguments = self.prepare(model, args, kwargs)
+        if self.bundles:
+            self.bundles.declare()
+        # Comparing generators is a collective, which inference can do without unless it draws numbers.
+        ops.enter_shared_random(self.mesh, model.training or self.drew)
+        self.open_scopes += 1
+        if self.rules.on_accelerator:
+            ops.begin_call()
+        return map_named(self.positional, arguments, self.placed) if self.spec.inputs else arguments
 
-@disable_dynamo
-def _before_call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-    if torch.compiler.is_exporting() or is_tracing():
-        _refuse_capture()
-    state: ParallelState = vars(model)[STATE]
-    arguments = state.prepare(model, args, kwargs)
-    if state.bundles:
-        state.bundles.declare()
-    # Comparing generators is a collective, which inference can do without unless it draws numbers.
-    ops.enter_shared_random(state.mesh, model.training or state.drew)
-    state.open_scopes += 1
-    if state.rules.on_accelerator:
-        ops.begin_call()
-    return map_named(state.positional, arguments, state.placed) if state.spec.inputs else arguments
-
-
-@disable_dynamo
-def _after_call(model: nn.Module, *_: object) -> None:
-    state: ParallelState = vars(model)[STATE]
-    if state.open_scopes:
-        state.open_scopes -= 1
-        state.drew = ops.leave_shared_random()
-        if state.rules.on_accelerator:
-            ops.end_call()
+    @disable_dynamo
+    def after(self, *_: object) -> None:
+        if self.open_scopes:
+            self.open_scopes -= 1
+            self.drew = ops.leave_shared_random()
+            if self.rules.on_accelerator:
+                ops.end_call()
 
 
 def _refuse_capture() -> None:
