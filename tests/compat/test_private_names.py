@@ -90,7 +90,6 @@ def test_the_names_on_tensors_and_operators():
     sharded = sw.shard(x, sw.virtual_mesh(tp=2), "S0")
     assert private.has_sharded_key(sharded) and not private.has_sharded_key(x)
     assert private.versions([x]) != private.versions([x.add_(1)])
-    assert private.storage_id(x) == private.storage_id(x[1:]) != private.storage_id(sharded)
     custom = torch.library.custom_op(
         "compat::same", torch.clone, mutates_args=(), schema="(Tensor x) -> Tensor"
     )

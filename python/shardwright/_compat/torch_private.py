@@ -13,13 +13,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._C import _DisableAutocast as DisableAutocast
 from torch._C import (
-    DisableTorchFunction,
     _dispatch_key_parse,
     _dispatch_keys,
 )
-from torch._C import _DisableAutocast as DisableAutocast
-from torch._C._distributed_c10d import Backend, FileStore, HashStore, PrefixStore, Store, TCPStore
+from torch._C._distributed_c10d import FileStore, HashStore, PrefixStore, Store, TCPStore
 from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
 from torch._compile import _disable_dynamo as disable_dynamo
 from torch._ops import HigherOrderOperator, OpOverload
@@ -37,14 +36,12 @@ from torch.jit._serialization import save as save_script
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.conv import _ConvNd as Convolution
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 
 __all__ = [
-    "Backend",
     "BatchNorm",
     "Convolution",
     "DisableAutocast",
-    "DisableTorchFunction",
     "FakeTensor",
     "FakeTensorMode",
     "FileStore",
@@ -61,7 +58,6 @@ __all__ = [
     "script_module",
     "tree_flatten",
     "tree_leaves",
-    "tree_map_only",
     "tree_unflatten",
 ]
 
@@ -89,11 +85,6 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
 def swap_tensor_impl(first: Tensor, second: Tensor) -> None:
     """Unlike torch.utils.swap_tensors, this allows weak references, which an RNN keeps to its weights."""
     torch._C._swap_tensor_impl(first, second)
-
-
-def storage_id(tensor: Tensor) -> int:
-    """The same for all views of one storage, even one without memory."""
-    return int(tensor.untyped_storage()._cdata)
 
 
 def tensor_without_data(kind: type[Tensor], shape: torch.Size, dtype: torch.dtype) -> Any:
