@@ -15,7 +15,10 @@ namespace shardwright {
 namespace {
 
 Tensor padCircularly(const Tensor& self, at::IntArrayRef amounts) {
-  const Tensor checked = at::_pad_circular(at::empty(self.sizes(), at::kMeta), amounts);
+  const Tensor checked = [&] {
+    const c10::impl::ExcludeDispatchKeyGuard unseenByModes(c10::python_ks);
+    return at::_pad_circular(at::empty(self.sizes(), at::kMeta), amounts);
+  }();
   Tensor result = self;
   for (size_t k = 0; k < amounts.size(); k += 2) {
     const int64_t dim = self.dim() - 1 - static_cast<int64_t>(k / 2), before = amounts[k],
@@ -59,6 +62,11 @@ std::tuple<Tensor, Tensor> packSequence(const Tensor& input, const Tensor& lengt
 }
 
 }  // namespace
+
+// The planner captures a step on plain tensors, and must see these steps there too.
+TORCH_LIBRARY_FRAGMENT(shardwright, m) {
+  m.def("pad_circular(Tensor x, int[] pad) -> Tensor", padCircularly);
+}
 
 SHARDWRIGHT_FIRST_USE_IMPL(aten, m) {
   m.impl("_pad_circular", padCircularly);

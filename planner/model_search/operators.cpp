@@ -160,10 +160,9 @@ Outcome dispatchDry(const Signature& signature, const std::vector<OperandState>&
                     const std::array<LayoutPtr, 2>& hints, const Mesh& mesh, const Machine& machine) {
   try {
     return attemptDry(signature, operands, hints, mesh, machine, false);
-  } catch (const std::exception& error) {
+  } catch (const std::exception&) {
     // Code that needs values, as indexing by a mask does, cannot run dry. It costs at most what the fallback
     // does.
-    if (std::getenv("SW_DEBUG")) fprintf(stderr, "DRY %s: %.300s\n", signature.name.c_str(), error.what());
     return attemptDry(signature, operands, {}, mesh, machine, true);
   }
 }

@@ -103,7 +103,8 @@ def test_mixtral(mesh):
         assert_predicted(mixtral(), mesh, kwargs=text(mesh), inputs=inputs, pinned=pinned, recompute=False)
 
 
-def test_experts_are_split_when_they_do_not_fit(mesh):
+@pytest.mark.cpu_only
+def test_experts_are_split_when_they_do_not_fit_and_the_network_is_slow(mesh):
     model = mixtral()
     limit = 0.6 * sum(parameter.nbytes for parameter in model.parameters())
     plan = assert_predicted(model, mesh, kwargs=text(mesh), parameter_memory=limit, recompute=False)

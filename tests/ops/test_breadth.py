@@ -124,3 +124,35 @@ def test_packed_sequences(mesh):
         return torch.nn.utils.rnn.pad_packed_sequence(gru(packed)[0], True)[0]
 
     check(program, mesh, (randn(3, 4, 2), "S0"), (torch.tensor([2, 4, 1]), "S0"))
+
+
+class Evaluates(torch.nn.Module):
+    def __init__(self, program):
+        super().__init__()
+        self.program, self.weight = program, torch.nn.Parameter(randn(5, 4, 4))
+
+    def forward(self, i, p):
+        x = self.weight * 1
+        scope = {"torch": torch, "F": F, "x": x, "s": x @ x.mT + torch.eye(4), "i": i, "p": p}
+        result = eval(self.program, scope)
+        first = result[0] if isinstance(result, tuple | list) else result
+        return (first * first * 1).abs().sum()
+
+
+# A mask is priced as a gather, since its values are unknown. The plugin differentiates rfft by other steps
+# than the ones that the planner captures.
+@pytest.mark.filterwarnings("ignore:.*has no sharding rule")
+@pytest.mark.parametrize("program", [p for p in listed(PROGRAMS) if ">" not in p and ".rfft" not in p])
+def test_the_planner_predicts_the_traffic(program):
+    meshes = [sw.virtual_mesh(x=2, rank=rank) for rank in range(2)]
+    batch = torch.randint(4, (5, 4, 4)), torch.randperm(4)
+    options = {"inputs": "R", "pinned": {"weight": "S1"}, "recompute": False}
+    plan, received = sw.plan(Evaluates(program), meshes[0], batch, **options), []
+    for mesh in meshes:
+        model = sw.parallelize(Evaluates(program), mesh, plan)
+        for _ in range(2):
+            with sw.traffic() as log:
+                if (loss := model(*batch)).requires_grad:
+                    loss.backward()
+        received.append(log.bytes)
+    assert plan.predicted.traffic_bytes == pytest.approx(max(received), rel=0.02)

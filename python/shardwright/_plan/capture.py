@@ -6,9 +6,11 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from .._compat.torch_private import NEEDS_VALUES, FakeTensor, FakeTensorMode, TorchDispatchMode, schema_of
 from .._core.errors import InputError
+from .._core.ops import ops
 from .._core.tensors import is_sharded
 from .._core.walker import tensors_in
 from .._model.arguments import Arguments, backward_roots, map_arguments
@@ -47,6 +49,15 @@ class _Recorder(TorchDispatchMode):
                 if any(t.numel() > REAL_ELEMENTS for t in tensors_in(result)):
                     return result
         return func(*args, **kwargs)
+
+
+class _AsOnShardedTensors(TorchFunctionMode):
+    """The plugin pads circularly by other steps than PyTorch, whose own would build a whole tensor."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.functional.pad and (kwargs or {}).get("mode") == "circular":
+            return ops.pad_circular(*args)
+        return func(*args, **kwargs or {})
 
 
 def _as_value(value: object) -> object:
@@ -92,7 +103,7 @@ def _run(
                 scopes.enter_context(
                     block.register_forward_hook(lambda *call: capture.leave_block(tensors_in(call[2])))
                 )
-        with _Recorder(capture, fake):
+        with _Recorder(capture, fake), _AsOnShardedTensors():
             losses = [t if t.numel() == 1 else t.sum() for t in backward_roots(model(*args, **kwargs))]
             if losses:
                 sum(losses[1:], losses[0]).backward()
