@@ -26,23 +26,23 @@ CONFIG = transformers.LlamaConfig(
 def main():
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(CONFIG, dtype=torch.bfloat16)
-    searches, search = [], _planning.search
+    captures, capture_step = [], _planning.capture_step
 
     def timed(*arguments):
         began = time.process_time()
-        answer = search(*arguments)
-        searches.append(time.process_time() - began)
+        answer = capture_step(*arguments)
+        captures.append(time.process_time() - began)
         return answer
 
-    _planning.search = timed
+    _planning.capture_step = timed
     for samples, options in ((64, {}), (256, {"micro_batches": 8})):
         batch = dict.fromkeys(("input_ids", "labels"), torch.zeros(samples, 8192, dtype=torch.long))
         began = time.process_time()
         plan = sw.plan(model, 64, kwargs=batch, hardware="H100", **options)
-        capture = time.process_time() - began - searches[-1]
+        search = time.process_time() - began - captures[-1]
         print(
             plan,
-            f"\n\n{samples} x 8192 tokens, CPU time: capture {capture:.1f} s, search {searches[-1]:.2f} s\n",
+            f"\n\n{samples} x 8192 tokens, CPU time: capture {captures[-1]:.1f} s, search {search:.2f} s\n",
         )
     print(f"Most memory of this process: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.2f} GB")
 

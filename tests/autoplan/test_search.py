@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import json
 import random
 import re
 
@@ -11,9 +12,7 @@ from plans import ConvNet, Transformer, tensor_parallel, tokens
 from torch import nn
 
 import shardwright as sw
-from shardwright._core.placements import Placements
 from shardwright._plan.capture import capture_step
-from shardwright._plan.search import Options, search
 
 
 class Perceptron(nn.Module):
@@ -42,13 +41,14 @@ def test_the_search_equals_brute_force(seed):
     share = chance.choice([1, 0.75, 0.55])
     limit = share * sum(parameter.nbytes for parameter in model.parameters())
 
-    def seconds(*words, **more):
-        inputs, *pinned = map(Placements.parse, words) if words else [None] * 4
-        options = Options(ranks, {"x": ranks}, pinned, [inputs], [True], preset="A100")
-        return search(capture, options._replace(parameter_memory=limit, **more)).seconds
+    def seconds(inputs=None, pinned=(None, None, None), **more):
+        mesh = {"ranks": ranks, "axes": ["x"], "sizes": [ranks], "pipeline_axis": None, "preset": "A100"}
+        choices = {"pinned": pinned, "inputs": [inputs], "cut_inputs": [True], "parameter_memory": limit}
+        plan, *_ = torch.ops.shardwright.search_plan(capture, **mesh, **choices, **more)
+        return json.loads(plan)["predicted"]["step_seconds"] if plan else float("inf")
 
     every = itertools.product(["R", "S0", "S1"], itertools.product(["R", "S0", "S1", "F0"], repeat=3))
-    best = min(seconds(inputs, *pinned) for inputs, pinned in every)
+    best = min(seconds(inputs, pinned) for inputs, pinned in every)
     assert seconds() == pytest.approx(best, rel=1e-9)
     assert best * (1 - 1e-9) <= seconds(enumerate=False) <= 1.05 * best
 

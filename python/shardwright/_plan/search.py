@@ -1,10 +1,11 @@
 """Making plans: by searching, or from a file that gives each layer a strategy."""
 
+import functools
 import json
 import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,39 +23,6 @@ from .capture import capture_step
 from .spec import Plan, PlanSpec
 
 PIPELINE_AXIS = "pp"
-
-
-class Options(NamedTuple):
-    """For the search in C++. The lists have an entry per tensor, and None leaves a choice to the search."""
-
-    ranks: int
-    axes: dict[str, int]  #: empty if the search chooses the mesh
-    pinned: Sequence[Placements | None]
-    inputs: Sequence[Placements | None]
-    cut_inputs: Sequence[bool]  #: whether micro-batches cut the input
-    pipeline_axis: str | None = None
-    micro_batches: int = 1
-    memory: float | None = None
-    parameter_memory: float | None = None
-    schedule: str = "1f1b"
-    recompute: bool | None = None
-    keep_gathered: bool | None = None
-    optimizer_states: int = 2
-    master_weights: bool = False
-    profile: str | None = None
-    preset: str | None = None
-    device_memory: int | None = None
-    enumerate: bool = True  #: without this, even a small space is searched as a large one is
-
-
-class Answer(NamedTuple):
-    plan: Plan | None
-    refusal: str | None  #: if nothing fits
-    excess: float  #: by how much the best plan misses the limits
-
-    @property
-    def seconds(self) -> float:
-        return self.plan.predicted.step_seconds if self.plan is not None and self.plan.predicted else math.inf
 
 
 def plan(
@@ -122,13 +90,16 @@ def plan(
     stages, batch = axes.get(PIPELINE_AXIS, 1), batch_size(arguments)
     stage_axes = {name: size for name, size in axes.items() if name != PIPELINE_AXIS or stages == 1}
     stage_axes = stage_axes or {"stage": 1}
-    options = Options(
-        ranks,
-        axes,
-        _pinned_parameters(model, pinned or {}, stage_axes),
-        _pinned_inputs(model, arguments, inputs, stage_axes),
-        [tensor.dim() > 0 and len(tensor) == batch for tensor in tensors_in(arguments)],
+    profile, preset, device_memory = _hardware(hardware, device)
+    search = functools.partial(
+        ops.search_plan,
+        ranks=ranks,
+        axes=list(axes),
+        sizes=list(axes.values()),
         pipeline_axis=PIPELINE_AXIS if stages > 1 else None,
+        pinned=_pinned_parameters(model, pinned or {}, stage_axes),
+        inputs=_pinned_inputs(model, arguments, inputs, stage_axes),
+        cut_inputs=[tensor.dim() > 0 and len(tensor) == batch for tensor in tensors_in(arguments)],
         memory=_limit("memory", memory),
         parameter_memory=_limit("parameter_memory", parameter_memory),
         schedule=schedule,
@@ -136,18 +107,24 @@ def plan(
         keep_gathered=keep_gathered,
         optimizer_states=optimizer_states,
         master_weights=master_weights,
+        profile=profile,
+        preset=preset,
+        device_memory=device_memory,
     )
-    options = _on_hardware(options, hardware, device)
-    answers = [
-        search(capture_step(model, micro_batch(arguments, 0, n), device), options._replace(micro_batches=n))
-        for n in _micro_batch_counts(micro_batches, batch, stages)
-    ]
-    best = min(answers, key=lambda answer: (answer.excess, answer.seconds))
+    answers = []
+    for count in _micro_batch_counts(micro_batches, batch, stages):
+        capture = capture_step(model, micro_batch(arguments, 0, count), device)
+        with checking():
+            answers.append(search(capture, micro_batches=count))
+    best = min(answers, key=_cost)
     if not isinstance(mesh, int) and not is_virtual(mesh):
-        best = _from_first_rank(best, mesh)
-    if best.plan is None:
-        raise InputError(best.refusal)
-    return best.plan
+        # Ranks may hold different example data or profiles, so their searches need not agree.
+        for axis, group in zip(axes, mesh.get_all_groups(), strict=True):
+            best = from_all_ranks(best, group, "sw.plan", axis)[0]
+    text, refusal, _ = best
+    if text is None:
+        raise InputError(refusal)
+    return Plan(json.loads(text))
 
 
 def import_plan(
@@ -183,31 +160,10 @@ def import_plan(
         )
 
 
-def search(capture: torch.ScriptObject, options: Options) -> Answer:
-    with checking():
-        text, refusal, excess = ops.search_plan(
-            capture,
-            ranks=options.ranks,
-            axes=list(options.axes),
-            sizes=list(options.axes.values()),
-            pipeline_axis=options.pipeline_axis,
-            pinned=[None if placements is None else str(placements) for placements in options.pinned],
-            inputs=[None if placements is None else str(placements) for placements in options.inputs],
-            cut_inputs=options.cut_inputs,
-            micro_batches=options.micro_batches,
-            schedule=options.schedule,
-            memory=options.memory,
-            parameter_memory=options.parameter_memory,
-            recompute=options.recompute,
-            keep_gathered=options.keep_gathered,
-            optimizer_states=options.optimizer_states,
-            master_weights=options.master_weights,
-            profile=options.profile,
-            preset=options.preset,
-            device_memory=options.device_memory,
-            enumerate=options.enumerate,
-        )
-    return Answer(None if text is None else Plan(json.loads(text)), refusal, excess)
+def _cost(answer: tuple[str | None, str | None, float]) -> tuple[float, float]:
+    """Of a search's plan or refusal: by how much it misses the limits, and then the time of a step."""
+    text, _, excess = answer
+    return excess, json.loads(text)["predicted"]["step_seconds"] if text else math.inf
 
 
 def _limit(name: str, size: float | str | None) -> float | None:
@@ -230,12 +186,14 @@ def _arguments(model: nn.Module, args: Sequence[Any] | Tensor, kwargs: Mapping[s
 
 def _pinned_parameters(
     model: nn.Module, pinned: Mapping[str, PlacementsLike], axes: dict[str, int]
-) -> list[Placements | None]:
+) -> list[str | None]:
     entries = PlanSpec.from_globs(model, axes, pinned).parameters
     stage = mesh_name(virtual_mesh(rank=0, **axes))
     for name, entry in entries.items():
         entry.placements.check(name, entry.shape, stage)
-    return [entries[name].placements if name in entries else None for name, _ in model.named_parameters()]
+    return [
+        str(entries[name].placements) if name in entries else None for name, _ in model.named_parameters()
+    ]
 
 
 def _pinned_inputs(
@@ -243,14 +201,14 @@ def _pinned_inputs(
     arguments: Arguments,
     inputs: PlacementsLike | Mapping[str, PlacementsLike] | None,
     axes: dict[str, int],
-) -> list[Placements | None]:
+) -> list[str | None]:
     named = named_arguments(positional_names(model), arguments)
     tensors = [(name, tensor) for name, value in named for tensor in tensors_in(value)]
     names = sorted({name for name, _ in tensors})
     for name in sorted(set(inputs) - set(names)) if isinstance(inputs, Mapping) else ():
         raise InputError(f"inputs= names {name!r}, which is no input. Use one of {names}.")
 
-    def pinned(name: str, tensor: Tensor) -> Placements | None:
+    def pinned(name: str, tensor: Tensor) -> str | None:
         given = inputs.get(name) if isinstance(inputs, Mapping) else inputs if tensor.dim() else None
         if given is None:
             return None
@@ -259,20 +217,23 @@ def _pinned_inputs(
         placements.check(name, tensor.shape, mesh_name(virtual_mesh(rank=0, **axes)))
         if placements.has_pending or placements.has_stored:
             raise InputError(f"{name} cannot be placed as {placements}. Use only R, S.")
-        return placements
+        return str(placements)
 
     return [pinned(name, tensor) for name, tensor in tensors]
 
 
-def _on_hardware(options: Options, hardware: str | os.PathLike[str] | None, device: str | None) -> Options:
+def _hardware(
+    hardware: str | os.PathLike[str] | None, device: str | None
+) -> tuple[str | None, str | None, int | None]:
+    """A profile's path, a preset's name and the GPU's memory, as far as each applies."""
     if isinstance(hardware, str) and not (os.path.exists(hardware) or hardware.lower().endswith(".json")):
-        return options._replace(preset=hardware)
+        return None, hardware, None
     if hardware is not None:
-        return options._replace(profile=os.fspath(hardware))
+        return os.fspath(hardware), None, None
     if device == "cpu" or not torch.cuda.is_available():
-        return options
+        return None, None, None
     gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
-    return options._replace(preset="H100" if gpu.major >= 9 else "A100", device_memory=gpu.total_memory)
+    return None, "H100" if gpu.major >= 9 else "A100", gpu.total_memory
 
 
 def _micro_batch_counts(given: int | None, batch: int, stages: int) -> list[int]:
@@ -284,10 +245,3 @@ def _micro_batch_counts(given: int | None, batch: int, stages: int) -> list[int]
         return [1]
     # Each count costs a capture. Past 8 per stage, the pipeline idles for less than an eighth of a step.
     return sorted({max(n for n in range(1, k * stages + 1) if batch % n == 0) for k in (1, 2, 4, 8)})
-
-
-def _from_first_rank(answer: Answer, mesh: DeviceMesh) -> Answer:
-    """Ranks may hold different example data or profiles, so their searches need not agree."""
-    for axis, group in zip(axes_of(mesh), mesh.get_all_groups(), strict=True):
-        answer = from_all_ranks(answer, group, "sw.plan", axis)[0]
-    return answer
