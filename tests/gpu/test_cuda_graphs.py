@@ -60,12 +60,12 @@ def follow(recipe, model, batch, captures):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize("strategy", [*PLANS, "compiled data", "compiled zero3"])
+@pytest.mark.parametrize("strategy", [*PLANS, "compiled data", "compiled zero2", "compiled zero3"])
 def test_replays_and_eager_code_agree_with_one_device(mesh, strategy, recipe):
     plan, inputs = PLANS[strategy.removeprefix("compiled ")]
     single, batch = Transformer(16, 2).cuda(), [t.cuda() for t in tokens()]
     model = sw.parallelize(copy.deepcopy(single), mesh, plan, inputs)
-    for parameter in model.parameters() if strategy == "zero2" else ():
+    for parameter in model.parameters() if "zero2" in strategy else ():
         torch.ops.shardwright.keep_gathered(parameter)
     model = sw.compile(model, fullgraph=True) if "compiled" in strategy else model
     own = [t[sw.local_slices(t.shape, mesh, inputs or "R")] for t in batch]
