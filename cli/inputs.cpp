@@ -1,17 +1,13 @@
 #include "cli/inputs.h"
 
-#include <algorithm>
-
 #include "planner/common/file_kind.h"
-#include "planner/common/hardware_file.h"
-#include "planner/galvatron/convert.h"
+#include "planner/common/hardware.h"
 #include "planner/galvatron/galvatron_model.h"
+#include "planner/galvatron/problem.h"
 #include "planner/layer_search/analytic/analytic_model.h"
-#include "planner/layer_search/model/model_file.h"
+#include "planner/layer_search/model/model.h"
 #include "planner/layer_search/model/transformer.h"
-#include "support/error.h"
 #include "support/files.h"
-#include "support/text.h"
 
 namespace shardwright::cli {
 
@@ -36,12 +32,16 @@ void applyBatch(Options& options, Space& space) {
   }
 }
 
+// A list joined by commas.
 template <typename Enum>
 void applyWords(Options& options, const std::string& name, std::span<const std::string_view> words,
                 std::vector<Enum>& allowed) {
-  const std::vector<int> chosen = options.words(name, words);
-  if (!chosen.empty()) allowed.clear();
-  for (const int word : chosen) allowed.push_back(static_cast<Enum>(word));
+  const auto text = options.text(name);
+  if (!text) return;
+  std::set<Enum> chosen;
+  for (const std::string& part : split(*text, ','))
+    chosen.insert(static_cast<Enum>(chooseWord(part, words, "--" + name)));
+  allowed.assign(chosen.begin(), chosen.end());
 }
 
 void applyLimits(Options& options, Space& space) {
@@ -87,26 +87,23 @@ Inputs accurateInputs(Model model, const Hardware& hardware, Space space, Option
 }
 
 Inputs galvatronInputs(galvatron::Problem problem, Options& options) {
-  Space space = galvatron::toSpace(problem);
+  Space& space = problem.space;
   applyBatch(options, space);
   if ((space.mostBatch - space.leastBatch) / space.batchStep > galvatron::kMostBatches) {
     fail("--batch has over ", galvatron::kMostBatches, " values. Give it a larger step.");
   }
-  problem.microBatches = space.microBatches;
-  problem.batches.clear();
-  for (int batch = space.leastBatch; batch <= space.mostBatch; batch += space.batchStep)
-    problem.batches.push_back(batch);
+  const std::string batches = summarizeBatch(space);
   Inputs inputs{.ranks = problem.ranks(),
                 .format = static_cast<PlanFormat>(options.word("format", kFormatNames).value_or(1)),
-                .defaultSharding = problem.flags.defaultSharding,
+                .defaultSharding = space.shardings[0],
                 .sequenceParallel = problem.flags.sequenceParallel};
   const std::string summary =
       cat("Model     ", problem.layers, " layers, sequence ", problem.sequence,
           ", under Galvatron's cost model\nHardware  ", problem.ranks(), " GPUs, ", problem.gpusPerNode,
           " per node, ", formatBytes(1.0 * problem.memoryBytes), " each");
   inputs.model = std::make_unique<galvatron::GalvatronModel>(std::move(problem));
-  inputs.summary = cat(summary, ", of which Galvatron uses ", formatBytes(1.0 * inputs.model->budget()), "\n",
-                       summarizeBatch(space));
+  inputs.summary =
+      cat(summary, ", of which Galvatron uses ", formatBytes(1.0 * inputs.model->budget()), "\n", batches);
   return inputs;
 }
 
@@ -153,17 +150,17 @@ Inputs readInputs(const Json& json, Options& options, std::optional<int> ranks) 
   refuseOtherKinds(json, {FileKind::kModelProfile, FileKind::kConfig, FileKind::kGalvatronProblem},
                    "a model");
   const bool galvatronCosts = options.word("cost-model", kCostModels) == 1;
-  if (galvatronCosts || galvatron::isProblem(json)) {
-    if (!galvatron::isProblem(json)) {
-      fail(json.file(),
-           ": key 'profiles' is missing. --cost-model galvatron takes a problem that names Galvatron's "
-           "profiles.");
-    }
+  if (kindOf(json) == FileKind::kGalvatronProblem) {
     galvatron::Problem problem = galvatron::readProblem(json);
     problem.memoryBytes = options.bytes("memory").value_or(problem.memoryBytes);
     if (galvatronCosts) return galvatronInputs(std::move(problem), options);
-    return accurateInputs(galvatron::toModel(problem), galvatron::toHardware(problem),
-                          galvatron::toSpace(problem), options, !ranks);
+    return accurateInputs(galvatron::toModel(problem), galvatron::toHardware(problem), problem.space, options,
+                          !ranks);
+  }
+  if (galvatronCosts) {
+    fail(json.file(),
+         ": key 'profiles' is missing. --cost-model galvatron takes a problem that names Galvatron's "
+         "profiles.");
   }
   Model model = readModel(json, options);
   const Hardware hardware = readHardware(options);

@@ -8,9 +8,8 @@
 
 #include "cli/options.h"
 #include "planner/common/hardware.h"
-#include "planner/layer_search/cost_model.h"
-#include "planner/layer_search/summary.h"
-#include "support/json.h"
+#include "planner/layer_search/model/model.h"
+#include "planner/layer_search/search.h"
 
 namespace shardwright::cli {
 

@@ -100,15 +100,6 @@ std::optional<int> Options::word(const std::string& name, std::span<const std::s
   return value ? std::optional(support::chooseWord(*value, words, "--" + name)) : std::nullopt;
 }
 
-std::vector<int> Options::words(const std::string& name, std::span<const std::string_view> words) {
-  std::set<int> chosen;
-  if (const auto value = text(name)) {
-    for (const std::string& part : support::split(*value, ','))
-      chosen.insert(support::chooseWord(part, words, "--" + name));
-  }
-  return {chosen.begin(), chosen.end()};
-}
-
 void Options::requireAllUsed(std::string_view situation) const {
   for (const auto& [name, value] : values_) {
     if (!used_.contains(name)) fail("--", name, " has no effect ", situation, ". Leave it out.");

@@ -36,8 +36,6 @@ class Options {
   std::optional<int> count(const std::string& name, int most, int least = 1);
   std::optional<int64_t> bytes(const std::string& name);
   std::optional<int> word(const std::string& name, std::span<const std::string_view> words);
-  // A list joined by commas; empty if the option is absent.
-  std::vector<int> words(const std::string& name, std::span<const std::string_view> words);
   void requireAllUsed(std::string_view situation) const;
 
  private:

@@ -2,13 +2,11 @@
 #include "cli/inputs.h"
 #include "cli/report.h"
 #include "planner/common/file_kind.h"
-#include "planner/common/hardware_file.h"
+#include "planner/common/hardware.h"
 #include "planner/galvatron/plan_file.h"
 #include "planner/layer_search/analytic/run.h"
-#include "planner/layer_search/layer_plan_file.h"
-#include "support/error.h"
+#include "planner/layer_search/layer_plan.h"
 #include "support/files.h"
-#include "support/text.h"
 
 namespace shardwright::cli {
 
@@ -122,8 +120,7 @@ int searchCommand(Arguments arguments) {
     if (style == Style::kDetailedJson) addDetails(json, ranked, inputs.model->budget());
     return json;
   };
-  Json runnersUp = Json::list();
-  for (size_t i = 1; i < result.plans.size(); ++i) runnersUp.push(entry(result.plans[i]));
+  const Json runnersUp = Json::list(std::span(result.plans).subspan(1), entry);
   print((count > 1 ? entry(best).set("runners_up", runnersUp) : entry(best)).dump());
   return 0;
 }
@@ -147,7 +144,8 @@ int estimateCommand(Arguments arguments) {
     showEstimate({plan, inputs.model->estimate(plan)}, inputs.model->budget(), inputs.summary, style);
     return 0;
   }
-  if (describesModel(kindOf(source))) {
+  if (has(std::array{FileKind::kModelProfile, FileKind::kConfig, FileKind::kGalvatronProblem},
+          kindOf(source))) {
     fail(source.file(), " describes a model, not a run. Add --plan FILE, or use `shardwright search`.");
   }
   Run run = readRun(source);

@@ -10,7 +10,6 @@
 #include "cli/options.h"
 #include "cli/python.h"
 #include "cli/report.h"
-#include "support/text.h"
 
 namespace shardwright::cli {
 
@@ -64,9 +63,7 @@ std::vector<Workload> readRecording(const std::string& path) {
 }
 
 void keepDevice(std::vector<Workload>& workloads, const std::string& device) {
-  std::vector<std::string> present;
-  present.reserve(workloads.size());
-  for (const Workload& workload : workloads) present.push_back(cat(workload.device));
+  const auto present = mapped(workloads, [](const Workload& workload) { return cat(workload.device); });
   std::erase_if(workloads, [&](const Workload& workload) { return cat(workload.device) != device; });
   if (workloads.empty())
     fail("nothing was allocated on device ", inQuotes(device), "; choose from ", join(present, ", "));

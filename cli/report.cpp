@@ -3,9 +3,6 @@
 #include <algorithm>
 #include <cstdio>
 
-#include "support/error.h"
-#include "support/text.h"
-
 namespace shardwright::cli {
 
 using namespace planner;
@@ -104,8 +101,8 @@ std::string reportRunnersUp(const std::vector<RankedPlan>& plans) {
 }
 
 void addDetails(Json& json, const RankedPlan& ranked, int64_t budget) {
-  Json stages = Json::list();
-  for (const Bytes& stage : ranked.estimate.stages) stages.push(partsToJson(stage, kMemoryNames));
+  const Json stages =
+      Json::list(ranked.estimate.stages, [](const Bytes& stage) { return partsToJson(stage, kMemoryNames); });
   Json layers = Json::list();
   Json others = Json::list();
   for (const Item& item : ranked.estimate.items) {

@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "planner/layer_search/search.h"
-#include "support/json.h"
 
 namespace shardwright::cli {
 

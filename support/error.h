@@ -30,8 +30,3 @@ template <typename... Parts>
 }
 
 }  // namespace shardwright::support
-
-// The planner words its messages and reports with these on most lines.
-namespace shardwright::planner {
-using namespace support;
-}  // namespace shardwright::planner

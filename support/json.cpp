@@ -7,11 +7,9 @@
 #include <nlohmann/json.hpp>
 #include <unordered_set>
 
-#include "support/error.h"
 #include "support/files.h"
-#include "support/text.h"
 
-namespace shardwright::planner {
+namespace shardwright::support {
 namespace {
 
 using nlohmann::ordered_json;
@@ -200,8 +198,9 @@ const std::vector<Json>& Json::members() const {
   return children();
 }
 
-const std::vector<Json>& Json::items() const {
+const std::vector<Json>& Json::items(size_t most) const {
   if (!isList()) reject("a list, in [ ]");
+  if (value_->size() > most) reject(cat("at most ", most, " entries"));
   return children();
 }
 
@@ -234,6 +233,11 @@ int64_t Json::integer(int64_t least, int64_t most) const {
   return static_cast<int64_t>(value);
 }
 
+int Json::countOr(std::string_view key, int most, int otherwise) const {
+  const Json* found = find(key);
+  return found == nullptr ? otherwise : found->count(most);
+}
+
 bool Json::flag() const {
   if (value_->is_boolean()) return value_->get<bool>();
   const std::string word = value_->is_number() ? cat(number()) : isText() ? lower(trim(text())) : "";
@@ -251,8 +255,6 @@ const std::string& Json::text() const {
   return value_->get_ref<const std::string&>();
 }
 
-int Json::word(std::span<const std::string_view> words) const { return chooseWord(text(), words, where()); }
-
 std::string Json::where() const { return path_.empty() ? file() : cat(file(), ": key ", inQuotes(path_)); }
 
 void Json::reject(std::string_view expected) const {
@@ -263,4 +265,4 @@ void Json::reject(std::string_view expected) const {
   fail(where(), " is ", shown, "; expected ", expected, ".");
 }
 
-}  // namespace shardwright::planner
+}  // namespace shardwright::support

@@ -2,6 +2,7 @@
 
 #include <concepts>
 #include <cstdint>
+#include <functional>
 #include <initializer_list>
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
@@ -11,7 +12,9 @@
 #include <utility>
 #include <vector>
 
-namespace shardwright::planner {
+#include "support/text.h"
+
+namespace shardwright::support {
 
 // A cursor into a document of nlohmann/json. It knows its file and key, so that every complaint names both.
 // Keys match in any letter case, and a number or flag may be written in quotes. nlohmann's full header stays
@@ -30,6 +33,12 @@ class Json {
   Json(const char* value) : Json(std::string_view(value)) {}
   static Json object(std::initializer_list<Member> members = {});
   static Json list();
+  template <typename Items, typename Make = std::identity>
+  static Json list(const Items& items, Make make = {}) {
+    Json all = list();
+    for (const auto& item : items) all.push(std::invoke(make, item));
+    return all;
+  }
 
   static Json parse(std::string_view text, const std::string& file);
   // The file must hold one object.
@@ -53,17 +62,22 @@ class Json {
   const Json* find(std::string_view key) const;
   const Json* findAny(std::initializer_list<std::string_view> keys) const;
   const std::vector<Json>& members() const;
-  const std::vector<Json>& items() const;
+  const std::vector<Json>& items(size_t most = SIZE_MAX) const;
 
   double number() const;
   double positive() const;
   double nonNegative() const;
   int64_t integer(int64_t least, int64_t most) const;
-  int count(int most) const { return static_cast<int>(integer(1, most)); }
+  int count(int most, int least = 1) const { return static_cast<int>(integer(least, most)); }
+  int countOr(std::string_view key, int most, int otherwise) const;
   bool flag() const;
   bool flagOr(std::string_view key, bool otherwise) const;
   const std::string& text() const;
-  int word(std::span<const std::string_view> words) const;
+  // The position of the text among `words`.
+  template <typename Enum = int>
+  Enum word(std::span<const std::string_view> words) const {
+    return static_cast<Enum>(chooseWord(text(), words, where()));
+  }
 
   // "FILE: key 'a.b'", to start a message with.
   std::string where() const;
@@ -84,4 +98,4 @@ class Json {
   mutable std::shared_ptr<const std::vector<Json>> children_;  // made when first asked for
 };
 
-}  // namespace shardwright::planner
+}  // namespace shardwright::support

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "planner/common/limits.h"
+#include "planner/common/basics.h"
 
 namespace shardwright::planner {
 namespace {

@@ -1,10 +1,6 @@
 #include "planner/common/file_kind.h"
 
-#include <algorithm>
 #include <array>
-
-#include "support/error.h"
-#include "support/text.h"
 
 namespace shardwright::planner {
 namespace {
@@ -52,13 +48,9 @@ FileKind kindOf(const Json& json) {
   return FileKind::kUnknown;
 }
 
-bool describesModel(FileKind kind) {
-  return kind == FileKind::kModelProfile || kind == FileKind::kConfig || kind == FileKind::kGalvatronProblem;
-}
-
 void refuseOtherKinds(const Json& json, std::initializer_list<FileKind> kinds, std::string_view wanted) {
   const FileKind kind = kindOf(json);
-  if (kind == FileKind::kUnknown || std::ranges::count(kinds, kind) > 0) return;
+  if (kind == FileKind::kUnknown || has(kinds, kind)) return;
   fail(json.file(), " is ", factsOf(kind).name, ", not ", wanted, ". ", factsOf(kind).use, ".");
 }
 

@@ -2,7 +2,7 @@
 
 // Tells the planners' files apart, so that a reader which is given another kind can say what it is for.
 
-#include "support/json.h"
+#include "planner/common/basics.h"
 
 namespace shardwright::planner {
 
@@ -20,7 +20,6 @@ enum class FileKind {
 };
 
 FileKind kindOf(const Json& json);
-bool describesModel(FileKind kind);
 
 // `wanted` is such as "a model". A file of unknown kind passes, since its reader can name the key at fault.
 void refuseOtherKinds(const Json& json, std::initializer_list<FileKind> kinds, std::string_view wanted);

@@ -4,8 +4,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "support/error.h"
-
 namespace shardwright::planner {
 namespace {
 
@@ -104,6 +102,11 @@ double Hardware::exposed(double communication, double computation) const {
 double Hardware::matmulSeconds(double rows, double inner, double columns, int elementBytes) const {
   const double bytes = (rows * inner + inner * columns + rows * columns) * elementBytes;
   return kernelLatency + 2 * rows * inner * columns / flops(elementBytes) + bytes / memoryBandwidth;
+}
+
+std::string summarize(const Hardware& hardware, int ranks) {
+  return cat("Hardware  ", ranks, " x ", hardware.name, ", ", std::min(ranks, hardware.ranksPerNode),
+             " per node, ", formatBytes(1.0 * hardware.memoryBytes), " each\n");
 }
 
 }  // namespace shardwright::planner

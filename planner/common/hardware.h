@@ -6,14 +6,17 @@
 #include <string_view>
 #include <vector>
 
+#include "planner/common/basics.h"
 #include "planner/common/fit.h"
-#include "planner/common/limits.h"
 
 namespace shardwright::planner {
 
 enum class Collective { kAllReduce, kAllGather, kReduceScatter, kAllToAll, kSend };
 inline constexpr std::array<std::string_view, 5> kCollectiveNames{"all_reduce", "all_gather",
                                                                   "reduce_scatter", "all_to_all", "send"};
+
+// The bytes that one rank sends, per byte of its buffer.
+double trafficShare(Collective kind, int size);
 
 // `size` ranks, each `stride` after the one before. All groups of such a layout work at once.
 struct Group {
@@ -38,6 +41,7 @@ struct Curve {
 
   // Follows the samples where there are any, since backends change algorithm with size; the fit extends them.
   double seconds(double bytes) const;
+  double bandwidth() const { return trafficShare(kind, group.size) / fit.slope; }
 };
 
 struct MatmulSample {
@@ -80,14 +84,23 @@ struct Hardware {
   double matmulSeconds(double rows, double inner, double columns, int elementBytes) const;
 };
 
-// The bytes that one rank sends, per byte of its buffer.
-double trafficShare(Collective kind, int size);
-
 // Accepts names as people write them: "h100", "NVIDIA A100-SXM4-40GB". `what` starts the error message.
 Hardware preset(std::string_view name, std::string_view what);
 
 // For when no profile is given: one core of a server, and gloo on Ethernet. Assuming a slow network keeps
 // traffic low, which costs little if the network is in fact fast.
 Hardware genericHost();
+
+// The line that heads a report.
+std::string summarize(const Hardware& hardware, int ranks);
+
+Json hardwareToJson(const Hardware& hardware);
+Hardware hardwareFromJson(const Json& json);
+
+// Fits rates, curves and links to the profiler's readings, which use the file's keys.
+Hardware fitHardware(const Json& readings);
+
+// Sets the two links from the curves, for patterns that have no curve.
+void fitLinks(Hardware& hardware);
 
 }  // namespace shardwright::planner

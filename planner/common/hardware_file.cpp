@@ -1,8 +1,9 @@
-#include "planner/common/hardware_file.h"
+// The hardware profile: its file, and the fit of its rates to the profiler's readings.
+#include <algorithm>
+#include <cmath>
 
 #include "planner/common/file_kind.h"
-#include "support/error.h"
-#include "support/text.h"
+#include "planner/common/hardware.h"
 
 namespace shardwright::planner {
 namespace {
@@ -15,13 +16,29 @@ Json linkToJson(const Link& link) {
   return Json::object({{"latency", link.latency}, {"bandwidth", link.bandwidth}});
 }
 
+Json matmulToJson(const MatmulSample& m) {
+  return Json::object(
+      {{"element_bytes", m.elementBytes}, {"size", m.size}, {"seconds", m.seconds}, {"spread", m.spread}});
+}
+
+Json curveToJson(const Curve& c) {
+  return Json::object({{"kind", kCollectiveNames[static_cast<int>(c.kind)]},
+                       {"size", c.group.size},
+                       {"stride", c.group.stride},
+                       {"latency", c.fit.intercept},
+                       {"bandwidth", c.bandwidth()},
+                       {"bytes", Json::list(c.samples, &Point::x)},
+                       {"seconds", Json::list(c.samples, &Point::y)},
+                       {"spread", Json::list(c.spreads)}});
+}
+
 Link readLink(const Json& json) {
   return {json.at("latency").nonNegative(), json.at("bandwidth").positive()};
 }
 
 Curve readSamples(const Json& json) {
-  Curve curve{.kind = static_cast<Collective>(json.at("kind").word(kCollectiveNames)),
-              .group = {static_cast<int>(json.at("size").integer(2, kMostRanks))}};
+  Curve curve{.kind = json.at("kind").word<Collective>(kCollectiveNames),
+              .group = {json.at("size").count(kMostRanks, 2)}};
   curve.group.stride = json.at("stride").count(kMostRanks / curve.group.size);
   if (json.findAny({"bytes", "seconds"}) == nullptr) return curve;
   const std::vector<Json>& bytes = json.at("bytes").items();
@@ -37,11 +54,10 @@ Curve readSamples(const Json& json) {
   return curve;
 }
 
-}  // namespace
-
+// All that is measured rather than fitted.
 Hardware readMeasured(const Json& json) {
   Hardware hardware{.name = printable(json.at("name").text()),
-                    .ranks = static_cast<int>(json.at("ranks").integer(0, kMostRanks)),
+                    .ranks = json.at("ranks").count(kMostRanks, 0),
                     .ranksPerNode = json.at("ranks_per_node").count(kMostRanks),
                     .reservedBytes = json.at("reserved_bytes").integer(0, kMostBytes),
                     .memoryBandwidth = json.at("memory_bandwidth").positive(),
@@ -65,11 +81,26 @@ Hardware readMeasured(const Json& json) {
     }
   }
   if (const Json* curves = json.find("collectives")) {
-    if (curves->items().size() > kMostCurves) curves->reject(cat("at most ", kMostCurves, " entries"));
-    for (const Json& curve : curves->items()) hardware.curves.push_back(readSamples(curve));
+    for (const Json& curve : curves->items(kMostCurves)) hardware.curves.push_back(readSamples(curve));
   }
   return hardware;
 }
+
+// The rate at which Hardware::matmulSeconds gives the samples' total time.
+double fitRate(const Hardware& hardware, int elementBytes) {
+  double flops = 0;
+  double seconds = 0;
+  for (const MatmulSample& m : hardware.matmuls) {
+    if (m.elementBytes != elementBytes) continue;
+    const double moving = 3.0 * m.size * m.size * elementBytes / hardware.memoryBandwidth;
+    flops += 2 * std::pow(m.size, 3);
+    seconds += std::max(m.seconds / 2, m.seconds - hardware.kernelLatency - moving);
+  }
+  if (seconds == 0) fail("the profiler timed no matrix product of ", elementBytes, "-byte elements.");
+  return flops / seconds;
+}
+
+}  // namespace
 
 Hardware hardwareFromJson(const Json& json) {
   requireFormat(json, FileKind::kHardware);
@@ -88,30 +119,6 @@ Hardware hardwareFromJson(const Json& json) {
 }
 
 Json hardwareToJson(const Hardware& hardware) {
-  Json matmuls = Json::list();
-  for (const MatmulSample& m : hardware.matmuls) {
-    matmuls.push(Json::object(
-        {{"element_bytes", m.elementBytes}, {"size", m.size}, {"seconds", m.seconds}, {"spread", m.spread}}));
-  }
-  Json curves = Json::list();
-  for (const Curve& c : hardware.curves) {
-    Json bytes = Json::list();
-    Json seconds = Json::list();
-    Json spread = Json::list();
-    for (size_t i = 0; i < c.samples.size(); ++i) {
-      bytes.push(c.samples[i].x);
-      seconds.push(c.samples[i].y);
-      spread.push(c.spreads[i]);
-    }
-    curves.push(Json::object({{"kind", kCollectiveNames[static_cast<int>(c.kind)]},
-                              {"size", c.group.size},
-                              {"stride", c.group.stride},
-                              {"latency", c.fit.intercept},
-                              {"bandwidth", trafficShare(c.kind, c.group.size) / c.fit.slope},
-                              {"bytes", bytes},
-                              {"seconds", seconds},
-                              {"spread", spread}}));
-  }
   return startFile(FileKind::kHardware,
                    {{"name", hardware.name},
                     {"device", kDeviceNames[hardware.onHost ? 1 : 0]},
@@ -128,8 +135,38 @@ Json hardwareToJson(const Hardware& hardware) {
                     {"overlap_slowdown", hardware.overlapSlowdown},
                     {"inside", linkToJson(hardware.inside)},
                     {"between", hardware.between.bandwidth > 0 ? linkToJson(hardware.between) : Json()},
-                    {"matmuls", matmuls},
-                    {"collectives", curves}});
+                    {"matmuls", Json::list(hardware.matmuls, matmulToJson)},
+                    {"collectives", Json::list(hardware.curves, curveToJson)}});
+}
+
+void fitLinks(Hardware& hardware) {
+  int widest = 0;
+  int loneliest = kMostRanks;
+  for (const Curve& c : hardware.curves) {
+    if (c.kind != Collective::kAllReduce) continue;
+    const int local = hardware.together(c.group);
+    const Link link{c.fit.intercept / (2 * std::log2(c.group.size)), c.bandwidth()};
+    if (local == c.group.size && local > widest) {
+      widest = local;
+      hardware.inside = link;
+    } else if (local < c.group.size && local < loneliest) {
+      loneliest = local;
+      hardware.between = {link.latency, link.bandwidth / local};
+    }
+  }
+  if (widest == 0) hardware.inside = {hardware.kernelLatency, hardware.memoryBandwidth};
+}
+
+Hardware fitHardware(const Json& readings) {
+  Hardware hardware = readMeasured(readings);
+  hardware.halfFlops = fitRate(hardware, 2);
+  hardware.singleFlops = fitRate(hardware, 4);
+  const Json& attention = readings.at("attention");
+  const double rate = attention.at("flops").positive() / attention.at("seconds").positive();
+  hardware.attentionShare = rate / hardware.flops(attention.at("element_bytes").count(8));
+  for (Curve& curve : hardware.curves) curve.fit = fitCost(curve.samples);
+  fitLinks(hardware);
+  return hardware;
 }
 
 }  // namespace shardwright::planner

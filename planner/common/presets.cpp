@@ -1,6 +1,4 @@
 #include "planner/common/hardware.h"
-#include "support/error.h"
-#include "support/text.h"
 
 namespace shardwright::planner {
 namespace {

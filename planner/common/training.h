@@ -1,13 +1,13 @@
 #pragma once
 
-// What precision and optimizer make a parameter cost in memory.
+// What precision and optimizer make a parameter cost.
 
 #include <algorithm>
 #include <array>
 #include <string>
 #include <string_view>
 
-#include "support/error.h"
+#include "planner/common/basics.h"
 
 namespace shardwright::planner {
 
@@ -40,6 +40,13 @@ struct Optimizer {
   ParameterBytes bytesFor(double weight) const {
     const double state = masterWeights ? std::max(weight, 4.0) : weight;
     return {weight, weight, state * (states + (state > weight ? 1 : 0))};
+  }
+
+  // What an update moves through memory. Megatron's reads and writes all states once, and moves 14 bytes more
+  // to unscale, clip and zero. Those of torch.optim pass over tensors of the weight's size: SGD 3 times,
+  // Adam 18.
+  double updateBytes(double weight) const {
+    return masterWeights ? 2 * bytesFor(weight).total() + 14 : (3 + 7.5 * states) * weight;
   }
 };
 

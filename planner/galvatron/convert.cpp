@@ -1,11 +1,9 @@
-#include "planner/galvatron/convert.h"
+// Between Galvatron's profiles and the accurate model's inputs.
 
 #include <algorithm>
 
-#include "planner/common/hardware_fit.h"
+#include "planner/common/hardware.h"
 #include "planner/galvatron/formulas.h"
-#include "support/error.h"
-#include "support/text.h"
 
 namespace shardwright::planner::galvatron {
 namespace {
@@ -122,30 +120,6 @@ Hardware toHardware(const Problem& problem) {
   if (hardware.ranks > 1) problem.allReduce.at(cat("allreduce_size_", hardware.ranks, "_consec_1"));
   fitLinks(hardware);
   return hardware;
-}
-
-Space toSpace(const Problem& problem) {
-  const Flags& flags = problem.flags;
-  Space space{.ranks = problem.ranks(),
-              .leastBatch = problem.batches.front(),
-              .mostBatch = problem.batches.back(),
-              .batchStep = problem.batches.size() > 1 ? problem.batches[1] - problem.batches[0] : 1,
-              .microBatches = problem.microBatches,
-              .maxData = flags.data ? kMostRanks : 1,
-              .maxTensor = flags.maxTensor,
-              .maxUlysses = std::min(flags.maxUlysses, flags.maxDegree),
-              .maxContext = flags.maxContext,
-              .maxStages = flags.maxStages,
-              .schedules = {flags.schedule},
-              .shardings = {flags.defaultSharding},
-              .recomputes = {Recompute::kNone},
-              .sequenceParallel = flags.sequenceParallel,
-              .tensorWithUlysses = false,
-              .embeddingTensor = flags.embeddingTensor && flags.sequenceParallel,
-              .embeddingUlysses = flags.embeddingUlysses};
-  if (flags.zero3) space.shardings.push_back(Sharding::kZero3);
-  if (flags.recompute) space.recomputes.push_back(Recompute::kFull);
-  return space;
 }
 
 std::map<std::string, Json> hardwareFiles(const Hardware& hardware) {

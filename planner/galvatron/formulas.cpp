@@ -3,9 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "support/error.h"
-#include "support/text.h"
-
 namespace shardwright::planner::galvatron {
 namespace {
 

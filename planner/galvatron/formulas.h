@@ -6,7 +6,7 @@
 #include <span>
 
 #include "planner/galvatron/problem.h"
-#include "planner/layer_search/cost_model.h"
+#include "planner/layer_search/search.h"
 
 namespace shardwright::planner::galvatron {
 

@@ -6,8 +6,6 @@
 #include <deque>
 
 #include "planner/galvatron/pipeline.h"
-#include "support/error.h"
-#include "support/text.h"
 
 namespace shardwright::planner::galvatron {
 namespace {
@@ -38,7 +36,7 @@ class GalvatronModel::Cases {
       : strategies(model.layerStrategies(frame)),
         problem_(model.problem_),
         frame_(frame),
-        division_(model.division(frame)) {
+        division_(equalDivision(problem_.layers, frame.stages)) {
     const Flags& flags = problem_.flags;
     int largest = 1;
     for (const Strategy& s : strategies) {
@@ -81,13 +79,11 @@ class GalvatronModel::Cases {
       }
       stages.push_back({&options_.emplace_back(std::move(options)), division_[stage]});
     }
-    const Flags& flags = problem_.flags;
     for (size_t id = 0; id < strategies.size(); ++id) {
       const Strategy& s = strategies[id];
       const auto& [first, last] = ends_[id];
-      const bool disabled =
-          (s.tensor > 1 && !flags.embeddingTensor) || (s.ulysses > 1 && !flags.embeddingUlysses);
-      if (!allows(s) || !first || !last || (disabled && flags.fineGrained)) continue;
+      const bool disabled = problem_.flags.fineGrained && !problem_.space.allowsEmbedding(s);
+      if (!allows(s) || !first || !last || disabled) continue;
       for (int stage = 0; stage < frame_.stages; ++stage) {
         const Price price = stage == 0 ? *first : stage == frame_.stages - 1 ? *last : Price{};
         stages[stage].embedding = timeOf(price);
@@ -111,7 +107,7 @@ GalvatronModel::GalvatronModel(Problem problem) : problem_(std::move(problem)) {
     fail("Galvatron's search space needs a power of two of GPUs, not ", problem_.ranks(),
          ". Use the default cost model.");
   }
-  if (problem_.flags.maxContext > 1) {
+  if (problem_.space.maxContext > 1) {
     fail(
         "Galvatron's cost model has no term for context parallelism. Set disable_cp to 1, or use the default "
         "cost model.");
@@ -121,43 +117,34 @@ GalvatronModel::GalvatronModel(Problem problem) : problem_(std::move(problem)) {
 int64_t GalvatronModel::budget() const { return budgetMb(problem_.memoryBytes) * kMiB; }
 
 std::vector<Strategy> GalvatronModel::layerStrategies(const Frame& frame) const {
-  const Flags& flags = problem_.flags;
-  const int width = problem_.ranks() / frame.stages;
+  const Space& space = problem_.space;
+  const int width = space.ranks / frame.stages;
   std::vector<Strategy> strategies;
   const auto addVariants = [&](Strategy s) {
-    for (const Sharding sharding :
-         {s.data == 1 ? Sharding::kNone : flags.defaultSharding, Sharding::kZero3}) {
-      if (sharding == Sharding::kZero3 && (s.data == 1 || !flags.zero3)) continue;
+    for (const Sharding sharding : s.data == 1 ? std::vector{Sharding::kNone} : space.shardings) {
       s.sharding = sharding;
-      strategies.push_back(s);
-      if (!flags.recompute) continue;
-      strategies.emplace_back(s).recompute = Recompute::kFull;
+      for (const Recompute recompute : space.recomputes) strategies.emplace_back(s).recompute = recompute;
     }
   };
-  for (int t = 1; t <= std::min(width, flags.maxDegree); t *= 2) {
+  for (int t = 1; t <= width; t *= 2) {
     const int data = width / t;
-    if (data > frame.samples() || (data > 1 && !flags.data)) continue;
-    if (t <= flags.maxTensor)
-      addVariants({.data = data, .tensor = t, .sequenceParallel = t > 1 && flags.sequenceParallel});
-    if (t > 1 && t <= flags.maxUlysses) addVariants({.data = data, .ulysses = t});
+    if (data > std::min(frame.samples(), space.maxData)) continue;
+    if (t <= space.maxTensor)
+      addVariants({.data = data, .tensor = t, .sequenceParallel = t > 1 && problem_.flags.sequenceParallel});
+    if (t > 1 && t <= space.maxUlysses) addVariants({.data = data, .ulysses = t});
   }
   return strategies;
 }
 
-std::vector<int> GalvatronModel::division(const Frame& frame) const {
-  std::vector<int> counts(frame.stages, problem_.layers / frame.stages);
-  counts.back() += problem_.layers % frame.stages;
-  return counts;
-}
-
 std::vector<FrameBound> GalvatronModel::frames() {
   std::vector<FrameBound> frames;
-  for (const int batch : problem_.batches) {
+  const Space& space = problem_.space;
+  for (int batch = space.leastBatch; batch <= space.mostBatch; batch += space.batchStep) {
     for (const int chunks : divisors(batch)) {
-      if (problem_.microBatches != 0 && chunks != problem_.microBatches) continue;
-      const int most = std::min({problem_.ranks(), problem_.layers, chunks, problem_.flags.maxStages});
+      if (space.microBatches != 0 && chunks != space.microBatches) continue;
+      const int most = std::min({problem_.ranks(), problem_.layers, chunks, space.maxStages});
       for (int stages = 1; stages <= most; stages *= 2)
-        frames.push_back({{batch, chunks, stages, 1, problem_.flags.schedule}, 0});
+        frames.push_back({{batch, chunks, stages, 1, space.schedules[0]}, 0});
     }
   }
   return frames;
@@ -178,7 +165,7 @@ FrameResult GalvatronModel::solve(const Frame& frame, double seconds) {
     result.proven = result.proven && found.proven;
     if (!found.ms) continue;
     limitMs = *found.ms;
-    result.plan = {problem_.ranks(), frame, division(frame), c.embedding, {}};
+    result.plan = {problem_.ranks(), frame, equalDivision(problem_.layers, frame.stages), c.embedding, {}};
     for (const int id : found.ids) result.plan->layers.push_back(cases.strategies[id]);
   }
   return result;
@@ -210,8 +197,7 @@ Estimate GalvatronModel::estimate(const LayerPlan& plan) const {
     fail("the plan is for ", plan.layers.size(), " layers on ", plan.ranks, " GPUs, but the problem has ",
          problem_.layers, " on ", problem_.ranks(), ". Use the problem that the plan was made for.");
   }
-  std::vector<Strategy> used = plan.layers;
-  used.push_back(plan.embedding);
+  const std::vector<Strategy> used = plan.strategies();
   const auto any = [&](auto test) { return std::ranges::any_of(used, test); };
   if (frame.interleave > 1 || frame.microBatches < frame.stages || any([&](const Strategy& s) {
         return s.context > 1 || std::min(s.tensor, s.ulysses) > 1 || s.recompute == Recompute::kSelective ||

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "planner/galvatron/problem.h"
-#include "planner/layer_search/cost_model.h"
+#include "planner/layer_search/search.h"
 
 namespace shardwright::planner::galvatron {
 
@@ -20,7 +20,6 @@ class GalvatronModel : public CostModel {
   std::optional<int64_t> leastMemory() override;
 
   std::vector<Strategy> layerStrategies(const Frame& frame) const;
-  std::vector<int> division(const Frame& frame) const;
 
  private:
   class Cases;

@@ -185,10 +185,8 @@ class Solver {
   std::vector<Candidate> frontier(int index, bool keepSlower) {
     const Stage& stage = stages_[index];
     const std::vector<HalfPlane> planes = halfPlanes(index);
-    std::vector<const Relaxation*> bounds;
-    bounds.reserve(planes.size());
-    for (const HalfPlane& p : planes)
-      bounds.push_back(&stage.options->relaxation(p.workWeight, p.syncWeight));
+    const auto bounds = mapped(
+        planes, [&](const HalfPlane& p) { return &stage.options->relaxation(p.workWeight, p.syncWeight); });
     const auto promising = [&](const Label& l, int left) {
       for (size_t i = 0; i < planes.size(); ++i) {
         const double sofar = planes[i].workWeight * l.time.work + planes[i].syncWeight * l.time.sync;
@@ -275,8 +273,6 @@ class Solver {
 };
 
 }  // namespace
-
-StageOptions::StageOptions(std::vector<Option> options) : options_(std::move(options)) {}
 
 Menu StageOptions::menu(double workWeight, double syncWeight) const {
   Menu menu;

@@ -22,7 +22,7 @@ struct Option {
 // The options of one stage's layers, with bounds on any weighted sum of their two times.
 class StageOptions {
  public:
-  explicit StageOptions(std::vector<Option> options);
+  explicit StageOptions(std::vector<Option> options) : options_(std::move(options)) {}
   const std::vector<Option>& all() const { return options_; }
   // Ids are positions in all().
   Menu menu(double workWeight, double syncWeight) const;

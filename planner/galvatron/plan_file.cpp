@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "support/error.h"
-#include "support/text.h"
+#include "planner/galvatron/problem.h"
 
 namespace shardwright::planner {
 namespace {
@@ -12,9 +11,9 @@ namespace {
 std::vector<int> readList(const Json& json, int least, int most, size_t length = 0) {
   std::vector<int> values;
   if (json.isList()) {
-    for (const Json& item : json.items()) values.push_back(static_cast<int>(item.integer(least, most)));
+    for (const Json& item : json.items()) values.push_back(item.count(most, least));
   } else if (!json.isText()) {
-    values.push_back(static_cast<int>(json.integer(least, most)));
+    values.push_back(json.count(most, least));
   } else {
     for (const std::string& part : split(json.text(), ',')) {
       const double value = parseNumber(part).value_or(-1);
@@ -29,21 +28,15 @@ std::vector<int> readList(const Json& json, int least, int most, size_t length =
   return values;
 }
 
-// By default Galvatron's stages are equal, and the last takes what is left over.
 std::vector<int> readDivision(const Json& json, int layers, int stages) {
   if (const Json* given = json.find("pp_division")) return readList(*given, 1, kMostLayers);
   if (stages > layers) json.at("pp_deg").reject(cat("at most ", layers, ", the number of layers"));
-  std::vector<int> division(stages, layers / stages);
-  division.back() += layers % stages;
-  return division;
+  return galvatron::equalDivision(layers, stages);
 }
 
 template <typename Items, typename Read>
 std::string commaList(const Items& items, Read read) {
-  std::vector<std::string> parts;
-  parts.reserve(items.size());
-  for (const auto& item : items) parts.push_back(cat(static_cast<int>(read(item))));
-  return join(parts, ",");
+  return join(mapped(items, [&](const auto& item) { return cat(static_cast<int>(read(item))); }), ",");
 }
 
 // Also refuses what Galvatron's format has no words for.
@@ -53,9 +46,7 @@ Sharding defaultSharding(const LayerPlan& plan, Sharding fallback) {
   };
   if (plan.frame.interleave > 1) refuse("an interleaved schedule");
   std::optional<Sharding> found;
-  std::vector<Strategy> all = plan.layers;
-  all.push_back(plan.embedding);
-  for (const Strategy& s : all) {
+  for (const Strategy& s : plan.strategies()) {
     if (s.tensor > 1 && s.ulysses > 1) refuse("tensor and Ulysses parallelism in one layer");
     if (s.recompute == Recompute::kSelective) refuse("selective recomputation");
     if (s.sharding == Sharding::kZero3 || (s.data == 1 && s.sharding == Sharding::kNone)) continue;
@@ -68,23 +59,17 @@ Sharding defaultSharding(const LayerPlan& plan, Sharding fallback) {
 }  // namespace
 
 LayerPlan planFromGalvatron(const Json& json, int ranks, bool sequenceParallel) {
-  constexpr std::array<std::string_view, 2> kPipelines{"gpipe", "pipedream_flush"};
-  constexpr std::array<std::string_view, 3> kDefaults{"ddp", "zero2", "zero3"};
   const auto wordOrFirst = [&](std::string_view key, std::span<const std::string_view> words) {
     const Json* found = json.find(key);
     return found != nullptr ? found->word(words) : 0;
-  };
-  const auto degreeOrOne = [&](std::string_view key) {
-    const Json* found = json.find(key);
-    return found != nullptr ? found->count(kMostRanks) : 1;
   };
   LayerPlan plan{.ranks = ranks > 0 && json.find("world_size") == nullptr
                               ? ranks
                               : json.at("world_size").count(kMostRanks),
                  .frame = {json.at("global_bsz").count(kMostBatch), json.at("chunks").count(kMostBatch),
                            json.at("pp_deg").count(kMostLayers), 1,
-                           static_cast<Schedule>(wordOrFirst("pipeline_type", kPipelines))}};
-  const auto fallback = static_cast<Sharding>(wordOrFirst("default_dp_type", kDefaults));
+                           static_cast<Schedule>(wordOrFirst("pipeline_type", galvatron::kPipelineTypes))}};
+  const auto fallback = static_cast<Sharding>(wordOrFirst("default_dp_type", galvatron::kDataTypes));
   const auto strategy = [&](int degree, bool ulysses, int context, bool zero3, bool recompute) {
     Strategy s{.data = std::max(1, plan.ranks / plan.frame.stages / degree / context), .context = context};
     (ulysses ? s.ulysses : s.tensor) = degree;
@@ -117,7 +102,8 @@ LayerPlan planFromGalvatron(const Json& json, int ranks, bool sequenceParallel) 
     plan.layers.push_back(
         strategy(degrees[i], ulysses[i] != 0, context[i], zero3[i] != 0, recompute[i] != 0));
   }
-  plan.embedding = strategy(degreeOrOne("vtp"), json.flagOr("vsp", false), degreeOrOne("vcp"),
+  plan.embedding = strategy(json.countOr("vtp", kMostRanks, 1), json.flagOr("vsp", false),
+                            json.countOr("vcp", kMostRanks, 1),
                             json.flagOr("vocab_sdp", json.flagOr("embed_sdp", false)), false);
   return plan;
 }
@@ -144,7 +130,7 @@ Json planToGalvatron(const LayerPlan& plan, Sharding fallback) {
       {"embed_sdp", embeddingZero3},
       {"vocab_sdp", embeddingZero3},
   });
-  if (plan.embedding.context > 1 || std::ranges::any_of(plan.layers, [](S s) { return s.context > 1; })) {
+  if (std::ranges::any_of(plan.strategies(), [](S s) { return s.context > 1; })) {
     json.set("cp_sizes_enc", commaList(plan.layers, [](S s) { return s.context; }));
     json.set("vcp", plan.embedding.context);
   }

@@ -4,7 +4,6 @@
 // rest of the planner knows only this header, and only in layer_search/layer_plan_file.cpp.
 
 #include "planner/layer_search/layer_plan.h"
-#include "support/json.h"
 
 namespace shardwright::planner {
 

@@ -5,9 +5,7 @@
 #include <optional>
 
 #include "planner/common/file_kind.h"
-#include "support/error.h"
 #include "support/files.h"
-#include "support/text.h"
 
 namespace shardwright::planner::galvatron {
 namespace {
@@ -56,9 +54,36 @@ Timings readTimings(const Json& profile, std::string_view prefix) {
 
 Flags readFlags(const Json& json) {
   constexpr std::array<std::string_view, 3> kPrecisions{"fp32", "bf16", "fp16"};
-  constexpr std::array<std::string_view, 2> kDefaults{"ddp", "zero2"};
-  constexpr std::array<std::string_view, 2> kPipelines{"gpipe", "pipedream_flush"};
   constexpr std::array<std::string_view, 2> kMemoryModes{"static", "sequence"};
+  return {
+      .timeMode = json.at("time_profile_mode").word<ProfileMode>(kModes),
+      .memoryMode = json.at("memory_profile_mode").word(kMemoryModes) == 0 ? ProfileMode::kStatic
+                                                                           : ProfileMode::kSequence,
+      .fp32 = json.at("mixed_precision").word(kPrecisions) == 0,
+      .asyncGradReduce = json.at("async_grad_reduce").flag(),
+      .sequenceParallel = json.at("sequence_parallel").flag(),
+      .globalBuffer = json.flagOr("global_memory_buffer", true),
+      .fineGrained = json.flagOr("fine_grained_mode", true),
+  };
+}
+
+void readBatches(const Json& json, Space& space) {
+  if (const Json* chunks = json.find("settle_chunk"); chunks != nullptr && chunks->number() != -1)
+    space.microBatches = chunks->count(kMostBatch);
+  if (const Json* settled = json.find("settle_bsz"); settled != nullptr && settled->number() > 0) {
+    space.leastBatch = space.mostBatch = settled->count(kMostBatch);
+    return;
+  }
+  const int step = json.at("bsz_scale").count(kMostBatch);
+  const int least = std::max(json.at("min_bsz").count(kMostBatch), step);
+  const auto most =
+      json.at("max_bsz").integer(least, std::min<int64_t>(kMostBatch, least + int64_t{step} * kMostBatches));
+  space.leastBatch = least;
+  space.mostBatch = static_cast<int>(most - (most - least) % step);
+  space.batchStep = step;
+}
+
+Space readSpace(const Json& json, int ranks, bool sequenceParallel) {
   const auto allowed = [&](std::string_view kind) {
     return !json.flagOr(cat("disable_", kind), kind == "cp");
   };
@@ -67,41 +92,23 @@ Flags readFlags(const Json& json) {
     return degree == nullptr ? 8 : degree->number() == -1 ? kMostRanks : degree->count(kMostRanks);
   };
   const auto most = [&](std::string_view kind) { return allowed(kind) ? limit(kind) : 1; };
-  return {
-      .timeMode = static_cast<ProfileMode>(json.at("time_profile_mode").word(kModes)),
-      .memoryMode = json.at("memory_profile_mode").word(kMemoryModes) == 0 ? ProfileMode::kStatic
-                                                                           : ProfileMode::kSequence,
-      .fp32 = json.at("mixed_precision").word(kPrecisions) == 0,
-      .defaultSharding = static_cast<Sharding>(json.at("default_dp_type").word(kDefaults)),
-      .schedule = static_cast<Schedule>(json.at("pipeline_type").word(kPipelines)),
-      .asyncGradReduce = json.at("async_grad_reduce").flag(),
-      .sequenceParallel = json.at("sequence_parallel").flag(),
-      .globalBuffer = json.flagOr("global_memory_buffer", true),
-      .fineGrained = json.flagOr("fine_grained_mode", true),
-      .data = allowed("dp"),
-      .recompute = allowed("ckpt"),
-      .zero3 = allowed("fsdp"),
-      .embeddingTensor = allowed("embedding_lmhead_tp"),
-      .embeddingUlysses = allowed("embedding_lmhead_sp"),
-      .maxTensor = most("tp"),
-      .maxUlysses = most("sp"),
-      .maxContext = most("cp"),
-      .maxStages = most("pp"),
-      .maxDegree = limit("tp"),
-  };
-}
-
-std::vector<int> readBatches(const Json& json) {
-  if (const Json* settled = json.find("settle_bsz"); settled != nullptr && settled->number() > 0) {
-    return {settled->count(kMostBatch)};
-  }
-  const int step = json.at("bsz_scale").count(kMostBatch);
-  const int least = std::max(json.at("min_bsz").count(kMostBatch), step);
-  const auto most =
-      json.at("max_bsz").integer(least, std::min<int64_t>(kMostBatch, least + int64_t{step} * kMostBatches));
-  std::vector<int> batches;
-  for (int batch = least; batch <= most; batch += step) batches.push_back(batch);
-  return batches;
+  Space space{.ranks = ranks,
+              .maxData = allowed("dp") ? kMostRanks : 1,
+              .maxTensor = most("tp"),
+              // max_tp_deg caps Ulysses too, even with tensor parallelism disabled.
+              .maxUlysses = std::min(most("sp"), limit("tp")),
+              .maxContext = most("cp"),
+              .maxStages = most("pp"),
+              .schedules = {json.at("pipeline_type").word<Schedule>(kPipelineTypes)},
+              .shardings = {json.at("default_dp_type").word<Sharding>(std::span(kDataTypes).first(2))},
+              .recomputes = {Recompute::kNone},
+              .sequenceParallel = sequenceParallel,
+              .tensorWithUlysses = false,
+              .embeddingTensor = allowed("embedding_lmhead_tp") && sequenceParallel,
+              .embeddingUlysses = allowed("embedding_lmhead_sp")};
+  if (allowed("fsdp")) space.shardings.push_back(Sharding::kZero3);
+  if (allowed("ckpt")) space.recomputes.push_back(Recompute::kFull);
+  return space;
 }
 
 struct Lengths {
@@ -156,8 +163,6 @@ OtherMemory Problem::otherMemory(End end) const {
   return {{&lengths.longest->at("model_states"), 1}, {&lengths.longest->at("activation"), lengths.scale}};
 }
 
-bool isProblem(const Json& json) { return kindOf(json) == FileKind::kGalvatronProblem; }
-
 Problem readProblem(const Json& json) {
   refuseOtherKinds(json, {FileKind::kGalvatronProblem}, "a search problem with Galvatron's profiles");
   const Json& model = json.at("model");
@@ -166,16 +171,13 @@ Problem readProblem(const Json& json) {
   Problem problem{.layers = model.at("num_layers").count(kMostLayers),
                   .hidden = model.at("hidden_size").count(kMostWidth),
                   .sequence = model.at("seq_length").count(kMostWidth),
-                  .nodes = json.at("num_nodes").count(kMostRanks),
                   .memoryBytes = parseBytes(hasUnit ? gigabytes.text() : cat(gigabytes.positive(), "g"),
                                             gigabytes.where()),
-                  .batches = readBatches(json.at("batch")),
                   .flags = readFlags(json.at("flags"))};
-  problem.gpusPerNode = json.at("num_gpus_per_node").count(kMostRanks / problem.nodes);
-  if (const Json* chunks = json.at("batch").find("settle_chunk");
-      chunks != nullptr && chunks->number() != -1) {
-    problem.microBatches = chunks->count(kMostBatch);
-  }
+  const int nodes = json.at("num_nodes").count(kMostRanks);
+  problem.gpusPerNode = json.at("num_gpus_per_node").count(kMostRanks / nodes);
+  problem.space = readSpace(json.at("flags"), nodes * problem.gpusPerNode, problem.flags.sequenceParallel);
+  readBatches(json.at("batch"), problem.space);
 
   const auto profile = [&](std::string_view name) {
     const Json& path = json.at("profiles").at(name);

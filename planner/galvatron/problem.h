@@ -10,12 +10,23 @@
 #include <vector>
 
 #include "planner/common/fit.h"
-#include "planner/layer_search/layer_plan.h"
-#include "support/json.h"
+#include "planner/common/hardware.h"
+#include "planner/layer_search/analytic/space.h"
 
 namespace shardwright::planner::galvatron {
 
 inline constexpr int kMostBatches = 4096;  // batch sizes in one search
+
+// Galvatron's words for Schedule and Sharding.
+inline constexpr std::array<std::string_view, 2> kPipelineTypes{"gpipe", "pipedream_flush"};
+inline constexpr std::array<std::string_view, 3> kDataTypes{"ddp", "zero2", "zero3"};
+
+// Galvatron's stages are equal, and the last takes what is left over.
+inline std::vector<int> equalDivision(int layers, int stages) {
+  std::vector<int> counts(stages, layers / stages);
+  counts.back() += layers % stages;
+  return counts;
+}
 
 enum class ProfileMode { kStatic, kBatch, kSequence };
 
@@ -23,23 +34,10 @@ struct Flags {
   ProfileMode timeMode = ProfileMode::kStatic;
   ProfileMode memoryMode = ProfileMode::kStatic;
   bool fp32 = false;
-  Sharding defaultSharding = Sharding::kNone;
-  Schedule schedule = Schedule::kGPipe;
   bool asyncGradReduce = true;
   bool sequenceParallel = false;
   bool globalBuffer = true;
   bool fineGrained = true;
-  bool data = true;
-  bool recompute = true;
-  bool zero3 = true;
-  bool embeddingTensor = true;
-  bool embeddingUlysses = true;
-  // The largest degrees; 1 where a kind is disabled.
-  int maxTensor = 8;
-  int maxUlysses = 8;
-  int maxContext = 1;
-  int maxStages = 8;
-  int maxDegree = 8;  // max_tp_deg, which caps Ulysses too, even with tensor parallelism disabled
 };
 
 // Figures keyed by degree. They keep their place in the file, to name a key that is missing.
@@ -74,12 +72,11 @@ struct Problem {
   int layers = 0;
   int hidden = 0;
   int sequence = 0;
-  int nodes = 0;
   int gpusPerNode = 0;
   int64_t memoryBytes = 0;
-  std::vector<int> batches;
-  int microBatches = 0;  // 0: every divisor of the batch
   Flags flags;
+  // Its only schedule is the pipeline_type, and its first sharding the default_dp_type.
+  Space space;
 
   Line layerForwardMs;  // against samples
   Line otherForwardMs;
@@ -91,15 +88,22 @@ struct Problem {
   Timings allToAllMs;
   double overlap = 1;
 
-  int ranks() const { return nodes * gpusPerNode; }
+  int ranks() const { return space.ranks; }
   int elementBytes() const { return flags.fp32 ? 4 : 2; }
   // These point into `memory`.
   LayerMemory layerMemory() const;
   OtherMemory otherMemory(End end) const;
 };
 
-bool isProblem(const Json& json);
 // Profile paths are absolute or relative to the problem's file.
 Problem readProblem(const Json& json);
+
+// The accurate model's inputs, from Galvatron's profiles.
+Model toModel(const Problem& problem);
+// The profiles do not give the speed of memory, which prices the optimizer; an A100's stands in.
+Hardware toHardware(const Problem& problem);
+
+// Galvatron's four hardware files, by name.
+std::map<std::string, Json> hardwareFiles(const Hardware& hardware);
 
 }  // namespace shardwright::planner::galvatron

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "support/error.h"
-
 namespace shardwright::planner {
 namespace {
 

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "planner/common/limits.h"
+#include "planner/common/basics.h"
 #include "planner/common/pipeline.h"
 
 namespace shardwright::planner {
@@ -56,6 +56,12 @@ struct LayerPlan {
   Strategy embedding;         // also the head's
   std::vector<Strategy> layers;
 
+  // The layers' strategies, and then the embedding's.
+  std::vector<Strategy> strategies() const {
+    std::vector<Strategy> all = layers;
+    all.push_back(embedding);
+    return all;
+  }
   // Throws an Error that names the first thing which does not add up.
   void verify() const;
   bool operator==(const LayerPlan&) const = default;
@@ -73,5 +79,14 @@ std::vector<LayerRun> layerRuns(const LayerPlan& plan);
 std::string describe(const Strategy& strategy);
 std::string describe(const Frame& frame);
 std::vector<int> divisors(int number);
+
+Json planToJson(const LayerPlan& plan);
+
+// Reads our format or Galvatron's. Galvatron's older files leave out the rank count, and none says whether
+// sequence parallelism is on; the arguments fill these in.
+LayerPlan planFromJson(const Json& json, int ranks = 0, bool sequenceParallel = true);
+
+// How many ranks the plan says that it is for, or 0.
+int ranksOfPlan(const Json& json);
 
 }  // namespace shardwright::planner

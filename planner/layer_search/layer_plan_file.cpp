@@ -1,8 +1,6 @@
-#include "planner/layer_search/layer_plan_file.h"
-
 #include "planner/common/file_kind.h"
 #include "planner/galvatron/plan_file.h"
-#include "support/error.h"
+#include "planner/layer_search/layer_plan.h"
 
 namespace shardwright::planner {
 namespace {
@@ -21,8 +19,8 @@ Strategy readStrategy(const Json& json) {
           .ulysses = json.at("ulysses").count(kMostRanks),
           .context = json.at("context").count(kMostRanks),
           .sequenceParallel = json.at("sequence_parallel").flag(),
-          .sharding = static_cast<Sharding>(json.at("sharding").word(kShardingNames)),
-          .recompute = static_cast<Recompute>(json.at("recompute").word(kRecomputeNames))};
+          .sharding = json.at("sharding").word<Sharding>(kShardingNames),
+          .recompute = json.at("recompute").word<Recompute>(kRecomputeNames)};
 }
 
 LayerPlan readOurs(const Json& json) {
@@ -30,7 +28,7 @@ LayerPlan readOurs(const Json& json) {
   LayerPlan plan{.ranks = json.at("ranks").count(kMostRanks),
                  .frame = {json.at("batch").count(kMostBatch), json.at("micro_batches").count(kMostBatch),
                            json.at("stages").count(kMostLayers), json.at("interleave").count(kMostLayers),
-                           static_cast<Schedule>(json.at("schedule").word(kScheduleNames))},
+                           json.at("schedule").word<Schedule>(kScheduleNames)},
                  .embedding = readStrategy(json.at("embedding"))};
   for (const Json& size : json.at("division").items()) plan.division.push_back(size.count(kMostLayers));
   for (const Json& run : json.at("layers").items()) {
@@ -43,27 +41,23 @@ LayerPlan readOurs(const Json& json) {
 }  // namespace
 
 Json planToJson(const LayerPlan& plan) {
-  Json division = Json::list();
-  for (const int size : plan.division) division.push(size);
-  Json layers = Json::list();
-  for (const LayerRun& run : layerRuns(plan)) {
-    layers.push(withStrategy(Json::object({{"count", run.count}}), run.strategy));
-  }
+  const auto runToJson = [](const LayerRun& run) {
+    return withStrategy(Json::object({{"count", run.count}}), run.strategy);
+  };
   return startFile(FileKind::kLayerPlan, {{"ranks", plan.ranks},
                                           {"batch", plan.frame.batch},
                                           {"micro_batches", plan.frame.microBatches},
                                           {"stages", plan.frame.stages},
                                           {"schedule", kScheduleNames[static_cast<int>(plan.frame.schedule)]},
                                           {"interleave", plan.frame.interleave},
-                                          {"division", division},
+                                          {"division", Json::list(plan.division)},
                                           {"embedding", withStrategy(Json::object(), plan.embedding)},
-                                          {"layers", layers}});
+                                          {"layers", Json::list(layerRuns(plan), runToJson)}});
 }
 
 int ranksOfPlan(const Json& json) {
-  if (kindOf(json) != FileKind::kGalvatronPlan) return readOurs(json).ranks;
-  const Json* ranks = json.find("world_size");
-  return ranks != nullptr ? ranks->count(kMostRanks) : 0;
+  return kindOf(json) == FileKind::kGalvatronPlan ? json.countOr("world_size", kMostRanks, 0)
+                                                  : readOurs(json).ranks;
 }
 
 LayerPlan planFromJson(const Json& json, int ranks, bool sequenceParallel) {

@@ -4,9 +4,6 @@
 #include <queue>
 #include <tuple>
 
-#include "support/error.h"
-#include "support/text.h"
-
 namespace shardwright::planner {
 namespace {
 

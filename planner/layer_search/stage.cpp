@@ -2,9 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <tuple>
 
-#include "planner/layer_search/cost_model.h"
+#include "planner/common/basics.h"
 
 namespace shardwright::planner {
 namespace {
@@ -187,11 +188,9 @@ std::vector<int64_t> scratchCaps(std::span<const Menu> menus, std::span<const in
 
 // Of the many orders that cost the same, picks one that keeps equal choices together.
 void groupEqualChoices(const StageProblem& problem, std::vector<int>& ids) {
-  std::vector<Choice> found;
-  found.reserve(ids.size());
-  for (size_t j = 0; j < ids.size(); ++j) {
-    found.push_back(*std::ranges::find(problem.menus[problem.slots[j].menu], ids[j], &Choice::id));
-  }
+  std::vector<Choice> found(ids.size());
+  for (size_t j = 0; j < ids.size(); ++j)
+    found[j] = *std::ranges::find(problem.menus[problem.slots[j].menu], ids[j], &Choice::id);
   const auto handOvers = [&](const std::vector<Choice>& order) {
     double cost = (*problem.reshard)(order.back().layout, problem.exit);
     for (size_t j = 0; j < order.size(); ++j) {

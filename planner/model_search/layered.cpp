@@ -3,11 +3,9 @@
 #include <set>
 
 #include "planner/common/file_kind.h"
-#include "planner/layer_search/layer_plan_file.h"
+#include "planner/layer_search/layer_plan.h"
 #include "planner/model_search/planning.h"
 #include "planner/model_search/search.h"
-#include "support/error.h"
-#include "support/text.h"
 
 namespace shardwright::model_search {
 namespace {
@@ -21,8 +19,7 @@ enum class Role : uint8_t { Tensor, Sequence, Data };
 class LayerAxes {
  public:
   explicit LayerAxes(const planner::LayerPlan& layered) {
-    std::vector<Strategy> all = layered.layers;
-    all.push_back(layered.embedding);
+    const std::vector<Strategy> all = layered.strategies();
     std::set<int> spans;
     for (const Strategy& s : all) spans.insert({s.tensor, s.tensor * s.ulysses * s.context, s.ranks()});
     if (spans.size() > 1) spans.erase(1);
@@ -168,11 +165,10 @@ ModelPlan applyLayered(const Trace& step, const planner::LayerPlan& layered) {
 ModelPlan importPlan(const Trace& step, const planner::Json& file, int ranks, bool sequenceParallel) {
   if (planner::kindOf(file) == planner::FileKind::kModelPlan) {
     ModelPlan plan = modelPlanFromJson(file);
-    std::vector<ModelPlan::Entry> parameters;
-    parameters.reserve(step.parameters.size());
-    for (const NamedTensor& own : step.parameters)
-      parameters.push_back({own.name, step.tensors[own.tensor].shape});
-    requireMatch(plan, plan.mesh, parameters);
+    const auto entryOf = [&](const NamedTensor& own) {
+      return ModelPlan::Entry{own.name, step.tensors[own.tensor].shape};
+    };
+    requireMatch(plan, plan.mesh, planner::mapped(step.parameters, entryOf));
     return plan;
   }
   const planner::LayerPlan layered = planner::planFromJson(file, ranks, sequenceParallel);

@@ -1,13 +1,11 @@
 // What the Python layer calls to make, read and write plans. A plan travels as its JSON text.
 #include <torch/library.h>
 
-#include "planner/common/limits.h"
-#include "planner/layer_search/model/model_file.h"
+#include "planner/layer_search/model/model.h"
 #include "planner/model_search/capture.h"
 #include "planner/model_search/layer_profile.h"
 #include "planner/model_search/planning.h"
 #include "support/files.h"
-#include "support/text.h"
 
 namespace shardwright::model_search {
 namespace {

@@ -5,11 +5,8 @@
 #include <set>
 
 #include "planner/common/file_kind.h"
-#include "planner/common/limits.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/notation.h"
-#include "support/error.h"
-#include "support/text.h"
 
 namespace shardwright::model_search {
 namespace {
@@ -28,17 +25,12 @@ constexpr std::array<std::pair<std::string_view, double Prediction::*>, 7> kPred
     {"activation_bytes", &Prediction::activations},
 }};
 
-Json entriesToJson(const std::vector<ModelPlan::Entry>& entries) {
-  Json list = Json::list();
-  for (const ModelPlan::Entry& entry : entries) {
-    Json shape = Json::list();
-    for (const int64_t size : entry.shape) shape.push(size);
-    Json json = Json::object({{"name", entry.name}, {"shape", shape}, {"placements", entry.placements}});
-    if (entry.keepGathered) json.set("keep_gathered", true);
-    if (entry.home != Home::Block) json.set("stage", kHomeNames.at(static_cast<size_t>(entry.home)));
-    list.push(json);
-  }
-  return list;
+Json entryToJson(const ModelPlan::Entry& entry) {
+  Json json = Json::object(
+      {{"name", entry.name}, {"shape", Json::list(entry.shape)}, {"placements", entry.placements}});
+  if (entry.keepGathered) json.set("keep_gathered", true);
+  if (entry.home != Home::Block) json.set("stage", kHomeNames.at(static_cast<size_t>(entry.home)));
+  return json;
 }
 
 // A misspelt key would otherwise change the plan in silence.
@@ -83,7 +75,7 @@ std::vector<ModelPlan::Entry> readEntries(const Json& list, const Mesh& mesh, bo
     entry.placements = readPlacements(item.at("placements"), mesh, entry.shape, areParameters);
     entry.keepGathered =
         item.flagOr("keep_gathered", false) && entry.placements.find('F') != std::string::npos;
-    if (const Json* home = item.find("stage")) entry.home = static_cast<Home>(home->word(kHomeNames));
+    if (const Json* home = item.find("stage")) entry.home = home->word<Home>(kHomeNames);
   }
   return entries;
 }
@@ -117,10 +109,10 @@ void checkStages(const Json& json, const ModelPlan& plan) {
 }
 
 std::string meshText(const std::vector<ModelPlan::Axis>& mesh) {
-  std::vector<std::string> parts;
-  parts.reserve(mesh.size());
-  for (const auto& [name, size] : mesh) parts.push_back(planner::cat(planner::printable(name), "=", size));
-  return planner::join(parts, ",");
+  const auto text = [](const auto& axis) {
+    return planner::cat(planner::printable(axis.name), "=", axis.size);
+  };
+  return planner::join(planner::mapped(mesh, text), ",");
 }
 
 }  // namespace
@@ -148,8 +140,8 @@ Json toJson(const ModelPlan& plan) {
   json.set("pipeline_axis", plan.pipelineAxis.empty() ? Json() : Json(plan.pipelineAxis));
   json.set("micro_batches", plan.microBatches);
   json.set("schedule", planner::kScheduleNames.at(static_cast<size_t>(plan.schedule)));
-  json.set("inputs", entriesToJson(plan.inputs)).set("blocks", blocks);
-  json.set("parameters", entriesToJson(plan.parameters));
+  json.set("inputs", Json::list(plan.inputs, entryToJson)).set("blocks", blocks);
+  json.set("parameters", Json::list(plan.parameters, entryToJson));
   if (plan.predicted) {
     Json figures = Json::object();
     for (const auto& [key, field] : kPredictionKeys) figures.set(key, (*plan.predicted).*field);
@@ -171,9 +163,9 @@ ModelPlan modelPlanFromJson(const Json& json) {
     if (!seen.contains(axis->text())) axis->reject("the name of an axis of the mesh");
     plan.pipelineAxis = axis->text();
   }
-  if (const Json* count = json.find("micro_batches")) plan.microBatches = count->count(planner::kMostBatch);
+  plan.microBatches = json.countOr("micro_batches", planner::kMostBatch, 1);
   if (const Json* schedule = json.find("schedule"))
-    plan.schedule = static_cast<planner::Schedule>(schedule->word(planner::kScheduleNames));
+    plan.schedule = schedule->word<planner::Schedule>(planner::kScheduleNames);
 
   Mesh mesh{meshText(plan.stageAxes())};
   for (const auto& [name, size] : plan.stageAxes()) mesh.axes.push_back({name, size});

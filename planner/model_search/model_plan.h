@@ -3,8 +3,8 @@
 
 #include <optional>
 
+#include "planner/common/basics.h"
 #include "planner/common/pipeline.h"
-#include "support/json.h"
 
 namespace shardwright::model_search {
 

@@ -1,10 +1,8 @@
 #include "planner/model_search/planning.h"
 
-#include "planner/common/hardware_file.h"
+#include "planner/common/hardware.h"
 #include "planner/layer_search/layer_plan.h"
 #include "planner/model_search/search.h"
-#include "support/error.h"
-#include "support/text.h"
 
 namespace shardwright::model_search {
 namespace {
@@ -110,10 +108,8 @@ SearchAnswer planStep(const Trace& step, const SearchOptions& options) {
       options.cutInputs.size() != step.inputs.size())
     planner::fail("the search needs an entry for each of the step's ", step.parameters.size(),
                   " parameters and ", step.inputs.size(), " inputs.");
-  std::vector<std::string> pinned(options.pinned.size());
-  std::ranges::transform(options.pinned, pinned.begin(),
-                         [](const auto& words) { return words.value_or(""); });
-  const Structure structure(step, pinned);
+  const Structure structure(
+      step, planner::mapped(options.pinned, [](const auto& words) { return words.value_or(""); }));
   const planner::Hardware hardware = hardwareFor(options, ranks);
   const double usable = hardware.memoryBytes > 0
                             ? static_cast<double>(hardware.memoryBytes - hardware.reservedBytes)

@@ -28,13 +28,6 @@ const Mesh& meshOf(const std::vector<ModelPlan::Axis>& axes, const Backend& back
   return planningMesh(mesh, here, backend);
 }
 
-Machine onMesh(Machine machine, const Mesh& mesh) {
-  machine.groups.resize(mesh.rank());
-  for (int a = mesh.rank() - 1, stride = 1; a >= 0; stride *= mesh.axes[a--].size)
-    machine.groups[a] = {mesh.axes[a].size, stride};
-  return machine;
-}
-
 class Searcher {
  public:
   Searcher(const Structure& structure, const Request& request)
@@ -42,7 +35,7 @@ class Searcher {
         trace_(structure.step),
         request_(request),
         mesh_(meshOf(request.axes, request.machine.backend())),
-        machine_(request.machine.groups.empty() ? onMesh(request.machine, mesh_) : request.machine),
+        machine_(request.machine),
         simulator_(structure, mesh_, machine_),
         setting_(request.setting) {
     for (int a = 0; a < mesh_.rank(); ++a)
@@ -52,14 +45,13 @@ class Searcher {
   }
 
   Found run() {
-    Scored best = spaceSize() <= static_cast<double>(request_.enumerateUpTo) ? enumerate() : improveSeeds();
+    Scored best = findBest();
     if (best.excess == 0) return report(best.candidate);
     // This search does not depend on the limits, so the memory that it reports is enough when asked for.
     const bool peakBinds = report(best.candidate).timeline.prediction.peak > setting_.memory;
     setting_.memory = peakBinds ? 0 : INFINITY;
     setting_.parameterMemory = peakBinds ? INFINITY : 0;
-    Candidate smallest =
-        (spaceSize() <= static_cast<double>(request_.enumerateUpTo) ? enumerate() : improveSeeds()).candidate;
+    Candidate smallest = findBest().candidate;
     setting_ = request_.setting;
     Scored own = score(smallest);
     if (own.excess == 0) descend(own, INFINITY, simulator_.work() + request_.mostWork);
@@ -76,6 +68,8 @@ class Searcher {
   }
 
  private:
+  Scored findBest() { return spaceSize() <= request_.enumerateUpTo ? enumerate() : improveSeeds(); }
+
   const Shape& shapeOfInput(size_t k) const { return trace_.tensors[trace_.inputs[k].tensor].shape; }
 
   // An axis splits one dim of the largest input, and the same dim of those that are as long in it.
@@ -169,8 +163,7 @@ class Searcher {
 
   double spaceSize() const {
     auto size = static_cast<double>(inputs_.size());
-    for (size_t f = 0; f < structure_.families.size() && size <= static_cast<double>(request_.enumerateUpTo);
-         ++f)
+    for (size_t f = 0; f < structure_.families.size() && size <= request_.enumerateUpTo; ++f)
       size *= static_cast<double>(allDecisions(f).size());
     // A long step makes even a small space too slow.
     return size * std::max(1.0, static_cast<double>(structure_.events.size()) / 200);
@@ -329,7 +322,7 @@ class Searcher {
   const Request& request_;
   // Layouts point to the mesh, so it comes before all that holds one.
   const Mesh& mesh_;
-  Machine machine_;
+  const Machine& machine_;
   Simulator simulator_;
   Setting setting_;
   /// Those with more than one rank.
@@ -346,7 +339,7 @@ Found search(const Structure& structure, const Request& request) {
 
 std::vector<std::string> tensorPlacements(const Structure& structure, int ranks) {
   // On a machine whose arithmetic is slow enough, every product is worth splitting.
-  Request request{.axes = {{"tp", ranks}}, .machine = {planner::genericHost()}};
+  Request request{.axes = {{"tp", ranks}}, .machine = {planner::genericHost(), {{ranks, 1}}}};
   request.inputs.assign(structure.step.inputs.size(), "R");
   request.machine.hardware.halfFlops = request.machine.hardware.singleFlops = 1e6;
   request.keepGathered = false;

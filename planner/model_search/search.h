@@ -15,7 +15,7 @@ struct Request {
   /// With a value, all `F` parameters are kept gathered, or none.
   std::optional<bool> keepGathered;
   /// A space with no more candidates than this is enumerated.
-  int64_t enumerateUpTo = 20'000;
+  double enumerateUpTo = 20'000;
   /// The local search stops improving after playing so many events. Unlike a clock, this repeats exactly.
   int64_t mostWork = 20'000'000;
 };

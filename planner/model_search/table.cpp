@@ -4,8 +4,6 @@
 
 #include "planner/model_search/model_plan.h"
 #include "plugin/layout/notation.h"
-#include "support/error.h"
-#include "support/text.h"
 
 namespace shardwright::model_search {
 namespace {

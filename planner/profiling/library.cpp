@@ -1,14 +1,10 @@
 // What `shardwright profile` calls to check its inputs, and to fit, store and report its readings.
 #include <torch/library.h>
 
-#include "planner/common/hardware_file.h"
-#include "planner/common/hardware_fit.h"
-#include "planner/common/limits.h"
-#include "planner/galvatron/convert.h"
-#include "planner/layer_search/model/model_file.h"
-#include "planner/layer_search/summary.h"
+#include "planner/common/hardware.h"
+#include "planner/galvatron/problem.h"
+#include "planner/layer_search/model/model.h"
 #include "support/files.h"
-#include "support/text.h"
 
 // Beside the planner's names rather than the plugin's, of which it needs none.
 namespace shardwright::planner {
@@ -32,8 +28,7 @@ std::string reportHardware(const Hardware& hardware) {
     std::ranges::sort(spreads);
     curves.push_back({cat(kCollectiveNames[static_cast<int>(curve.kind)]), cat(curve.group.size),
                       cat(curve.group.stride), formatSeconds(curve.fit.intercept),
-                      rate(trafficShare(curve.kind, curve.group.size) / curve.fit.slope, "B"),
-                      fixed(100 * spreads[spreads.size() / 2], 0) + "%",
+                      rate(curve.bandwidth(), "B"), fixed(100 * spreads[spreads.size() / 2], 0) + "%",
                       fixed(100 * spreads.back(), 0) + "%"});
   }
   return cat(summarize(hardware, hardware.ranks), "\n", formatTable(device, "lr"),

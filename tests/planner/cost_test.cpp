@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "planner/layer_search/analytic/analytic_model.h"
-#include "planner/layer_search/analytic/pipeline_cost.h"
+#include "planner/layer_search/analytic/layer_cost.h"
 #include "tests/planner/support.h"
 
 namespace shardwright::planner {
@@ -35,7 +35,7 @@ TEST(Cost, StatesTakeSixteenBytesAndShrinkUnderZero) {
   };
   EXPECT_DOUBLE_EQ(perParameter({.data = 8}), 16);
   EXPECT_DOUBLE_EQ(perParameter({.data = 8, .sharding = Sharding::kZero2}), 2 + 16.0 / 8);
-  EXPECT_DOUBLE_EQ(perParameter({.data = 8, .sharding = Sharding::kZero2}, {16, 2}), 4 + 14.0 / 8);
+  EXPECT_DOUBLE_EQ(perParameter({.data = 8, .sharding = Sharding::kZero2}, {16, 2}), 2 + 16.0 / 8);
   EXPECT_DOUBLE_EQ(perParameter({.data = 8, .sharding = Sharding::kZero3}), 2);
   EXPECT_DOUBLE_EQ(perParameter({.tensor = 8}), 2);
 }
@@ -60,9 +60,9 @@ TEST(Cost, ActivationsFollowThePublishedCount) {
   shape.fusedAttention = false;
   shape.dropout = true;
   const Hardware hardware = preset("A100", "");
+  const Model model = deriveModel(shape);
   const auto kept = [&](Strategy s) {
-    return layerCost(deriveModel(shape).types[0], s, {hardware, Precision::kBf16, 1, false}).activations /
-           (2048 * 4096);
+    return layerCost(model.types[0], s, {hardware, model, 1}).activations / (2048 * 4096);
   };
   const double scores = 5.0 * 32 * 2048 / 4096;
   EXPECT_DOUBLE_EQ(kept({}), 34 + scores);
@@ -128,7 +128,7 @@ TEST(Cost, UlyssesRanksSumGradientsAndCanShard) {
                    bytesOf(Memory::kStates, {.data = 8, .sharding = Sharding::kZero2}));
 }
 
-TEST(Cost, GradientsAreSummedOncePerStepButZero3GathersForEachMicroBatch) {
+TEST(Cost, WholeGradientsAreSummedOncePerStepAndShardedOnesForEachMicroBatch) {
   const auto growth = [](Sharding sharding) {
     const auto seconds = [&](Frame frame) {
       return price(uniform({.data = 8, .sharding = sharding}, frame)).time[Time::kData];
@@ -137,6 +137,9 @@ TEST(Cost, GradientsAreSummedOncePerStepButZero3GathersForEachMicroBatch) {
   };
   EXPECT_DOUBLE_EQ(growth(Sharding::kNone), 1);
   EXPECT_DOUBLE_EQ(growth(Sharding::kZero3), 4);
+  // Only its gather is not repeated.
+  EXPECT_GT(growth(Sharding::kZero2), 1.5);
+  EXPECT_LT(growth(Sharding::kZero2), 4);
 }
 
 TEST(Cost, EachChangeOfLayoutIsChargedOnce) {

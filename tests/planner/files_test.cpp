@@ -1,12 +1,12 @@
 // What the planner reads and writes: sizes, JSON, plans, profiles and configs.
 
 #include "planner/common/file_kind.h"
-#include "planner/common/hardware_file.h"
+#include "planner/common/hardware.h"
 #include "planner/galvatron/plan_file.h"
 #include "planner/galvatron/problem.h"
 #include "planner/layer_search/analytic/run.h"
-#include "planner/layer_search/layer_plan_file.h"
-#include "planner/layer_search/model/model_file.h"
+#include "planner/layer_search/layer_plan.h"
+#include "planner/layer_search/model/model.h"
 #include "tests/planner/support.h"
 
 namespace shardwright::planner {

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "planner/galvatron/convert.h"
 #include "planner/galvatron/formulas.h"
 #include "planner/galvatron/galvatron_model.h"
+#include "planner/galvatron/problem.h"
 #include "planner/layer_search/analytic/analytic_model.h"
 #include "tests/planner/support.h"
 
@@ -19,12 +19,15 @@ Problem madeUp(int layers, int ranks, double parameterMb, double activationMb, d
   Problem p{.layers = layers,
             .hidden = 4096,
             .sequence = 1024,
-            .nodes = 1,
             .gpusPerNode = ranks,
             .memoryBytes = 20 * kGiB,
-            .flags = {.defaultSharding = Sharding::kZero2,
-                      .schedule = Schedule::kOneFOneB,
-                      .sequenceParallel = true},
+            .flags = {.sequenceParallel = true},
+            .space = {.ranks = ranks,
+                      .maxContext = 1,
+                      .maxStages = 8,
+                      .schedules = {Schedule::kOneFOneB},
+                      .shardings = {Sharding::kZero2, Sharding::kZero3},
+                      .recomputes = {Recompute::kNone, Recompute::kFull}},
             .layerForwardMs = {0, 2},
             .otherForwardMs = {0, 4},
             .memory = Json::object(),
@@ -87,17 +90,19 @@ Problem randomProblem(Dice& dice) {
   Problem p = madeUp(layers, ranks, sizes[0], sizes[1], sizes[2], sizes[3]);
   p.layerForwardMs = {dice.scale(0.01, 1), dice.scale(0.1, 10)};
   p.otherForwardMs = {0, dice.scale(0.1, 10)};
-  p.batches = {dice.among({4, 6, 8, 16})};
-  p.microBatches = dice.among({0, 1, 2, 4, 4});
+  Space& space = p.space;
+  space.leastBatch = space.mostBatch = dice.among({4, 6, 8, 16});
+  space.microBatches = dice.among({0, 1, 2, 4, 4});
   Flags& f = p.flags;
-  for (bool* flag : {&f.fp32, &f.asyncGradReduce, &f.sequenceParallel, &f.recompute, &f.zero3})
-    *flag = dice.flip();
+  for (bool* flag : {&f.fp32, &f.asyncGradReduce, &f.sequenceParallel}) *flag = dice.flip();
+  if (!dice.flip()) space.recomputes.pop_back();
+  if (!dice.flip()) space.shardings.pop_back();
   f.fineGrained = dice.between(0, 4) > 0;
-  f.embeddingUlysses = !f.fineGrained || dice.flip();
-  f.defaultSharding = dice.flip() ? Sharding::kNone : Sharding::kZero2;
-  f.schedule = dice.flip() ? Schedule::kGPipe : Schedule::kOneFOneB;
-  f.maxTensor = dice.among({1, 2, 8});
-  f.maxUlysses = dice.among({1, 2});
+  space.embeddingUlysses = !f.fineGrained || dice.flip();
+  space.shardings[0] = dice.flip() ? Sharding::kNone : Sharding::kZero2;
+  space.schedules[0] = dice.flip() ? Schedule::kGPipe : Schedule::kOneFOneB;
+  space.maxTensor = dice.among({1, 2, 8});
+  space.maxUlysses = dice.among({1, 2});
   return p;
 }
 
@@ -113,9 +118,9 @@ std::vector<Outcome> everyPlan(const Problem& problem, double mostPlans) {
     const std::vector<Strategy> strategies = model.layerStrategies(f.frame);
     for (const Strategy& s : strategies) {
       if ((s.tensor > 1 && !problem.flags.sequenceParallel) ||
-          (s.ulysses > 1 && !problem.flags.embeddingUlysses))
+          (s.ulysses > 1 && !problem.space.embeddingUlysses))
         continue;
-      LayerPlan plan{problem.ranks(), f.frame, model.division(f.frame), s,
+      LayerPlan plan{problem.ranks(), f.frame, equalDivision(problem.layers, f.frame.stages), s,
                      std::vector<Strategy>(problem.layers)};
       plan.embedding.recompute = Recompute::kNone;
       forEachChoice(
@@ -152,8 +157,7 @@ TEST(GalvatronSearch, EqualsBruteForceAtEveryBudget) {
 }
 
 TEST(GalvatronProfiles, KeepTheirFiguresInTheAnalyticModel) {
-  Problem problem = madeUp(8, 8, 400, 100, 100, 10);
-  problem.batches = {8};
+  const Problem problem = madeUp(8, 8, 400, 100, 100, 10);
   const Model model = toModel(problem);
   EXPECT_DOUBLE_EQ(model.types[0].parameters, 100.0 * kMiB);
   const Strategy data{.data = 8};

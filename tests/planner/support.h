@@ -8,8 +8,6 @@
 
 #include "planner/layer_search/model/transformer.h"
 #include "planner/layer_search/search.h"
-#include "support/error.h"
-#include "support/text.h"
 
 namespace shardwright::planner {
 

@@ -1,15 +1,10 @@
 #pragma once
 
 #include <map>
-#include <memory>
 
-#include "planner/common/hardware.h"
-#include "planner/layer_search/analytic/space.h"
-#include "planner/layer_search/cost_model.h"
+#include "planner/layer_search/analytic/frame_search.h"
 
 namespace shardwright::planner {
-
-class FrameTables;
 
 // The step time and memory of any plan. Throws if the plan was made for another model.
 Estimate estimatePlan(const Model& model, const Hardware& cluster, const LayerPlan& plan);
@@ -18,7 +13,7 @@ Estimate estimatePlan(const Model& model, const Hardware& cluster, const LayerPl
 class AnalyticModel : public CostModel {
  public:
   AnalyticModel(Model model, const Hardware& hardware, Space space);
-  ~AnalyticModel() override;
+  AnalyticModel(const AnalyticModel&) = delete;
 
   Estimate estimate(const LayerPlan& plan) const override { return estimatePlan(model_, hardware_, plan); }
   int64_t budget() const override { return hardware_.memoryBytes; }
@@ -35,8 +30,8 @@ class AnalyticModel : public CostModel {
   Model model_;
   Hardware hardware_;
   Space space_;
-  std::unique_ptr<FrameTables> tables_;
-  std::map<std::array<int, 3>, double> slotBounds_;  // by stages, samples and whether gradients accumulate
+  FrameTables tables_{model_, hardware_, space_};
+  std::map<std::pair<int, int>, double> slotBounds_;  // by stages and samples
 };
 
 }  // namespace shardwright::planner

@@ -1,7 +1,6 @@
 #include "planner/layer_search/analytic/frame_search.h"
 
 #include <algorithm>
-#include <deque>
 #include <unordered_map>
 
 #include "planner/common/division.h"
@@ -214,7 +213,7 @@ std::vector<FrameSearch::Embedding> FrameSearch::unbeatenEmbeddings() {
 }
 
 // An embedding that is as good as any real one in every respect, and needs no resharding.
-FrameSearch::Embedding FrameSearch::cheapestOf(const std::vector<Embedding>& embeddings) const {
+FrameSearch::Embedding FrameSearch::cheapestOf(const std::vector<Embedding>& embeddings) {
   const auto least = [](const Overhead& a, const Overhead& b) {
     return Overhead{std::min(a.load, b.load), std::min(a.bytes, b.bytes), std::min(a.scratch, b.scratch)};
   };
@@ -224,8 +223,11 @@ FrameSearch::Embedding FrameSearch::cheapestOf(const std::vector<Embedding>& emb
   return cheapest;
 }
 
-FrameSearch::StageMenus FrameSearch::menusFor(double inFlight) const {
-  StageMenus result;
+const FrameSearch::StageMenus& FrameSearch::menusAt(int stage) {
+  const double inFlight = pipeline_.inFlight(stage);
+  const auto [entry, added] = menus_.try_emplace(inFlight);
+  StageMenus& result = entry->second;
+  if (!added) return result;
   for (const std::vector<Priced>& choices : priced_) {
     Menu& menu = result.menus.emplace_back();
     for (const Priced& p : choices) {
@@ -237,12 +239,6 @@ FrameSearch::StageMenus FrameSearch::menusFor(double inFlight) const {
   }
   result.relaxation = Relaxation(result.menus);
   return result;
-}
-
-const FrameSearch::StageMenus& FrameSearch::menusAt(int stage) {
-  const auto [entry, added] = menus_.try_emplace(pipeline_.inFlight(stage));
-  if (added) entry->second = menusFor(entry->first);
-  return entry->second;
 }
 
 std::vector<int> FrameSearch::layersOf(int stage, int first, int count) const {
@@ -265,14 +261,11 @@ std::vector<int> FrameSearch::typeCounts(int stage, int first, int count) const 
 double FrameSearch::pooledLoad(double slots, double steps, double inFlight) const {
   std::vector<int> counts(model_.types.size());
   for (const int type : model_.layers) ++counts[type];
-  std::vector<Menu> menus;
-  for (const std::vector<Priced>& choices : priced_) {
-    Menu& menu = menus.emplace_back();
-    menu.reserve(choices.size());
-    for (const Priced& p : choices)
-      menu.push_back(
-          {slots * p.cost.perMicroBatch.total() + steps * p.cost.perStep.total(), p.cost.bytes(inFlight)});
-  }
+  const auto choiceOf = [&](const Priced& p) {
+    return Choice{slots * p.cost.perMicroBatch.total() + steps * p.cost.perStep.total(),
+                  p.cost.bytes(inFlight)};
+  };
+  const auto menus = mapped(priced_, [&](const auto& choices) { return mapped(choices, choiceOf); });
   const double head =
       leastSecondsPerSample(model_.head, tables_.hardware, model_.precision) * frame_.samples();
   return Relaxation(menus).bound(counts, budget_ * frame_.stages) +

@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "planner/layer_search/analytic/pipeline_cost.h"
+#include "planner/layer_search/analytic/layer_cost.h"
 #include "planner/layer_search/analytic/space.h"
 #include "planner/layer_search/stage.h"
 
@@ -36,7 +36,7 @@ class FrameSearch {
 
   // A lower bound on the step that treats the stages' memory as one pool.
   double bound() const;
-  // The same for one slot. It holds under every schedule, and for any number of micro-batches above one.
+  // The same for one slot. It holds under every schedule, and for any number of micro-batches.
   double slotBound() const;
   std::optional<LayerPlan> solve(double limit);
   // The least memory that a plan needs, without the hardware's reserve; `limit` if that is no more.
@@ -74,9 +74,8 @@ class FrameSearch {
   Overhead overheadOf(int stage, const Strategy& embedding) const;
   Overhead overheadAt(int stage, const Embedding& embedding) const;
   std::vector<Embedding> unbeatenEmbeddings();
-  Embedding cheapestOf(const std::vector<Embedding>& embeddings) const;
+  static Embedding cheapestOf(const std::vector<Embedding>& embeddings);
   double pooledLoad(double slots, double steps, double inFlight) const;
-  StageMenus menusFor(double inFlight) const;
   const StageMenus& menusAt(int stage);
   // With an interleaved schedule, `first` and `count` stand for the stage's chunks, which are all one size.
   std::vector<int> layersOf(int stage, int first, int count) const;

@@ -6,8 +6,6 @@
 namespace shardwright::planner {
 namespace {
 
-// An update reads and writes all states, and moves this much more per parameter to unscale, clip and zero.
-constexpr double kUpdateExtraBytes = 14;
 constexpr double kFusedBackward = 2.5;  // a fused attention kernel computes the scores again
 
 // One pass over a micro-batch.
@@ -29,9 +27,9 @@ class Pricer {
   Pricer(const LayerType& layer, const Strategy& strategy, const Workload& work)
       : layer_(layer),
         s_(strategy),
-        work_(work),
+        model_(work.model),
         hardware_(work.hardware),
-        element_(elementBytes(work.precision)),
+        element_(elementBytes(work.model.precision)),
         share_(1.0 * work.samples / strategy.replicas()) {}
 
   LayerCost run() {
@@ -148,9 +146,9 @@ class Pricer {
     };
     const double backward = backward_.total() + cost_.perMicroBatch[Time::kRecompute];
     const double owned = sharding == Sharding::kNone ? parameters : parameters / replicas;
-    const ParameterBytes each = work_.optimizer.bytesFor(weightBytes(work_.precision));
+    const ParameterBytes each = model_.parameterBytes();
     cost_.perStep[Time::kOptimizer] =
-        owned * (2 * each.total() + kUpdateExtraBytes) / hardware_.memoryBandwidth;
+        owned * model_.optimizer.updateBytes(each.weight) / hardware_.memoryBandwidth;
     cost_.states = owned * each.total();
     if (sharding == Sharding::kNone) {
       cost_.perStep[Time::kData] = hardware_.exposed(seconds(Collective::kAllReduce), backward);
@@ -164,11 +162,12 @@ class Pricer {
       cost_.scratch += 3 * bytes;  // these weights, the next layer's, and the whole gradient
       return;
     }
-    // ZeRO-2 keeps a gathered copy beside its shard of the weights. Gradients stay whole while they
-    // accumulate, so that it reduces once.
-    cost_.perStep[Time::kData] = gatherForward + hardware_.exposed(scatter, backward);
-    cost_.states += parameters * each.weight + (work_.accumulates ? bytes - bytes / replicas : 0);
-    if (!work_.accumulates) cost_.scratch += bytes;
+    // ZeRO-2 gathers once a step and keeps that copy beside its shard. Each backward pass scatters its
+    // gradient.
+    cost_.perStep[Time::kData] = gatherForward;
+    cost_.perMicroBatch[Time::kData] = hardware_.exposed(scatter, backward);
+    cost_.states += parameters * each.weight;
+    cost_.scratch += bytes;
   }
 
   void addActivations() {
@@ -183,7 +182,7 @@ class Pricer {
 
   const LayerType& layer_;
   const Strategy& s_;
-  const Workload& work_;
+  const Model& model_;
   const Hardware& hardware_;
   int element_;
   double share_;  // the samples' worth of tokens that a tensor group sees
@@ -217,13 +216,69 @@ double leastSecondsPerSample(const LayerType& layer, const Hardware& hardware, P
          3 * (layer.traffic.whole + layer.traffic.split) / hardware.memoryBandwidth;
 }
 
-double reshardSeconds(const Hardware& hardware, Layout from, Layout to, int width, double bytes) {
+PipelineCost::PipelineCost(const Model& model, const Hardware& hardware, int ranks, const Frame& frame)
+    : Pipeline(frame.pipeline()),
+      model_(model),
+      hardware_(hardware),
+      samples_(frame.samples()),
+      width_(ranks / frame.stages) {
+  for (const LayerType& type : model.types)
+    boundaryBytes_ = std::max(boundaryBytes_, type.inputBytes * frame.samples());
+}
+
+double PipelineCost::reshard(Layout from, Layout to) const {
   if (from == to) return 0;
   // The ranks that hold the same samples, before or after, exchange among themselves.
-  const Group group{width / std::gcd(from.data, to.data), 1};
-  const auto held = [&](Layout layout) { return bytes / layout.data / layout.sequence; };
-  return hardware.seconds(Collective::kAllToAll, group, held(to)) +
-         hardware.seconds(Collective::kAllToAll, group, held(from));
+  const Group group{width_ / std::gcd(from.data, to.data), 1};
+  const auto held = [&](Layout layout) { return boundaryBytes_ / layout.data / layout.sequence; };
+  return hardware_.seconds(Collective::kAllToAll, group, held(to)) +
+         hardware_.seconds(Collective::kAllToAll, group, held(from));
+}
+
+// To the next stage, or from the last back to the first. Each rank sends its share of the activations.
+double PipelineCost::transfer(int fromStage) const {
+  const int next = (fromStage + 1) % stages;
+  const int firstRank = std::min(fromStage, next) * width_;
+  const int lastRank = (std::max(fromStage, next) + 1) * width_ - 1;
+  const bool oneNode = firstRank / hardware_.ranksPerNode == lastRank / hardware_.ranksPerNode;
+  const Group group = oneNode ? Group{hardware_.ranksPerNode, 1} : Group{2, hardware_.ranksPerNode};
+  return hardware_.seconds(Collective::kSend, group, boundaryBytes_ / width_);
+}
+
+LayerCost PipelineCost::overhead(int stage, const Strategy& embedding) const {
+  const bool first = stage == 0;
+  const bool last = stage == stages - 1;
+  LayerCost total;
+  const auto add = [&](const LayerType& type, double held) {
+    const LayerCost cost = layerCost(type, embedding, workload());
+    total.perMicroBatch.add(cost.perMicroBatch);
+    total.perStep.add(cost.perStep);
+    total.states += cost.states;
+    total.activations += cost.activations * held;
+    total.scratch = std::max(total.scratch, cost.scratch);
+  };
+  if (first && last) {
+    // The head's use of tied weights comes first in backward, so their gradient is complete only at the
+    // lookup.
+    LayerType head = model_.head;
+    head.parameters -= model_.tiedParameters;
+    add(model_.embedding, 1);
+    add(head, 1);
+    return total;
+  }
+  if (first) add(model_.embedding, inFlight(stage));
+  if (last) add(model_.head, schedule == Schedule::kGPipe ? microBatches : 1);
+  if (first || last) {
+    const double tiedBytes = model_.tiedParameters / embedding.tensor * elementBytes(model_.precision);
+    total.perStep[Time::kData] +=
+        hardware_.seconds(Collective::kAllReduce, {2, hardware_.oneNode ? 1 : hardware_.ranksPerNode},
+                          tiedBytes / (embedding.sharding == Sharding::kNone ? 1 : embedding.replicas()));
+  }
+  // Each chunk sends activations on and gradients back, except at the two ends of the model.
+  const int previous = (stage + stages - 1) % stages;
+  total.perMicroBatch[Time::kTransfer] =
+      (interleave - (last ? 1 : 0)) * transfer(stage) + (interleave - (first ? 1 : 0)) * transfer(previous);
+  return total;
 }
 
 }  // namespace shardwright::planner

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "planner/common/hardware.h"
-#include "planner/layer_search/cost_model.h"
 #include "planner/layer_search/model/model.h"
+#include "planner/layer_search/search.h"
 
 namespace shardwright::planner {
 
@@ -25,10 +25,8 @@ int64_t wholeBytes(double bytes);
 
 struct Workload {
   const Hardware& hardware;
-  Precision precision;
-  int samples;       // in one micro-batch, over all data ranks
-  bool accumulates;  // gradients, over several micro-batches
-  Optimizer optimizer;
+  const Model& model;
+  int samples;  // in one micro-batch, over all data ranks
 };
 
 LayerCost layerCost(const LayerType& layer, const Strategy& strategy, const Workload& work);
@@ -45,7 +43,26 @@ struct Layout {
 };
 inline Layout layoutOf(const Strategy& s) { return {s.data, s.sequenceParts()}; }
 
-// Forward and backward, for one micro-batch of `bytes` in all on a stage of `width` ranks.
-double reshardSeconds(const Hardware& hardware, Layout from, Layout to, int width, double bytes);
+// What a frame's pipeline adds to the costs of its layers.
+class PipelineCost : public Pipeline {
+ public:
+  PipelineCost(const Model& model, const Hardware& hardware, int ranks, const Frame& frame);
+
+  Workload workload() const { return {hardware_, model_, samples_}; }
+  // Forward and backward, for one micro-batch.
+  double reshard(Layout from, Layout to) const;
+
+  // All that the stage does apart from its layers. Activations are those of the peak, not of one micro-batch.
+  LayerCost overhead(int stage, const Strategy& embedding) const;
+
+ private:
+  double transfer(int fromStage) const;
+
+  const Model& model_;
+  const Hardware& hardware_;
+  int samples_;
+  int width_;
+  double boundaryBytes_ = 0;  // of one micro-batch
+};
 
 }  // namespace shardwright::planner

@@ -5,8 +5,6 @@
 #include "planner/common/file_kind.h"
 #include "planner/layer_search/analytic/analytic_model.h"
 #include "planner/layer_search/model/transformer.h"
-#include "support/error.h"
-#include "support/text.h"
 
 namespace shardwright::planner {
 namespace {
@@ -19,14 +17,9 @@ std::optional<int> openCount(const Json& json, std::string_view key, int most) {
   return value.isNull() ? std::nullopt : std::optional(value.count(most));
 }
 
-int countOr(const Json& json, std::string_view key, int otherwise) {
-  const Json* value = json.find(key);
-  return value == nullptr ? otherwise : value->count(kMostWidth);
-}
-
 template <typename Enum>
 std::vector<Enum> openWord(const Json& value, std::span<const std::string_view> words) {
-  if (!value.isNull()) return {static_cast<Enum>(value.word(words))};
+  if (!value.isNull()) return {value.word<Enum>(words)};
   std::vector<Enum> all(words.size());
   for (size_t i = 0; i < words.size(); ++i) all[i] = static_cast<Enum>(i);
   return all;
@@ -46,7 +39,7 @@ Transformer readShape(const Json& json, std::vector<std::string>& assumptions) {
                     // No precision is faster than bf16.
                     .precision = openWord<Precision>(json.at("precision"), kPrecisionNames)[0]};
   shape.heads = json.at("heads").count(shape.hidden);
-  shape.kvHeads = countOr(json, "kv_heads", shape.heads);
+  shape.kvHeads = json.countOr("kv_heads", kMostWidth, shape.heads);
   shape.headSize = shape.hidden / shape.heads;
   shape.blocks.assign(json.at("layers").count(kMostLayers),
                       {.ffn = openCount(json, "ffn", kMostWidth).value_or(4 * shape.hidden)});
@@ -85,7 +78,8 @@ class Filler {
     const std::optional<int> data = openCount(json_, "dp", kMostRanks);
     const std::optional<int> tensor = openCount(json_, "tp", kMostRanks);
     const std::optional<int> stages = openCount(json_, "pp", layers_);
-    Strategy s{.ulysses = countOr(json_, "ulysses", 1), .context = countOr(json_, "cp", 1)};
+    Strategy s{.ulysses = json_.countOr("ulysses", kMostWidth, 1),
+               .context = json_.countOr("cp", kMostWidth, 1)};
     const double stated =
         1.0 * data.value_or(0) * tensor.value_or(0) * stages.value_or(0) * s.ulysses * s.context;
     const bool implied = json_.at("gpus").isNull() && stated > 0 && stated <= kMostRanks;

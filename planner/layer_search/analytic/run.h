@@ -2,14 +2,12 @@
 
 // A training run as papers state one: a GPT-style shape, and one strategy for all layers.
 
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "planner/common/hardware.h"
 #include "planner/layer_search/model/model.h"
 #include "planner/layer_search/search.h"
-#include "support/json.h"
 
 namespace shardwright::planner {
 

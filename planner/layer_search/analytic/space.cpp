@@ -2,24 +2,14 @@
 
 #include <algorithm>
 
-#include "support/error.h"
-
 namespace shardwright::planner {
 namespace {
 
 constexpr size_t kMostFrames = 4'000'000;
 constexpr int kUsualTokens = 1U << 22U;
 
-template <typename T>
-bool has(const std::vector<T>& allowed, T value) {
-  return std::ranges::find(allowed, value) != allowed.end();
-}
-
 void addShardings(const Space& space, Strategy strategy, std::vector<Strategy>& out) {
-  if (strategy.replicas() == 1) {
-    out.push_back(strategy);
-    return;
-  }
+  if (strategy.replicas() == 1) return out.push_back(strategy);
   for (const Sharding sharding : space.shardings) out.emplace_back(strategy).sharding = sharding;
 }
 
@@ -47,7 +37,7 @@ void addFrames(const Space& space, int stages, int samples, const std::vector<in
     const auto add = [&](Schedule schedule, int interleave) {
       out.push_back({count * samples, count, stages, interleave, schedule});
     };
-    if ((needsPlain && count >= stages) || (stages == 1 && count == 1)) {
+    if (needsPlain && count >= stages) {
       add(gpipe && !oneFOneB ? Schedule::kGPipe : Schedule::kOneFOneB, 1);
       needsPlain = false;
     }
@@ -116,11 +106,8 @@ std::vector<Strategy> layerStrategies(const Space& space, const std::vector<Stra
 std::vector<Strategy> embeddingStrategies(const Space& space, const std::vector<Strategy>& degrees,
                                           int samples) {
   std::vector<Strategy> strategies;
-  for (const Strategy& s : degrees) {
-    const bool disabled =
-        (s.tensor > 1 && !space.embeddingTensor) || (s.ulysses > 1 && !space.embeddingUlysses);
-    if (samples % s.data == 0 && !disabled) addShardings(space, s, strategies);
-  }
+  for (const Strategy& s : degrees)
+    if (samples % s.data == 0 && space.allowsEmbedding(s)) addShardings(space, s, strategies);
   return strategies;
 }
 

@@ -7,7 +7,7 @@
 
 namespace shardwright::planner {
 
-// The plans that the accurate search may choose among. Any degree is allowed that divides what it cuts.
+// The plans that a search may choose among. Any degree is allowed that divides what it cuts.
 struct Space {
   int ranks = 1;
   int leastBatch = 1;
@@ -31,6 +31,9 @@ struct Space {
 
   bool allowsBatch(int batch) const {
     return batch >= leastBatch && batch <= mostBatch && (batch - leastBatch) % batchStep == 0;
+  }
+  bool allowsEmbedding(const Strategy& s) const {
+    return (s.tensor == 1 || embeddingTensor) && (s.ulysses == 1 || embeddingUlysses);
   }
   // Leaves only plans that Galvatron's plan file can hold.
   void limitToGalvatronFormat();

@@ -81,4 +81,12 @@ struct Model {
   }
 };
 
+// The line that heads a report.
+std::string summarize(const Model& model);
+
+Json modelToJson(const Model& model);
+
+// A layer's time is given as a fixed part and a part per sample, or as readings, which are fitted to those.
+Model modelFromJson(const Json& json);
+
 }  // namespace shardwright::planner

@@ -1,19 +1,12 @@
-#include "planner/layer_search/model/model_file.h"
+#include <algorithm>
 
 #include "planner/common/file_kind.h"
-#include "planner/common/limits.h"
-#include "support/error.h"
-#include "support/text.h"
+#include "planner/layer_search/model/model.h"
 
 namespace shardwright::planner {
 namespace {
 
 constexpr int kMostOperators = 4096;  // of one kind in a layer
-
-const std::vector<Json>& shortList(const Json& json, int most) {
-  if (std::ssize(json.items()) > most) json.reject(cat("at most ", most, " entries"));
-  return json.items();
-}
 
 TensorBytes readBytes(const Json& json) {
   return {json.at("whole").nonNegative(), json.at("split").nonNegative()};
@@ -32,16 +25,16 @@ LayerType readLayer(const Json& json) {
   LayerType layer{.name = printable(json.at("name").text()),
                   .parameters = json.at("parameters").nonNegative(),
                   .traffic = readBytes(json.at("traffic")),
-                  .kernels = static_cast<int>(json.at("kernels").integer(0, kMostWidth)),
+                  .kernels = json.at("kernels").count(kMostWidth, 0),
                   .saved = readBytes(json.at("saved")),
                   .inputBytes = json.at("input_bytes").nonNegative(),
-                  .forwardSums = static_cast<int>(json.at("forward_sums").integer(0, kMostOperators)),
-                  .backwardSums = static_cast<int>(json.at("backward_sums").integer(0, kMostOperators))};
-  for (const Json& m : shortList(json.at("matmuls"), kMostOperators)) {
+                  .forwardSums = json.at("forward_sums").count(kMostOperators, 0),
+                  .backwardSums = json.at("backward_sums").count(kMostOperators, 0)};
+  for (const Json& m : json.at("matmuls").items(kMostOperators)) {
     layer.matmuls.push_back({m.at("rows").positive(), m.at("inner").positive(), m.at("columns").positive(),
                              m.at("count").positive()});
   }
-  for (const Json& a : shortList(json.at("attentions"), kMostOperators)) {
+  for (const Json& a : json.at("attentions").items(kMostOperators)) {
     layer.attentions.push_back({a.at("heads").count(kMostWidth), a.at("kv_heads").count(kMostWidth),
                                 a.at("head_size").positive(), a.at("queries").positive(),
                                 a.at("keys").positive(), a.at("density").positive(), a.at("fused").flag()});
@@ -59,25 +52,22 @@ Json layerToJson(const LayerType& layer) {
   const auto time = [](const Line& l) {
     return Json::object({{"fixed", l.intercept}, {"per_sample", l.slope}});
   };
-  Json matmuls = Json::list();
-  for (const Matmul& m : layer.matmuls) {
-    matmuls.push(
-        Json::object({{"rows", m.rows}, {"inner", m.inner}, {"columns", m.columns}, {"count", m.count}}));
-  }
-  Json attentions = Json::list();
-  for (const Attention& a : layer.attentions) {
-    attentions.push(Json::object({{"heads", a.heads},
-                                  {"kv_heads", a.kvHeads},
-                                  {"head_size", a.headSize},
-                                  {"queries", a.queries},
-                                  {"keys", a.keys},
-                                  {"density", a.density},
-                                  {"fused", a.fused}}));
-  }
+  const auto matmul = [](const Matmul& m) {
+    return Json::object({{"rows", m.rows}, {"inner", m.inner}, {"columns", m.columns}, {"count", m.count}});
+  };
+  const auto attention = [](const Attention& a) {
+    return Json::object({{"heads", a.heads},
+                         {"kv_heads", a.kvHeads},
+                         {"head_size", a.headSize},
+                         {"queries", a.queries},
+                         {"keys", a.keys},
+                         {"density", a.density},
+                         {"fused", a.fused}});
+  };
   Json json = Json::object({{"name", layer.name},
                             {"parameters", layer.parameters},
-                            {"matmuls", matmuls},
-                            {"attentions", attentions},
+                            {"matmuls", Json::list(layer.matmuls, matmul)},
+                            {"attentions", Json::list(layer.attentions, attention)},
                             {"traffic", bytes(layer.traffic)},
                             {"kernels", layer.kernels},
                             {"saved", bytes(layer.saved)},
@@ -94,16 +84,12 @@ Json layerToJson(const LayerType& layer) {
 }  // namespace
 
 Json modelToJson(const Model& model) {
-  Json types = Json::list();
-  for (const LayerType& type : model.types) types.push(layerToJson(type));
-  Json layers = Json::list();
-  for (const int type : model.layers) layers.push(type);
   return startFile(FileKind::kModelProfile,
                    {{"name", model.name},
                     {"precision", kPrecisionNames[static_cast<int>(model.precision)]},
                     {"sequence", model.sequence},
-                    {"layers", layers},
-                    {"types", types},
+                    {"layers", Json::list(model.layers)},
+                    {"types", Json::list(model.types, layerToJson)},
                     {"embedding", layerToJson(model.embedding)},
                     {"head", layerToJson(model.head)},
                     {"tied_parameters", model.tiedParameters}});
@@ -112,7 +98,7 @@ Json modelToJson(const Model& model) {
 Model modelFromJson(const Json& json) {
   requireFormat(json, FileKind::kModelProfile);
   Model model{.name = printable(json.at("name").text()),
-              .precision = static_cast<Precision>(json.at("precision").word(kPrecisionNames)),
+              .precision = json.at("precision").word<Precision>(kPrecisionNames),
               .sequence = json.at("sequence").count(kMostWidth),
               .embedding = readLayer(json.at("embedding")),
               .head = readLayer(json.at("head")),
@@ -120,13 +106,25 @@ Model modelFromJson(const Json& json) {
   if (model.tiedParameters > std::min(model.embedding.parameters, model.head.parameters)) {
     json.at("tied_parameters").reject("no more than the embedding and the head each have");
   }
-  for (const Json& type : shortList(json.at("types"), kMostLayers)) model.types.push_back(readLayer(type));
+  model.types = mapped(json.at("types").items(kMostLayers), readLayer);
   if (model.types.empty()) json.at("types").reject("at least one layer type");
-  for (const Json& type : shortList(json.at("layers"), kMostLayers)) {
+  for (const Json& type : json.at("layers").items(kMostLayers)) {
     model.layers.push_back(static_cast<int>(type.integer(0, std::ssize(model.types) - 1)));
   }
   if (model.layers.empty()) json.at("layers").reject("at least one layer");
   return model;
+}
+
+std::string summarize(const Model& model) {
+  const double count = model.parameters();
+  const bool unfused = std::ranges::any_of(
+      model.types, [](const LayerType& t) { return !t.attentions.empty() && !t.attentions[0].fused; });
+  return cat("Model     ", model.name.empty() ? "" : printable(model.name) + ": ",
+             count >= 1e9 ? fixed(count / 1e9, 2) + "B" : fixed(count / 1e6, 2) + "M", " parameters, ",
+             model.layers.size(), " layers",
+             model.types.size() > 1 ? cat(" of ", model.types.size(), " types") : "", ", sequence ",
+             model.sequence, ", ", kPrecisionNames[static_cast<int>(model.precision)],
+             unfused ? ", unfused attention" : "", "\n");
 }
 
 }  // namespace shardwright::planner

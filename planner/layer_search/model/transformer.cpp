@@ -2,9 +2,6 @@
 
 #include <algorithm>
 
-#include "support/error.h"
-#include "support/text.h"
-
 namespace shardwright::planner {
 namespace {
 

@@ -3,7 +3,6 @@
 #include <optional>
 
 #include "planner/layer_search/model/model.h"
-#include "support/json.h"
 
 namespace shardwright::planner {
 

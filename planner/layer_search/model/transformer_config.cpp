@@ -3,10 +3,7 @@
 #include <algorithm>
 
 #include "planner/common/file_kind.h"
-#include "planner/common/limits.h"
 #include "planner/layer_search/model/transformer.h"
-#include "support/error.h"
-#include "support/text.h"
 
 namespace shardwright::planner {
 namespace {
@@ -18,7 +15,7 @@ using Keys = std::initializer_list<std::string_view>;
 
 int sizeOr(const Json& config, Keys keys, int otherwise) {
   const Json* found = config.findAny(keys);
-  return found == nullptr ? otherwise : static_cast<int>(found->integer(0, kMostWidth));
+  return found == nullptr ? otherwise : found->count(kMostWidth, 0);
 }
 
 // The first key is the one to name if all are missing.
@@ -101,7 +98,7 @@ class ExpertKeys {
 
   int sizeOr(Keys keys, int otherwise, int least = 0) {
     const Json* found = findNumber(keys);
-    return found == nullptr ? otherwise : static_cast<int>(found->integer(least, kMostWidth));
+    return found == nullptr ? otherwise : found->count(kMostWidth, least);
   }
 
   void refuseOthers() const {
@@ -162,8 +159,7 @@ std::vector<Block> readMlps(const Json& config, int layers, int ffn) {
       {"n_shared_experts", "num_shared_experts", "num_shared_expert", "moe_num_shared_experts"});
   sparse.ffn = keys.sizeOr(
       {"shared_expert_intermediate_size", "shared_intermediate_size", "moe_shared_expert_intermediate_size"},
-      (shared != nullptr ? static_cast<int>(shared->integer(0, kMostSharedExperts)) : implied) *
-          sparse.expertFfn);
+      (shared != nullptr ? shared->count(kMostSharedExperts, 0) : implied) * sparse.expertFfn);
   const std::vector<bool> routed = readRouted(keys, layers);
   keys.refuseOthers();
   if (sparse.experts == 0) return blocks;
