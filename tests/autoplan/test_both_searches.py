@@ -29,7 +29,7 @@ RUN = {
     "tp": 1,
     "pp": 1,
     "interleave": 1,
-    "global_batch": 2 * RANKS,
+    "global_batch": RANKS,
     "microbatch": 1,
     "recompute": "none",
     "sequence_parallel": False,
@@ -83,8 +83,7 @@ def test_states_take_the_same_bytes(tmp_path, precision, states, master, each, s
         predicted = sw.plan(
             model,
             sw.virtual_mesh(dp=RANKS),
-            torch.zeros(2 * RANKS, LENGTH, dtype=torch.long),
-            micro_batches=2,
+            torch.zeros(RANKS, LENGTH, dtype=torch.long),
             pinned={"*": "R" if sharding == "none" else "F0"},
             inputs="S0",
             hardware="H100",

@@ -142,6 +142,25 @@ TEST(Cost, WholeGradientsAreSummedOncePerStepAndShardedOnesForEachMicroBatch) {
   EXPECT_LT(growth(Sharding::kZero2), 4);
 }
 
+TEST(Cost, MegatronsZero2HoldsWholeGradientsAndReducesOnce) {
+  Model model = deriveModel(gpt(kLayers));
+  model.reducesOnce = true;
+  const auto priced = [&](Frame frame) {
+    return estimatePlan(model, preset("A100", ""), uniform({.data = 8, .sharding = Sharding::kZero2}, frame));
+  };
+  EXPECT_DOUBLE_EQ(priced({32, 4}).stages[0][Memory::kStates] / model.parameters(), 4 + 14.0 / 8);
+  EXPECT_DOUBLE_EQ(priced({32, 4}).time[Time::kData], priced({8, 1}).time[Time::kData]);
+}
+
+TEST(Cost, AnUpdateTakesLongerWithEachStateOfTheOptimizer) {
+  const auto seconds = [](int states) {
+    Model model = deriveModel(gpt(kLayers));
+    model.optimizer = {states, false};
+    return estimatePlan(model, preset("A100", ""), uniform({}, {1, 1})).time[Time::kOptimizer];
+  };
+  EXPECT_NEAR(seconds(2) / seconds(0), 18.0 / 3, 1e-9);
+}
+
 TEST(Cost, EachChangeOfLayoutIsChargedOnce) {
   LayerPlan plan = uniform({.data = 8}, {8, 1});
   EXPECT_EQ(price(plan).time[Time::kReshard], 0);

@@ -27,7 +27,7 @@ class Pricer {
   Pricer(const LayerType& layer, const Strategy& strategy, const Workload& work)
       : layer_(layer),
         s_(strategy),
-        model_(work.model),
+        work_(work),
         hardware_(work.hardware),
         element_(elementBytes(work.model.precision)),
         share_(1.0 * work.samples / strategy.replicas()) {}
@@ -146,9 +146,9 @@ class Pricer {
     };
     const double backward = backward_.total() + cost_.perMicroBatch[Time::kRecompute];
     const double owned = sharding == Sharding::kNone ? parameters : parameters / replicas;
-    const ParameterBytes each = model_.parameterBytes();
+    const ParameterBytes each = work_.model.parameterBytes();
     cost_.perStep[Time::kOptimizer] =
-        owned * model_.optimizer.updateBytes(each.weight) / hardware_.memoryBandwidth;
+        owned * work_.model.optimizer.updateBytes(each.weight) / hardware_.memoryBandwidth;
     cost_.states = owned * each.total();
     if (sharding == Sharding::kNone) {
       cost_.perStep[Time::kData] = hardware_.exposed(seconds(Collective::kAllReduce), backward);
@@ -162,12 +162,12 @@ class Pricer {
       cost_.scratch += 3 * bytes;  // these weights, the next layer's, and the whole gradient
       return;
     }
-    // ZeRO-2 gathers once a step and keeps that copy beside its shard. Each backward pass scatters its
-    // gradient.
+    // ZeRO-2 gathers once a step, and keeps that copy beside its shard of the weights.
     cost_.perStep[Time::kData] = gatherForward;
-    cost_.perMicroBatch[Time::kData] = hardware_.exposed(scatter, backward);
-    cost_.states += parameters * each.weight;
-    cost_.scratch += bytes;
+    (work_.holdsGradients ? cost_.perStep : cost_.perMicroBatch)[Time::kData] +=
+        hardware_.exposed(scatter, backward);
+    cost_.states += parameters * each.weight + (work_.holdsGradients ? bytes - bytes / replicas : 0);
+    if (!work_.holdsGradients) cost_.scratch += bytes;
   }
 
   void addActivations() {
@@ -182,7 +182,7 @@ class Pricer {
 
   const LayerType& layer_;
   const Strategy& s_;
-  const Model& model_;
+  const Workload& work_;
   const Hardware& hardware_;
   int element_;
   double share_;  // the samples' worth of tokens that a tensor group sees

@@ -26,7 +26,8 @@ int64_t wholeBytes(double bytes);
 struct Workload {
   const Hardware& hardware;
   const Model& model;
-  int samples;  // in one micro-batch, over all data ranks
+  int samples;                  // in one micro-batch, over all data ranks
+  bool holdsGradients = false;  // whole under ZeRO-2, over several micro-batches
 };
 
 LayerCost layerCost(const LayerType& layer, const Strategy& strategy, const Workload& work);
@@ -48,7 +49,7 @@ class PipelineCost : public Pipeline {
  public:
   PipelineCost(const Model& model, const Hardware& hardware, int ranks, const Frame& frame);
 
-  Workload workload() const { return {hardware_, model_, samples_}; }
+  Workload workload() const { return {hardware_, model_, samples_, model_.reducesOnce && microBatches > 1}; }
   // Forward and backward, for one micro-batch.
   double reshard(Layout from, Layout to) const;
 

@@ -153,7 +153,9 @@ Run readRun(const Json& json) {
   refuseOtherKinds(json, {FileKind::kRun}, "a description of a run");
   std::vector<std::string> assumptions;
   const Transformer shape = readShape(json, assumptions);
-  return {deriveModel(shape), Filler(json, shape).run(), std::move(assumptions)};
+  Run run{deriveModel(shape), Filler(json, shape).run(), std::move(assumptions)};
+  run.model.reducesOnce = true;
+  return run;
 }
 
 RankedPlan bestOfRun(const Run& run, const Hardware& hardware) {

@@ -66,6 +66,9 @@ struct Model {
   std::string name;
   Precision precision = Precision::kBf16;
   Optimizer optimizer{.masterWeights = true};  // no part of a profile
+  // ZeRO-2 as Megatron runs it: gradients stay whole until the last micro-batch. The runtime scatters each
+  // micro-batch's instead, and the search's bounds assume that.
+  bool reducesOnce = false;
   int sequence = 1;
   std::vector<LayerType> types;
   std::vector<int> layers;    // positions in `types`
