@@ -90,14 +90,12 @@ def _parser() -> Parser:
 
 
 def _demo(options: argparse.Namespace) -> NoReturn:
-    module = "shardwright.demo"
-    if importlib.util.find_spec("transformers") is None:
-        if options.model:
-            raise Refusal("--model needs transformers. Run `pip install transformers`.")
-        print("transformers is not installed, so a small built-in model stands in for GPT-2.", flush=True)
-        module = "shardwright_cli.small_demo"
+    if options.model and importlib.util.find_spec("transformers") is None:
+        raise Refusal("--model needs transformers. Run `pip install transformers`.")
     given = {"--steps": options.steps, "--model": options.model}
-    become_torchrun(options.ranks, module, [f"{k}={v}" for k, v in given.items() if v is not None])
+    become_torchrun(
+        options.ranks, "shardwright.demo", [f"{k}={v}" for k, v in given.items() if v is not None]
+    )
 
 
 def main() -> None:

@@ -1,8 +1,7 @@
 """Times collectives over message sizes and layouts of groups."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -87,19 +86,14 @@ class Group:
         return calls[kind]
 
 
-@contextmanager
-def grouped(job: Job, size: int, stride: int, largest: int) -> Iterator[Group]:
-    group, _ = dist.new_subgroups_by_enumeration(members(job.ranks, size, stride), timeout=job.timeout)
-    assert isinstance(group, dist.ProcessGroup)  # every rank is in one
-    yield Group(job, group, largest)
-    dist.destroy_process_group(group)
-
-
 def time_layout(job: Job, size: int, stride: int, messages: Sequence[int]) -> list[Document]:
     """One curve for each kind of collective. All groups of the layout work at once."""
-    with grouped(job, size, stride, max(messages)) as group:
-        sizes = sorted({group.fitting(message) for message in messages})
-        readings = iter(job.time([group.call(kind, message) for kind in KINDS for message in sizes]))
+    ranks, _ = dist.new_subgroups_by_enumeration(members(job.ranks, size, stride), timeout=job.timeout)
+    assert isinstance(ranks, dist.ProcessGroup)  # every rank is in one
+    group = Group(job, ranks, max(messages))
+    sizes = sorted({group.fitting(message) for message in messages})
+    readings = iter(job.time([group.call(kind, message) for kind in KINDS for message in sizes]))
+    dist.destroy_process_group(ranks)
     curves = []
     for kind in KINDS:
         row = [next(readings) for _ in sizes]

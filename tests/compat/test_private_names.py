@@ -111,7 +111,7 @@ def test_the_names_on_modules():
     private.set_forward_hooks(identity, {0: lambda _, args: args[0] + 1}, {1: lambda _, __, y: 2 * y})
     assert identity(1) == 4
     assert (list(private.forward_pre_hooks(identity)), list(private.forward_hooks(identity))) == ([0], [1])
-    assert private.is_script_object(private.script_object(private.script_module(nn.ReLU())))
+    assert isinstance(private.script_object(private.script_module(nn.ReLU())), private.CppModule)
 
 
 def test_the_names_on_what_is_in_force():

@@ -44,6 +44,21 @@ def test_modules_are_named_before_and_after_a_compiled_one(mesh):
     assert [event.module for event in log if event.module != "Sequential"] == ["0.1", "1", "2.1"]
 
 
+def test_a_compiled_call_within_another_does_not_bring_the_hooks_back():
+    inner, hooked = sw.compile(torch.nn.Tanh()), []
+
+    @torch.compiler.disable
+    def between_graphs(x):
+        y = inner(x)
+        hooked.append(bool(torch.nn.modules.module._global_forward_hooks))
+        return y
+
+    with sw.traffic(), pytest.warns(UserWarning, match="runs eagerly"):
+        sw.compile(lambda x: between_graphs(x + 1) * 2)(torch.ones(2))
+        assert torch.nn.modules.module._global_forward_hooks
+    assert hooked == [False]
+
+
 def test_the_last_block_to_end_takes_the_hooks_away():
     first, second = sw.traffic(), sw.traffic()
     first.__enter__(), second.__enter__()

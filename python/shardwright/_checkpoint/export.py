@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shutil
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,13 +12,14 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._core.job import Job, durable_file, progress, refusal, sync_folder
+from .._core.job import Job, durable_file, new_folder, progress, refusal, sync_folder
 from .._core.ops import ops
-from .._core.tensors import full, is_sharded
+from .._core.tensors import full
 from .._model.construct import is_transformers
 from . import replicas
 from .renames import as_stored
 from .safetensors import INDEX, SINGLE, header_for, in_file_order
+from .state import lacks_memory
 
 OUR_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
@@ -45,29 +45,28 @@ def save_pretrained(
         CheckpointError: On every rank, if a tensor has no values yet or a file cannot be written.
     """
     job, folder = Job("sw.save_pretrained", group), Path(path).expanduser()
-    tensors: dict[str, Tensor] = {}
-    job.together(lambda: tensors.update(_distinct_tensors(model)))
-    drift = replicas.compare(job, {key: replicas.parts_of(t) for key, t in tensors.items()})
+    with job.together():
+        tensors = _distinct_tensors(model)
+    drift = replicas.compare(job, tensors)
     tensors = as_stored(model, tensors)
-    sizes = job.together(lambda: _sizes(tensors))
+    with job.together():
+        header_for(tensors)  # Refuses what the format cannot hold, while all ranks can still hear of it.
+    sizes = job.gather({key: tensor.nbytes for key, tensor in tensors.items()})
     files = _into_files(sizes, max_file_bytes)
     names = [f"model-{k + 1:05}-of-{len(files):05}.safetensors" for k in range(len(files))]
     names = [SINGLE] if len(files) == 1 else names
-    staging = job.first(lambda: _begin(folder))
+    staging = folder / job.first(lambda: new_folder(folder, ".export-"))
     try:
         failures: list[OSError] = []
         with progress(f"writing {folder}", sum(tensor.nbytes for tensor in tensors.values())) as advance:
             for name, (writer, keys) in zip(names, files, strict=True):
                 own = in_file_order({key: tensors[key] for key in keys if key in tensors})
                 failures += _write_file(staging / name if writer == job.rank else None, own, advance)
-
-        def report() -> None:
+        with job.together():
             if failures:
                 raise refusal(
                     f"cannot write to {folder}: {failures[0]}. Make room, or choose another folder."
                 )
-
-        job.together(report)
         index = {
             "metadata": {"total_size": sum({k: n for size in sizes for k, n in size.items()}.values())},
             "weight_map": {key: name for name, (_, keys) in zip(names, files, strict=True) for key in keys},
@@ -86,19 +85,10 @@ def _distinct_tensors(model: nn.Module) -> dict[str, Tensor]:
     for name, tensor in sorted(model.state_dict(keep_vars=True).items(), key=lambda item: item[0] in copies):
         if not isinstance(tensor, Tensor):
             raise refusal(f"safetensors cannot hold {name}, which is no tensor. Use sw.save.")
-        if (
-            tensor.is_meta
-            or ops.is_blank(tensor)
-            or (is_sharded(tensor) and ops.is_virtual(ops.mesh_of(tensor)))
-        ):
+        if lacks_memory(tensor) or ops.is_blank(tensor):
             raise refusal(f"{name} has no values yet. Initialise or load the model first, on a real mesh.")
         names.setdefault(tensor, name)
     return {name: tensor.detach() for tensor, name in names.items()}
-
-
-def _sizes(tensors: dict[str, Tensor]) -> dict[str, int]:
-    header_for(tensors)  # Refuses what the format cannot hold, while all ranks can still hear of it.
-    return {key: tensor.nbytes for key, tensor in tensors.items()}
 
 
 def _into_files(sizes: list[dict[str, int]], limit: int) -> list[tuple[int, list[str]]]:
@@ -115,15 +105,6 @@ def _into_files(sizes: list[dict[str, int]], limit: int) -> list[tuple[int, list
             room -= own[key]
         seen.update(own)
     return files or [(0, [])]
-
-
-def _begin(folder: Path) -> Path:
-    staging = folder / f".export-{uuid.uuid4().hex}"
-    try:
-        staging.mkdir(parents=True)
-    except OSError as error:
-        raise refusal(f"cannot write to {folder}: {error.strerror}. Choose another folder.") from None
-    return staging
 
 
 def _write_file(

@@ -68,43 +68,36 @@ def load(
         CheckpointError: On every rank, if a file is missing or damaged or does not fit. `state` is unchanged.
     """
     job, folder = Job("sw.load", group), Path(path).expanduser()
-    opened: list[tuple[State, _Checkpoint]] = []
-    plans: list[_Reading] = []
-
-    def list_keys() -> tuple[int, list[str]]:
+    with job.together():
         checkpoint = _Checkpoint(folder)
-        opened.append((State(state, checkpoint.forms()), checkpoint))
-        return checkpoint.crc, list(opened[0][0].values)
-
-    crcs, listed = zip(*job.together(list_keys), strict=True)
+        opened = State(state, checkpoint.forms())
+    crcs, listed = zip(*job.gather((checkpoint.crc, list(opened.values))), strict=True)
     if others := [rank for rank, crc in enumerate(crcs) if crc != crcs[0]]:
         raise refusal(
             f"ranks 0 and {others[0]} find different checkpoints, and this one looked in {folder}. Give all "
             "the same folder, or pass group= for those that belong together."
         )
     held = {key for own in listed for key in own}
-
-    def prepare() -> tuple[list[str], list[str]]:
-        plans.append(_Reading(*opened[0], job, held, strict, as_rank))
-        return list(plans[0].sources), plans[0].unplaced
-
-    keys = job.together(prepare)
+    with job.together():
+        plan = _Reading(opened, checkpoint, job, held, strict, as_rank)
+    keys = job.gather((list(plan.sources), plan.unplaced))
     placed = {key for own, _ in keys for key in own}
     if strict and (unused := sorted({key for _, own in keys for key in own} - placed)):
         raise refusal(
             f"{path} holds {some(unused)}, which no rank's state has. Build the model that was saved, "
             "or pass strict=False."
         )
-    plan = plans[0]
     for tensor in plan.tensors.values():
         ops.settle(tensor)
         ops.local(tensor)  # A view that reads from a copy may have to fetch it again, which is a collective.
-    job.together(plan.verify)
-    job.together(plan.copy)
+    with job.together():
+        plan.verify()
+    with job.together(), torch.no_grad():
+        plan.each_overlap("loading", lambda _, part, values: part.copy_(values))
     for tensor in plan.tensors.values():
         ops.mark_written(tensor)
-    plan.state.commit(plan.loaded | plan.tensors)
-    for module in plan.state.modules.values():
+    opened.commit(plan.loaded | plan.tensors)
+    for module in opened.modules.values():
         finish_buffers(module)
 
 
@@ -298,7 +291,7 @@ class _Reading:
             if key in hashes:
                 hashes[key].append(ops.fingerprint(values))
 
-        self._each_overlap("checking", note)
+        self.each_overlap("checking", note)
         for keys in ties:
             if apart := [key for key in keys if sorted(hashes[key]) != sorted(hashes[keys[0]])]:
                 raise refusal(
@@ -306,11 +299,7 @@ class _Reading:
                     f"{self.checkpoint.folder}. Build the model without that tie, as it was saved."
                 )
 
-    def copy(self) -> None:
-        with torch.no_grad():
-            self._each_overlap("loading", lambda _, part, values: part.copy_(values))
-
-    def _each_overlap(self, verb: str, use: Callable[[str, Tensor, Tensor], object]) -> None:
+    def each_overlap(self, verb: str, use: Callable[[str, Tensor, Tensor], object]) -> None:
         from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
         total = sum(tensor.nbytes for tensor in self.tensors.values())
@@ -319,9 +308,7 @@ class _Reading:
                 parts, kind = blocks(tensor), self.checkpoint.kinds[self.sources[key]]
                 own = [chunk(at, part.shape) for at, part in parts.items()]
                 items = create_read_items_for_chunk_list(self.sources[key], kind, own)
-                if sum(item.lengths.numel() for item in items) != sum(
-                    part.numel() for part in parts.values()
-                ):
+                if sum(item.lengths.numel() for item in items) != sum(map(Tensor.numel, parts.values())):
                     raise refusal(f"{self.checkpoint.folder} holds only a part of {key}. {RESTORE}")
                 index = block = None
                 for item in sorted(items, key=lambda item: item.storage_index.index or 0):

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from .._core.job import Job, progress, refusal, some
 from .._core.ops import ops
-from .._core.tensors import is_sharded
 from .._model.blank import finish_buffers, named_tensors
 from .renames import follow
 from .safetensors import INDEX, SINGLE, Stored, read_headers, read_index, same_share
+from .state import lacks_memory
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -49,13 +49,12 @@ def load_pretrained(
         CheckpointError: On every rank, if a file is missing or damaged or does not fit the model.
     """
     job = Job("sw.load_pretrained", group)
-    streams: list[_Stream] = []
     globs = [keep] if isinstance(keep, str) else keep
-    job.together(
-        lambda: streams.append(_Stream(model, source, _locate(source, revision), _renamer(rename), globs))
-    )
-    job.together(lambda: streams[0].check_ties(job))
-    unused = job.together(streams[0].run)
+    with job.together():
+        stream = _Stream(model, source, _locate(source, revision), _renamer(rename), globs)
+    with job.together():
+        stream.check_ties(job)
+    unused = job.each(stream.run)
     finish_buffers(model)
     return sorted(set.intersection(*unused))
 
@@ -121,7 +120,7 @@ class _Stream:
         self.source, self.stored = source, read_headers(path)
         self.tensors = {n: t for n, t in model.state_dict(keep_vars=True).items() if isinstance(t, Tensor)}
         for name, tensor in self.tensors.items():
-            if tensor.is_meta or (is_sharded(tensor) and ops.is_virtual(ops.mesh_of(tensor))):
+            if lacks_memory(tensor):
                 raise refusal(
                     f"{name} has no memory to load into. Call sw.parallelize with a real mesh first."
                 )

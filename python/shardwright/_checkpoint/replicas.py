@@ -147,15 +147,18 @@ def parts_of(value: object) -> dict[Offsets, Tensor]:
     return {}
 
 
-def compare(job: Job, parts: Mapping[str, Mapping[Offsets, Tensor]]) -> dict[str, Difference]:
-    """The same from each rank's blocks. It reads only those that several ranks hold in one form."""
+def compare(
+    job: Job, values: Mapping[str, Any], cut: Callable[[Any], Mapping[Offsets, Tensor]] = parts_of
+) -> dict[str, Difference]:
+    """The same from each rank's values. It reads only the blocks that several ranks hold in one form."""
+    parts = {key: cut(value) for key, value in values.items()}
     forms = {(key, at): (part.shape, part.dtype) for key in parts for at, part in parts[key].items()}
     holders = dict.fromkeys(forms, 0)
     for theirs in job.gather(forms):
         for block in forms.keys() & theirs.keys():
             holders[block] += 1 if theirs[block] == forms[block] else -job.size
     shared = [block for block, count in holders.items() if count > 1]
-    hashes = job.together(lambda: {(key, at): ops.fingerprint(parts[key][at]) for key, at in shared})
+    hashes = job.each(lambda: {(key, at): ops.fingerprint(parts[key][at]) for key, at in shared})
     return differences(job, hashes, parts.__getitem__)
 
 

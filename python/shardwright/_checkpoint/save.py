@@ -7,11 +7,11 @@ save-<id>/          one data file for each rank, and manifest.json with the vers
 import hashlib
 import io
 import json
+import math
 import os
 import pickle
 import re
 import shutil
-import uuid
 import zlib
 from collections.abc import Container, Mapping
 from pathlib import Path
@@ -23,7 +23,7 @@ from torch import Tensor
 
 from .._compat.dcp import Offsets, blocks, chunk
 from .._compat.torch_private import storage_info
-from .._core.job import Job, durable_file, progress, refusal, sync_folder
+from .._core.job import Job, durable_file, new_folder, progress, refusal, sync_folder
 from .._core.ops import ops
 from .._core.tensors import is_sharded
 from . import replicas, tree
@@ -78,30 +78,24 @@ def save(
         CheckpointError: On every rank, if a value cannot be saved or a file cannot be written.
     """
     job, folder = Job("sw.save", group), Path(path).expanduser()
-    opened: list[State] = []
-    job.together(lambda: opened.append(State(state)))
-    values = opened[0].values
+    with job.together():
+        opened = State(state)
+    values = opened.values
     for value in filter(is_dense, values.values()):
         ops.settle(value)
         ops.local(value)  # A view that reads from a copy may have to fetch it again, which is a collective.
-    offers = job.together(lambda: _offers(opened[0]))
+    offers = job.each(lambda: _offers(opened))
     drift = _drift(job, offers, values)
     described, shares = _divide(offers, drift)
-    name = job.first(lambda: _begin(folder))
+    name = job.first(lambda: new_folder(folder, "save-"))
     try:
-        written = job.together(lambda: _write(folder, name, job.rank, shares[job.rank], values))
+        written = job.each(lambda: _write(folder, name, job.rank, shares[job.rank], values))
     except RuntimeError:
         if job.rank == 0:
             shutil.rmtree(folder / name, ignore_errors=True)
         raise
     job.first(lambda: _commit(folder, name, described, shares, written))
     replicas.warn("sw.save", drift)
-
-
-def _serialized(value: Any) -> memoryview:
-    buffer = io.BytesIO()
-    torch.save(value, buffer)
-    return buffer.getbuffer()
 
 
 class _Hasher(pickle.Pickler):
@@ -155,13 +149,10 @@ def _of_some_ranks(offers: list[dict[str, Offer]]) -> set[str]:
     partial = {key: offer for own in offers for key, offer in own.items() if key not in everywhere}
     if not partial:
         return set()
-    forms = [
-        {offer.path[:depth] for offer in own.values() for depth in range(1, len(offer.path) + 1)}
-        for own in offers
-    ]
+    forms = [{step for offer in own.values() for step in tree.prefixes(offer.path)} for own in offers]
     parted: dict[str, tree.Path] = {}
     for key, offer in partial.items():
-        steps = [offer.path[:depth] for depth in range(1, len(offer.path) + 1)]
+        steps = tree.prefixes(offer.path)
         if any(steps[0] in form and key not in own for form, own in zip(forms, offers, strict=True)):
             others = [form for form in forms if steps[0] in form]
             parted[key] = next((p for p in steps if any(p not in form for form in others)), (*offer.path, 0))
@@ -215,14 +206,11 @@ def _divide(
                     f"ranks {ranks[0]} and {min(apart)} hold different values for the same part of {key}, "
                     "and are no replicas on one mesh. Give them different keys."
                 )
-            size = torch.Size(merged[at][0]).numel() * (first.dtype.itemsize if first.dtype else 1)
+            size = math.prod(merged[at][0]) * (first.dtype.itemsize if first.dtype else 1)
             writer = min((rank for rank in ranks if rank not in apart), key=loads.__getitem__)
             loads[writer] += size
             shares[writer].append(Item(key, stored_key, at, size))
-        if (
-            first.dtype
-            and sum(torch.Size(s).numel() for s, _ in merged.values()) != torch.Size(first.shape).numel()
-        ):
+        if first.dtype and sum(math.prod(sizes) for sizes, _ in merged.values()) != math.prod(first.shape):
             raise refusal(
                 f"the ranks' pieces of {key} do not add up to one tensor. Pass it on every rank of its mesh, "
                 "and on those alone."
@@ -244,17 +232,6 @@ def _divide(
             continue
         assign(key, key, holders, first.path)
     return described, shares
-
-
-def _begin(folder: Path) -> str:
-    name = f"save-{uuid.uuid4().hex}"
-    try:
-        (folder / name).mkdir(parents=True)
-    except OSError as error:
-        raise refusal(
-            f"cannot save to {folder}: {error.strerror}. Choose a folder that can be written."
-        ) from None
-    return name
 
 
 def _data_file(name: str, rank: int) -> str:
@@ -281,7 +258,8 @@ def _write(
                     value = parts[item.key][item.offsets].to(
                         "cpu", copy=True, memory_format=torch.contiguous_format
                     )
-                data = _serialized(value)
+                torch.save(value, buffer := io.BytesIO())
+                data = buffer.getbuffer()
                 places.append((file.tell(), len(data), zlib.crc32(data)))
                 file.write(data)
                 advance(item.size)

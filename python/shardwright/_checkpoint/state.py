@@ -11,7 +11,11 @@ from .._compat.torch_private import is_state_dict
 from .._core.job import refusal, some
 from .._core.ops import ops
 from .._core.tensors import is_sharded
-from .tree import Key, Path, children, filled, inserted, is_branch, is_empty_dict, key_of, leaves
+from .tree import Key, Path, children, filled, inserted, is_branch, is_empty_dict, key_of, leaves, prefixes
+
+
+def lacks_memory(tensor: Tensor) -> bool:
+    return tensor.is_meta or (is_sharded(tensor) and ops.is_virtual(ops.mesh_of(tensor)))
 
 
 def _is_object(value: Any) -> bool:
@@ -86,7 +90,7 @@ class State:
             for name, parameter in module.named_parameters()
         }
         self.objects = {path: Owner(path, value, self._tree(path, value)) for path, value in objects.items()}
-        self.holders = {path[:depth] for path in objects for depth in range(1, len(path))}
+        self.holders = {holder for path in objects for holder in prefixes(path[:-1])}
         self.entries = {
             str(entry): Owner((str(entry),), value, self._opened(value, (str(entry),)))
             for entry, value in state.items()
@@ -103,7 +107,7 @@ class State:
                     self._add(path, value)
 
     def owner_of(self, path: Path) -> Owner:
-        inner = (self.objects[path[:d]] for d in range(1, len(path) + 1) if path[:d] in self.objects)
+        inner = (self.objects[prefix] for prefix in prefixes(path) if prefix in self.objects)
         return next(inner, self.entries[str(path[0])])
 
     def is_by_layer(self, path: Path) -> bool:
@@ -124,7 +128,7 @@ class State:
         if key in self.values:
             raise refusal(f"two entries of the state both have the key {key}. Rename one.")
         if isinstance(value, Tensor):
-            if value.is_meta or (is_sharded(value) and ops.is_virtual(ops.mesh_of(value))):
+            if lacks_memory(value):
                 raise refusal(f"{key} has no data. Parallelize the model on a mesh from sw.mesh first.")
             if type(value.detach()) is not Tensor:
                 raise refusal(f"{key} is a {type(value).__name__}. Convert a DTensor with sw.from_dtensor.")
@@ -172,7 +176,7 @@ class State:
         Returns the stored keys under this state's entries that it has no place for.
         """
         sharded = [v for v in self.values.values() if isinstance(v, Tensor) and is_sharded(v)]
-        branches = {path[:depth] for path in stored.values() for depth in range(1, len(path))}
+        branches = {branch for path in stored.values() for branch in prefixes(path[:-1])}
         for key, path in list(self.paths.items()):
             value = self.values[key]
             grows = path in branches and (value is None or (isinstance(value, list | tuple) and not value))
@@ -196,7 +200,7 @@ class State:
             if owner.is_by_name:
                 fits = len(inner) > 2 and inner[1] in owner.tree["param_groups"]
             else:
-                under_leaf = any(key_of(path[:depth]) in self.values for depth in range(1, len(path)))
+                under_leaf = any(key_of(prefix) in self.values for prefix in prefixes(path[:-1]))
                 fits = key in self.empty or not (owner.path in closed or key in elsewhere or under_leaf)
             if not fits:
                 unplaced.append(key)

@@ -29,6 +29,11 @@ def key_of(path: Path) -> str:
     return ".".join(map(str, path))
 
 
+def prefixes(path: Path) -> list[Path]:
+    """From the first step alone to the whole path."""
+    return [path[:depth] for depth in range(1, len(path) + 1)]
+
+
 def is_branch(value: Any, depth: int) -> bool:
     """Lists of plain values are stored whole, since their length may change."""
     if depth > MAX_DEPTH:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from . import dcp, dcp_writers, save_methods, training, wrappers
+from . import dcp, training, wrappers, writers
 from . import tensor_methods as methods
 
 FIRST_MESH = "from the first mesh on"
@@ -32,6 +32,11 @@ class Patch(NamedTuple):
     replace: Callable[[Any], Any] | None = None
     when: str = FIRST_MESH
     adds: bool = False  #: there is no old attribute
+
+
+def _around(replacement: methods.Method) -> Callable[[methods.Method], methods.Method]:
+    """For a replacement that takes the original, and then the arguments of the call."""
+    return lambda original: functools.wraps(original)(lambda *a, **k: replacement(original, *a, **k))
 
 
 PATCHES = (
@@ -62,28 +67,28 @@ PATCHES = (
     Patch(
         "torch.nn:Module.to_empty",
         "A module with sharded parameters keeps its memory. New memory would pass as initialized.",
-        training.to_empty,
+        _around(training.to_empty),
     ),
     Patch(
         "torch.nn:RNNBase.flatten_parameters",
         "cuDNN cannot move sharded weights into one buffer, so they stay where they are.",
-        training.flatten_parameters,
+        _around(training.flatten_parameters),
     ),
     Patch(
         "torch.optim:Optimizer.load_state_dict",
         "The loaded state of a sharded parameter takes that parameter's layout.",
-        training.load_optimizer,
+        _around(training.load_optimizer),
     ),
     Patch(
         "torch.optim:Optimizer.state_dict",
         "It notes the optimizer, so that a save knows which of its tensors are replicas.",
-        training.note_optimizer,
+        _around(training.note_optimizer),
     ),
     Patch(
         "torch:_TorchCompileInductorWrapper.__call__",
         "Inductor's kernels take raw pointers, so `torch.compile` runs a graph over sharded tensors "
         "without it, and warns once.",
-        training.skip_inductor,
+        _around(training.skip_inductor),
     ),
     Patch(
         "torch.nn.modules.module:register_module_module_registration_hook",
@@ -92,47 +97,47 @@ PATCHES = (
     Patch(
         f"{FSDP}.fully_sharded_data_parallel:FullyShardedDataParallel.__init__",
         "It refuses a parallelized model, whose gradients are summed already.",
-        functools.partial(wrappers.refusing, "FSDP"),
+        _around(functools.partial(wrappers.refusing, "FSDP")),
     ),
     Patch(
         f"{FSDP}._fully_shard._fsdp_param_group:FSDPParamGroup.__init__",
         "It refuses a parallelized model for `fully_shard`, which programs import by name.",
-        functools.partial(wrappers.refusing, "fully_shard"),
+        _around(functools.partial(wrappers.refusing, "fully_shard")),
     ),
     Patch(
         f"{DCP}.state_dict_saver:_save_state_dict",
         "Where the replicas of a parallelized model differ, `dcp.save` keeps the first and warns.",
-        dcp_writers.keep_first_replica,
+        _around(writers.keep_first_replica),
     ),
     Patch(
         f"{DCP}._state_dict_stager:StateDictStager._offload_tensor",
         "`dcp.async_save` copies only this rank's shards of a sharded tensor.",
-        dcp_writers.stage_tensor,
+        _around(writers.stage_tensor),
     ),
     Patch(
         f"{DCP}.staging:BlockingAsyncStager.stage",
         "It copies through data pointers, so a state with sharded tensors goes to `StateDictStager`.",
-        dcp_writers.stage_state,
+        _around(writers.stage_state),
     ),
     Patch(
         f"{DCP}._async_thread_executor:_ThreadBasedAsyncCheckpointExecutor.execute_save",
         "The thread of `dcp.async_save` gets a copy of the default process group, which training is using.",
-        dcp_writers.use_own_group,
+        _around(writers.use_own_group),
     ),
     Patch(
         f"{DCP}.filesystem:_FileSystemWriter.prepare_local_plan",
         "It refuses to write safetensors that would silently drop blocks of a sharded tensor.",
-        dcp_writers.refuse_lost_blocks,
+        _around(writers.refuse_lost_blocks),
     ),
     Patch(
         "transformers.modeling_utils:PreTrainedModel.save_pretrained",
         "Sharded weights are gathered first, so every rank must call it.",
-        save_methods.gather_model,
+        _around(writers.gather_model),
     ),
     Patch(
         "peft.peft_model:get_peft_model_state_dict",
         "Sharded adapters are gathered for `save_pretrained`, so every rank must call that.",
-        save_methods.gather_adapters,
+        _around(writers.gather_adapters),
     ),
     Patch("sys:meta_path", "A finder patches the modules of this table that are imported later."),
     Patch(

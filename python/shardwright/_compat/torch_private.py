@@ -4,20 +4,23 @@ Importing this loads nothing that `import torch` has not: Dynamo, Inductor and t
 take seconds, so the functions that need them import them.
 """
 
+# Other modules import these names from here.
+# mypy: implicit-reexport
+# ruff: noqa: F401
+
 import contextlib
 import datetime
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._C import ScriptModule as CppModule
 from torch._C import _DisableAutocast as DisableAutocast
-from torch._C import (
-    _dispatch_key_parse,
-    _dispatch_keys,
-)
+from torch._C import _dispatch_key_parse, _dispatch_keys
 from torch._C._distributed_c10d import FileStore, HashStore, PrefixStore, Store, TCPStore
 from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
 from torch._compile import _disable_dynamo as disable_dynamo
@@ -30,36 +33,15 @@ from torch._subclasses.fake_tensor import (
     UnsupportedOperatorException,
 )
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.distributed_c10d import _get_default_store as default_store
 from torch.jit._fuser import optimized_execution
+from torch.jit._recursive import wrap_cpp_module as wrap_script_object
 from torch.jit._script import script as script_module
 from torch.jit._serialization import save as save_script
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.conv import _ConvNd as Convolution
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
-
-__all__ = [
-    "BatchNorm",
-    "Convolution",
-    "DisableAutocast",
-    "FakeTensor",
-    "FakeTensorMode",
-    "FileStore",
-    "HashStore",
-    "HigherOrderOperator",
-    "PrefixStore",
-    "Store",
-    "TCPStore",
-    "TorchDispatchMode",
-    "TreeSpec",
-    "disable_dynamo",
-    "optimized_execution",
-    "save_script",
-    "script_module",
-    "tree_flatten",
-    "tree_leaves",
-    "tree_unflatten",
-]
 
 #: What an operator on fake tensors raises if it cannot do without values.
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, UnsupportedOperatorException)
@@ -95,9 +77,8 @@ def tensor_without_data(kind: type[Tensor], shape: torch.Size, dtype: torch.dtyp
 # Operators
 
 
-def schema_of(op: Any) -> Any:
-    """The schema of an operator's overload."""
-    return op._schema
+#: The schema of an operator's overload.
+schema_of: Callable[[Any], Any] = attrgetter("_schema")
 
 
 def operator_name(op: Any) -> Any:
@@ -107,15 +88,10 @@ def operator_name(op: Any) -> Any:
     return getattr(op, "_qualified_op_name", None) or getattr(op, "_qualname", op)
 
 
-def foreach_add(tensors: list[Tensor], number: float) -> list[Tensor]:
-    """Adds to many tensors with few kernels."""
-    return list(torch._foreach_add(tensors, number))
-
-
-def fused_cpu_attention(*args: Any, **kwargs: Any) -> Any:
-    """The operator that attention becomes on the CPU. It takes meta tensors too."""
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*args, **kwargs)
-
+#: Adds to many tensors with few kernels.
+foreach_add = torch._foreach_add
+#: The operator that attention becomes on the CPU. It takes meta tensors too.
+fused_cpu_attention = torch._scaled_dot_product_flash_attention_for_cpu
 
 # What is in force on this thread
 
@@ -138,32 +114,16 @@ def has_saved_tensors_hooks() -> bool:
 # Modules
 
 
-def own_parameters(module: nn.Module) -> dict[str, Any]:
-    """The module's own table: a write to it changes the module, and checks nothing."""
-    return module._parameters
+#: The module's own tables, by name or by a hook's handle. A write to one changes the module, unchecked.
+own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+forward_pre_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_pre_hooks")
+forward_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_hooks")
+#: Those that the next call will use, which a parametrization may have computed.
+rnn_weights: Callable[[nn.RNNBase], Sequence[Tensor | None]] = attrgetter("_flat_weights")
 
 
-def own_buffers(module: nn.Module) -> dict[str, Any]:
-    """The module's own table: a write to it changes the module, and checks nothing."""
-    return module._buffers
-
-
-def forward_pre_hooks(module: nn.Module) -> dict[int, Any]:
-    """The module's own table, by handle."""
-    return module._forward_pre_hooks
-
-
-def forward_hooks(module: nn.Module) -> dict[int, Any]:
-    """The module's own table, by handle."""
-    return module._forward_hooks
-
-
-def set_forward_hooks(module: nn.Module, before: dict[int, Any], after: dict[int, Any]) -> None:
-    """Gives the module other tables, so that one that shared them keeps its hooks."""
-    vars(module).update(_forward_pre_hooks=before, _forward_hooks=after)
-
-
-def global_forward_hooks() -> tuple[dict[int, Any], dict[int, Any], dict[int, bool]]:
+def global_forward_hooks() -> tuple[dict[int, Any], ...]:
     """The tables of hooks for all modules: before forward, after it, and which run after an exception too."""
     return (
         nn.modules.module._global_forward_pre_hooks,
@@ -172,14 +132,14 @@ def global_forward_hooks() -> tuple[dict[int, Any], dict[int, Any], dict[int, bo
     )
 
 
+def set_forward_hooks(module: nn.Module, before: dict[int, Any], after: dict[int, Any]) -> None:
+    """Gives the module other tables, so that one that shared them keeps its hooks."""
+    vars(module).update(_forward_pre_hooks=before, _forward_hooks=after)
+
+
 def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool) -> Any:
     """What Module.to does to each parameter, gradient and buffer."""
     return module._apply(convert, recurse=recurse)
-
-
-def rnn_weights(rnn: nn.RNNBase) -> Sequence[Tensor | None]:
-    """Those that the next call will use, which a parametrization may have computed."""
-    return rnn._flat_weights
 
 
 def is_state_dict(value: object) -> bool:
@@ -188,11 +148,6 @@ def is_state_dict(value: object) -> bool:
 
 
 # Process groups
-
-
-def default_store() -> Store:
-    """The store that the default process group met through."""
-    return dist.distributed_c10d._get_default_store()
 
 
 def set_group_timeout(timeout: datetime.timedelta, group: Any) -> None:
@@ -232,20 +187,8 @@ def state_dict_stager() -> Any:
 # TorchScript
 
 
-def script_object(module: Any) -> Any:
-    """The C++ module behind a ScriptModule."""
-    return module._c
-
-
-def is_script_object(value: object) -> bool:
-    """Whether this is a C++ module."""
-    return isinstance(value, torch._C.ScriptModule)
-
-
-def wrap_script_object(value: Any) -> Any:
-    """A ScriptModule around a C++ module."""
-    return torch.jit._recursive.wrap_cpp_module(value)
-
+#: The C++ module behind a ScriptModule.
+script_object: Callable[[Any], Any] = attrgetter("_c")
 
 # Dynamo and Inductor
 

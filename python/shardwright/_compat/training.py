@@ -1,4 +1,4 @@
-"""Replacements for methods of modules, optimizers and torch.compile. Each is made from the original."""
+"""Replacements for methods of modules, optimizers and torch.compile. Each is handed the original."""
 
 import functools
 import warnings
@@ -16,65 +16,42 @@ from .tensor_methods import Method
 from .torch_private import convert_tensors, rnn_weights
 
 
-def to_empty(original: Method) -> Method:
+def to_empty(original: Method, module: nn.Module, *, device: Any, recurse: bool = True) -> Any:
     """On the class, since it may be called on any part of a parallelized model, or on a wrapper of one."""
-
-    @functools.wraps(original)
-    def method(self: nn.Module, *, device: Any, recurse: bool = True) -> Any:
-        if device is None or not any(map(is_ours, self.parameters())) or torch.device(device).type == "meta":
-            return original(self, device=device, recurse=recurse)
-        return convert_tensors(
-            self, lambda t: torch.empty_like(t, device=device) if t.is_meta else t.to(device), recurse
-        )
-
-    return method
+    if device is None or not any(map(is_ours, module.parameters())) or torch.device(device).type == "meta":
+        return original(module, device=device, recurse=recurse)
+    return convert_tensors(
+        module, lambda t: torch.empty_like(t, device=device) if t.is_meta else t.to(device), recurse
+    )
 
 
-def flatten_parameters(original: Method) -> Method:
-    @functools.wraps(original)
-    def method(self: nn.RNNBase) -> None:
-        if not any(map(is_ours, rnn_weights(self))):
-            original(self)
-
-    return method
+def flatten_parameters(original: Method, rnn: nn.RNNBase) -> None:
+    if not any(map(is_ours, rnn_weights(rnn))):
+        original(rnn)
 
 
-def load_optimizer(original: Method) -> Method:
+def load_optimizer(original: Method, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     """PyTorch's only hook for all optimizers runs at each step, which would then pay for this loop."""
-
-    @functools.wraps(original)
-    def method(self: Optimizer, state_dict: dict[str, Any]) -> None:
-        original(self, state_dict)
-        for parameter, moments in self.state.items():
-            for name, value in moments.items() if is_ours(parameter) else ():
-                if not isinstance(value, Tensor) or value.dim() == 0 or value.shape != parameter.shape:
-                    continue
-                if not is_sharded(value) or ops.placements(value) != ops.placements(parameter):
-                    moments[name] = ops.shard(value, ops.mesh_of(parameter), ops.placements(parameter))
-
-    return method
+    original(optimizer, state_dict)
+    for parameter, moments in optimizer.state.items():
+        for name, value in moments.items() if is_ours(parameter) else ():
+            if not isinstance(value, Tensor) or value.dim() == 0 or value.shape != parameter.shape:
+                continue
+            if not is_sharded(value) or ops.placements(value) != ops.placements(parameter):
+                moments[name] = ops.shard(value, ops.mesh_of(parameter), ops.placements(parameter))
 
 
-def note_optimizer(original: Method) -> Method:
+def note_optimizer(original: Method, optimizer: Optimizer) -> Any:
     """A state_dict only numbers the parameters, but a save must know which moments belong to replicas."""
-
-    @functools.wraps(original)
-    def method(self: Optimizer) -> Any:
-        replicas.optimizers.add(self)
-        return original(self)
-
-    return method
+    replicas.optimizers.add(optimizer)
+    return original(optimizer)
 
 
-def skip_inductor(original: Method) -> Method:
-    @functools.wraps(original)
-    def method(self: Any, graph: Any, inputs: list[Any], **kwargs: Any) -> Any:
-        if not any(map(is_ours, inputs)):
-            return original(self, graph, inputs, **kwargs)
-        warn_of_inductor()
-        return as_in_eager(graph).forward
-
-    return method
+def skip_inductor(original: Method, backend: Any, graph: Any, inputs: list[Any], **kwargs: Any) -> Any:
+    if not any(map(is_ours, inputs)):
+        return original(backend, graph, inputs, **kwargs)
+    warn_of_inductor()
+    return as_in_eager(graph).forward
 
 
 @functools.cache

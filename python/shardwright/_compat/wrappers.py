@@ -1,6 +1,5 @@
 """When another library wraps a parallelized model: DDP and FSDP are refused, and peft is followed."""
 
-import functools
 import sys
 from typing import Any
 
@@ -42,15 +41,10 @@ def _refuse_parallelized(value: Any, wrapper: str) -> None:
         )
 
 
-def refusing(wrapper: str, original: Method) -> Method:
+def refusing(wrapper: str, original: Method, /, self: Any, *args: Any, **kwargs: Any) -> None:
     """For a constructor whose first argument is a module or a list of parameters."""
-
-    @functools.wraps(original)
-    def refuse_or_init(self: Any, *args: Any, **kwargs: Any) -> None:
-        _refuse_parallelized(args[0] if args else kwargs.get("module"), wrapper)
-        original(self, *args, **kwargs)
-
-    return refuse_or_init
+    _refuse_parallelized(args[0] if args else kwargs.get("module"), wrapper)
+    original(self, *args, **kwargs)
 
 
 def on_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> None:

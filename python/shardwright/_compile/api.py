@@ -87,7 +87,6 @@ def front_end(model: Any, compilation: Compilation) -> Forward:
             return forward(*args, **kwargs)
         # Such a mode wants to see the model's own operators, and would hide them from the recorder.
         if is_under_dispatch_mode():
-            compilation.forbid(UNDER_MODE)
             compilation.warn(UNDER_MODE)
             return forward(*args, **kwargs)
         return captured(*args, **kwargs)

@@ -9,12 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat.torch_private import (
-    HigherOrderOperator,
-    dynamo_errors,
-    dynamo_settings,
-    forget_compiled,
-)
+from .._compat.torch_private import HigherOrderOperator, dynamo_errors, dynamo_settings, forget_compiled
 from .._core.walker import tensors_in
 from .._inspect.traffic import without_module_hooks
 from .function import Compilation, StraightLine
@@ -79,7 +74,6 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
             return call(*args, **kwargs)
         # If the call itself is wrong, this raises the model's own error, and nothing changes.
         result = forward(*args, **kwargs)
-        compilation.forbid(cause)
         compilation.warn(cause)
         run = forward
         return result

@@ -12,17 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from .._compat.torch_private import foreach_add
-
-COLLECTIVES = (
-    "all_reduce",
-    "all_reduce_many",
-    "reduce_scatter",
-    "reduce_scatter_many",
-    "all_gather",
-    "all_gather_many",
-    "exchange",
-)
+from .._compat.torch_private import OpOverload, foreach_add, schema_of
 
 
 class _Call(NamedTuple):
@@ -57,7 +47,7 @@ def _operators() -> tuple[Any, Any]:
         flight, results = _started.pop(number)
         flight.wait()
         # Inductor takes each result for memory of its own.
-        return results if len(results) == 1 else foreach_add(results, 0)
+        return results if len(results) == 1 else list(foreach_add(results, 0))
 
     start.register_fake(lambda operands, after, number: operands[0].new_empty(1))
     wait.register_fake(
@@ -68,10 +58,15 @@ def _operators() -> tuple[Any, Any]:
     return torch.ops.shardwright.start_collective.default, torch.ops.shardwright.await_collective.default
 
 
+def _is_collective(target: object) -> bool:
+    """The plugin declares each of them with its operands first, and then the mesh and the axis."""
+    is_ours = isinstance(target, OpOverload) and target.namespace == "shardwright"
+    return is_ours and [argument.name for argument in schema_of(target).arguments[1:3]] == ["mesh", "axis"]
+
+
 def split_collectives(module: fx.GraphModule) -> int:
     """Returns how many results the graph had before."""
     graph, (start, wait) = module.graph, _operators()
-    targets = [getattr(torch.ops.shardwright, name).default for name in COLLECTIVES]
     waits = {}
     for node in graph.find_nodes(op="call_function", target=torch.ops.shardwright.wait.default):
         for result in node.args[0]:
@@ -79,7 +74,7 @@ def split_collectives(module: fx.GraphModule) -> int:
 
     after: list[fx.Node] = []
     unread = []
-    for node in [node for node in graph.nodes if node.target in targets]:
+    for node in [node for node in graph.nodes if _is_collective(node.target)]:
         first: Any = node.args[0]
         operands = list(first) if isinstance(first, list | tuple) else [first]
         number = next(_numbers)

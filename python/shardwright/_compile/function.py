@@ -77,6 +77,7 @@ class Compilation:
             )
 
     def warn(self, cause: str) -> None:
+        self.forbid(cause)
         if not self.warned:
             self.warned = True
             warnings.warn(
@@ -267,12 +268,7 @@ class Replay(torch.autograd.Function):
         ctx.maybe_clear_saved_tensors()
         if not variant.portions:
             return *unused, *variant.runner.backward(gradients)
-        return *unused, *ctx.portions.start(_in_turn(variant.step.begin_backward(gradients)), count)
-
-
-def _in_turn(run: Any) -> Iterator[list[Tensor]]:
-    while True:
-        yield run.next()
+        return *unused, *ctx.portions.start(iter(variant.step.begin_backward(gradients).next, None), count)
 
 
 def _differentiate_eagerly(ctx: Any, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -282,16 +278,13 @@ def _differentiate_eagerly(ctx: Any, gradients: Sequence[Tensor | None]) -> list
             "[shardwright] an input of a compiled model was changed in place before its backward. "
             "Change it after backward, or pass a clone."
         )
-    twice, present = torch.is_grad_enabled(), _generator_states()
-    try:
-        _set_generators(ctx.generators)
-        with torch.enable_grad(), _autocast(ctx.autocast):
-            inputs = [
-                x.clone() if k in ctx.variant.written else x.view_as(x) for k, x in enumerate(ctx.inputs)
-            ]
-            leaves, _ = ctx.line.run_on(ctx.args, inputs)
-    finally:
-        _set_generators(present)
+    twice = torch.is_grad_enabled()
+    gpus = [generator.device.index for generator, _ in ctx.generators if generator.device.type == "cuda"]
+    with torch.random.fork_rng(gpus), torch.enable_grad(), _autocast(ctx.autocast):
+        for generator, state in ctx.generators:
+            generator.set_state(state)
+        inputs = [x.clone() if k in ctx.variant.written else x.view_as(x) for k, x in enumerate(ctx.inputs)]
+        leaves, _ = ctx.line.run_on(ctx.args, inputs)
     return _gradients([leaf for leaf in leaves if isinstance(leaf, Tensor)], inputs, gradients, twice)
 
 
@@ -337,8 +330,3 @@ def _generator_states() -> list[tuple[torch.Generator, Tensor]]:
     if torch.cuda.is_initialized():
         generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
     return [(generator, generator.get_state()) for generator in generators]
-
-
-def _set_generators(states: list[tuple[torch.Generator, Tensor]]) -> None:
-    for generator, state in states:
-        generator.set_state(state)

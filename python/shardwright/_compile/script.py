@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._compat.torch_private import (
-    is_script_object,
+    CppModule,
     optimized_execution,
     script_object,
     tree_flatten,
@@ -75,7 +75,7 @@ class ScriptFrontEnd:
                 return "it reads an attribute of an object that is no submodule"
             (path, owner), name = owners[node.input().unique()], node.s("name")
             value = owner.getattr(name)
-            if is_script_object(value):
+            if isinstance(value, CppModule):
                 owners[node.output().unique()] = ((*path, name), value)
                 continue
             numbers = isinstance(value, list | tuple) and all(isinstance(item, SIMPLE) for item in value)
@@ -89,7 +89,6 @@ class ScriptFrontEnd:
         leaves, tree = tree_flatten((args, kwargs))
         plain = all(isinstance(leaf, Tensor | SIMPLE) for leaf in leaves)
         if refusal := self.refusal or ("" if plain else "an argument is an object"):
-            self.compilation.forbid(refusal)
             self.compilation.warn(refusal)
             return self.forward(*args, **kwargs)
         return self.line(tree, *(owner.getattr(name) for owner, name in self.attributes), *leaves)

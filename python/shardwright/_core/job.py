@@ -7,9 +7,10 @@ import pickle
 import sys
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -65,27 +66,28 @@ class Job:
     def gather(self, value: T) -> list[T]:
         return [value] if self.size == 1 else from_all_ranks(value, self.group, self.step)
 
-    def together(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result of `work`, which must not communicate. If it fails on any, all raise."""
-        result = failure = None
-        message = ""
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Around work that does not communicate. If it fails on any rank, all raise."""
+        failure, own = None, ""
         try:
-            result = work()
+            yield
         except CheckpointError as error:
-            message = str(error)
+            own = str(error)
         except Exception as error:
-            failure, message = error, f"[shardwright] rank {self.rank} met {type(error).__name__}: {error}"
-        outcomes: list[tuple[str, Any]] = self.gather((message, result))
-        for message, _ in outcomes:
-            if message:
-                raise CheckpointError(message) from failure
-        return [result for _, result in outcomes]
+            failure, own = error, f"[shardwright] rank {self.rank} met {type(error).__name__}: {error}"
+        if messages := list(filter(None, self.gather(own))):
+            raise CheckpointError(messages[0]) from failure
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result of such work."""
+        with self.together():
+            result = work()
+        return self.gather(result)
 
     def first(self, work: Callable[[], T]) -> T:
-        """The same, for work that rank 0 does for all."""
-        results: list[Any] = self.together(lambda: work() if self.rank == 0 else None)
-        result: T = results[0]
-        return result
+        """The result of such work that rank 0 does for all."""
+        return cast(T, self.each(lambda: work() if self.rank == 0 else None)[0])
 
 
 def refusal(message: str) -> CheckpointError:
@@ -94,6 +96,16 @@ def refusal(message: str) -> CheckpointError:
 
 def some(names: list[str], limit: int = 5) -> str:
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+def new_folder(parent: Path, prefix: str) -> str:
+    """Makes one whose name no other save has had, and returns that name."""
+    name = prefix + uuid.uuid4().hex
+    try:
+        (parent / name).mkdir(parents=True)
+    except OSError as error:
+        raise refusal(f"cannot save to {parent}: {error.strerror}. Choose a writable folder.") from None
+    return name
 
 
 def sync_folder(folder: Path) -> None:

@@ -97,7 +97,6 @@ _KEY = -1
 
 
 def _set_hooks(present: bool) -> None:
-    hooks: dict[int, Any]
     for hooks, hook in zip(global_forward_hooks(), (_enter, _leave, True), strict=True):
         if present:
             hooks[_KEY] = hook
@@ -108,11 +107,13 @@ def _set_hooks(present: bool) -> None:
 @contextlib.contextmanager
 def without_module_hooks() -> Iterator[None]:
     """For a call through Dynamo, which would capture the model again whenever the hooks come or go."""
+    present = _KEY in global_forward_hooks()[0]  # not so within another such call
     _set_hooks(False)
     try:
         yield
     finally:
-        _set_hooks(bool(_open_logs))
+        if present:
+            _set_hooks(bool(_open_logs))
 
 
 @contextlib.contextmanager

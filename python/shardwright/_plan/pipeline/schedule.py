@@ -222,25 +222,17 @@ def _stage_class(link: dist.ProcessGroup) -> Any:
     """A stage whose messages the schedule posts to `link`, which logs them and names their failures."""
     from torch.distributed.pipelining import PipelineStage
 
-    def linked(messages: list[dist.P2POp]) -> list[dist.P2POp]:
-        for message in messages:
-            message.group = link
-        return messages
+    def linked(name: str) -> Callable[..., list[dist.P2POp]]:
+        def method(stage: Any, *args: Any, **kwargs: Any) -> list[dist.P2POp]:
+            messages: list[dist.P2POp] = getattr(PipelineStage, name)(stage, *args, **kwargs)
+            for message in messages:
+                message.group = link
+            return messages
 
-    class LinkedStage(PipelineStage):
-        def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
-            return linked(super().get_fwd_recv_ops(fwd_chunk_id))
+        return method
 
-        def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
-            return linked(super().get_fwd_send_ops(fwd_chunk_id))
-
-        def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
-            return linked(super().get_bwd_recv_ops(bwd_chunk_id))
-
-        def get_bwd_send_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
-            return linked(super().get_bwd_send_ops(bwd_chunk_id))
-
-    return LinkedStage
+    names = ("get_fwd_recv_ops", "get_fwd_send_ops", "get_bwd_recv_ops", "get_bwd_send_ops")
+    return type("LinkedStage", (PipelineStage,), {name: linked(name) for name in names})
 
 
 def _describe(model: nn.Module, batch: Arguments) -> str:
