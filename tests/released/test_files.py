@@ -79,12 +79,15 @@ def test_a_checkpoints_checksums_still_count(tmp_path):
 
 def test_a_checkpoint_that_holds_shardwrights_own_reports(tmp_path):
     """Its pickles name their classes by the release's modules."""
-    state = dict.fromkeys(["log", "events", "explanation", "predicted"])
+    state = dict.fromkeys(["log", "events", "explanation", "predicted", "settings"])
     sw.load(state, unpacked("reports", tmp_path), as_rank=0)
     gather = sw.Collective("all_gather", "tp", 24, "shardwright::full", "")
     assert isinstance(state["log"], sw.Traffic) and state["log"].bytes == 24
     assert list(state["log"]) == state["events"] == [gather]
     assert state["predicted"] == sw.Plan.load(FILES / "model_plan.json").predicted
+    plan = state["settings"].plan
+    assert plan == sw.Plan.load(FILES / "model_plan.json")
+    assert (plan.axes, plan.predicted) == ({"pp": 2, "dp": 2}, state["predicted"])
     assert isinstance(state["explanation"], sw.Explanation)
     assert state["explanation"].rows[0].parameters == {"weight": "S0", "bias": "R"}
     assert "[4,5@tp]" in str(state["explanation"])

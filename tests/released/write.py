@@ -12,6 +12,7 @@ import json
 import re
 import shutil
 import tempfile
+import types
 import zipfile
 from operator import attrgetter
 from pathlib import Path
@@ -70,6 +71,7 @@ def save_on_ranks(mesh, folder):
         sw.full(model.weight.detach())
     reports = {"log": log, "events": list(log), "explanation": sw.explain(model, subjects.wave(4, 3))}
     reports["predicted"] = sw.Plan.load(FILES / "model_plan.json").predicted
+    reports["settings"] = types.SimpleNamespace(plan=sw.Plan.load(FILES / "model_plan.json"))
     sw.save(reports, folder / "reports")
 
 

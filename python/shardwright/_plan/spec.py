@@ -165,6 +165,13 @@ class Plan(Mapping[str, str]):
                 f"the plan was made for another model: this one lacks {name!r}. Plan again for this model."
             )
 
+    # A checkpoint holds a plan as the text of its file, which every later release reads.
+    def __getstate__(self) -> dict[str, str]:
+        return {"_text": self._text}
+
+    def __setstate__(self, state: Mapping[str, str]) -> None:
+        vars(self).update(vars(Plan(json.loads(state["_text"]))))
+
     def __getitem__(self, name: str) -> str:
         return self._placements[name]
 
