@@ -57,7 +57,7 @@ def test_the_demo_without_a_network(device):
     assert "Using random weights" in output
     assert "From here on compiled" in output
     assert bool(re.search(r"over NCCL, with the \S*shardwright\S* allocator", output)) == (device == "cuda")
-    rows = re.findall(r"^ +\d +([\d.]+) +([\d.]+) +[\d.]+ MB$", output, re.MULTILINE)
+    rows = re.findall(r"^ +\d +([\d.]+) +([\d.]+) +[\d.]+ MiB$", output, re.MULTILINE)
     assert len(rows) == 2
     assert all(float(loss) == pytest.approx(float(expected), abs=1e-3) for loss, expected in rows)
 
