@@ -160,9 +160,14 @@ Outcome dispatchDry(const Signature& signature, const std::vector<OperandState>&
                     const std::array<LayoutPtr, 2>& hints, const Mesh& mesh, const Machine& machine) {
   try {
     return attemptDry(signature, operands, hints, mesh, machine, false);
-  } catch (const std::exception&) {
-    // Code that needs values, as indexing by a mask does, cannot run dry. It costs at most what the fallback
-    // does.
+  } catch (const std::exception& error) {
+    // Code that needs values, as indexing by a mask does, cannot run dry.
+    if (!std::exchange(signature.guessed, true)) {
+      const std::string_view why = error.what();
+      TORCH_WARN("[shardwright] the planner cannot follow ", signature.name,
+                 " on split tensors without data, and prices it as a gather of its operands. The cause: ",
+                 why.substr(0, std::min<size_t>(why.find('\n'), 200)));
+    }
     return attemptDry(signature, operands, {}, mesh, machine, true);
   }
 }

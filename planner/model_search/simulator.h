@@ -1,6 +1,8 @@
 // Plays a step through under given placements, as eager dispatch would, and adds up what it costs.
 #pragma once
 
+#include <bit>
+
 #include "planner/model_search/operators.h"
 #include "planner/model_search/structure.h"
 #include "planner/model_search/timeline.h"
@@ -35,8 +37,8 @@ class Simulator {
   Simulator(const Structure& structure, const Mesh& mesh, const Machine& machine);
 
   const StepCost& run(Candidate& candidate);
-  /// The same for the rank that receives the most. Of more than eight ranks, the first, the last and two
-  /// between are tried.
+  /// The same, with the traffic of the rank that receives the most. Of more than eight ranks, the first, the
+  /// last and two between are tried.
   StepCost runOnBusiestRank(Candidate& candidate);
   /// In the latest run.
   const LayoutPtr& layoutOfFamily(int family) const { return familyLayouts_[family]; }
@@ -44,6 +46,18 @@ class Simulator {
   int64_t work() const { return work_; }
 
  private:
+  // The caches are keyed by 64 bits of hash alone. A collision would cost a wrong price, never a wrong
+  // result.
+  struct Digest {
+    uint64_t value = 0x243F6A8885A308D3U;
+    Digest& operator<<(uint64_t word) {
+      value = (std::rotl(value, 23) ^ word) * 0x9E3779B97F4A7C15U;
+      value ^= value >> 29;
+      return *this;
+    }
+    Digest& operator<<(const Layout* layout) { return *this << std::bit_cast<uint64_t>(layout); }
+  };
+
   /// The layouts between what an operand has and what is wanted of it; see plugin/layout/reading.h.
   struct Way {
     AxisSet settles = 0, gathers = 0;

@@ -37,6 +37,8 @@ struct Signature {
   Work work;
   /// Its sharded code may ask how the forward operator's inputs lay.
   bool takesHints = false;
+  /// A warning has said that its price is a guess.
+  mutable bool guessed = false;
   /// Per operand, whether the kernel passes over all of it. It does not for a table that it looks rows up in.
   std::vector<bool> streamed;
 };

@@ -15,17 +15,20 @@ double unnamedPart(const Rule& rule, const Operand& operand) {
 double multiplyAddsOf(const Rule& rule, const Operand& a, const Operand& b) {
   const double ofA = unnamedPart(rule, a), ofB = unnamedPart(rule, b);
   double count = std::max(ofA, ofB);
-  bool contracts = false, onlyA = false, onlyB = false;
+  bool contracts = false, keeps = false, onlyA = false, onlyB = false;
   for (int f = 0; f < std::ssize(rule.allFactors()); ++f) {
     const bool inA = dimOf(a.dims, f) >= 0, inB = dimOf(b.dims, f) >= 0;
     if (inA || inB) count *= static_cast<double>(rule.allFactors()[f].size);
-    contracts |= inA && inB && dimOf(rule.result(0).dims, f) < 0;
+    const bool inResult = dimOf(rule.result(0).dims, f) >= 0;
+    // A masked factor is looked up, as a loss's classes are.
+    contracts |= inA && inB && !inResult && rule.allFactors()[f].kind != Factor::Kind::Masked;
+    keeps |= inResult && inA != inB;
     onlyA |= inA && !inB;
     onlyB |= inB && !inA;
   }
   // In "m _, _ n -> m n" the inner dim has no name, since it must stay whole.
   contracts |= ofA > 1 && ofA == ofB && onlyA && onlyB;
-  return contracts && (onlyA || onlyB) ? count : 0;
+  return contracts && keeps ? count : 0;
 }
 
 }  // namespace

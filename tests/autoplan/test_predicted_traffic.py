@@ -123,6 +123,16 @@ def test_resnet(mesh):
         assert_predicted(model, mesh, kwargs=batch, **options, keep_gathered=False, recompute=False)
 
 
+def test_a_price_that_is_a_guess_is_announced():
+    class Positive(nn.Linear):
+        def forward(self, x):
+            return super().forward(x)[x > 0].sum()
+
+    with pytest.warns(UserWarning) as caught:
+        sw.plan(Positive(4, 4), sw.virtual_mesh(x=2), torch.randn(8, 4), inputs="S0")
+    assert any("cannot follow index on split tensors" in str(warning.message) for warning in caught)
+
+
 def test_a_product_costs_the_same_under_any_name():
     with torch.library._scoped_library("priced", "FRAGMENT") as library:
         library.define("project(Tensor x, Tensor weight) -> Tensor")
