@@ -5,23 +5,12 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
 # The policy and the replay need neither torch nor CUDA.
-add_library(
-  shardwright_allocator_policy STATIC
-  aliases.cpp
-  cache.cpp
-  cache_growth.cpp
-  cache_view.cpp
-  device_allocator.cpp
-  heap.cpp
-  lanes.cpp
-  options.cpp
-  pages.cpp
-  private_pools.cpp
-  stream_ordered.cpp)
+file(GLOB policy_sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER policy_sources EXCLUDE REGEX "/simulated_device.cpp$")
+add_library(shardwright_allocator_policy STATIC ${policy_sources})
 target_link_libraries(shardwright_allocator_policy PUBLIC shardwright_support)
 
-add_library(shardwright_allocator_simulation STATIC simulated_device.cpp replay/replay.cpp replay/trace.cpp
-                                                    replay/workload.cpp)
+add_library(shardwright_allocator_simulation STATIC simulated_device.cpp replay/replay.cpp replay/trace.cpp)
 target_link_libraries(shardwright_allocator_simulation PUBLIC shardwright_allocator_policy)
 
 if(NOT SHARDWRIGHT_CUDA)
@@ -37,17 +26,8 @@ if(NOT CUDAToolkit_VERSION_MAJOR EQUAL torch_cuda_major OR CUDAToolkit_VERSION V
 endif()
 
 find_package(Threads REQUIRED)
-add_library(
-  shardwright_allocator SHARED
-  cuda/cuda_device.cpp
-  cuda/descriptors.cpp
-  cuda/history.cpp
-  cuda/install.cpp
-  cuda/ipc.cpp
-  cuda/reports.cpp
-  cuda/torch_allocator.cpp
-  cuda/torch_pools.cpp
-  cuda/torch_reports.cpp)
+file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cpp)
+add_library(shardwright_allocator SHARED ${cuda_sources})
 target_link_libraries(shardwright_allocator PRIVATE shardwright_allocator_policy torch::c10_cuda CUDA::cudart
                                                     Threads::Threads)
 # Tensors hold its deleter until the process ends.

@@ -1,47 +1,27 @@
 #include "allocator/aliases.h"
 
 namespace shardwright::allocator {
-namespace {
-
-// Collects a window from parts that arrive in the order of their addresses in the alias.
-class WindowBuilder {
- public:
-  explicit WindowBuilder(size_t size) : size_(size) {}
-
-  // True once the window is complete. A part that does not adjoin the previous one starts it anew.
-  bool add(Address address, Extent source) {
-    if (address != window_.address + filled_) {
-      window_.address = address;
-      window_.sources.clear();
-      filled_ = 0;
-    }
-    source.size = std::min(source.size, size_ - filled_);
-    window_.sources.push_back(source);
-    filled_ += source.size;
-    return filled_ == size_;
-  }
-  Window take() { return std::move(window_); }
-
- private:
-  size_t size_;
-  size_t filled_ = 0;
-  Window window_;
-};
-
-}  // namespace
 
 std::optional<Window> Aliases::find(const std::vector<Run>& runs, size_t size) const {
-  WindowBuilder builder(size);
+  Window window;
   for (const Alias& alias : aliases_) {
     if (alias.range.size < size) continue;
-    builder.add(0, {});  // a window stays within one alias, even where the next one adjoins it
+    size_t filled = 0;  // a window stays within one alias, even where the next one adjoins it
     for (const auto& [address, source] : alias.pieces) {
       auto run =
           std::ranges::upper_bound(runs, source.begin, {}, [](const Run& r) { return r.extent.end(); });
       for (; run != runs.end() && run->extent.begin < source.end(); ++run) {
         const Address begin = std::max(run->extent.begin, source.begin);
         const Address end = std::min(run->extent.end(), source.end());
-        if (builder.add(address + (begin - source.begin), {begin, end - begin})) return builder.take();
+        const Address shown = address + (begin - source.begin);
+        if (filled == 0 || shown != window.address + filled) {  // after a gap, the window starts anew
+          window.address = shown;
+          window.sources.clear();
+          filled = 0;
+        }
+        window.sources.push_back({begin, std::min(end - begin, size - filled)});
+        filled += window.sources.back().size;
+        if (filled == size) return window;
       }
     }
   }

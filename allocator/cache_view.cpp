@@ -2,13 +2,6 @@
 #include "allocator/cache.h"
 
 namespace shardwright::allocator {
-namespace {
-
-BlockView viewOf(const Block& block) {
-  return {block.size, block.state == BlockState::Free ? 0 : block.requested, block.state, block.context};
-}
-
-}  // namespace
 
 size_t Cache::largestFree(Pool& pool) const {
   std::vector<Run> runs;
@@ -45,7 +38,8 @@ void Cache::view(Pool& pool, std::vector<SegmentView>& segments) const {
   };
   const auto append = [&](const Block& block) {
     segments.back().extent.size += block.size;
-    segments.back().blocks.push_back(viewOf(block));
+    segments.back().blocks.push_back(
+        {block.size, isFree(block) ? 0 : block.requested, block.state, block.context});
   };
   for (Heap* heap : pool.heaps()) {
     for (const Range& range : heap->ranges()) {

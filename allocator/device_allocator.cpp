@@ -5,11 +5,6 @@
 namespace shardwright::allocator {
 
 using support::formatBytes;
-namespace {
-
-constexpr size_t kLargestRequest = size_t{1} << 60U;  // keeps sums of sizes from overflowing
-
-}  // namespace
 
 DeviceAllocator::DeviceAllocator(Device& device, const Options& options, std::function<void()> reclaim)
     : device_(device),
@@ -23,6 +18,7 @@ DeviceAllocator::DeviceAllocator(Device& device, const Options& options, std::fu
 
 // Sets `capture` if the allocation is to become a node of a graph.
 Request DeviceAllocator::route(size_t bytes, StreamRef stream, std::optional<Capture>& capture) {
+  constexpr size_t kLargestRequest = size_t{1} << 60U;  // keeps sums of sizes from overflowing
   if (bytes > kLargestRequest) failOutOfMemory(bytes);
   Lane& lane = lanes_.of(stream);
   lane.allocates = true;

@@ -13,8 +13,6 @@ namespace {
 using support::fail;
 using support::inQuotes;
 
-std::string tidy(std::string_view text) { return support::lower(support::trim(text)); }
-
 bool parseFlag(const std::string& value) {
   if (value == "true" || value == "1" || value == "on" || value == "yes") return true;
   if (value == "false" || value == "0" || value == "off" || value == "no") return false;
@@ -67,30 +65,24 @@ const Setting& findSetting(const std::string& name, Mode mode) {
 }  // namespace
 
 Options parseOptions(std::string_view text) {
-  const auto nextItem = [&text] {
-    const size_t length = std::min(text.size(), text.find(','));
-    std::string item = tidy(text.substr(0, length));
-    text.remove_prefix(std::min(text.size(), length + 1));
-    return item;
-  };
+  const std::vector<std::string> items = support::split(support::lower(text), ',');
   Options options;
-  const std::string mode = nextItem();
+  const std::string& mode = items.front();
   if (mode != "caching" && mode != "async") {
     throw std::invalid_argument("unknown mode " + inQuotes(mode) + "; the modes are caching and async");
   }
   options.mode = mode == "async" ? Mode::Async : Mode::Caching;
 
   std::set<std::string> seen;
-  while (!text.empty()) {
-    const std::string item = nextItem();
+  for (const std::string& item : std::span(items).subspan(1)) {
     if (item.empty()) continue;
     const size_t equals = item.find_first_of("=:");  // PYTORCH_CUDA_ALLOC_CONF's users write a colon
-    const std::string name = tidy(item.substr(0, equals));
+    const std::string name(support::trim(item.substr(0, equals)));
     const Setting& setting = findSetting(name, options.mode);
     try {
       if (equals == std::string::npos) fail("no value; write ", name, "=VALUE");
       if (!seen.insert(name).second) fail("given twice; keep one");
-      setting.apply(options, tidy(item.substr(equals + 1)));
+      setting.apply(options, std::string(support::trim(item.substr(equals + 1))));
     } catch (const support::Error& error) {
       throw std::invalid_argument("option " + name + ": " + error.what());
     }

@@ -1,7 +1,6 @@
 // Convolution. Batch, groups and output channels split freely, input channels give a pending sum, and spatial
 // splits exchange halos.
 #include <ATen/ops/convolution.h>
-#include <ATen/ops/zeros_like.h>
 #include "ops/common/halo.h"
 #include "plugin/comm/in_flight.h"
 
@@ -119,9 +118,7 @@ Stack forward(const Local& local, const Dims& space) {
     return made;
   };
   const auto convolvePart = [&](const Tensor& grown, Range outputs) {
-    Shape shape = layout->localShape();
-    shape[halos.windows()[0].dim] = outputs.size();
-    return convolve(grown, shape);
+    return convolve(grown, sizesWith(layout->localShape(), halos.windows()[0].dim, outputs.size()));
   };
   Tensor piece = !g.transposed && halos.hasLargeInterior()
                      ? halos.interiorFirst(input, convolvePart)
@@ -228,8 +225,7 @@ std::optional<Stack> asPlainConvolution(const Call& call) {
   const std::string name = baseName(call.op);
   const Shape stride = call.ints("stride");
   Tensor result =
-      at::convolution(call.tensor(0), call.tensor("weight"),
-                      call.given("bias") ? std::optional(call.tensor("bias")) : std::nullopt, stride,
+      at::convolution(call.tensor(0), call.tensor("weight"), call.tensor("bias"), stride,
                       call.ints("padding"), call.ints("dilation"), name.ends_with("transpose"),
                       call.given("output_padding") ? call.ints("output_padding") : Shape(stride.size()),
                       call.integer("groups"));

@@ -1,5 +1,4 @@
 // Operators that read a tensor's shape and type, but not its values.
-#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include "ops/common/support.h"
 #include "plugin/comm/members.h"

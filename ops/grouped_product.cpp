@@ -1,12 +1,8 @@
 // The grouped product of a mixture of experts. The groups' ends stay on the device: the host never reads
 // them.
 #include <ATen/ops/arange.h>
-#include <ATen/ops/cat.h>
 #include <ATen/ops/searchsorted.h>
-#include <ATen/ops/where.h>
-#include <ATen/ops/zeros.h>
 #include "ops/common/support.h"
-#include "plugin/training/gradient.h"
 
 namespace shardwright {
 namespace {

@@ -1,5 +1,4 @@
 // Advanced indexing, and writing by index. The dims that the indices do not touch keep their splits.
-#include <ATen/ops/zeros.h>
 #include "ops/common/support.h"
 
 namespace shardwright {

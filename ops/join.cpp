@@ -1,5 +1,4 @@
 // Operators that join or repeat tensors. Along a split dim, every element stays with its owner.
-#include <ATen/ops/cat.h>
 #include "ops/common/support.h"
 
 namespace shardwright {

@@ -18,12 +18,14 @@ void triangularSolve(Rule& r) {
   r.einsum(r.call().flag("left") ? "... _ _, ... _ n -> ... _ n" : "... _ _, ... m _ -> ... m");
 }
 
+// The result has the operand on a diagonal, as the gradient of taking that diagonal does.
 void diagonalMatrix(Rule& r) {
-  const int64_t count = r.dims(0) + 1;
+  const int64_t count =
+      r.call().given("input_sizes") ? std::ssize(r.call().ints("input_sizes")) : r.dims(0) + 1;
   if (!r.require(count > 1)) return;
   const Shape ends{r.call().dim("dim1", count), r.call().dim("dim2", count)};
   const Dims dims = wholeAt(r.factors(count), ends);
-  r.in(0, pick(dims, otherDims(ends, count))).out(dims).linear(0);
+  r.in(0, pick(dims, otherDims(ends, count))).sizes("input_sizes", dims).out(dims).linear(0);
 }
 
 SHARDWRIGHT_RULES(linalg) {
@@ -50,7 +52,7 @@ SHARDWRIGHT_RULES(linalg) {
     const Dims dims = wholeAt(r.factors(r.dims(0)), {r.call().dim("dim", r.dims(0))});
     r.broadcast(0, dims).broadcast(1, dims).out(dims);
   });
-  rule({"diag_embed"}, diagonalMatrix);
+  rule({"diag_embed", "diagonal_backward"}, diagonalMatrix);
   rule({"_cdist_forward", "_euclidean_dist"}, "... p _, ... r _ -> ... p r");
   rule({"_cdist_backward"}, "... p r, ... p _, ... r _, ... p r -> ... p").reduces("r");
 

@@ -1,6 +1,5 @@
 // Operators on lists of tensors: the foreach family and the fused optimizers.
 #include <ATen/ops/linalg_vector_norm.h>
-#include <ATen/ops/stack.h>
 #include "ops/common/support.h"
 
 namespace shardwright {

@@ -1,7 +1,5 @@
 // Losses. A mean divides by the global count, whatever share a rank has.
 #include <ATen/core/Reduction.h>
-#include <ATen/ops/stack.h>
-#include <ATen/ops/where.h>
 
 #include "ops/common/statistics.h"
 
@@ -9,10 +7,9 @@ namespace shardwright {
 namespace {
 
 // `dims` are those that the reduction spans. The gradient's operator has them in its result too.
-void reduceLoss(Rule& r, const Dims& dims, const Dims& gradientDims) {
+void reduceLoss(Rule& r, const Dims& dims) {
   const int64_t reduction = r.call().integer("reduction");
-  const bool backward = r.call().given("grad_output");
-  r.out(backward ? gradientDims : reduction == at::Reduction::None ? dims : Dims());
+  r.out(r.call().given("grad_output") || reduction == at::Reduction::None ? dims : Dims());
   if (reduction == at::Reduction::None) return;
   for (const Dim& dim : dims) r.setKind(dim, reduction == at::Reduction::Mean ? Kind::Masked : Kind::Sum);
   r.onPieces = [dims](const Local& local) {
@@ -25,16 +22,13 @@ void reduceLoss(Rule& r, const Dims& dims, const Dims& gradientDims) {
   };
 }
 
-void elementwiseLoss(Rule& r) {
-  const Dims dims = broadcastAll(r);
-  reduceLoss(r, dims, dims);
-}
+void elementwiseLoss(Rule& r) { reduceLoss(r, broadcastAll(r)); }
 
 void marginLoss(Rule& r) {
   const Dims batch = r.factors(r.dims("self") == 2 ? 1 : 0);
   r.in("self", batch).in("target", batch).in("is_target", batch);
   if (r.call().integer("reduction") == at::Reduction::None) r.in("grad_output", batch);
-  reduceLoss(r, batch, batch);
+  reduceLoss(r, batch);
   if (r.call().op.schema().returns().size() == 2) r.out(batch);
 }
 

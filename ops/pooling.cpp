@@ -1,6 +1,5 @@
 // Max pooling. Along a split dim, ranks exchange halos, and indices count through the whole input.
 #include <ATen/native/Pool.h>
-#include <ATen/ops/where.h>
 
 #include "ops/common/halo.h"
 

@@ -1,12 +1,9 @@
 // Recurrent layers on CUDA. PyTorch's way to cuDNN reads the weights' addresses, so each rank runs the whole
 // operator on plain tensors: its rows of the batch, and all of the weights.
-#include <ATen/ops/cat.h>
 #include <ATen/ops/dropout.h>
-#include <torch/library.h>
 
 #include "ops/common/support.h"
 #include "plugin/comm/recording.h"
-#include "plugin/tensor/api.h"
 
 namespace shardwright {
 namespace {

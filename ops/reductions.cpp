@@ -1,7 +1,5 @@
 // Reductions. A sum over a split dim stays pending; the others exchange one partial result per rank.
 #include <ATen/ops/linalg_vector_norm.h>
-#include <ATen/ops/zeros.h>
-#include <ATen/ops/zeros_like.h>
 #include "ops/common/statistics.h"
 
 namespace shardwright {

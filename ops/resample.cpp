@@ -2,8 +2,6 @@
 #include <ATen/native/Pool.h>
 
 #include "ops/common/taps.h"
-#include "plugin/layout/error.h"
-#include "plugin/training/gradient.h"
 
 namespace shardwright {
 namespace {
@@ -133,7 +131,7 @@ void separable(Rule& r, int64_t dims, const MakeTaps& make) {
   }
   // Integer kernels round in ways of their own.
   const bool exact = !c10::isIntegralType(call.tensor(0).scalar_type(), true) ||
-                     std::ranges::none_of(taps, [](const Taps& t) { return t.weights.defined(); });
+                     std::ranges::none_of(taps, &Taps::hasWeights);
   for (size_t k = 0; k < taps.size() && exact; ++k) all.push_back(r.factor(Kind::Exchange).loosely());
   r.in("self", all).in("grad_output", all).sizes("input_size", all).out(all);
   if (!backward) r.linear("self");

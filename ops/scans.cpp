@@ -1,7 +1,5 @@
 // Operators whose result has the dim that they work along: softmax, running totals, top-k and sorting.
 #include <ATen/ops/addcmul.h>
-#include <ATen/ops/cat.h>
-#include <ATen/ops/stack.h>
 #include "ops/common/statistics.h"
 
 namespace shardwright {

@@ -41,9 +41,7 @@ std::optional<Stack> roll(const Call& call) {
   const LayoutPtr layout = layoutOf(self);
   Tensor piece = pieceOf(self);
   for (int64_t d = 0; d < self.dim(); ++d) piece = rollPiece(piece, layout, d, totals[d]);
-  const bool keepsOrder = self.suggest_memory_format() != at::MemoryFormat::Contiguous;
-  return Stack{wrap(piece.is_same(pieceOf(self)) ? piece.clone() : piece, layout,
-                    keepsOrder ? self.strides() : at::IntArrayRef())};
+  return Stack{wrap(piece.is_same(pieceOf(self)) ? piece.clone() : piece, layout, imageOrder(self))};
 }
 
 // The owners are flipped with the elements, so nothing moves.
@@ -79,8 +77,7 @@ std::optional<Stack> padWithConstant(const Call& call) {
     amounts[k] = held.countBelow(before);
     amounts[k + 1] = held.size() - held.countBelow(before + self.size(dim));
   }
-  const bool keepsOrder = self.suggest_memory_format() != at::MemoryFormat::Contiguous;
-  const at::IntArrayRef order = keepsOrder ? self.strides() : at::IntArrayRef();
+  const at::IntArrayRef order = imageOrder(self);
   Tensor piece = emptyInOrder(layout->localShape(), order, self.options()).fill_(value), inner = piece;
   for (size_t k = 0; k < amounts.size(); k += 2)
     inner = inner.narrow(dimOfPair(k), amounts[k], pieceOf(self).size(dimOfPair(k)));
@@ -108,7 +105,8 @@ void triangle(Rule& r) {
 
 SHARDWRIGHT_RULES(shift) {
   kernel({"roll"}, roll).declares(elementwise);
-  kernel({"flip"}, flip).declares(elementwise);
+  // A flipped dim has other owners in the result, so the two share no factor.
+  kernel({"flip"}, flip).declares([](Rule& r) { keepOtherDims(r, dimsNamed(r.call(), "dims", r.dims(0))); });
   kernel({"constant_pad_nd"}, padWithConstant).declares([](Rule& r) {
     const Shape amounts = r.call().ints("pad");
     Shape padded;

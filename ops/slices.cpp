@@ -1,7 +1,5 @@
 // Views of a part of a tensor, their gradients, and the operators that overwrite such a part.
-#include <ATen/ops/zeros.h>
 #include "ops/common/support.h"
-#include "plugin/training/gradient.h"
 
 namespace shardwright {
 namespace {
@@ -117,8 +115,7 @@ std::optional<Stack> sliceBackward(const Call& call) {
   int64_t start = selects ? call.integer("index") : startOf(call, shape[dim]);
   if (start < 0) start += shape[dim];
   const int64_t step = selects ? 1 : call.integer("step"), end = selects ? start + 1 : call.integer("end");
-  Shape expected = shape;
-  expected[dim] = gradient.size(dim);
+  const Shape expected = sizesWith(shape, dim, gradient.size(dim));
   if (gradient.sizes() != at::IntArrayRef(expected) || step <= 0 || (selects && start >= shape[dim]))
     return std::nullopt;
   const Tensor result = spreadOut(gradient, shape, dim, start, step, meshOf(call));
@@ -153,12 +150,6 @@ SHARDWRIGHT_RULES(slices) {
     const int64_t count = std::ssize(r.call().ints("input_sizes")), dim = r.call().dim("dim", count);
     const Dims dims = wholeAt(r.factors(count), {dim});
     r.in(0, r.call().given("index") ? pick(dims, otherDims({dim}, count)) : dims).out(dims);
-  });
-  rule({"diagonal_backward"}, [](Rule& r) {
-    const int64_t count = std::ssize(r.call().ints("input_sizes"));
-    const Shape ends{r.call().dim("dim1", count), r.call().dim("dim2", count)};
-    const Dims dims = wholeAt(r.factors(count), ends);
-    r.in(0, pick(dims, otherDims(ends, count))).sizes("input_sizes", dims).out(dims).linear(0);
   });
   kernel({"slice_scatter"}, overwrite("aten::slice", "Tensor")).declares(likeFirstOperand);
   kernel({"select_scatter"}, overwrite("aten::select", "int")).declares(likeFirstOperand);

@@ -1,8 +1,6 @@
 // unfold: a view of sliding windows. Along a split dim it reads its halos, and writes back what has changed.
-#include <ATen/ops/where.h>
 
 #include "ops/common/halo.h"
-#include "plugin/training/gradient.h"
 
 namespace shardwright {
 namespace {

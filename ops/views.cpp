@@ -1,5 +1,4 @@
 // Views that keep every element: they reorder, add, drop or regroup dims.
-#include <ATen/ops/empty.h>
 #include <ATen/ops/view_as_complex.h>
 #include "ops/common/support.h"
 #include "plugin/layout/reshape.h"

@@ -58,7 +58,7 @@ void History::record(c10::DeviceIndex device, TraceEntry::Action action, Extent 
   const TraceEntry entry(action, device, extent.begin, extent.size, toCuda(stream), pool,
                          c10::getApproximateTime(),
                          when_ >= RecordContext::ALLOC ? stackOf(context) : nullptr,
-                         compileContexts().empty() ? "N/A" : compileContexts().back(), metadata);
+                         compileContexts.empty() ? "N/A" : compileContexts.back(), metadata);
   std::unique_lock lock(mutex_);
   if (enabled_ && std::ranges::count(skipped_, action) == 0) {
     events_.resize(std::max<size_t>(events_.size(), device + 1));
@@ -93,16 +93,6 @@ std::vector<TraceEntry> History::events(c10::DeviceIndex device) {
 std::vector<Annotation> History::annotations() {
   const std::lock_guard lock(mutex_);
   return inMicroseconds(annotations_, clock_);
-}
-
-std::string& History::userMetadata() {
-  thread_local std::string metadata;
-  return metadata;
-}
-
-std::vector<std::string>& History::compileContexts() {
-  thread_local std::vector<std::string> contexts;
-  return contexts;
 }
 
 }  // namespace shardwright::allocator

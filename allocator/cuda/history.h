@@ -1,12 +1,26 @@
 #pragma once
 
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <torch/headeronly/version.h>
+
 #include <atomic>
 #include <deque>
 #include <mutex>
 
-#include "allocator/cuda/reports.h"
+#include "allocator/ledger.h"
+
+#define SW_TORCH_SINCE(minor) (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= (minor))
 
 namespace shardwright::allocator {
+
+namespace torch_api = c10::cuda::CUDACachingAllocator;
+using Annotation = c10::CachingDeviceAllocator::AnnotationEntry;
+using torch_api::RecordContext;
+using torch_api::TraceEntry;
+
+inline std::shared_ptr<c10::GatheredContext> stackOf(const Context& context) {
+  return std::static_pointer_cast<c10::GatheredContext>(context);
+}
 
 // What torch.cuda.memory._record_memory_history asks for. Thread-safe.
 class History {
@@ -26,13 +40,13 @@ class History {
 
   // An event that is not `tracked` enters the history, but no tracker hears of it.
   void record(c10::DeviceIndex device, TraceEntry::Action action, Extent extent, Stream stream, PoolId pool,
-              const Context& context, const std::string& metadata = userMetadata(), bool tracked = true);
+              const Context& context, const std::string& metadata = userMetadata, bool tracked = true);
   void annotate(c10::DeviceIndex device, const std::vector<std::pair<std::string, std::string>>& metadata);
   std::vector<TraceEntry> events(c10::DeviceIndex device);
   std::vector<Annotation> annotations();
 
-  static std::string& userMetadata();  // of this thread
-  static std::vector<std::string>& compileContexts();
+  static inline thread_local std::string userMetadata;
+  static inline thread_local std::vector<std::string> compileContexts;
 
  private:
   using Trackers = std::vector<torch_api::AllocatorTraceTracker>;

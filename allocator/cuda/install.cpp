@@ -55,7 +55,7 @@ int shardwright_allocator_checks_launches() {
   return ours && !ours->options().autoFreeOnLaunch;
 }
 
-uint64_t shardwright_allocator_latest_capture() { return TorchAllocator::latestCapture(); }
+uint64_t shardwright_allocator_latest_capture() { return TorchAllocator::latestCapture; }
 
 uint64_t shardwright_allocator_unfreed(uint64_t capture) {
   TorchAllocator* ours = TorchAllocator::installed();

@@ -20,7 +20,7 @@ class TorchAllocator final : public torch_api::CUDAAllocator {
   torch_api::CUDAAllocator& native() const { return native_; }
 
   // The capture that this thread began last, and how many allocations such a capture left unfreed.
-  static uint64_t latestCapture();
+  static inline thread_local uint64_t latestCapture = 0;
   size_t unfreedIn(uint64_t capture);
 
   std::string name() override { return options_.mode == Mode::Async ? "shardwright_async" : "shardwright"; }
@@ -81,8 +81,8 @@ class TorchAllocator final : public torch_api::CUDAAllocator {
   void recordAnnotation(const std::vector<std::pair<std::string, std::string>>& metadata) override;
   void pushCompileContext(std::string& context) override;
   void popCompileContext() override;
-  void setUserMetadata(const std::string& metadata) override { History::userMetadata() = metadata; }
-  std::string getUserMetadata() override { return History::userMetadata(); }
+  void setUserMetadata(const std::string& metadata) override { History::userMetadata = metadata; }
+  std::string getUserMetadata() override { return History::userMetadata; }
 
 #if SW_TORCH_SINCE(12)
   std::shared_ptr<c10::GatheredContext> getContextForPointer(const void* pointer) override;

@@ -8,7 +8,6 @@ namespace {
 
 // A capture's number holds its device in the low bits.
 constexpr unsigned kDeviceBits = 8;
-thread_local uint64_t latestCaptureOfThread = 0;
 
 // The allocator that a user passed to MemPool.
 class UserSource final : public SegmentSource {
@@ -54,11 +53,9 @@ void TorchAllocator::beginAllocateToPool(DeviceIndex device, c10::MempoolId_t po
     // CUDAGraph calls this just before it begins to capture the current stream.
     const uint64_t capture =
         gpu(device).allocator.beginRouting(pool, accepts, refOf(c10::cuda::getCurrentCUDAStream(device)));
-    latestCaptureOfThread = capture << kDeviceBits | static_cast<uint8_t>(device);
+    latestCapture = capture << kDeviceBits | static_cast<uint8_t>(device);
   });
 }
-
-uint64_t TorchAllocator::latestCapture() { return latestCaptureOfThread; }
 
 size_t TorchAllocator::unfreedIn(uint64_t capture) {
   const size_t device = capture % (1U << kDeviceBits);

@@ -4,7 +4,7 @@
 #include <map>
 #include <unordered_map>
 
-#include "allocator/replay/workload.h"
+#include "allocator/replay/replay.h"
 #include "support/files.h"
 #include "support/text.h"
 
@@ -43,33 +43,36 @@ class TraceParser {
       if (blocks_.contains(id)) fail("block ", id, " is already live; free it first");
       const uint32_t owner = stream();
       const uint64_t pool = support::trim(rest_).empty() ? 0 : number("a pool", UINT32_MAX);
-      blocks_[id] = builder_.allocate(bytes, owner, static_cast<uint32_t>(pool));
+      blocks_[id] = allocate(bytes, owner, static_cast<uint32_t>(pool));
     } else if (operation == "free") {
       const auto block = known(blocks_, "block");
-      builder_.free(block->second);
+      add(Kind::Free, block->second);
+      live_ -= sizes_[block->second];
+      spareSlots_.push_back(block->second);
       blocks_.erase(block);
     } else if (operation == "record_stream") {
       const uint32_t slot = known(blocks_, "block")->second;
-      builder_.add(Kind::RecordStream, slot, stream());
+      add(Kind::RecordStream, slot, stream());
     } else if (operation == "mark") {
       const uint64_t id = number("an id");
-      marks_[id] = builder_.mark(stream());
+      marks_[id] = static_cast<uint32_t>(workload_.marks++);
+      add(Kind::Mark, marks_[id], stream());
     } else if (operation == "wait") {
       const uint32_t waiter = stream();
-      builder_.add(Kind::Wait, known(marks_, "mark")->second, waiter);
+      add(Kind::Wait, known(marks_, "mark")->second, waiter);
     } else if (operation == "done") {
-      builder_.add(Kind::Done, known(marks_, "mark")->second);
+      add(Kind::Done, known(marks_, "mark")->second);
     } else if (operation == "sync") {
-      builder_.add(Kind::Synchronize);
+      add(Kind::Synchronize);
     } else if (operation == "device") {
       const auto device = static_cast<int>(number("a device", kMostDevices - 1));
       finishDevice();
       if (finished_.contains(device)) fail("device ", device, " appears twice; keep its lines together");
-      builder_.workload().device = device;
+      workload_.device = device;
     } else if (operation == "reserved") {
-      builder_.workload().recordedPeakReserved = number("a size in bytes");
+      workload_.recordedPeakReserved = number("a size in bytes");
     } else if (operation == "no_history") {
-      builder_.workload().hasHistory = false;
+      workload_.hasHistory = false;
     } else if (operation == "version") {
       if (number("a version") != kVersion) fail("this release reads only version 1; upgrade shardwright");
     } else if (!operation.empty() && operation != "step") {
@@ -92,11 +95,38 @@ class TraceParser {
   using Ids = std::unordered_map<uint64_t, uint32_t>;
 
   void finishDevice() {
-    if (Workload& workload = builder_.workload(); workload.peakLiveBytes != 0)
-      finished_[workload.device] = std::move(workload);
-    builder_ = {};
+    if (workload_.peakLiveBytes != 0) finished_[workload_.device] = std::move(workload_);
+    workload_ = {};
     blocks_.clear();
     marks_.clear();
+    sizes_.clear();
+    spareSlots_.clear();
+    live_ = 0;
+  }
+  void add(Kind kind, uint32_t id = 0, uint32_t stream = 0) {
+    if (stream >= kMostStreams) fail("more than ", kMostStreams, " streams, which is the limit of a replay");
+    workload_.streams = std::max<size_t>(workload_.streams, stream + 1);
+    workload_.operations.push_back({kind, id, stream});
+  }
+  // Returns the block's slot.
+  uint32_t allocate(size_t bytes, uint32_t stream, uint32_t pool) {
+    if (bytes > kMostLiveBytes - live_) {
+      fail("more than ", support::formatBytes(kMostLiveBytes),
+           " are live at once, which is the limit of a replay");
+    }
+    if (spareSlots_.empty()) {
+      spareSlots_.push_back(static_cast<uint32_t>(workload_.slots++));
+      sizes_.push_back(0);
+    }
+    const uint32_t slot = spareSlots_.back();
+    spareSlots_.pop_back();
+    add(Kind::Allocate, slot, stream);
+    workload_.operations.back().pool = pool;
+    workload_.operations.back().bytes = sizes_[slot] = bytes;
+    workload_.allocations++;
+    live_ += bytes;
+    workload_.peakLiveBytes = std::max(workload_.peakLiveBytes, live_);
+    return slot;
   }
   std::string_view word() {
     rest_.remove_prefix(std::min(rest_.size(), rest_.find_first_not_of(" \t")));
@@ -122,7 +152,10 @@ class TraceParser {
   }
 
   std::map<int, Workload> finished_;
-  WorkloadBuilder builder_;
+  Workload workload_;
+  std::vector<size_t> sizes_;  // by slot
+  std::vector<uint32_t> spareSlots_;
+  size_t live_ = 0;
   Ids blocks_;
   Ids marks_;
   std::string_view rest_;

@@ -3,7 +3,6 @@
 #include "ops/attention/attention.h"
 
 #include <ATen/Context.h>
-#include <ATen/ops/empty.h>
 #include <c10/util/ScopeExit.h>
 
 namespace shardwright {

@@ -5,7 +5,7 @@
 
 namespace shardwright {
 
-constexpr int64_t kHead = 1, kSequence = 2;
+constexpr int64_t kHead = 1, kSequence = 2, kFeature = 3;
 /// The efficient kernel reads a mask's rows in vectors of this many elements.
 constexpr int64_t kMaskRowUnit = 8;
 
@@ -19,6 +19,17 @@ constexpr std::array kMasks{"attn_mask", "attn_bias"};
 inline bool isAttentionKernel(const c10::OperatorHandle& op, const std::string& kind) {
   const std::string name = baseName(op), own = "_scaled_dot_product_" + kind + "_attention";
   return name == own || name == own + "_backward";
+}
+
+/// The call on one row and one head of zeros, without a mask. Without a `length`, the sequences keep theirs.
+inline Call onZeros(Call call, std::optional<int64_t> length = std::nullopt) {
+  for (const char* name : {"query", "key", "value"}) {
+    const Tensor own = call.tensor(name);
+    call[name] = own.new_zeros({1, 1, length.value_or(own.size(kSequence)), own.size(kFeature)});
+  }
+  for (const char* name : kMasks)
+    if (call.given(name)) call[name] = IValue();
+  return call;
 }
 
 /// For a dry run of a fused kernel, forward or backward: the moves that attention by heads makes around it.

@@ -4,11 +4,9 @@
 // order. Here each piece gets as many stretches, after those of the pieces before it. No two pieces then
 // share a number, and in flash and efficient attention one that is a run of the whole gets one device's mask.
 #include <ATen/Context.h>
-#include <torch/library.h>
 
 #include "ops/attention/attention.h"
 #include "plugin/comm/streams.h"
-#include "plugin/layout/error.h"
 
 namespace shardwright {
 namespace {
@@ -70,14 +68,6 @@ int64_t heldBefore(const Local& local, Dim dim, const IndexSet& own) {
   return count;
 }
 
-// One row and one head of zeros, for a rank that has none but must move its generator too.
-Call onZeros(Call call) {
-  for (const char* name : {"query", "key", "value"})
-    call[name] =
-        call.tensor(name).new_zeros({1, 1, call.tensor(name).size(kSequence), call.tensor(name).size(3)});
-  return call.given("attn_bias") ? call.with("attn_bias", IValue()) : call;
-}
-
 }  // namespace
 
 Stack attendWithDropout(const Local& local, Dim batch, Dim head) {
@@ -97,6 +87,7 @@ Stack attendWithDropout(const Local& local, Dim batch, Dim head) {
                                             : heldBefore(local, batch, rows) * allHeads +
                                                   rows.size() * heldBefore(local, head, heads);
 
+  // A rank without a row or a head must move its generator too.
   Call shifted = query.numel() > 0 ? Call(local) : onZeros(local);
   shifted.op = c10::Dispatcher::singleton().findSchemaOrThrow(shiftedName(baseName(local.op)).c_str(), "");
   shifted.args.emplace_back(before * words);

@@ -2,12 +2,10 @@
 // a key head for all the ranks that have its queries. This happens above autograd, which therefore saves the
 // operands as they then lie, and backward moves only gradients.
 #include <ATen/autocast_mode.h>
-#include <torch/library.h>
 
 #include "ops/attention/attention.h"
 #include "plugin/comm/environment.h"
 #include "plugin/comm/traffic.h"
-#include "plugin/tensor/api.h"
 
 namespace shardwright {
 namespace {

@@ -2,10 +2,6 @@
 // travels.
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/full.h>
-#include <ATen/ops/where.h>
-#include <ATen/ops/zeros_like.h>
-
-#include <ATen/OpMathType.h>
 
 #include "ops/attention/attention.h"
 #include "plugin/comm/in_flight.h"
@@ -92,8 +88,7 @@ class Ring {
   /// The kernel's results, of which the first two are for all the keys.
   Stack forward() const {
     const Tensor query = call_.tensor("query");
-    Shape shape = query.sizes().vec();
-    shape.back() = call_.tensor("value").size(-1);
+    const Shape shape = sizesWith(query.sizes(), kFeature, call_.tensor("value").size(kFeature));
     const auto wide = query.options().dtype(at::toOpMathType(query.scalar_type()));
     const Tensor output = emptyInOrder(shape, query.strides(), wide).zero_();
     const Tensor total = at::full(query.sizes().slice(0, 3), kHidden, wide);
@@ -116,7 +111,8 @@ class Ring {
         before.copy_(before.logaddexp(own));
       }
     });
-    if (results.empty()) results = onZeros().run();
+    // A rank that has no tile still needs the form of the further results.
+    if (results.empty()) results = onZeros(call_, kMaskRowUnit).run();
     results[0] = output.to(query.dtype());
     results[1] = total.masked_fill_(total.eq(kHidden), 0);
     return results;
@@ -187,8 +183,7 @@ class Ring {
       std::array<InFlight, 2> arriving;
       for (size_t k = 0; k < 2 && step + 1 < steps_; ++k) {
         const Tensor own = call_.tensor(kLikeKey[k]);
-        Shape shape = own.sizes().vec();
-        shape[kSequence] = needs(step + 1)(here).size();
+        const Shape shape = sizesWith(own.sizes(), kSequence, needs(step + 1)(here).size());
         const Tensor visitor = emptyInOrder(shape, own.strides(), own.options());
         arriving[k].start([&] { fetch(own, *keys_, kSequence, needs(step + 1), visitor); });
         next[kLikeKey[k]] = visitor;
@@ -220,14 +215,6 @@ class Ring {
       call[maskName(call)] = call.given("attn_bias") ? withAlignedRows(mask, kMaskRowUnit) : mask;
     }
     return call.with("is_causal", tile.causal);
-  }
-
-  // For the form of the further results, on a rank that has no tile.
-  Call onZeros() const {
-    Call call = call_;
-    for (const char* name : {"query", "key", "value"})
-      call[name] = call.tensor(name).new_zeros({1, 1, kMaskRowUnit, call.tensor(name).size(-1)});
-    return call.given(maskName(call)) ? call.with(maskName(call), IValue()) : call;
   }
 
   Call call_;
@@ -278,9 +265,7 @@ Stack attendInRing(const Local& local, Dim sequence) {
   const LayoutPtr queries = layoutOf(query);
   const auto& returns = call.op.schema().returns();
   const auto like = [](const LayoutPtr& layout, const Tensor& features) {
-    Shape shape = layout->shape();
-    shape.back() = features.size(-1);
-    return layout->remapped(shape, span(0, 4));
+    return layout->remapped(sizesWith(layout->shape(), kFeature, features.size(kFeature)), span(0, 4));
   };
   if (call.given("out")) {
     LayoutPtr keys = layoutOf(key);

@@ -1,5 +1,4 @@
 #include "ops/common/halo.h"
-#include <ATen/ops/cat.h>
 
 #include "plugin/comm/in_flight.h"
 
@@ -78,9 +77,8 @@ Tensor Halos::grow(const Tensor& piece, const at::Scalar& fill) const {
     if (isAligned(window)) continue;
     Deferral::catchUp();
     const Range wanted = reads(window), real = overlap(wanted, {0, input_->shape()[dim]});
-    Shape shape = held.sizes().vec();
-    shape[dim] = wanted.size();
-    const Tensor grown = emptyInOrder(shape, piece.strides(), piece.options());
+    const Tensor grown =
+        emptyInOrder(sizesWith(held.sizes(), dim, wanted.size()), piece.strides(), piece.options());
     const int64_t before = real.begin - wanted.begin;
     grown.slice(dim, 0, before).fill_(fill);
     grown.slice(dim, before + real.size()).fill_(fill);
@@ -140,9 +138,8 @@ Tensor Halos::interiorFirst(const Tensor& piece,
   };
   const Coordinates here = input_->mesh().here();
   const IndexSet held = edgesAt(here);
-  Shape shape = piece.sizes().vec();
-  shape[dim] = held.size();
-  const Tensor edges = emptyInOrder(shape, piece.strides(), piece.options());
+  const Tensor edges =
+      emptyInOrder(sizesWith(piece.sizes(), dim, held.size()), piece.strides(), piece.options());
   InFlight flight;
   flight.start([&] { fetch(piece, *input_, dim, edgesAt, edges); });
 
@@ -163,8 +160,7 @@ Tensor reframe(const Tensor& tensor, int64_t dim, Range from, Range to) {
   const Range both = overlap(to, from);
   if (both.size() == to.size())
     return tensor.narrow(dim, to.size() > 0 ? to.begin - from.begin : 0, to.size());
-  Shape shape = tensor.sizes().vec();
-  shape[dim] = to.size();
+  const Shape shape = sizesWith(tensor.sizes(), dim, to.size());
   Tensor result = emptyInOrder(shape, tensor.strides(), tensor.options()).zero_();
   if (both.size() > 0)
     result.narrow(dim, both.begin - to.begin, both.size())
@@ -178,10 +174,6 @@ Shape perDim(const Call& call, Arg arg, int64_t dims, const Shape& otherwise) {
   TORCH_CHECK(given.size() == 1 || std::ssize(given) == dims, "expected one or ", dims, " values, but got ",
               given);
   return given.size() == 1 ? Shape(dims, given[0]) : given;
-}
-
-at::IntArrayRef imageOrder(const Tensor& input) {
-  return input.suggest_memory_format() == at::MemoryFormat::Contiguous ? at::IntArrayRef() : input.strides();
 }
 
 }  // namespace shardwright

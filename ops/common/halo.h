@@ -63,7 +63,4 @@ Tensor reframe(const Tensor& tensor, int64_t dim, Range from, Range to);
 /// An argument such as `stride`, with one entry per spatial dim; it may be given as one for all, or be empty.
 Shape perDim(const Call& call, Arg arg, int64_t dims, const Shape& otherwise = {});
 
-/// The order in memory of a convolution's or a pool's result: channels last if the input has them last.
-at::IntArrayRef imageOrder(const Tensor& input);
-
 }  // namespace shardwright

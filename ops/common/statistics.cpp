@@ -1,6 +1,5 @@
 #include "ops/common/statistics.h"
 #include <ATen/ops/batch_norm_update_stats.h>
-#include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/var_mean.h>
 

@@ -2,8 +2,6 @@
 #include <ATen/ops/_assert_async.h>
 #include <ATen/ops/searchsorted.h>
 
-#include <ATen/OpMathType.h>
-
 #include "plugin/comm/recording.h"
 
 namespace shardwright {
@@ -95,6 +93,16 @@ Tensor alongDim(const Tensor& vector, int64_t dim, int64_t dims) {
   Shape shape(dims, 1);
   shape[dim] = vector.numel();
   return vector.view(shape);
+}
+
+Shape sizesWith(at::IntArrayRef sizes, int64_t dim, int64_t size) {
+  Shape shape = sizes.vec();
+  shape[dim] = size;
+  return shape;
+}
+
+at::IntArrayRef imageOrder(const Tensor& input) {
+  return input.suggest_memory_format() == at::MemoryFormat::Contiguous ? at::IntArrayRef() : input.strides();
 }
 
 void checkIndices(const Tensor& valid, const std::string& message) {

@@ -1,8 +1,19 @@
-// Small tools that the rules of several families share.
+// The small tools, and the headers, that the rules of several families share.
 #pragma once
 
+#include <ATen/OpMathType.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/where.h>
+#include <ATen/ops/zeros.h>
+#include <ATen/ops/zeros_like.h>
+#include <torch/library.h>
+
+#include "plugin/layout/error.h"
 #include "plugin/rules/registry.h"
-#include "plugin/tensor/tensor.h"
+#include "plugin/tensor/api.h"
+#include "plugin/training/gradient.h"
 
 namespace shardwright {
 
@@ -41,6 +52,11 @@ std::string baseName(const c10::OperatorHandle& op);
 Tensor widened(const Tensor& tensor);
 /// A vector as a tensor of `dims` dims that is longer than 1 only in `dim`.
 Tensor alongDim(const Tensor& vector, int64_t dim, int64_t dims);
+/// `sizes`, but with `size` in `dim`.
+Shape sizesWith(at::IntArrayRef sizes, int64_t dim, int64_t size);
+/// The order in memory of a result that has channels last if the input has them last, as a convolution's
+/// does.
+at::IntArrayRef imageOrder(const Tensor& input);
 /// Raises unless the one-element tensor is true. A GPU checks it without stalling the stream.
 void checkIndices(const Tensor& valid, const std::string& message);
 

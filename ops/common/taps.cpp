@@ -1,6 +1,5 @@
 #include "ops/common/taps.h"
 #include <ATen/ops/arange.h>
-#include <ATen/ops/empty.h>
 
 namespace shardwright {
 namespace {
@@ -35,8 +34,6 @@ Tensor weighted(const Tensor& values, const Tensor& weights, int64_t dim) {
   const Tensor column = alongDim(weights, dim, values.dim());
   return values.mul(column).masked_fill_(column.eq(0), 0);
 }
-
-bool hasWeights(const Taps& taps) { return taps.weights.defined(); }
 
 }  // namespace
 
@@ -88,14 +85,13 @@ Taps measuredTaps(int64_t inputs, int64_t reach, const std::function<int64_t(int
 Tensor resample(const Tensor& input, const std::vector<Taps>& taps) {
   const Halos halos = halosOf(layoutOf(input), taps);
   Tensor piece = halos.grow(obtain(input, halos.input()));
-  if (std::ranges::any_of(taps, hasWeights)) piece = widened(piece);
+  if (std::ranges::any_of(taps, &Taps::hasWeights)) piece = widened(piece);
   for (int64_t k = std::ssize(taps) - 1; k >= 0; --k) {
     const Window& window = halos.windows()[k];
     const Taps own = ownTaps(taps[k], halos, window, piece);
+    const Shape shape = sizesWith(piece.sizes(), window.dim, own.outputs());
     Tensor sum;
     for (int64_t t = 0; t < own.indices.size(0); ++t) {
-      Shape shape = piece.sizes().vec();
-      shape[window.dim] = own.outputs();
       // gather is vectorised along the last dim, where index_select copies one element at a time.
       Tensor term =
           window.dim + 1 == piece.dim()
@@ -115,9 +111,7 @@ Tensor resampleBackward(const Tensor& gradient, const LayoutPtr& input, const st
   for (size_t k = 0; k < taps.size(); ++k) {
     const Window& window = halos.windows()[k];
     const Taps own = ownTaps(taps[k], halos, window, piece);
-    Shape shape = piece.sizes().vec();
-    shape[window.dim] = halos.reads(window).size();
-    const Tensor sum = piece.new_zeros(shape);
+    const Tensor sum = piece.new_zeros(sizesWith(piece.sizes(), window.dim, halos.reads(window).size()));
     for (int64_t t = 0; t < own.indices.size(0) && piece.numel() > 0; ++t)
       sum.scatter_add_(window.dim, alongDim(own.indices[t], window.dim, piece.dim()).expand_as(piece),
                        own.weights.defined() ? weighted(piece, own.weights[t], window.dim) : piece);

@@ -12,6 +12,7 @@ struct Taps {
   std::function<int64_t(int64_t)> anchor;
 
   int64_t outputs() const { return indices.size(1); }
+  bool hasWeights() const { return weights.defined(); }
 };
 
 /// Output o copies input source(o).

@@ -1,7 +1,6 @@
 // Operators that are composite on most devices but have one fused kernel on CUDA. A sharded tensor carries
 // the meta device's key, for which PyTorch would take them apart above autograd, and save every step's
 // result.
-#include <torch/library.h>
 
 #include "ops/common/support.h"
 #include "plugin/dispatch/invocation.h"

@@ -54,10 +54,6 @@ bool ranFused(Engine& engine, const Gemm& gemm) {
   return engine.run(gemm);
 }
 
-Tensor rowsOf(const Tensor& tensor) {
-  return tensor.dim() == 2 ? tensor : tensor.dim() == 1 ? tensor.unsqueeze(0) : tensor.flatten(0, -2);
-}
-
 Tensor withLeadingDims(const Tensor& rows, const Tensor& like) {
   if (like.dim() == 2) return rows;
   c10::SymDimVector sizes(like.sym_sizes().begin(), like.sym_sizes().end());
@@ -158,6 +154,10 @@ Activation activationNamed(std::string_view name) {
   if (name == "relu") return Activation::Relu;
   if (name == "gelu_tanh") return Activation::Gelu;
   refuse("fused_linear has no activation '", name, "'. Use 'none', 'relu' or 'gelu_tanh'.");
+}
+
+Tensor rowsOf(const Tensor& tensor) {
+  return tensor.dim() == 2 ? tensor : tensor.dim() == 1 ? tensor.unsqueeze(0) : tensor.flatten(0, -2);
 }
 
 uint32_t alignmentOf(const at::Tensor& tensor) {

@@ -6,7 +6,6 @@
 #include <ATen/ops/linear.h>
 #include <ATen/ops/threshold_backward.h>
 #include <torch/csrc/autograd/custom_function.h>
-#include <torch/library.h>
 
 #include "ops/common/support.h"
 #include "ops/fused/linear.h"
@@ -24,9 +23,7 @@ Stack callFused(const char* name, Stack arguments) {
 }
 
 Tensor callLinear(const Tensor& input, const Tensor& weight, const Bias& bias, std::string_view activation) {
-  static const auto op = c10::Dispatcher::singleton()
-                             .findSchemaOrThrow("shardwright::fused_linear", "")
-                             .typed<decltype(callLinear)>();
+  static const auto op = typedOperator("shardwright::fused_linear", callLinear);
   return op.call(input, weight, bias, activation);
 }
 
@@ -35,10 +32,6 @@ Tensor stepByStep(const Tensor& input, const Tensor& weight, const Bias& bias, s
   const Activation activation = activationNamed(name);
   const Tensor y = at::linear(input, weight, bias);
   return activation == Activation::Relu ? y.relu() : activation == Activation::Gelu ? at::gelu(y, "tanh") : y;
-}
-
-Tensor asMatrix(const Tensor& tensor) {
-  return tensor.dim() == 1 ? tensor.unsqueeze(0) : tensor.flatten(0, -2);
 }
 
 }  // namespace
@@ -63,9 +56,9 @@ struct FusedLinear : torch::autograd::Function<FusedLinear> {
     const Tensor &input = kept[0], &weight = kept[1], &bias = kept[2], &saved = kept[3];
     const Activation activation = activationNamed(context->saved_data["activation"].toStringRef());
     const bool again = at::GradMode::is_enabled();
-    const Tensor x = asMatrix(input);
-    Tensor dy = asMatrix(gradients[0]);
-    if (activation == Activation::Relu) dy = at::threshold_backward(dy, asMatrix(saved), 0);
+    const Tensor x = rowsOf(input);
+    Tensor dy = rowsOf(gradients[0]);
+    if (activation == Activation::Relu) dy = at::threshold_backward(dy, rowsOf(saved), 0);
     if (activation == Activation::Gelu)
       dy = at::gelu_backward(dy, again ? at::linear(x, weight, bias) : saved, "tanh");
 

@@ -2,13 +2,12 @@
 // piece. Where philox.h can, it draws the same piece alone.
 #include <ATen/Context.h>
 #include <ATen/ops/_assert_async.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/native_dropout.h>
-#include <torch/library.h>
 #include "ops/common/support.h"
 #include "ops/random/philox.h"
+#include "plugin/operators.h"
 
 namespace shardwright {
 namespace {
@@ -31,20 +30,15 @@ Tensor blankLike(const Tensor& like, int64_t shift = 0) {
   return at::empty({shift + like.numel()}, like.options()).as_strided(like.sizes(), like.strides(), shift);
 }
 
-Box wholeBox(const Layout& layout) {
-  return Layout::whole(layout.mesh(), layout.shape())->box(layout.mesh().here());
-}
-
-Tensor filledAround(const Tensor& piece, const Layout& layout, const Tensor& tensor) {
-  const Tensor whole = blankLike(tensor, misalignmentOf(tensor)).fill_(kFiller);
-  put(whole, wholeBox(layout), layout.box(layout.mesh().here()), piece, false);
-  return whole;
-}
-
 Tensor standIn(const Tensor& tensor, const LayoutPtr& layout, bool read) {
   if (!read) return blankLike(tensor);
-  if (tensor.sizes() == at::IntArrayRef(layout->shape()) && tensor.is_non_overlapping_and_dense())
-    return filledAround(obtain(tensor, layout), *layout, tensor);
+  if (tensor.sizes() == at::IntArrayRef(layout->shape()) && tensor.is_non_overlapping_and_dense()) {
+    const Tensor piece = obtain(tensor, layout),
+                 whole = blankLike(tensor, misalignmentOf(tensor)).fill_(kFiller);
+    const Coordinates here = layout->mesh().here();
+    put(whole, Layout::whole(layout->mesh(), layout->shape())->box(here), layout->box(here), piece, false);
+    return whole;
+  }
   const Tensor whole = gathered(tensor);
   const int64_t shift = misalignmentOf(tensor);
   return shift == 0 || !whole.is_non_overlapping_and_dense() ? whole : blankLike(whole, shift).copy_(whole);
@@ -135,9 +129,7 @@ philox::Pieces drawRanges(const Tensor& input, int64_t op, double first, double 
 }
 
 Stack drawPiece(const Call& call, const philox::Request& request, const LayoutPtr& layout) {
-  static const auto op = c10::Dispatcher::singleton()
-                             .findSchemaOrThrow("shardwright::draw_piece", "")
-                             .typed<decltype(drawRanges)>();
+  static const auto op = typedOperator("shardwright::draw_piece", drawRanges);
   const Tensor self = call.tensor(0);
   Shape ranges;
   for (int d = 0; d < layout->dims(); ++d)

@@ -403,6 +403,18 @@ def test_convolution_keeps_its_batch_split_and_roll_any(kernel):
     assert ops.propagate(text, FIRST, ["S2", ""])[0][2] == "S2"
 
 
+@pytest.mark.parametrize(("dim", "wanted"), [(0, "R"), (1, "S0")])
+def test_a_split_does_not_propagate_along_a_flipped_dim(dim, wanted):
+    text = f"""
+    input %x: float32[4,8]
+    input %w: float32[4,8]
+    %f: float32[4,8] = aten::flip(%x, [{dim}])
+    %y: float32[4,8] = aten::mul.Tensor(%f, %w)
+    return %y
+    """
+    assert ops.propagate(text, FIRST, ["S0", ""])[0][1] == wanted
+
+
 def test_text_reads_alike_with_a_bom_crlf_comments_and_capitals():
     clean = after(None, ROW_PARALLEL)
     assert after(None, clean) == clean
