@@ -120,7 +120,7 @@ SearchAnswer planStep(const Trace& step, const SearchOptions& options) {
                         .recompute = options.recompute,
                         .optimizerShare = optimizerShare(structure, options.optimizer)};
   Request request{.setting = setting,
-                  .machine = {.hardware = hardware},
+                  .machine = {.hardware = hardware, .optimizer = options.optimizer},
                   .inputs = options.inputs,
                   .keepGathered = options.keepGathered};
   if (!options.enumerate) request.enumerateUpTo = 0;

@@ -13,8 +13,8 @@ using planner::Collective;
 // On the host, in launches of a bare kernel: a sharded operator under autograd, and packing and unpacking
 // around a collective.
 constexpr double kLaunchesPerOperator = 5, kLaunchesPerCollective = 25;
-// Adam reads or writes the parameter, its gradient and its moments so often, in so many kernels.
-constexpr double kUpdatePasses = 18, kUpdateKernels = 8;
+// An update of one parameter takes so many kernels there.
+constexpr double kUpdateKernels = 8;
 // A hook that exchanges statistics makes this many more passes over its operand than the plain kernel.
 constexpr double kHookPasses = 3, kHookKernels = 12;
 
@@ -102,9 +102,9 @@ double Machine::streamSeconds(double bytes) const {
          bytes / hardware.memoryBandwidth;
 }
 
-double Machine::updateSeconds(double bytes) const {
+double Machine::updateSeconds(double bytes, double elementBytes) const {
   return (hardware.onHost ? kUpdateKernels * streamSeconds(0) : 0) +
-         kUpdatePasses * bytes / hardware.memoryBandwidth;
+         bytes / elementBytes * optimizer.updateBytes(elementBytes) / hardware.memoryBandwidth;
 }
 
 Price Machine::collective(Collective kind, int axis, double bytes) const {

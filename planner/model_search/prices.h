@@ -2,6 +2,7 @@
 #pragma once
 
 #include "planner/common/hardware.h"
+#include "planner/common/training.h"
 #include "planner/model_search/trace.h"
 
 namespace shardwright::model_search {
@@ -23,6 +24,7 @@ struct Machine {
   planner::Hardware hardware;
   /// Per mesh axis.
   std::vector<planner::Group> groups;
+  planner::Optimizer optimizer;
 
   Backend backend() const { return Backend::named(hardware.backendName, hardware.onHost); }
   /// `bytes` are those of the rank's whole buffer.
@@ -37,8 +39,8 @@ struct Machine {
   /// What a rank does beside the plain kernel when it exchanges halos, or else statistics.
   Price aroundExchange(const Signature& signature, const std::vector<LayoutPtr>& operands, bool halos) const;
   double viewSeconds() const;
-  /// One update by Adam of a piece.
-  double updateSeconds(double bytes) const;
+  /// The optimizer's update of a piece.
+  double updateSeconds(double bytes, double elementBytes) const;
 };
 
 Shape largestPiece(const Layout& layout);

@@ -80,7 +80,8 @@ void Simulator::countParameters() {
     if (!structure_.trained[p]) continue;
     home.gradients += bytes;
     home.largest = std::max(home.largest, bytes);
-    home.once.seconds += machine_.updateSeconds(bytes);
+    home.once.seconds += machine_.updateSeconds(
+        bytes, static_cast<double>(trace_.tensors[trace_.parameters[p].tensor].elementBytes()));
   }
 }
 
