@@ -66,7 +66,7 @@ std::string summarizeBatch(const Space& space) {
 }
 
 Model readModel(const Json& json, Options& options) {
-  if (json.find("format") != nullptr) return modelFromJson(json);
+  if (json.find("format") != nullptr && json.find("model_type") == nullptr) return modelFromJson(json);
   Transformer shape = readTransformer(json, options.count("sequence", kMostWidth));
   shape.precision = static_cast<Precision>(options.word("precision", kPrecisionNames).value_or(0));
   shape.fusedAttention = options.word("attention", kAttentionNames).value_or(1) == 1;
