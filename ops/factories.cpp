@@ -2,7 +2,6 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include "ops/common/support.h"
-#include "plugin/comm/members.h"
 
 namespace shardwright {
 namespace {

@@ -5,8 +5,6 @@
 #include <chrono>
 
 #include "passes/runtime/saved.h"
-#include "passes/transforms/passes.h"
-#include "passes/transforms/siblings.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/notation.h"
 #include "plugin/training/shared_random.h"

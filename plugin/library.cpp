@@ -4,7 +4,6 @@
 #include "plugin/comm/backends/crowding.h"
 #include "plugin/comm/check.h"
 #include "plugin/comm/group.h"
-#include "plugin/comm/members.h"
 #include "plugin/comm/traffic.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/notation.h"
@@ -33,9 +32,7 @@ std::string defineMesh(const Strings& names, const Shape& sizes, const Shape& co
     axes.push_back({names[a], static_cast<int>(sizes[a]), static_cast<int>(coordinates[a]), groups[a], device,
                     Group::backendOf(groups[a], device)});
   check::readEnvironment();
-  const Mesh& mesh = Mesh::define(std::move(axes), ranks);
-  rememberMembers(mesh, ranks);
-  return mesh.name;
+  return Mesh::define(std::move(axes), ranks).name;
 }
 
 const Mesh& meshOfTensor(const Tensor& tensor) {
@@ -141,17 +138,6 @@ std::tuple<Strings, Strings, Shape, Strings, Strings> trafficSince(int64_t posit
   return columns;
 }
 
-// How an operator runs on split tensors: "rule", "view", "kernel", "composite" or "fallback".
-std::string coverage(const std::string& name, const std::string& overload) {
-  const auto op = c10::Dispatcher::singleton().findSchema({name, overload});
-  if (!op)
-    refuse("there is no operator ", name, ".", overload, ". Name it as \"namespace::name\" and an overload.");
-  const bool own = op->hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd);
-  if (op->hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) && !own) return "composite";
-  const Entry* entry = findEntry(*op);
-  return entry == nullptr ? "fallback" : entry->view ? "view" : entry->steps.empty() ? "kernel" : "rule";
-}
-
 }  // namespace
 
 TORCH_LIBRARY(shardwright, m) {
@@ -243,9 +229,6 @@ TORCH_LIBRARY(shardwright, m) {
   m.def(conservative("stop_traffic() -> ()"), traffic::stop);
   m.def(conservative("traffic_since(int position) -> (str[], str[], int[], str[], str[])"), trafficSince);
   m.def(conservative("enter_module(str name) -> ()"), traffic::enterModule);
-
-  m.def(conservative("register_rule(str op, str notation, str reduces='') -> ()"), registerRule);
-  m.def(conservative("coverage(str op, str overload='') -> str"), coverage);
 }
 
 }  // namespace shardwright

@@ -4,9 +4,7 @@
 #include "plugin/comm/agree.h"
 #include "plugin/comm/check.h"
 #include "plugin/comm/group.h"
-#include "plugin/comm/members.h"
 #include "plugin/comm/traffic.h"
-#include "plugin/io/blank.h"
 #include "plugin/io/file_blocks.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/notation.h"
@@ -82,11 +80,7 @@ void checkWhole(const Tensor& tensor, const std::string& meshName) {
 
 void checkArrival(const std::string& step, const std::string& group, int64_t rank, int64_t ranks) {
   if (!check::isOn()) return;
-  Axis axis;
-  axis.name = "job";
-  axis.size = static_cast<int>(ranks);
-  axis.coordinate = static_cast<int>(rank);
-  axis.group = group;
+  const Axis axis{"job", static_cast<int>(ranks), static_cast<int>(rank), group};
   const std::string fault = check::compare(axis, step);
   TORCH_CHECK(fault.empty(), fault);
 }
@@ -119,7 +113,6 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
   m.def(conservative("is_virtual(str mesh) -> bool"),
         [](const std::string& mesh) { return isVirtual(Mesh::named(mesh)); });
   m.def(conservative("picture(int[] shape, str mesh, str placements) -> str"), pictureOf);
-  m.def(conservative("remark(str kind, str text) -> ()"), traffic::remark);
   m.def(conservative("count_remarks() -> int"), traffic::countRemarks);
   m.def(conservative("remarks_since(int position) -> (str[], str[], str[])"), remarkColumns);
   m.def(conservative("check_whole(Tensor tensor, str mesh) -> ()"), checkWhole);

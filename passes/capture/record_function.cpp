@@ -1,18 +1,15 @@
 // Making a step: recording its function, and checking that the graph can stand for it.
 #include <ATen/Context.h>
-#include <ATen/core/LegacyTypeDispatch.h>
 
 #include <span>
 #include <unordered_set>
 
 #include "passes/ir/rewrite.h"
 #include "passes/runtime/compiled_function.h"
-#include "passes/transforms/passes.h"
 #include "plugin/comm/agree.h"
 #include "plugin/comm/traffic.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/notation.h"
-#include "plugin/tensor/api.h"
 #include "plugin/training/bundle.h"
 #include "plugin/training/gradient.h"
 #include "plugin/training/shared_random.h"
@@ -280,18 +277,22 @@ void CompiledFunction::studyEffects(Graph& whole, std::string& refusal) {
       if (last >= graph.begin(true)) refusal = "it writes to an input in backward";
     }
   }
-  for (const Node& node : whole.nodes) {
+  for (Node& node : whole.nodes) {
     random |= node.isRandom();
     if (!node.isCollective()) continue;
-    const Mesh& used = Mesh::named(node.constant(1).toStringRef());
-    if (collectiveMesh_ != &soloMesh() && collectiveMesh_ != &used) refusal = "it communicates on two meshes";
-    if (collectiveMesh_ == &soloMesh()) collectiveMesh_ = &used;
+    const Axis& used = node.axis();
+    byHand_ |= used.mesh != mesh_->name;
+    if (collectiveMesh_ == &soloMesh()) collectiveMesh_ = &Mesh::named(used.mesh);
+    // A sub-mesh shares its axes with the whole, and a graph names one mesh.
+    const auto same = [&](const Axis& own) {
+      return own.name == used.name && own.size == used.size && own.group == used.group;
+    };
+    if (std::ranges::none_of(collectiveMesh_->axes, same)) refusal = "it communicates on two meshes";
+    node.args[1] = Argument::fixed(collectiveMesh_->name);
   }
 }
 
 void CompiledFunction::describeInputs(Graph& graph) const {
-  // Around collectives that the function placed by hand, nothing says that plain tensors are replicated.
-  const bool byHand = collectiveMesh_ != mesh_;
   for (size_t k = 0; k < graph.inputs.size(); ++k) {
     const Form form =
         k < inputs_.size() ? inputs_[k] : Form{.layout = kept_[k - inputs_.size()].layout, .learned = true};
@@ -299,7 +300,7 @@ void CompiledFunction::describeInputs(Graph& graph) const {
     type.bundle = form.bundle;
     type.exact = !form.learned && type.dims() == 1 && at::isFloatingType(type.dtype);
     for (int a = 0; a < collectiveMesh_->rank(); ++a)
-      if (byHand || (form.layout && !(*form.layout)[a].isWhole()))
+      if (byHand_ || (form.layout && !(*form.layout)[a].isWhole()))
         type.varies.push_back(collectiveMesh_->axes[a].name);
   }
 }

@@ -64,6 +64,8 @@ struct Node {
   int operand(size_t k) const { return args[k].value(); }
   const IValue& constant(size_t k) const { return args[k].constant; }
   int result() const { return results.empty() ? kNone : results[0]; }
+  /// For a collective.
+  const Axis& axis() const { return axisOf(constant(1).toStringRef(), constant(2).toStringRef()); }
 
   bool isView() const;
   /// A view that keeps the elements in row-major order.

@@ -5,17 +5,12 @@
 
 #include "passes/ir/graph.h"
 #include "plugin/layout/error.h"
+#include "support/text.h"
 
 namespace shardwright::passes {
 namespace {
 
 constexpr size_t kMaxGraphText = size_t{1} << 28, kMaxDims = 64;
-
-std::string lowered(std::string_view word) {
-  std::string result(word);
-  for (char& c : result) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return result;
-}
 
 std::optional<at::ScalarType> dtypeNamed(const std::string& name) {
   using enum at::ScalarType;
@@ -79,7 +74,7 @@ class Parser {
     rest_.remove_prefix(found.size());
     return found;
   }
-  bool takesWord(std::string_view wanted) { return lowered(peekWord()) == wanted && (word(), true); }
+  bool takesWord(std::string_view wanted) { return support::lower(peekWord()) == wanted && (word(), true); }
 
   template <class F>
   void enclosed(char open, char close, const F& item) {
@@ -128,7 +123,7 @@ class Parser {
     expect('%');
     const std::string name(word());
     expect(':');
-    const auto dtype = dtypeNamed(lowered(word()));
+    const auto dtype = dtypeNamed(support::lower(word()));
     if (!dtype) fail("a dtype such as float32");
     Type type = Type::dense(*dtype, shape());
     if (takesWord("strides")) type.strides = shape();
@@ -186,7 +181,7 @@ class Parser {
       case c10::TypeKind::NumberType:
         return scalar();
       default:
-        if (const auto dtype = dtypeNamed(lowered(peekWord()))) return word(), *dtype;
+        if (const auto dtype = dtypeNamed(support::lower(peekWord()))) return word(), *dtype;
         IValue value = scalar();
         if (type.kind() == c10::TypeKind::BoolType ? !value.isBool() : !value.isInt())
           fail("a " + type.str());

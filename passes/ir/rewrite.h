@@ -73,10 +73,6 @@ class Rewrite {
 /// Whether the argument is the number `number`.
 bool isNumber(const IValue& argument, double number);
 
-/// Moves the views of collectives' results down to their first uses, since they read no data. In
-/// schedule.cpp.
-void sinkViews(Graph& graph);
-
 /// Drops what nothing needs. Collectives go only if asked for, since other ranks may need them.
 void removeDead(Graph& graph, bool collectivesToo = false);
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "passes/capture/recorder.h"
-#include "passes/transforms/portions.h"
+#include "passes/transforms/passes.h"
 #include "plugin/tensor/tensor.h"
 
 namespace shardwright::passes {
@@ -104,6 +104,8 @@ class CompiledFunction final : public torch::CustomClassHolder {
 
   const Mesh* mesh_;
   const Mesh* collectiveMesh_;
+  /// Around collectives on another mesh than the inputs', nothing says that plain tensors are replicated.
+  bool byHand_ = false;
   std::vector<Form> inputs_, outputs_, cotangents_, gradients_, expected_;
   std::vector<KeptCopy> kept_;
   std::string cause_;

@@ -95,9 +95,8 @@ void Executor::advance(Progress& progress, size_t end) const {
     if (node.starts) deferral.emplace(started[node.result()]);
     if (waits_[n]) node.forEachUse([&](int value) { Deferral::run(started[value]); });
     if (endsInSum_[n] && isSpare(values[node.operand(0)])) {
-      values[node.result()] = sumAcross(
-          values[node.operand(0)], axisOf(node.constant(1).toStringRef(), node.constant(2).toStringRef()),
-          node.constant(3).toOptional<at::ScalarType>(), Memory::Spare);
+      values[node.result()] = sumAcross(values[node.operand(0)], node.axis(),
+                                        node.constant(3).toOptional<at::ScalarType>(), Memory::Spare);
     } else if (!waits_[n] || isTraced(values[node.args[0].values[0]])) {
       pushArguments(node, stack, [&](int value) -> const Tensor& { return values[value]; });
       node.op.callBoxed(stack);

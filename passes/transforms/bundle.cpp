@@ -64,7 +64,7 @@ void replaceGathers(Rewrite& graph, const std::vector<int>& nodes, int by) {
 // The gather goes before node `ahead`, and the opening of its message before its first use.
 void mergeGathers(Rewrite& graph, const Gathers& gathers, int ahead) {
   const Node& first = graph[gathers.first];
-  const Axis& axis = axisOf(first.constant(1).toStringRef(), first.constant(2).toStringRef());
+  const Axis& axis = first.axis();
   Argument pieces{Argument::Kind::List};
   Shape dims, sizes, dtypes;
   Values wholes;

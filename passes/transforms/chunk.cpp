@@ -101,7 +101,7 @@ void chunkGather(Rewrite& graph, int n, int user) {
   const int piece = gather.operand(0), whole = gather.result(), result = graph[user].result();
   const Type& type = graph.type(whole);
   const int64_t dim = cutDim(graph, n), own = graph.type(piece).sizes[dim], depth = type.sizes.back();
-  const int ranks = axisOf(gather.constant(1).toStringRef(), gather.constant(2).toStringRef()).size;
+  const int ranks = gather.axis().size;
   const std::vector<Range> ranges = chunksOf(own, type);
   const int input = inputOf(graph[user]);
   // The product moves up to the gather's place.

@@ -18,6 +18,12 @@ void mergeSums(Graph& graph);
 void chunkProducts(Graph& graph);
 void overlap(Graph& graph);
 
+/// Moves the views of collectives' results down to their first uses, since they read no data.
+void sinkViews(Graph& graph);
+/// Moves the pieces of the parameters that mergeProducts stacks next to each other, so that it copies
+/// nothing.
+void placeSiblings(const Graph& graph, const std::vector<Tensor>& inputs);
+
 /// All that is known of a pass. sw.compile's options and the manual's page are made from these.
 struct Pass {
   const char* name;
@@ -49,5 +55,17 @@ std::vector<std::string> runPasses(Graph& graph, const PassOptions& options);
 /// and so do free ones that some operator would have to move.
 void propagate(const Graph& graph, const Mesh& mesh, const std::vector<int64_t>& free,
                std::vector<LayoutPtr>& layouts);
+
+/// A stretch of the backward part.
+struct Portion {
+  /// The node before which it ends.
+  size_t end;
+  /// Positions of the inputs whose gradients are finished by then.
+  Shape inputs;
+};
+
+/// Takes the layout of each input's gradient, if it has one. Returns nothing unless a sum could overlap, and
+/// all ranks cut at the same places. Every rank must call this.
+std::vector<Portion> portionsOf(Graph graph, const std::vector<LayoutPtr>& gradients, const Mesh& mesh);
 
 }  // namespace shardwright::passes

@@ -1,8 +1,9 @@
-#include "passes/transforms/portions.h"
-
+// Cutting a graph's backward part, so that autograd gets its first gradients while the rest is computed.
+// Their sums can then overlap it, and they are added to earlier ones before the next take up memory.
 #include <map>
 
 #include "passes/ir/rewrite.h"
+#include "passes/transforms/passes.h"
 #include "plugin/comm/agree.h"
 #include "plugin/training/sum_bucket.h"
 

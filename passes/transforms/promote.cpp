@@ -139,7 +139,7 @@ bool promote(Rewrite& graph, int add, int side) {
 
   bool adds = !bias->elsewhere;
   for (const int n : product->sums) {
-    const Axis& axis = axisOf(graph[n].constant(1).toStringRef(), graph[n].constant(2).toStringRef());
+    const Axis& axis = graph[n].axis();
     if (bias->elsewhere || std::ranges::count(given.varies, axis.name) > 0) return false;
     adds &= axis.coordinate == 0;
   }

@@ -1,7 +1,9 @@
-#include "passes/transforms/siblings.h"
+// Linear layers that read one input, such as q, k and v, as one product.
 #include <ATen/ops/cat.h>
 
 #include <ATen/core/LegacyTypeDispatch.h>
+
+#include <map>
 
 #include "passes/ir/product.h"
 #include "passes/transforms/passes.h"
@@ -95,7 +97,7 @@ void mergeProducts(Graph& whole) {
   graph.commit();
 }
 
-void placeSiblings(const Graph& graph, const Tensors& inputs) {
+void placeSiblings(const Graph& graph, const std::vector<Tensor>& inputs) {
   const c10::InferenceMode ordinary(false);
   const at::AutoDispatchBelowADInplaceOrView belowAutograd;
   std::unordered_map<int, Value*> parameters;
@@ -106,7 +108,7 @@ void placeSiblings(const Graph& graph, const Tensors& inputs) {
   for (const Node& node : graph.nodes) {
     if (!node.is("shardwright::stacked")) continue;
     const Values& members = node.args[0].values;
-    Tensors pieces;
+    std::vector<Tensor> pieces;
     for (const int member : members)
       if (parameters.contains(member)) pieces.push_back(parameters[member]->piece().data);
     if (pieces.size() != members.size() || liesInOneRun(pieces)) continue;

@@ -3,6 +3,9 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <chrono>
+#include <stdexcept>
+
 #include "plugin/layout/layout.h"
 
 namespace shardwright {
@@ -16,6 +19,19 @@ std::vector<at::Tensor> fromAllRanks(const at::Tensor& bytes, const Axis& axis);
 bool ranksAgree(size_t digest, const Mesh& mesh);
 /// The values that the mesh's first rank has in a small host tensor.
 at::Tensor fromFirstHost(const at::Tensor& tensor, const Mesh& mesh);
+
+using Notes = std::vector<std::string>;
+
+/// Not all ranks came to a swap. The text is like "rank 3 did not within 60 s".
+struct Absence : std::runtime_error {
+  Absence(const Shape& absent, double waited);
+};
+
+/// Every rank's note, in the order of the axis. Notes go through the group's store, which joins the hosts
+/// whatever the backend carries. Each topic has its own sequence of swaps. It waits as long as the group's
+/// collectives would, and no longer than `limit`.
+Notes swapNotes(const Axis& axis, const std::string& topic, const std::string& note,
+                std::chrono::milliseconds limit = std::chrono::milliseconds::max());
 
 /// A hash of a plain tensor's elements, in row-major order. It waits for the tensor's device.
 int64_t checksum(const at::Tensor& tensor);

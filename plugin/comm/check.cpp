@@ -1,13 +1,11 @@
 #include "plugin/comm/check.h"
 
-#include <c10/util/StringUtil.h>
 #include <torch/csrc/jit/frontend/tracer.h>
 
 #include <cmath>
 
+#include "plugin/comm/agree.h"
 #include "plugin/comm/environment.h"
-#include "plugin/comm/members.h"
-#include "plugin/comm/notes.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/picture.h"
 
@@ -47,11 +45,6 @@ std::string sourceLine() {
   return result;
 }
 
-std::string named(Shape ranks) {
-  std::ranges::sort(ranks);
-  return (ranks.size() == 1 ? "rank " : "ranks ") + ranksText(ranks);
-}
-
 Notes meet(const Axis& axis, const std::string& note, const std::string& step) {
   try {
     return swapNotes(axis, "check", note,
@@ -80,7 +73,7 @@ std::string byRanks(const Axis& axis, const Notes& texts) {
     Shape ranks;
     for (int other = q; other < axis.size; ++other)
       if (texts[other] == texts[q]) ranks.push_back(members[other]);
-    result += text("\n  ", named(ranks), ": ", texts[q]);
+    result += text("\n  ", ranksNamed(ranks), ": ", texts[q]);
   }
   return result;
 }

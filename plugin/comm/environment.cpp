@@ -2,15 +2,15 @@
 
 #include <cctype>
 #include <cstdlib>
-#include <string_view>
+
+#include "support/text.h"
 
 namespace shardwright {
 
 std::string environmentWord(const char* name) {
   const char* value = std::getenv(name);
-  std::string word;
-  for (const unsigned char c : std::string_view(value != nullptr ? value : ""))
-    if (std::isspace(c) == 0) word += static_cast<char>(std::tolower(c));
+  std::string word = support::lower(value != nullptr ? value : "");
+  std::erase_if(word, [](unsigned char c) { return std::isspace(c) != 0; });
   return word;
 }
 

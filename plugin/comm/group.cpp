@@ -9,7 +9,6 @@
 #include "plugin/comm/backends/transport.h"
 #include "plugin/comm/check.h"
 #include "plugin/comm/in_flight.h"
-#include "plugin/comm/members.h"
 #include "plugin/comm/streams.h"
 #include "plugin/comm/traffic.h"
 #include "plugin/layout/error.h"
@@ -146,11 +145,6 @@ Backend Group::backendOf(const std::string& group, const std::string& device) {
       carries(carried.type()) ? members->getBackend(carried.type())->getBackendName() : "", carried.is_cpu());
   backend.reachesHosts |= carries(at::kCPU);
   return backend;
-}
-
-bool Group::canSum(at::ScalarType dtype) {
-  return dtype == at::kFloat || dtype == at::kDouble || dtype == at::kLong || dtype == at::kInt ||
-         dtype == at::kHalf || dtype == at::kBFloat16;
 }
 
 Axis Group::asAxis(const std::string& group, const std::string& device) {

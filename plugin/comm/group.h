@@ -16,7 +16,6 @@ class Group {
 
   /// The record for the backend with which the c10d group of that name carries tensors of that device type.
   static Backend backendOf(const std::string& group, const std::string& device);
-  static bool canSum(at::ScalarType dtype);
   /// The c10d group of that name as an axis of no mesh. While that has no name, any thread may use it, so
   /// SHARDWRIGHT_CHECK leaves its collectives alone.
   static Axis asAxis(const std::string& group, const std::string& device);

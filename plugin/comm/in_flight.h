@@ -12,28 +12,27 @@ class Deferral {
  public:
   using Steps = std::vector<std::function<void()>>;
 
-  explicit Deferral(Steps& steps) : outer_(std::exchange(open(), &steps)) {}
-  ~Deferral() { open() = outer_; }
+  explicit Deferral(Steps& steps) : outer_(std::exchange(open, &steps)) {}
+  ~Deferral() { open = outer_; }
   Deferral(const Deferral&) = delete;
   Deferral& operator=(const Deferral&) = delete;
 
   /// Runs `step` now, or inside a Deferral after the steps before it.
   template <class Step>
   static void then(Step step) {
-    Steps* steps = open();
-    steps == nullptr ? step() : steps->push_back(std::move(step));
+    open == nullptr ? step() : open->push_back(std::move(step));
   }
-  static bool isOpen() { return open() != nullptr; }
+  static bool isOpen() { return open != nullptr; }
   /// Runs the steps that have been put off so far.
   static void catchUp() {
-    if (isOpen()) run(*open());
+    if (isOpen()) run(*open);
   }
   static void run(Steps& steps) {
     for (const auto& step : std::exchange(steps, {})) step();
   }
 
  private:
-  static Steps*& open();
+  static inline thread_local Steps* open = nullptr;
   Steps* outer_;
 };
 

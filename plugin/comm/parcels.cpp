@@ -40,8 +40,7 @@ void rearrange(const Tensor& whole, const Tensor& rows, const Parcel& parcel, bo
     toRows ? slots.copy_(parts) : parts.copy_(slots);
     return;
   }
-  Box all;
-  for (const int64_t size : parcel.sizes) all.emplace_back(Range{0, size});
+  const Box all = wholeBox(parcel.sizes);
   for (int q = 0; q < rows.size(0); ++q) {
     Box own = all;
     own[parcel.dim] = positions[q];

@@ -5,7 +5,6 @@
 
 #include <ATen/EmptyTensor.h>
 
-#include "plugin/comm/members.h"
 #include "plugin/comm/recording.h"
 
 namespace shardwright {

@@ -3,7 +3,6 @@
 #include "plugin/comm/recording.h"
 #include "plugin/dispatch/cache.h"
 #include "plugin/dispatch/call_plan.h"
-#include "plugin/io/blank.h"
 #include "plugin/layout/notation.h"
 #include "plugin/tensor/dry_run.h"
 #include "plugin/tensor/ghost.h"

@@ -3,10 +3,8 @@
 #include <set>
 
 #include "plugin/comm/environment.h"
-#include "plugin/comm/members.h"
 #include "plugin/comm/traffic.h"
 #include "plugin/dispatch/invocation.h"
-#include "plugin/io/blank.h"
 #include "plugin/tensor/dry_run.h"
 
 namespace shardwright {

@@ -14,15 +14,11 @@ constexpr size_t kMaxBlocks = 1 << 16;
 constexpr int64_t kSlabBytes = 1 << 20;
 
 Box heldBox(const Tensor& tensor) {
-  if (isSharded(tensor)) {
-    const LayoutPtr layout = layoutOf(tensor);
-    if (layout->hasPending())
-      refuse(describe(tensor), " is a pending sum, so no rank holds its values. Use sw.reshard on it first.");
-    return layout->box(layout->mesh().here());
-  }
-  Box box;
-  for (const int64_t size : tensor.sizes()) box.emplace_back(Range{0, size});
-  return box;
+  if (!isSharded(tensor)) return wholeBox(tensor.sizes());
+  const LayoutPtr layout = layoutOf(tensor);
+  if (layout->hasPending())
+    refuse(describe(tensor), " is a pending sum, so no rank holds its values. Use sw.reshard on it first.");
+  return layout->box(layout->mesh().here());
 }
 
 void cutBlocks(const Box& held, const Block& block, int64_t maxBytes, std::vector<Block>& blocks) {
@@ -103,8 +99,6 @@ void readPiece(const Tensor& tensor, const std::string& path, int64_t offset, at
   if (volume(held) > 0) {
     const int64_t slabElements =
         std::min(tensor.numel(), kSlabBytes / static_cast<int64_t>(elementSize(stored)));
-    Box whole;
-    for (const int64_t size : tensor.sizes()) whole.emplace_back(Range{0, size});
     SlabReader{path,
                std::ifstream(path, std::ios::binary),
                offset,
@@ -112,7 +106,7 @@ void readPiece(const Tensor& tensor, const std::string& path, int64_t offset, at
                isSharded(tensor) ? pieceOf(tensor) : tensor,
                at::empty({slabElements}, at::device(at::kCPU).dtype(stored)),
                held,
-               whole}
+               wholeBox(tensor.sizes())}
         .read(0, 0);
   }
   if (isSharded(tensor)) valueOf(tensor).written();

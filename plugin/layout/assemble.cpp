@@ -1,26 +1,10 @@
 #include "plugin/layout/assemble.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "plugin/layout/error.h"
 
 namespace shardwright {
-namespace {
-
-size_t rowMajor(const Mesh& mesh, const Coordinates& at) {
-  size_t index = 0;
-  for (int a = 0; a < mesh.rank(); ++a) index = index * mesh.axes[a].size + at[a];
-  return index;
-}
-
-}  // namespace
-
-std::vector<Coordinates> allRanks(const Mesh& mesh) {
-  std::vector<int> axes(mesh.axes.size());
-  std::iota(axes.begin(), axes.end(), 0);
-  return mesh.around(axes);
-}
 
 std::string rankText(const Mesh& mesh, const Coordinates& at) {
   std::string result;
@@ -30,7 +14,7 @@ std::string rankText(const Mesh& mesh, const Coordinates& at) {
 
 LayoutPtr assemble(const Mesh& mesh, std::string_view placements, const std::vector<Shape>& pieces,
                    std::string_view name) {
-  const std::vector<Coordinates> ranks = allRanks(mesh);
+  const std::vector<Coordinates> ranks = mesh.everywhere();
   const auto misfit = [&](size_t r, const std::string& remedy) {
     refuse("the pieces of ", name, " form no tensor under '", placements, "': rank ",
            rankText(mesh, ranks[r]), " has shape ", shapeText(pieces[r]), " and rank ",
@@ -54,7 +38,7 @@ LayoutPtr assemble(const Mesh& mesh, std::string_view placements, const std::vec
     for (const Coordinates& at : mesh.around(axes)) {
       Coordinates first(at.size(), 0);
       for (const int a : axes) first[a] = at[a];
-      const int64_t length = pieces[rowMajor(mesh, first)][dim];
+      const int64_t length = pieces[mesh.position(first)][dim];
       for (size_t k = 0; k < axes.size(); ++k) runs[k].push_back({length, at[axes[k]]});
       shape[dim] += length;
     }

@@ -9,8 +9,6 @@ namespace shardwright {
 LayoutPtr assemble(const Mesh& mesh, std::string_view placements, const std::vector<Shape>& pieces,
                    std::string_view name);
 
-/// Every coordinate of the mesh, in row-major order.
-std::vector<Coordinates> allRanks(const Mesh& mesh);
 /// Such as "(dp=1,tp=0)".
 std::string rankText(const Mesh& mesh, const Coordinates& at);
 

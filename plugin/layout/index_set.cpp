@@ -70,6 +70,12 @@ IndexSet IndexSet::at(const IndexSet& positions) const {
   return result;
 }
 
+Box wholeBox(std::span<const int64_t> sizes) {
+  Box box;
+  for (const int64_t size : sizes) box.emplace_back(Range{0, size});
+  return box;
+}
+
 Box intersect(const Box& a, const Box& b) {
   Box result(a.size());
   for (size_t d = 0; d < a.size(); ++d) result[d] = a[d] & b[d];

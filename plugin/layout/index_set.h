@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 namespace shardwright {
@@ -52,6 +53,8 @@ class IndexSet {
 /// One set of indices per dim: the part of a tensor that a rank has or needs.
 using Box = std::vector<IndexSet>;
 
+/// All of a tensor of these sizes.
+Box wholeBox(std::span<const int64_t> sizes);
 Box intersect(const Box& a, const Box& b);
 int64_t volume(const Box& box);
 

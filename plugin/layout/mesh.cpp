@@ -3,22 +3,18 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
+#include <numeric>
 
 #include "plugin/layout/error.h"
 
 namespace shardwright {
 namespace {
 
-struct Known {
-  Mesh mesh;
-  std::vector<int64_t> ranks;
-};
-
 std::mutex meshesMutex;
 
 // Never destroyed: tensors that outlive main() still point into it.
-std::map<std::string, Known>& meshes() {
-  static auto* const all = new std::map<std::string, Known>;
+std::map<std::string, Mesh>& meshes() {
+  static auto* const all = new std::map<std::string, Mesh>;
   return *all;
 }
 
@@ -39,12 +35,11 @@ const Mesh& Mesh::define(std::vector<Axis> axes, const std::vector<int64_t>& ran
   const std::lock_guard lock(meshesMutex);
   for (int copy = 1;; ++copy) {
     const std::string name = copy == 1 ? shape : text(shape, "#", copy);
-    auto [entry, fresh] = meshes().try_emplace(name, Known{{name, axes}, ranks});
-    Mesh& mesh = entry->second.mesh;
+    Mesh& mesh = meshes().try_emplace(name, Mesh{name, axes, ranks}).first->second;
     const auto samePlace = [](const Axis& a, const Axis& b) {
       return a.coordinate == b.coordinate && a.device == b.device;
     };
-    if (entry->second.ranks != ranks || !std::ranges::equal(mesh.axes, axes, samePlace)) continue;
+    if (mesh.ranks != ranks || !std::ranges::equal(mesh.axes, axes, samePlace)) continue;
     // Cached choices depend on the backend, and the library's own meshes stand for several.
     if (!label.empty() && mesh.axes[0].backend != axes[0].backend) continue;
     for (size_t a = 0; a < axes.size(); ++a) {
@@ -59,7 +54,7 @@ const Mesh& Mesh::define(std::vector<Axis> axes, const std::vector<int64_t>& ran
 const Mesh& Mesh::named(const std::string& name) {
   const std::lock_guard lock(meshesMutex);
   const auto entry = meshes().find(name);
-  if (entry != meshes().end()) return entry->second.mesh;
+  if (entry != meshes().end()) return entry->second;
   std::string known;
   for (const auto& [other, _] : meshes()) known += text(" '", other, "'");
   refuse("there is no mesh '", name,
@@ -87,6 +82,39 @@ std::vector<Coordinates> Mesh::around(const std::vector<int>& varying) const {
     all = std::move(longer);
   }
   return all;
+}
+
+std::vector<Coordinates> Mesh::everywhere() const {
+  std::vector<int> all(axes.size());
+  std::iota(all.begin(), all.end(), 0);
+  return around(all);
+}
+
+size_t Mesh::position(const Coordinates& at) const {
+  size_t index = 0;
+  for (int a = 0; a < rank(); ++a) index = index * axes[a].size + at[a];
+  return index;
+}
+
+std::vector<int64_t> membersOf(const Mesh& mesh) {
+  std::vector<int64_t> counted(mesh.everywhere().size());
+  std::iota(counted.begin(), counted.end(), 0);
+  return mesh.ranks.size() == counted.size() ? mesh.ranks : counted;
+}
+
+std::vector<int64_t> membersOf(const Axis& axis) {
+  const std::lock_guard lock(meshesMutex);
+  for (const auto& [name, mesh] : meshes()) {
+    const auto own = std::ranges::find(mesh.axes, axis.group, &Axis::group);
+    if (own == mesh.axes.end() || own->size != axis.size || (!axis.mesh.empty() && axis.mesh != name))
+      continue;
+    const std::vector<int64_t> all = membersOf(mesh);
+    std::vector<int64_t> line;
+    for (const Coordinates& at : mesh.around({mesh.axisNamed(own->name)}))
+      line.push_back(all[mesh.position(at)]);
+    return line;
+  }
+  return membersOf(Mesh{"", {axis}});
 }
 
 }  // namespace shardwright

@@ -32,6 +32,7 @@ struct Mesh {
   /// Such as "dp=2,tp=4"; TorchScript and C++ callers pass this text to name the mesh.
   std::string name;
   std::vector<Axis> axes;
+  std::vector<int64_t> ranks;
 
   /// `ranks` lists the members in row-major order. Defining a mesh again points it at the new groups.
   /// A `label` follows the name, so that a mesh of the library's own takes no name that a user's could have.
@@ -44,7 +45,18 @@ struct Mesh {
   Coordinates here() const;
   /// This rank's coordinates, with those on `varying` taking every value, in row-major order.
   std::vector<Coordinates> around(const std::vector<int>& varying) const;
+  /// Every coordinate, in row-major order, and the place of one in that list.
+  std::vector<Coordinates> everywhere() const;
+  size_t position(const Coordinates& at) const;
 };
+
+/// A virtual mesh has no process groups: one process plays one of its ranks, to see what a plan would do.
+inline bool isVirtual(const Axis& axis) { return axis.group.empty(); }
+inline bool isVirtual(const Mesh& mesh) { return isVirtual(mesh.axes[0]); }
+
+/// The job's ranks in a mesh, and in this rank's group along an axis. They count from 0 if none were given.
+std::vector<int64_t> membersOf(const Mesh& mesh);
+std::vector<int64_t> membersOf(const Axis& axis);
 
 inline const Axis& axisOf(const std::string& mesh, const std::string& axis) {
   const Mesh& found = Mesh::named(mesh);

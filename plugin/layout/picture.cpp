@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "plugin/layout/assemble.h"
 #include "plugin/layout/error.h"
 
 namespace shardwright {
@@ -85,10 +84,15 @@ std::string ranksText(const Shape& ranks) {
   return n > 4 ? text(result, " and ", n - 4, " more") : result;
 }
 
+std::string ranksNamed(Shape ranks) {
+  std::ranges::sort(ranks);
+  return (ranks.size() == 1 ? "rank " : "ranks ") + ranksText(ranks);
+}
+
 std::string picture(const Layout& layout, const Shape& ranks) {
   if (layout.numel() == 0) return "no elements\n";
   const Mesh& mesh = layout.mesh();
-  const std::vector<Coordinates> places = allRanks(mesh);
+  const std::vector<Coordinates> places = mesh.everywhere();
   const auto [down, across] = drawnDims(layout);
   const std::vector<Band> columns = bandsOf(layout, across, kMaxColumns);
 

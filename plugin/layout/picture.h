@@ -11,5 +11,7 @@ std::string picture(const Layout& layout, const Shape& ranks);
 
 /// Such as "3", "0-7" or "0,8,..,504", for ranks in ascending order.
 std::string ranksText(const Shape& ranks);
+/// Such as "rank 3" or "ranks 0-7", for ranks in any order.
+std::string ranksNamed(Shape ranks);
 
 }  // namespace shardwright

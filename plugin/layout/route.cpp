@@ -21,8 +21,7 @@ Hop hopBetween(const Layout& from, const Layout& to, int axis) {
 }
 
 Hop scatteringHop(const Shape& sizes, int64_t dim, const Split& parts, int ranks) {
-  Box whole;
-  for (const int64_t size : sizes) whole.emplace_back(Range{0, size});
+  const Box whole = wholeBox(sizes);
   Hop hop{0, std::vector(ranks, whole), std::vector(ranks, whole)};
   for (int q = 0; q < ranks; ++q) hop.need[q][dim] = parts.owned(q);
   return hop;
@@ -44,8 +43,7 @@ std::vector<Hop> route(const Layout& layout, int64_t dim, const Shape& local, co
     for (const int a : remaining) set = set & layout[a].split.owned(at[a]);
     return set;
   };
-  Box box;
-  for (const int64_t size : local) box.emplace_back(Range{0, size});
+  const Box box = wholeBox(local);
   std::vector<Hop> hops;
   for (size_t k = 0; k < axes.size(); ++k) {
     Hop& hop = hops.emplace_back(Hop{axes[k]});

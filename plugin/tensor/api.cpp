@@ -1,13 +1,9 @@
 #include "plugin/tensor/api.h"
 #include <ATen/ops/empty.h>
 
-#include <ATen/core/LegacyTypeDispatch.h>
-
-#include "plugin/comm/members.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/notation.h"
 #include "plugin/tensor/differentiable.h"
-#include "plugin/training/gradient.h"
 
 namespace shardwright {
 namespace {

@@ -8,6 +8,7 @@
 #include "plugin/layout/error.h"
 #include "plugin/tensor/differentiable.h"
 #include "plugin/training/replica_hashes.h"
+#include "support/text.h"
 
 namespace shardwright {
 namespace {
@@ -18,17 +19,11 @@ constexpr int64_t kMaxJoinedDims = 16;
 
 int64_t hashOf(const std::string& words) { return static_cast<int64_t>(std::hash<std::string>()(words)); }
 
-std::string normalised(std::string placements) {
-  std::erase(placements, ' ');
-  for (char& c : placements) c = static_cast<char>(std::toupper(static_cast<unsigned char>(c)));
-  return placements;
-}
-
 bool hasReplicas(const std::string& words, const Mesh& mesh) {
   int a = 0;
   for (const char letter : words) {
     a += letter == ',' ? 1 : 0;
-    if (letter == 'R' && (a >= mesh.rank() || mesh.axes[a].size > 1)) return true;
+    if (letter == 'r' && (a >= mesh.rank() || mesh.axes[a].size > 1)) return true;
   }
   return false;
 }
@@ -36,7 +31,7 @@ bool hasReplicas(const std::string& words, const Mesh& mesh) {
 void compareReplicas(const Layout& layout, const std::vector<Shape>& reports, const std::string& name,
                      bool late) {
   const Mesh& mesh = layout.mesh();
-  const std::vector<Coordinates> ranks = allRanks(mesh);
+  const std::vector<Coordinates> ranks = mesh.everywhere();
   for (size_t r = 0; r < ranks.size(); ++r) {
     size_t twin = 0;
     for (int a = 0; a < mesh.rank(); ++a)
@@ -69,7 +64,8 @@ Tensor exchangeRows(const Tensor& rows, const Axis& axis, const Shape& send, con
 Piece join(const Tensor& piece, const Mesh& mesh, const std::string& placements, const JoinOptions& options) {
   if (isSharded(piece))
     refuse(options.name, " is sharded already: ", describe(piece), ". Pass sw.local(x), or use sw.reshard.");
-  const std::string words = normalised(placements);
+  std::string words = support::lower(placements);
+  std::erase(words, ' ');
   std::optional<ReplicaHash> hash;
   if (options.compare && hasReplicas(words, mesh))
     hash.emplace(piece.detach(), text(mesh.name, options.name, words, piece.dtype(), piece.dim()),

@@ -12,7 +12,7 @@ struct JoinOptions {
   std::optional<at::Scalar> pad;
   /// Whether ranks along an `R` axis must hold equal values.
   bool compare = true;
-  /// This is the first call of a model, so the comparison is not put off; see replicas.h.
+  /// This is the first call of a model, so the comparison is not put off; see replica_hashes.h.
   bool first = false;
 };
 

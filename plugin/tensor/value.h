@@ -57,6 +57,12 @@ struct Record {
   uint64_t stamp() const { return writes + (rawWrites.enabled() ? rawWrites.current_version() : 0); }
 };
 
+/// A blank tensor has its memory but no values yet: a parameter of a model that was built on the meta device.
+/// Its write counter starts at a number that counting never reaches, so any write ends the state.
+constexpr uint64_t kBlankStamp = uint64_t{1} << 63;
+inline void markBlank(Record& record) { record.writes = kBlankStamp; }
+inline bool isBlank(const Record& record) { return record.stamp() == kBlankStamp; }
+
 /// The payload of a sharded tensor; shallow copies (.data, detach, saved variables) share it. A root owns its
 /// buffer, whose piece is dense in the order of the global strides. A view keeps its source and its plan, so
 /// that it can be made again when the root's buffer is swapped or, if it reads from a copy, is written to.

@@ -91,7 +91,7 @@ class Bundle : public std::enable_shared_from_this<Bundle> {
   std::array<Successor, 2> successors_;
 
   State state_ = State::Absent;
-  /// In which its gather began; see replays.h.
+  /// In which its gather began; see graph_replays.h.
   uint64_t era_ = 0;
   streams::MaybeStream stream_, followedBy_;
   Tensor message_;

@@ -6,22 +6,17 @@
 
 #include "plugin/comm/recording.h"
 #include "plugin/layout/error.h"
+#include "plugin/layout/reading.h"
 #include "plugin/training/bundle.h"
 
 namespace shardwright {
 namespace {
 
-constexpr uint8_t kAllAxes = 0xFF;
+constexpr AxisSet kAllAxes = 0xFF;
 
 bool isStored(Value& value) {
   return value.record().weight == Weight::Parameter &&
          std::ranges::any_of(value.lastLayout()->placements(), &Placement::stored);
-}
-
-LayoutPtr gatheredLayout(LayoutPtr layout, uint8_t axes) {
-  for (int a = 0; a < layout->mesh().rank(); ++a)
-    if ((axes >> a & 1) != 0 && (*layout)[a].stored) layout = layout->with(a, {});
-  return layout;
 }
 
 ValuePtr originOf(Value& cast) {
@@ -44,7 +39,7 @@ Tensor gatheredCopy(Value& root, const LayoutPtr& layout, at::ScalarType dtype) 
 }
 
 Piece gatherStored(Value& root, uint8_t axes) {
-  const LayoutPtr layout = gatheredLayout(root.lastLayout(), axes);
+  const LayoutPtr layout = gatheredOn(*root.lastLayout(), axes, /*onlyStored=*/true);
   if (layout == root.lastLayout()) return root.piece();
   const Piece& piece = root.piece();
   const at::ScalarType dtype = piece.data.scalar_type();
@@ -91,7 +86,7 @@ void bundleParameters(at::TensorList parameters, at::IntArrayRef blocks) {
     if (!root.isRoot() || !isStored(root)) continue;
     // After model.half(), say, the cast is the parameter.
     root.record().origin.reset();
-    const LayoutPtr layout = gatheredLayout(root.lastLayout(), kAllAxes);
+    const LayoutPtr layout = gatheredOn(*root.lastLayout(), kAllAxes, /*onlyStored=*/true);
     const int a = soleAxis(*root.lastLayout(), *layout);
     if (a < 0 || !layout->mesh().axes[a].backend.bundles) continue;
     const auto [place, fresh] = places.try_emplace(

@@ -41,8 +41,7 @@ SharedRandom::SharedRandom(const Mesh& mesh, const std::optional<at::Generator>&
 
   uint64_t digest = 0;
   for (const Stream& stream : streams_) digest = 31 * digest + static_cast<uint64_t>(checksum(stream.start));
-  const std::vector<Shape> digests = fromAllRanks({static_cast<int64_t>(digest)}, mesh);
-  const bool apart = std::ranges::count(digests, digests[0]) != std::ssize(digests);
+  const bool apart = !ranksAgree(digest, mesh);
   if (!generator && !streams::isCapturing(device)) {
     const std::lock_guard lock(apartMutex);
     apart ? static_cast<void>(seededApart.insert(&mesh)) : static_cast<void>(seededApart.erase(&mesh));

@@ -50,3 +50,19 @@ def test_a_virtual_mesh_logs_the_same_for_tensors_without_data(source, target, n
     shape = (8, 8) if source == "P" else (32, 8)
     received = {"all_reduce": 384, "reduce_scatter": 192, "all_gather": 768, "exchange": 192}[name]
     assert events("meta") == events("cpu") == [(name.replace("exchange", "all_to_all"), received)]
+
+
+@pytest.mark.mesh((2, 2))
+def test_a_graph_holds_collectives_on_a_sub_mesh_of_its_inputs(mesh):
+    axis = mesh.mesh_dim_names[1]
+    line = mesh[axis]
+
+    def function(x, own):
+        return x * sw.full(sw.from_local(own, line, "P", (3,)))
+
+    compiled = sw.compile(function, fullgraph=True)
+    x = sw.shard(torch.ones(4, 3, device=mesh.device_type), mesh, "S0,R")
+    for scale in (1, 2):
+        own = torch.full((3,), scale * (line.get_local_rank() + 1.0), device=mesh.device_type)
+        assert sw.full(compiled(x, own)).eq(3 * scale).all()
+    assert f'"{sw.mesh_name(mesh)}", "{axis}")' in sw.graphs(compiled)[0]

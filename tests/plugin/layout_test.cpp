@@ -78,7 +78,7 @@ TEST(Reshape, GivesEachRankTheSameElements) {
   for (int trial = 0; trial < 300; ++trial) {
     const Reshape plan =
         planReshape(randomLayout(random, shapes[between(random, 0, 6)]), shapes[between(random, 0, 6)]);
-    for (const Coordinates& at : allRanks(grid()))
+    for (const Coordinates& at : grid().everywhere())
       EXPECT_EQ(elementsAt(*plan.input, at), elementsAt(*plan.output, at));
   }
 }

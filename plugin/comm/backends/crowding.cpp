@@ -8,7 +8,6 @@
 #include <thread>
 
 #include "plugin/comm/agree.h"
-#include "plugin/comm/members.h"
 
 namespace shardwright {
 namespace {

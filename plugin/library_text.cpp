@@ -1,7 +1,8 @@
-// The part of torch.ops.shardwright.* that reads placements, so that Python needs no parser of its own.
+// The operators that read placements and sizes, so that Python needs no parser of its own.
 #include <torch/library.h>
 
 #include "plugin/layout/notation.h"
+#include "support/text.h"
 
 namespace shardwright {
 namespace {
@@ -29,6 +30,9 @@ std::tuple<std::vector<std::string>, Shape, std::vector<Shape>, std::vector<Shap
 
 TORCH_LIBRARY_FRAGMENT(shardwright, m) {
   m.def("parse_placements(str placements) -> (str[], int[], int[][], int[][])", placementColumns);
+  m.def("parse_bytes(str text, str what) -> int",
+        [](const std::string& text, const std::string& what) { return support::parseBytes(text, what); });
+  m.def("format_bytes(float count) -> str", support::formatBytes);
 }
 
 }  // namespace shardwright

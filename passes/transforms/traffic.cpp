@@ -74,8 +74,7 @@ void scatterSums(Graph& whole) {
     if (!graph.isUsedOnce(value) || graph.isRestrided(value)) continue;
     const int slice = graph.users(value)[0], part = graph[slice].result();
     const Type &type = graph.type(value), before = graph.type(sum.operand(0));
-    const auto dim =
-        chunkedDim(graph[slice], type, axisOf(sum.constant(1).toStringRef(), sum.constant(2).toStringRef()));
+    const auto dim = chunkedDim(graph[slice], type, sum.axis());
     if (!dim || (type.sizes != before.sizes && !before.isContiguous())) continue;
     // An output's strides have been promised to the caller.
     if (graph.escapes(part) && !graph.type(part).isContiguous()) continue;
