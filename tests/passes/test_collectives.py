@@ -56,9 +56,10 @@ def test_a_virtual_mesh_logs_the_same_for_tensors_without_data(source, target, n
 def test_a_graph_holds_collectives_on_a_sub_mesh_of_its_inputs(mesh):
     axis = mesh.mesh_dim_names[1]
     line = mesh[axis]
+    name = sw.mesh_name(line)
 
     def function(x, own):
-        return x * sw.full(sw.from_local(own, line, "P", (3,)))
+        return x * torch.ops.shardwright.all_reduce(own, name, axis)
 
     compiled = sw.compile(function, fullgraph=True)
     x = sw.shard(torch.ones(4, 3, device=mesh.device_type), mesh, "S0,R")
