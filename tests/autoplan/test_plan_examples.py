@@ -33,7 +33,7 @@ PROFILE = {
 def test_a_model_is_planned_for_a_limit_and_learns(device, tmp_path):
     (path := tmp_path / "hardware.json").write_text(json.dumps(PROFILE))
     script = examples.EXAMPLES / "plan_and_train.py"
-    output = examples.torchrun(device, script, "--hardware", path, "--memory", "50MB", "--steps", 3)
+    output = examples.forked(device, script, "--hardware", path, "--memory", "50MB", "--steps", 3)
     assert float(re.search(r"Peak memory ([\d.]+) MiB", output)[1]) <= 50
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
     assert losses[2] < losses[0]
@@ -42,7 +42,7 @@ def test_a_model_is_planned_for_a_limit_and_learns(device, tmp_path):
 @examples.each_device
 def test_a_pipeline_of_tensor_ranks_matches_one_device(device):
     script = examples.EXAMPLES / "pipeline_and_tensor.py"
-    output = examples.torchrun(device, script, "--steps", 2, ranks=4)
+    output = examples.forked(device, script, "--steps", 2, ranks=4)
     rows = re.findall(r"loss ([\d.]+), on one device ([\d.]+)", output)
     assert len(rows) == 2
     assert all(float(loss) == pytest.approx(float(expected), abs=1e-3) for loss, expected in rows)
