@@ -184,6 +184,14 @@ def test_inference_needs_no_gradients_or_optimizer():
         ({"inputs": "F0"}, "tokens"),
         ({"micro_batches": 3}, "cannot be cut into 3"),
         ({"schedule": "zigzag"}, "zigzag"),
+        ({"schedule": 1}, 'schedule is 1. Pass "1f1b"'),
+        ({"recompute": "yes"}, "recompute is 'yes'. Pass True"),
+        ({"keep_gathered": "no"}, "keep_gathered is 'no'. Pass True"),
+        ({"master_weights": "no"}, "master_weights is 'no'. Pass True"),
+        ({"optimizer_states": 1.5}, "optimizer_states is 1.5. Pass a whole number"),
+        ({"parameter_memory": [1]}, r"parameter_memory is \[1\]. Pass a number of bytes"),
+        ({"hardware": 100}, "hardware is 100. Pass a path"),
+        ({"pinned": "S0"}, "pinned is 'S0'. Pass a dict"),
     ],
 )
 def test_bad_arguments_are_named(options, message):
@@ -194,6 +202,21 @@ def test_bad_arguments_are_named(options, message):
 def test_all_ranks_get_the_first_ranks_plan(mesh):
     plan = sw.plan(Transformer(depth=1), mesh, tokens(8 if mesh.get_local_rank() == 0 else 2))
     assert plan.to_dict()["inputs"][0]["shape"] == [8, 8]
+
+
+def test_a_profile_that_one_rank_lacks_leaves_none_waiting(mesh):
+    def plan(lacking):
+        hardware = "absent.json" if mesh.get_local_rank() == lacking else "H100"
+        return sw.plan(torch.nn.Linear(4, 4), mesh, torch.zeros(2, 4), hardware=hardware)
+
+    assert plan(lacking=1) == plan(lacking=None)
+    with pytest.raises(sw.InputError, match=r"absent\.json"):
+        plan(lacking=0)
+
+
+def test_an_axis_may_be_named_rank(mesh):
+    line = sw.mesh(rank=2, device=mesh.device_type)
+    assert sw.plan(torch.nn.Linear(4, 4), line, torch.zeros(2, 4), pinned={"weight": "S0"})["weight"] == "S0"
 
 
 @pytest.mark.mesh((2,), (2, 2))

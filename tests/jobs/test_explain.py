@@ -47,6 +47,16 @@ def test_explaining_changes_nothing(mesh):
     )
 
 
+def test_backward_starts_at_a_loss_that_comes_after_the_logits():
+    class Heads(torch.nn.ModuleList):
+        def forward(self, x):
+            return self[0](x), self[1](x).sum()
+
+    model = Heads([torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)])
+    rows = sw.explain(sw.parallelize(model, sw.virtual_mesh(dp=2), inputs="S0"), torch.zeros(2, 4)).rows
+    assert {row.module for row in rows if row.backward_bytes} == {"1"}
+
+
 def test_a_plan_for_512_ranks_in_one_process():
     with torch.device("meta"):
         sizes = {

@@ -1,5 +1,7 @@
 """Users' own kernels and operators."""
 
+import collections
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -61,8 +63,18 @@ def test_check_rule_finds_a_wrong_rule(mesh):
     sw.register_rule("custom_test::centre", "a b -> a b")
     with pytest.raises(AssertionError, match=r"wrong on \['S0'\]"):
         sw.check_rule(centre, mesh, x)
+    with pytest.raises(AssertionError, match=r"wrong on \['S0'\]"):
+        sw.check_rule(lambda x: collections.UserDict(result=centre(x)), mesh, x)
     sw.register_rule("custom_test::centre", "_ b -> _ b")
     assert sw.check_rule(centre, mesh, x) == 3
+
+
+def test_a_result_that_is_wrong_on_one_rank_fails_on_all(mesh):
+    def drifting(x):
+        return sw.full(x) + (mesh.get_local_rank() if sw.is_sharded(x) else 0)
+
+    with pytest.raises(AssertionError, match=r"wrong on \['R'\]"):
+        sw.check_rule(drifting, mesh, randn(4).to(mesh.device_type))
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,11 @@ def test_bad_input_is_both_kinds_of_error_and_has_one_prefix():
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
 
 
+def test_placements_in_place_of_a_plan_are_refused():
+    with pytest.raises(sw.InputError, match=r"plan is 'F0'\. Pass a Plan, or a dict"):
+        sw.parallelize(nn.Linear(2, 2), sw.virtual_mesh(tp=2), "F0")
+
+
 def nested():
     return nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4, bias=False)))
 
@@ -107,6 +112,7 @@ def test_a_module_that_takes_over_the_hooks_joins_its_inputs(mesh):
     model, heir = sw.parallelize(nn.Identity(), mesh, inputs="S0"), nn.Identity()
     vars(heir).update({name: table for name, table in vars(model).items() if "_hook" in name})
     assert heir(torch.zeros(3)).shape == (6,)
+    assert sw.parallelize(heir, mesh)(torch.zeros(3)).shape == (3,)
 
 
 def test_a_dropped_model_is_freed_without_the_collector(mesh):

@@ -1,22 +1,23 @@
 """Running users' own kernels and operators on sharded tensors."""
 
+import contextlib
 import functools
 import itertools
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._compat.torch_private import operator_name, tree_leaves
+from .._compat.torch_private import operator_name
 from .errors import InputError
 from .mesh import mesh_name
 from .ops import ops, outside_graphs
 from .placements import PlacementsLike, as_text
 from .tensors import full, is_sharded, shard
-from .walker import tensors_in
+from .walker import map_tensors, tensors_in
 
 MAX_CHECKED_LAYOUTS = 2000
 
@@ -136,10 +137,10 @@ def check_rule(op: Callable[..., Any], mesh: DeviceMesh, *args: Any, **kwargs: A
     """
 
     def copies() -> list[Any]:
-        return [value.detach().clone() if isinstance(value, Tensor) else value for value in args]
+        return list(map_tensors(lambda tensor: tensor.detach().clone(), args))
 
     plain = copies()
-    expected = tree_leaves([op(*plain, **kwargs), plain])
+    expected = tensors_in([op(*plain, **kwargs), plain])
     positions = [k for k, value in enumerate(args) if isinstance(value, Tensor)]
     slots = [["R", *(f"S{d}" for d in range(args[k].dim()))] for k in positions for _ in range(mesh.ndim)]
     layouts = list(itertools.islice(itertools.product(*slots), MAX_CHECKED_LAYOUTS + 1))
@@ -152,20 +153,20 @@ def check_rule(op: Callable[..., Any], mesh: DeviceMesh, *args: Any, **kwargs: A
         operands = copies()
         for k, text in zip(positions, texts, strict=True):
             operands[k] = shard(operands[k], mesh, text)
-        failure = ""
-        try:
-            results = tree_leaves([op(*operands, **kwargs), operands])
-        except (RuntimeError, IndexError, ValueError) as error:
-            failure = str(error)
-        # A piece may fail on one rank alone, and the others must not wait for it in a gather.
-        if ops.first_difference([failure], mesh_name(mesh)) >= 0 or failure:
-            raise AssertionError(
-                f"[shardwright] the rule fails on {texts}: {failure or 'see the other ranks'}"
-            )
-        for got, want in zip(
-            [full(t) if isinstance(t, Tensor) else t for t in results], expected, strict=True
-        ):
-            if isinstance(want, Tensor):
-                prefix = f"[shardwright] the rule is wrong on {texts}: "
-                torch.testing.assert_close(got, want, equal_nan=True, msg=prefix.__add__)
+        with _failing_together(mesh, f"the rule fails on {texts}"):
+            results = tensors_in([op(*operands, **kwargs), operands])
+        with _failing_together(mesh, f"the rule is wrong on {texts}"):
+            torch.testing.assert_close([full(result) for result in results], expected, equal_nan=True)
     return len(layouts)
+
+
+@contextlib.contextmanager
+def _failing_together(mesh: DeviceMesh, verdict: str) -> Iterator[None]:
+    """A piece may fail, or be wrong, on one rank alone, and the others must not wait for it in a gather."""
+    failure = ""
+    try:
+        yield
+    except (AssertionError, RuntimeError, IndexError, ValueError) as error:
+        failure = str(error) or repr(error)
+    if ops.first_difference([failure], mesh_name(mesh)) >= 0 or failure:
+        raise AssertionError(f"[shardwright] {verdict}: {failure or 'see the other ranks'}")

@@ -78,7 +78,7 @@ def take_gpu(store: Store | None, rank: int, ranks: int, required: bool, shares:
             torch.cuda.set_device(seat.due)
         return True
     if required or not verdict.crowded:
-        raise InputError(f"{verdict.fault}")
+        raise InputError(verdict.fault)
     if seat.gpus:
         warnings.warn(f"[shardwright] the mesh is on the CPU, because {verdict.fault}", stacklevel=4)
     return False

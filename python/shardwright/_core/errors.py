@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from types import UnionType
 
 PREFIX = "[shardwright] "
 
@@ -20,6 +21,12 @@ class InputError(ValueError, RuntimeError):
 def cause_of(error: Exception) -> str:
     """An error's message, for quoting in another."""
     return str(error).removeprefix(PREFIX)
+
+
+def require_type(kind: type | UnionType, wanted: str, **options: object) -> None:
+    for name, value in options.items():
+        if not isinstance(value, kind):
+            raise InputError(f"{name} is {value!r:.80}. Pass {wanted}.")
 
 
 @contextlib.contextmanager

@@ -120,12 +120,14 @@ def virtual_mesh(*, rank: int = 0, **axes: int) -> DeviceMesh:
         )
     members = torch.arange(ranks, device="cpu").view(sizes)
     result = mesh_without_groups(members, tuple(axes), rank)
-    coordinates = (members == rank).nonzero()[0].tolist()
-    # Having no members keeps it apart from a real mesh of the same shape.
-    vars(result)["_shardwright_name"] = ops.define_mesh(
-        list(axes), sizes, coordinates, [""] * len(axes), [], "cpu"
-    )
+    vars(result)["_shardwright_name"] = virtual_name(axes_of(result), (members == rank).nonzero()[0].tolist())
     return result
+
+
+def virtual_name(axes: dict[str, int], coordinates: list[int] | None = None) -> str:
+    """Having no members keeps such a mesh apart from a real one of the same shape."""
+    count = len(axes)
+    return ops.define_mesh(list(axes), [*axes.values()], coordinates or [0] * count, [""] * count, [], "cpu")
 
 
 def is_virtual(mesh: DeviceMesh) -> bool:

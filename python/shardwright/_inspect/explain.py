@@ -177,6 +177,8 @@ def explain(model: nn.Module, /, *args: object, **kwargs: object) -> Explanation
         result = model(*args, **kwargs)
         in_forward = len(log)
         if trained and (roots := backward_roots(result)):
+            # A scalar in any place, as in `(logits, loss)`, is what the program itself would start from.
+            roots = [root for root in roots if root.dim() == 0][:1] or roots
             torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
         # A gradient's pending sum is paid when the optimizer first reads it.
         for module, name in names.items():

@@ -96,6 +96,5 @@ def _attention(
             query, key, value, attn_mask, dropout_p, is_causal, **options
         )
     mask = None if attn_mask is None else attn_mask.to(query.dtype)
-    return fused_cpu_attention(query, key, value, 0.0, is_causal, attn_mask=mask, scale=options.get("scale"))[
-        0
-    ]
+    scale = options.get("scale")
+    return fused_cpu_attention(query, key, value, 0.0, is_causal, attn_mask=mask, scale=scale)[0]

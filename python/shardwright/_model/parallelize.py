@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .._compat.wrappers import refuse_wrapped
-from .._core.errors import InputError
+from .._core.errors import InputError, require_type
 from .._core.mesh import axes_of, is_virtual, mesh_name
 from .._core.ops import ops
 from .._core.placements import Placements, PlacementsLike, as_text
@@ -65,6 +65,7 @@ def parallelize(
     """
     name = mesh_name(mesh)
     refuse_wrapped(model)
+    require_type(Mapping | None, 'a Plan, or a dict such as {"*": "F0"}', plan=plan)
     spec = _agreed_spec(model, mesh, {} if plan is None else plan)
     for dtype in (reduce_dtype, gather_dtype):
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):

@@ -62,9 +62,9 @@ class ParallelState:
 
     def attach(self, model: nn.Module) -> None:
         """The hooks hold the state themselves, since tools that rebuild a module copy only its hooks."""
-        if earlier := ParallelState.of(model):
-            for hooks in (forward_pre_hooks(model), forward_hooks(model)):
-                for key in [key for key, hook in hooks.items() if hook in (earlier.before, earlier.after)]:
+        for hooks in (forward_pre_hooks(model), forward_hooks(model)):
+            for key, hook in list(hooks.items()):
+                if isinstance(getattr(hook, "__self__", None), ParallelState):
                     del hooks[key]
         # TorchScript modules hide these methods, but run the hooks.
         nn.Module.register_forward_pre_hook(model, self.before, with_kwargs=True, prepend=True)

@@ -123,8 +123,8 @@ def capture_step(model: nn.Module, arguments: Arguments, device_type: str | None
     try:
         return _run(model, arguments, device, without_data=True)
     except NEEDS_VALUES as error:
-        cause = f"[shardwright] the step cannot be followed without its values ({error.func})"
+        cause = f"the step cannot be followed without its values ({error.func})"
         if any(tensor.is_meta for tensor in tensors):
-            raise ValueError(f"{cause}. Plan with real weights and inputs, not on the meta device.") from None
-        warnings.warn(f"{cause}, so planning runs it once, whole, on each rank.", stacklevel=3)
+            raise InputError(f"{cause}. Plan with real weights and inputs, not on the meta device.") from None
+        warnings.warn(f"[shardwright] {cause}, so planning runs it once, whole, on each rank.", stacklevel=3)
     return _run(model, arguments, device, without_data=False)

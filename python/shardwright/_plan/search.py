@@ -5,6 +5,7 @@ import json
 import math
 import os
 from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -12,9 +13,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._core.errors import InputError, checking
+from .._core.errors import InputError, cause_of, checking, require_type
 from .._core.job import from_all_ranks
-from .._core.mesh import axes_of, is_virtual, mesh_name, virtual_mesh
+from .._core.mesh import axes_of, is_virtual, mesh_name, virtual_name
 from .._core.ops import ops
 from .._core.placements import Placements, PlacementsLike
 from .._core.walker import tensors_in
@@ -79,6 +80,12 @@ def plan(
         InputError: If nothing fits, it gives the least memory that would do, and what takes it.
     """
     arguments = _arguments(model, args, kwargs)
+    require_type(Mapping | None, 'a dict such as {"*.up.weight": "S0"}', pinned=pinned)
+    require_type(str | os.PathLike | None, 'a path, or a preset such as "H100"', hardware=hardware)
+    require_type(str, '"1f1b" or "gpipe"', schedule=schedule)
+    require_type(bool | None, "True, False or None", recompute=recompute, keep_gathered=keep_gathered)
+    require_type(Integral, "a whole number, such as 2 for Adam", optimizer_states=optimizer_states)
+    require_type(bool, "True or False", master_weights=master_weights)
     if isinstance(mesh, int):
         if pinned or inputs is not None:
             raise InputError("pinned= and inputs= name axes, so they need a mesh. Pass one, not a count.")
@@ -98,7 +105,7 @@ def plan(
         sizes=list(axes.values()),
         pipeline_axis=PIPELINE_AXIS if stages > 1 else None,
         pinned=_pinned_parameters(model, pinned or {}, stage_axes),
-        inputs=_pinned_inputs(model, arguments, inputs, stage_axes),
+        inputs=_pinned_inputs(model, arguments, inputs, virtual_name(stage_axes)),
         cut_inputs=[tensor.dim() > 0 and len(tensor) == batch for tensor in tensors_in(arguments)],
         memory=_limit("memory", memory),
         parameter_memory=_limit("parameter_memory", parameter_memory),
@@ -112,10 +119,15 @@ def plan(
         device_memory=device_memory,
     )
     answers = []
-    for count in _micro_batch_counts(micro_batches, batch, stages):
-        capture = capture_step(model, micro_batch(arguments, 0, count), device)
-        with checking():
-            answers.append(search(capture, micro_batches=count))
+    try:
+        for count in _micro_batch_counts(micro_batches, batch, stages):
+            capture = capture_step(model, micro_batch(arguments, 0, count), device)
+            with checking():
+                answers.append(search(capture, micro_batches=count))
+    except (
+        InputError
+    ) as error:  # The other ranks, which may have no such fault, are about to wait for this one.
+        answers = [(None, cause_of(error), math.inf)]
     best = min(answers, key=_cost)
     if not isinstance(mesh, int) and not is_virtual(mesh):
         # Ranks may hold different example data or profiles, so their searches need not agree.
@@ -152,6 +164,8 @@ def import_plan(
     Returns:
         A `Plan` without predictions. Its `make_mesh` builds the mesh that it needs.
     """
+    require_type(Integral | None, "a whole number", ranks=ranks)
+    require_type(bool, "True or False", sequence_parallel=sequence_parallel)
     capture = capture_step(model, _arguments(model, args, kwargs), None)
     job = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 0))
     with checking():
@@ -167,6 +181,7 @@ def _cost(answer: tuple[str | None, str | None, float]) -> tuple[float, float]:
 
 
 def _limit(name: str, size: float | str | None) -> float | None:
+    require_type(Real | str | None, 'a number of bytes, or text such as "24GB"', **{name: size})
     with checking():
         return ops.parse_bytes(size, name) if isinstance(size, str) else None if size == math.inf else size
 
@@ -188,7 +203,7 @@ def _pinned_parameters(
     model: nn.Module, pinned: Mapping[str, PlacementsLike], axes: dict[str, int]
 ) -> list[str | None]:
     entries = PlanSpec.from_globs(model, axes, pinned).parameters
-    stage = mesh_name(virtual_mesh(rank=0, **axes))
+    stage = virtual_name(axes)
     for name, entry in entries.items():
         entry.placements.check(name, entry.shape, stage)
     return [
@@ -200,7 +215,7 @@ def _pinned_inputs(
     model: nn.Module,
     arguments: Arguments,
     inputs: PlacementsLike | Mapping[str, PlacementsLike] | None,
-    axes: dict[str, int],
+    mesh: str,
 ) -> list[str | None]:
     named = named_arguments(positional_names(model), arguments)
     tensors = [(name, tensor) for name, value in named for tensor in tensors_in(value)]
@@ -214,7 +229,7 @@ def _pinned_inputs(
             return None
         with checking(name):
             placements = Placements.parse(given)
-        placements.check(name, tensor.shape, mesh_name(virtual_mesh(rank=0, **axes)))
+        placements.check(name, tensor.shape, mesh)
         if placements.has_pending or placements.has_stored:
             raise InputError(f"{name} cannot be placed as {placements}. Use only R, S.")
         return str(placements)

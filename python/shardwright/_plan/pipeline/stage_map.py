@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..._compat.torch_private import own_parameters
-from ..._core.mesh import is_virtual, mesh_name, virtual_mesh
+from ..._core.mesh import is_virtual, mesh_name, virtual_name
 from ..._core.ops import ops
 from ..._core.placements import Placements
 from ..spec import PlanSpec
@@ -68,7 +68,7 @@ class StageMap:
 def _stage_mesh(mesh: DeviceMesh, spec: PlanSpec) -> str:
     others = {name: size for name, size in spec.axes.items() if name != spec.pipeline_axis}
     if is_virtual(mesh):
-        return mesh_name(virtual_mesh(rank=0, **others or {"stage": 1}))
+        return virtual_name(others or {"stage": 1})
     if others:
         return mesh_name(mesh[tuple(others)])
     group = mesh.get_group(0).group_name
