@@ -1,6 +1,7 @@
 // The caching policy. A request is served by the first of these that works:
 //   1. the best-fitting free block of its own stream;
-//   2. free or pending neighbours of any stream, after a wait on the device;
+//   2. free or pending neighbours of any stream, if it may wait for them: with `stream_waits`, or once
+//      memory has run out;
 //   3. an alias that exists already;
 //   4. a new alias, if growing would leave too much memory idle;
 //   5. new pages.

@@ -107,6 +107,7 @@ Outcome attemptDry(const Signature& signature, const std::vector<OperandState>& 
   const traffic::Diversion log;
   DryRun dry(signature.backward);
   dry.hints = hints;
+  dry.hookLog = &signature.hookLog;
   Stack stack = signature.call.args;
   for (IValue& value : stack)
     mapTensors(value, [&](const Tensor& ghost) {

@@ -3,6 +3,7 @@
 
 #include "plugin/layout/layout.h"
 #include "plugin/rules/work.h"
+#include "plugin/tensor/dry_run.h"
 
 namespace shardwright::model_search {
 
@@ -37,6 +38,7 @@ struct Signature {
   Work work;
   /// Its sharded code may ask how the forward operator's inputs lay.
   bool takesHints = false;
+  mutable DryRun::HookLog hookLog;
   /// A warning has said that its price is a guess.
   mutable bool guessed = false;
   /// Per operand, whether the kernel passes over all of it. It does not for a table that it looks rows up in.

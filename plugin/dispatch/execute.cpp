@@ -86,16 +86,32 @@ Tensor paddedWithZeros(const Tensor& piece, const Dims& dims, const Shape& local
   return piece.sizes() == at::IntArrayRef(shape) ? piece : piece.new_zeros(shape);
 }
 
-void runLocally(Invocation& invocation, const CallPlan& plan) {
-  if (plan.way == CallPlan::Way::Zeros || (plan.way == CallPlan::Way::Operator && DryRun::open() != nullptr))
-    return invocation.finish(zeroResults(plan));
-  plan.rule.resize(invocation.args(), plan.localSizes);
-  if (plan.way == CallPlan::Way::Operator) return invocation.runOperator();
+void runHook(Invocation& invocation, const CallPlan& plan) {
   const InsideHook inside;
   const CallPlan::Output& first =
       *std::ranges::find_if(plan.outputs, [](const CallPlan::Output& o) { return o.layout != nullptr; });
   invocation.finish(plan.rule.onPieces({invocation.call(), plan.rule, *invocation.mesh, plan.choice.factors,
                                         first.layout->localShape(), first.options.dtype().toScalarType()}));
+}
+
+void runLocally(Invocation& invocation, const CallPlan& plan) {
+  if (plan.way == CallPlan::Way::Zeros || (plan.way == CallPlan::Way::Operator && DryRun::open() != nullptr))
+    return invocation.finish(zeroResults(plan));
+  plan.rule.resize(invocation.args(), plan.localSizes);
+  if (plan.way == CallPlan::Way::Operator) return invocation.runOperator();
+  if (invocation.known == nullptr) return runHook(invocation, plan);
+
+  // What a hook sends depends only on the layouts chosen, and running it without data is slow.
+  DryRun::HookLog& log = *DryRun::open()->hookLog;
+  if (log.contains(plan.choice.operands)) {
+    invocation.finish(zeroResults(plan));
+  } else {
+    const traffic::Diversion sent;
+    runHook(invocation, plan);
+    log[plan.choice.operands] = sent.events;
+  }
+  for (const traffic::Event& event : log[plan.choice.operands])
+    traffic::record(event.kind, event.axis, event.bytes);
 }
 
 Tensor wrapResult(Tensor piece, const CallPlan::Output& output, const Invocation& invocation) {

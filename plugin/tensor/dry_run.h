@@ -6,7 +6,9 @@
 #pragma once
 
 #include <array>
+#include <map>
 
+#include "plugin/comm/traffic.h"
 #include "plugin/tensor/value.h"
 
 namespace shardwright {
@@ -35,6 +37,9 @@ class DryRun {
   std::vector<ValuePtr> operands;
   /// What gradientHint answers.
   std::array<LayoutPtr, 2> hints;
+  /// What the rule's hook sent in earlier dry runs of this call, by the layouts chosen for the operands.
+  using HookLog = std::map<std::vector<LayoutPtr>, std::vector<traffic::Event>>;
+  HookLog* hookLog = nullptr;
 
   std::vector<Read> reads;
   /// The operands that rememberLayout was called on.
