@@ -59,7 +59,8 @@ Stack likelihoodOnPieces(const Local& local, const Dims& dims) {
   const Tensor self = local.tensor("self"), target = local.tensor("target");
   const int64_t classes = globalCount(local, {dims[1]}), reduction = local.integer("reduction");
   // An accelerator's kernel checks the targets as well as we could, if it sees all the classes.
-  const bool checks = self.is_cpu() || !local.axes({dims[1]}).empty();
+  const bool onHost = self.is_meta() ? local.mesh.axes[0].backend.sharesCores : self.is_cpu();
+  const bool checks = onHost || !local.axes({dims[1]}).empty();
   const Call own = checks ? onOwnClasses(local, dims[1]) : Call(local);
   const Tensor invalid = checks ? target.to(at::kLong)
                                       .clamp(0, classes - 1)

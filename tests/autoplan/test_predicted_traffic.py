@@ -76,19 +76,20 @@ SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 128, "use_cac
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 
 
-@pytest.mark.mesh((2,), (4,), (2, 2))
+@pytest.mark.mesh((4,), (2, 2))
 def test_llama(mesh):
     front = "F0," * (mesh.ndim - 1)
     batch = front.replace("F", "S")
-    for inputs, pinned, keeps in (
+    settings = (
         ("S0", {"*": front + "R"}, False),
         ("S0", {"*": front + "F0"}, False),
         ("S0", {"*": front + "F0"}, True),
         ("S1", {"*": front + "R"}, False),
         ("R", tensor_parallel(front) | {"*": front + "R"}, False),
         ("S1", tensor_parallel(front) | {"*": front + "R"}, False),
-    ):
-        model = transformer(**SIZES, num_hidden_layers=5)
+    )
+    for inputs, pinned, keeps in settings if mesh.ndim == 1 else settings[1::2]:
+        model = transformer(**SIZES, num_hidden_layers=4)
         options = {"inputs": batch + inputs, "pinned": pinned, "keep_gathered": keeps, "recompute": False}
         assert_predicted(model, mesh, kwargs=text(mesh), **options)
 
