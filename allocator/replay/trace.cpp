@@ -28,7 +28,7 @@ bool readLine(std::FILE* file, std::string& line) {
     if (!comment) line += static_cast<char>(std::tolower(c));
     if (line.size() > kLongestLine) fail("longer than ", kLongestLine, " characters");
   }
-  if (c == '\r' && (c = getc_unlocked(file)) != '\n') std::ungetc(c, file);
+  if (const int next = c == '\r' ? getc_unlocked(file) : '\n'; next != '\n') std::ungetc(next, file);
   return true;
 }
 

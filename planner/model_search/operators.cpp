@@ -127,6 +127,7 @@ Outcome attemptDry(const Signature& signature, const std::vector<OperandState>& 
   outcome.isView = !gathersAll && (traits.isView || (traits.entry != nullptr && traits.entry->view));
   noteResults(stack, signature, mesh, outcome);
   std::vector<LayoutPtr> used;
+  used.reserve(operands.size());
   for (size_t k = 0; k < operands.size(); ++k) {
     used.push_back(operands[k].layout);
     AxisSet& settled = outcome.settled.emplace_back();

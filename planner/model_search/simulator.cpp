@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "plugin/training/bundle.h"
+#include "plugin/training/gradient.h"
 
 namespace shardwright::model_search {
 namespace {
@@ -92,14 +93,23 @@ const Simulator::Way& Simulator::wayOf(const Layout* now, const Layout* wanted) 
   return way;
 }
 
-const Price& Simulator::move(const Layout* from, const Layout* to, int tensor) {
+const Price& Simulator::move(const Layout* from, const Layout* to, int tensor, int bundled) {
   const TensorFacts& facts = trace_.tensors[tensor];
   const SumType travels = from->hasPending() ? states_[facts.root].widenedFrom : SumType();
   const auto types =
       static_cast<uint64_t>(facts.dtype) << 8 | static_cast<uint64_t>(travels.value_or(facts.dtype));
-  const auto [entry, fresh] = moves_.try_emplace((Digest() << from << to << types).value);
-  if (fresh) entry->second = transferDry(layouts_.at(from), layouts_.at(to), facts.dtype, travels, machine_);
-  return entry->second;
+  const auto [entry, fresh] = moves_.try_emplace((Digest() << from << to << types << bundled).value);
+  Price& price = entry->second;
+  if (!fresh) return price;
+  if (bundled < 0)
+    return price = transferDry(layouts_.at(from), layouts_.at(to), facts.dtype, travels, machine_);
+  const bool gathers = (*from)[bundled].isSplit();
+  const Layout* whole = gathers ? to : keep(to->with(bundled, Placement::pending()));
+  if (!gathers) price = move(from, whole, tensor);
+  const Parcel parcel = parcelOf(gathers ? *from : *to, *whole, bundled, facts.dtype);
+  return price +=
+         machine_.collective(gathers ? planner::Collective::kAllGather : planner::Collective::kReduceScatter,
+                             bundled, static_cast<double>(gatheredBytes({parcel}, mesh_.axes[bundled].size)));
 }
 
 const Outcome& Simulator::outcomeOf(const Event& event) {
@@ -151,12 +161,13 @@ double Simulator::gatherParameter(int tensor, const Layout* now, const Layout* g
   const TensorFacts& facts = trace_.tensors[tensor];
   const bool keeps = candidate_->families[structure_.familyOf[facts.parameter]].keepGathered;
   // A bundle stays until another block is used, or outside the blocks until backward ends.
-  const bool bundled = machine_.backend().bundles && soleAxis(*now, *gathered) >= 0;
+  const int axis = mesh_.axes[0].backend.bundles ? soleAxis(*now, *gathered) : -1;
+  const bool bundled = axis >= 0;
   const double bytes = bytesOf(gathered, tensor);
   // The next parameter is on its way meanwhile.
   const double held = keeps ? 0 : 2 * bytes;
   if ((keeps || bundled) && std::exchange(states_[facts.root].kept, true)) return held;
-  const Price& price = move(now, gathered, tensor);
+  const Price& price = move(now, gathered, tensor, axis);
   const auto charge = [&](PassCost& pass) {
     pass.background += price.seconds;
     pass.traffic += price.traffic;
@@ -273,7 +284,7 @@ void Simulator::conform(const Event& event) {
   // A weight's gradient is summed as precisely as the weight is stored.
   if (leaf) states_[facts.root].widenedFrom = {};
   if (wanted != now) {
-    const Price& price = move(now, wanted, gradient);
+    const Price& price = move(now, wanted, gradient, leaf ? bucketAxis(*now, *wanted) : -1);
     (leaf ? segment.backward.background : segment.backward.seconds) += price.seconds;
     segment.backward.traffic += price.traffic;
     grow(segment.backward, bytes, price.scratch);

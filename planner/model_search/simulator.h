@@ -79,7 +79,8 @@ class Simulator {
   const Layout* layoutOf(int tensor);
   double bytesOf(const Layout* layout, int tensor);
   const Way& wayOf(const Layout* now, const Layout* wanted);
-  const Price& move(const Layout* from, const Layout* to, int tensor);
+  /// Along the axis `bundled`, the tensor travels as a parcel in its bundle's message, padding included.
+  const Price& move(const Layout* from, const Layout* to, int tensor, int bundled = -1);
   const Outcome& outcomeOf(const Event& event);
   LayoutPtr decide(int family, Decision& decision);
   void place(int parameter);

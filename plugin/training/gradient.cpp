@@ -16,18 +16,6 @@ using internals::GradientEdge;
 using internals::GradientHooks;
 using torch::autograd::variable_list;
 
-// The `F` axis along which the gradient could be scattered in a bucket, or -1.
-int bucketAxis(const Layout& now, const Layout& wanted) {
-  int found = -1;
-  for (int a = 0; a < now.mesh().rank(); ++a) {
-    const Axis& axis = now.mesh().axes[a];
-    if (!wanted[a].stored || axis.size == 1) continue;
-    if (found >= 0 || !now[a].isPending() || !axis.backend.bundles) return -1;
-    found = a;
-  }
-  return found;
-}
-
 struct Conform final : torch::autograd::FunctionPreHook {
   uint32_t slot = 0;
   /// Null for a plain tensor.
@@ -118,6 +106,17 @@ void install(const Tensor& tensor, const GradientEdge& edge) {
 }
 
 }  // namespace
+
+int bucketAxis(const Layout& now, const Layout& wanted) {
+  int found = -1;
+  for (int a = 0; a < now.mesh().rank(); ++a) {
+    const Axis& axis = now.mesh().axes[a];
+    if (!wanted[a].stored || axis.size == 1) continue;
+    if (found >= 0 || !now[a].isPending() || !axis.backend.bundles) return -1;
+    found = a;
+  }
+  return found;
+}
 
 void watchGradient(const Tensor& tensor) {
   if (tensor.unsafeGetTensorImpl()->autograd_meta() == nullptr) return;

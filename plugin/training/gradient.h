@@ -14,6 +14,9 @@ void watchGradient(const Tensor& tensor);
 /// For a cast, `atSource` leaves it with the tensor that was cast, where all its casts' gradients meet.
 void rememberLayout(const Tensor& tensor, bool atSource = false);
 
+/// The `F` axis along which a gradient could be scattered in a bucket, or -1.
+int bucketAxis(const Layout& now, const Layout& wanted);
+
 /// Inside a backward formula, the layout that was left for the forward operator's input; else null.
 LayoutPtr gradientHint(uint32_t input = 0);
 
