@@ -95,7 +95,9 @@ def test_llama(mesh):
 
 
 def mixtral():
-    return transformer("MixtralForCausalLM", **SIZES | {"intermediate_size": 512}, num_local_experts=8)
+    model = transformer("MixtralForCausalLM", **SIZES | {"intermediate_size": 512}, num_local_experts=8)
+    # Without data, torch 2.11 multiplies groups only in bfloat16.
+    return model.bfloat16() if torch.__version__ < "2.12" else model
 
 
 def test_mixtral(mesh):
@@ -124,6 +126,7 @@ def test_resnet(mesh):
         assert_predicted(model, mesh, kwargs=batch, **options, keep_gathered=False, recompute=False)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="its nonzero runs without data, so nothing is guessed")
 def test_a_price_that_is_a_guess_is_announced():
     class Positive(nn.Linear):
         def forward(self, x):

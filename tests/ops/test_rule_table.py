@@ -9,7 +9,10 @@ import shardwright  # noqa: F401
 
 #: Names that only some of the supported releases of PyTorch have.
 ONLY_BEFORE = {"aten::cholesky": "2.16"}
-ONLY_AFTER = {}
+ONLY_AFTER = dict.fromkeys(["aten::linalg_matrix_sqrth", "aten::linalg_polar"], "2.16")
+ONLY_AFTER |= dict.fromkeys(
+    ["aten::_upsample_lanczos2d_aa.", "aten::_upsample_lanczos2d_aa_backward"], "2.16"
+)
 
 
 def operators():

@@ -18,6 +18,10 @@ from support import assert_same
 pytestmark = pytest.mark.cpu_only
 MIB = 2**20
 
+same_torch = pytest.mark.skipif(
+    torch.__version__ < "2.16", reason="an older torch cannot unpickle its metadata"
+)
+
 
 def unpacked(name, folder):
     shutil.unpack_archive(FILES / f"{name}.zip", folder)
@@ -61,11 +65,13 @@ def check_checkpoint(model, folder, rank, **options):
     assert_same_state(state, want)
 
 
+@same_torch
 def test_a_checkpoint_resumes_under_another_plan(mesh, tmp_path):
     model = sw.parallelize(subjects.layer(), mesh, {"weight": "S1", "bias": "F0"})
     check_checkpoint(model, tmp_path / str(mesh.get_rank()), mesh.get_rank())
 
 
+@same_torch
 def test_a_checkpoint_resumes_in_a_plain_process(tmp_path):
     check_checkpoint(subjects.layer(), tmp_path, 1, as_rank=1)
 
