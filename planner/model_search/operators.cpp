@@ -153,6 +153,7 @@ Outcome attemptDry(const Signature& signature, const std::vector<OperandState>& 
 
 const Mesh& planningMesh(const Mesh& like, const Coordinates& here, const Backend& backend) {
   std::vector<Axis> axes;
+  axes.reserve(like.axes.size());
   for (int a = 0; a < like.rank(); ++a)
     axes.push_back({like.axes[a].name, like.axes[a].size, here[a], "", "meta", backend});
   return Mesh::define(std::move(axes), {}, " (planned)");
