@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +23,14 @@ class Outcome(NamedTuple):
 def cases(name):
     loaded = json.loads((Path(__file__).parent / "cases" / f"{name}.json").read_text())
     return pytest.mark.parametrize("case", loaded, ids=[case["id"] for case in loaded])
+
+
+def program_of(case):
+    """The case's text as a function of its inputs x0, x1 and so on."""
+    scope = {"torch": torch, "F": torch.nn.functional}
+    names = ", ".join(f"x{k}" for k in range(len(case["inputs"])))
+    exec(f"def program({names}):\n" + textwrap.indent(case["program"], "    "), scope)
+    return scope["program"]
 
 
 def strict():

@@ -1,7 +1,5 @@
 """A plan's predicted traffic is what the busiest rank logs, and its arithmetic follows the rules' factors."""
 
-import textwrap
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,7 +7,7 @@ from tiny import transformer
 from torch import nn
 
 import shardwright as sw
-from support import cases
+from support import cases, program_of
 
 
 def assert_predicted(model, mesh, args=(), kwargs=None, **options):
@@ -45,10 +43,7 @@ class Program(nn.Module):
             shape, dtype = spec["shape"], getattr(torch, spec["dtype"])
             values = torch.randint(spec["high"], shape) if "high" in spec else torch.randn(shape, dtype=dtype)
             self.operands.append(nn.Parameter(values, case["grad"] and values.is_floating_point()))
-        scope = {"torch": torch, "F": nn.functional}
-        names = ", ".join(f"x{k}" for k in range(len(self.operands)))
-        exec(f"def program({names}):\n" + textwrap.indent(case["program"], "    "), scope)
-        self.program = scope["program"]
+        self.program = program_of(case)
 
     def forward(self, one):
         results = self.program(*(operand * 1 for operand in self.operands))

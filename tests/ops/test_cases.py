@@ -1,11 +1,9 @@
 """Short programs: faults reported against other systems, and traffic budgets derived on paper."""
 
-import textwrap
-
 import torch
 
 import shardwright as sw
-from support import cases, check, strict
+from support import cases, check, program_of, strict
 
 # The budgets leave out a few numbers of bookkeeping, such as the flag for a bad target.
 SLACK_BYTES = 64
@@ -19,11 +17,8 @@ def run(case, mesh):
         operands.append(
             (values > 0 if dtype == torch.bool else values.to(dtype), ",".join(spec["placements"]))
         )
-    scope = {"torch": torch, "F": torch.nn.functional}
-    names = ", ".join(f"x{k}" for k in range(len(operands)))
-    exec(f"def program({names}):\n" + textwrap.indent(case["program"], "    "), scope)
     with torch.device(mesh.device_type):
-        return check(scope["program"], mesh, *operands, grad=case.get("grad", False), tolerance=2e-4)
+        return check(program_of(case), mesh, *operands, grad=case.get("grad", False), tolerance=2e-4)
 
 
 @cases("faults")
