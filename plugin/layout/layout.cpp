@@ -1,6 +1,7 @@
 #include "plugin/layout/layout.h"
 
 #include <algorithm>
+#include <array>
 #include <mutex>
 #include <numeric>
 #include <unordered_map>
@@ -21,15 +22,15 @@ Interned& interned() {
   return *table;
 }
 
-size_t hashOf(const Shape& shape, const Placements& placements) {
-  size_t hash = 0;
+size_t hashOf(const Mesh& mesh, const Shape& shape, const Placements& placements) {
+  size_t hash = std::hash<const Mesh*>()(&mesh);
   const auto mix = [&](int64_t value) {
     hash = (hash ^ static_cast<size_t>(value)) * 0x9E3779B97F4A7C15U + 1;
   };
   for (const int64_t size : shape) mix(size);
   for (const Placement& placement : placements) {
     mix(static_cast<int>(placement.kind) + 4 * placement.dim);
-    for (const Run& run : placement.split.pattern()) mix(run.length);
+    if (placement.isSplit()) mix(static_cast<int64_t>(placement.split.hash()));
   }
   return hash;
 }
@@ -41,14 +42,24 @@ std::vector<int> axesOf(const Placements& placements, int64_t dim) {
   return axes;
 }
 
-IndexSet held(const Placements& placements, int64_t dim, int64_t size, const Coordinates& at) {
+}  // namespace
+
+// The coarsest split goes first. A finer one has ranges all over the dim, and is asked only about the rest.
+IndexSet heldIndices(const Placements& placements, int64_t dim, int64_t size, const Coordinates& at) {
+  std::array<std::pair<int64_t, size_t>, Mesh::kMaxAxes> order{};
+  size_t count = 0;
+  for (size_t a = 0; a < placements.size(); ++a) {
+    const Split& split = placements[a].split;
+    if (placements[a].dim != dim) continue;
+    if (split.size() == 0) return {};
+    order.at(count++) = {ceilDiv(split.size(), split.period()) * std::ssize(split.pattern()), a};
+  }
+  const std::span axes(order.data(), count);
+  std::ranges::sort(axes);
   IndexSet set(Range{0, size});
-  for (size_t a = 0; a < placements.size(); ++a)
-    if (placements[a].dim == dim) set = set & placements[a].split.owned(at[a]);
+  for (const auto& [_, a] : axes) set = placements[a].split.owned(at[a], set);
   return set;
 }
-
-}  // namespace
 
 int64_t product(const Shape& shape, size_t begin, size_t end) {
   int64_t result = 1;
@@ -74,7 +85,7 @@ Layout::Layout(const Mesh& mesh, Shape shape, Placements placements)
 }
 
 LayoutPtr Layout::make(const Mesh& mesh, Shape shape, Placements placements) {
-  const size_t hash = hashOf(shape, placements);
+  const size_t hash = hashOf(mesh, shape, placements);
   Interned& table = interned();
   const std::lock_guard lock(table.mutex);
   for (auto [entry, end] = table.layouts.equal_range(hash); entry != end; ++entry) {
@@ -105,13 +116,24 @@ std::vector<int> Layout::axesAlong(int64_t dim) const { return axesOf(placements
 bool Layout::splits(int64_t dim) const { return std::ranges::count(placements_, dim, &Placement::dim) > 0; }
 
 IndexSet Layout::indices(int64_t dim, const Coordinates& at) const {
-  return held(placements_, dim, shape_[dim], at);
+  return heldIndices(placements_, dim, shape_[dim], at);
 }
 
 Box Layout::box(const Coordinates& at) const {
   Box result;
   for (int d = 0; d < dims(); ++d) result.push_back(indices(d, at));
   return result;
+}
+
+Split Layout::parts(int axis) const {
+  const Placement& own = placements_[axis];
+  if (axesAlong(own.dim).size() == 1) return own.split;
+  Placements others = placements_;
+  others[axis] = {};
+  const IndexSet held = heldIndices(others, own.dim, shape_[own.dim], mesh_->here());
+  std::vector<Run> runs;
+  for (const Range& range : held.ranges()) std::ranges::copy(own.split.runs(range), std::back_inserter(runs));
+  return {held.size(), runs};
 }
 
 bool Layout::isContiguousAlong(int64_t dim) const {
@@ -163,9 +185,10 @@ Split cut(const Mesh& mesh, int axis, const Placements& earlier, int64_t dim, in
           const std::vector<int64_t>& ratios) {
   const int parts = mesh.axes[axis].size;
   const int64_t units = std::reduce(ratios.begin(), ratios.end());
+  if (units == 1 && axesOf(earlier, dim).empty()) return Split::chunk(size, parts);
   std::vector<std::pair<int64_t, Run>> placed;
   for (const Coordinates& at : mesh.around(axesOf(earlier, dim))) {
-    const IndexSet piece = held(earlier, dim, size, at);
+    const IndexSet piece = heldIndices(earlier, dim, size, at);
     if (piece.size() % units != 0)
       refuse("axis '", mesh.axes[axis].name, "' cannot cut ", piece.size(), " indices of dim ", dim,
              " into groups that total ", units, " equal parts. Choose groups that divide the size.");
@@ -173,9 +196,14 @@ Split cut(const Mesh& mesh, int axis, const Placements& earlier, int64_t dim, in
     groups.reserve(ratios.size());
     for (const int64_t ratio : ratios) groups.push_back(Split::chunk(piece.size() / units * ratio, parts));
     const Split inner = Split::concatenate(groups);
-    for (int owner = 0; owner < parts; ++owner) {
-      const IndexSet owned = piece.at(inner.owned(owner));
-      for (const Range& range : owned.ranges()) placed.emplace_back(range.begin, Run{range.size(), owner});
+    int64_t position = 0;
+    for (const Range& range : piece.ranges()) {
+      int64_t begin = range.begin;
+      for (const Run& run : inner.runs({position, position + range.size()})) {
+        placed.emplace_back(begin, run);
+        begin += run.length;
+      }
+      position += range.size();
     }
   }
   std::ranges::sort(placed, {}, &std::pair<int64_t, Run>::first);

@@ -65,6 +65,9 @@ class Layout {
   IndexSet indices(int64_t dim, const Coordinates& at) const;
   IndexSet indices(int64_t dim) const { return indices(dim, mesh_->here()); }
   Box box(const Coordinates& at) const;
+  /// Who owns each index of the dim that `axis` splits, counted in this rank's piece were it whole on that
+  /// axis.
+  Split parts(int axis) const;
   /// Whether each rank holds at most one range of `dim`.
   bool isContiguousAlong(int64_t dim) const;
 
@@ -87,6 +90,9 @@ class Layout {
   int64_t numel_;
   bool hasSplit_ = false, hasPending_ = false;
 };
+
+/// The indices of a dim of that size which `placements` give to the rank at those coordinates.
+IndexSet heldIndices(const Placements& placements, int64_t dim, int64_t size, const Coordinates& at);
 
 /// The split that `axis` gets by cutting each piece that `earlier` leaves of `dim`. A piece consists of
 /// groups in the given ratios, and each group is cut alike.

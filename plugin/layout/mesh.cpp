@@ -18,6 +18,17 @@ std::map<std::string, Mesh>& meshes() {
   return *all;
 }
 
+// The meshes of one shape, by this rank's coordinates and device in them, and by their members.
+struct Copies {
+  int count = 0;
+  std::map<std::pair<std::string, std::vector<int64_t>>, std::vector<Mesh*>> byPlace;
+};
+
+std::map<std::string, Copies>& copiesByShape() {
+  static auto* const all = new std::map<std::string, Copies>;
+  return *all;
+}
+
 }  // namespace
 
 const Mesh& Mesh::define(std::vector<Axis> axes, const std::vector<int64_t>& ranks,
@@ -32,23 +43,25 @@ const Mesh& Mesh::define(std::vector<Axis> axes, const std::vector<int64_t>& ran
     shape += text(shape.empty() ? "" : ",", axis.name, "=", axis.size);
   }
   shape += label;
+  std::string place;
+  for (const Axis& axis : axes) place += text(axis.coordinate, " ", axis.device, ",");
   const std::lock_guard lock(meshesMutex);
-  for (int copy = 1;; ++copy) {
-    const std::string name = copy == 1 ? shape : text(shape, "#", copy);
-    Mesh& mesh = meshes().try_emplace(name, Mesh{name, axes, ranks}).first->second;
-    const auto samePlace = [](const Axis& a, const Axis& b) {
-      return a.coordinate == b.coordinate && a.device == b.device;
-    };
-    if (mesh.ranks != ranks || !std::ranges::equal(mesh.axes, axes, samePlace)) continue;
-    // Cached choices depend on the backend, and the library's own meshes stand for several.
-    if (!label.empty() && mesh.axes[0].backend != axes[0].backend) continue;
-    for (size_t a = 0; a < axes.size(); ++a) {
-      mesh.axes[a].group = axes[a].group;
-      mesh.axes[a].backend = axes[a].backend;
-      mesh.axes[a].mesh = name;
-    }
-    return mesh;
+  Copies& copies = copiesByShape()[shape];
+  std::vector<Mesh*>& alike = copies.byPlace[{place, ranks}];
+  // Cached choices depend on the backend, and the library's own meshes stand for several.
+  auto found = std::ranges::find_if(
+      alike, [&](const Mesh* known) { return label.empty() || known->axes[0].backend == axes[0].backend; });
+  if (found == alike.end()) {
+    const std::string name = ++copies.count == 1 ? shape : text(shape, "#", copies.count);
+    found = alike.insert(found, &meshes().try_emplace(name, Mesh{name, axes, ranks}).first->second);
   }
+  Mesh& mesh = **found;
+  for (size_t a = 0; a < axes.size(); ++a) {
+    mesh.axes[a].group = axes[a].group;
+    mesh.axes[a].backend = axes[a].backend;
+    mesh.axes[a].mesh = mesh.name;
+  }
+  return mesh;
 }
 
 const Mesh& Mesh::named(const std::string& name) {
@@ -97,17 +110,20 @@ size_t Mesh::position(const Coordinates& at) const {
 }
 
 std::vector<int64_t> membersOf(const Mesh& mesh) {
-  std::vector<int64_t> counted(mesh.everywhere().size());
+  size_t count = 1;
+  for (const Axis& axis : mesh.axes) count *= axis.size;
+  std::vector<int64_t> counted(count);
   std::iota(counted.begin(), counted.end(), 0);
   return mesh.ranks.size() == counted.size() ? mesh.ranks : counted;
 }
 
 std::vector<int64_t> membersOf(const Axis& axis) {
   const std::lock_guard lock(meshesMutex);
-  for (const auto& [name, mesh] : meshes()) {
+  const auto [first, last] =
+      axis.mesh.empty() ? std::pair(meshes().begin(), meshes().end()) : meshes().equal_range(axis.mesh);
+  for (const auto& [name, mesh] : std::ranges::subrange(first, last)) {
     const auto own = std::ranges::find(mesh.axes, axis.group, &Axis::group);
-    if (own == mesh.axes.end() || own->size != axis.size || (!axis.mesh.empty() && axis.mesh != name))
-      continue;
+    if (own == mesh.axes.end() || own->size != axis.size) continue;
     const std::vector<int64_t> all = membersOf(mesh);
     std::vector<int64_t> line;
     for (const Coordinates& at : mesh.around({mesh.axisNamed(own->name)}))

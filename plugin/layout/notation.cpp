@@ -4,6 +4,7 @@
 #include <cctype>
 #include <charconv>
 #include <numeric>
+#include <unordered_set>
 
 #include "plugin/layout/error.h"
 
@@ -12,6 +13,7 @@ namespace {
 
 constexpr int64_t kMaxGroups = 1024;
 constexpr int64_t kMaxNumber = int64_t{1} << 40;
+constexpr size_t kMostRunsWritten = Split::kMaxRunsPerOwner << 17U;  // for the largest virtual mesh
 
 class WordReader {
  public:
@@ -71,13 +73,18 @@ class WordReader {
 
   std::vector<Run> runs() {
     std::vector<Run> result;
+    std::unordered_set<int> owners;
     do {
-      if (result.size() == Split::kMaxRuns)
-        refuse("a placement has at most ", Split::kMaxRuns, " runs. Use fewer.");
       const int64_t length = number(1);
       expect('@');
       result.push_back({length, static_cast<int>(std::min<int64_t>(number(0), INT32_MAX))});
+      owners.insert(result.back().owner);
+      if (result.size() > kMostRunsWritten) break;
     } while (take('+'));
+    if (result.size() >
+        std::clamp(Split::kMaxRunsPerOwner * owners.size(), Split::kMaxRuns, kMostRunsWritten))
+      refuse("a placement has at most ", Split::kMaxRuns, " runs, or ", Split::kMaxRunsPerOwner,
+             " for each rank that it names. Use fewer.");
     expect(']');
     return result;
   }

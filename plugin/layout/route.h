@@ -16,7 +16,8 @@ struct Hop {
   bool isSilent() const;
 };
 
-/// The exchange between two layouts that differ only on `axis`.
+/// The exchange between two layouts that differ only on `axis`. Its indices count within the piece that this
+/// rank would hold were the tensor whole on that axis.
 Hop hopBetween(const Layout& from, const Layout& to, int axis);
 
 /// From a whole of these sizes, which every rank has, to each rank's part of `dim`. Its axis is 0.

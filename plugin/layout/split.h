@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 
 #include "plugin/layout/index_set.h"
@@ -15,10 +16,11 @@ struct Run {
 
 /// Which coordinate of one mesh axis owns each index of a dim: a list of runs that repeats until the dim
 /// ends. The form is canonical, so two splits are equal exactly when they give every index the same owner.
+/// Copies share the list, and a question about one owner or one range does not read all of it.
 class Split {
  public:
-  /// An operator whose result would need a longer list reshards instead.
-  static constexpr size_t kMaxRuns = 4096;
+  /// An operator whose result would need a list that is longer by both counts reshards instead.
+  static constexpr size_t kMaxRuns = 4096, kMaxRunsPerOwner = 4;
 
   Split() = default;
   Split(int64_t size, const std::vector<Run>& pattern);
@@ -28,12 +30,14 @@ class Split {
 
   int64_t size() const { return size_; }
   int64_t period() const { return period_; }
-  const std::vector<Run>& pattern() const { return pattern_; }
-  bool withinCap() const { return pattern_.size() <= kMaxRuns; }
-  bool operator==(const Split&) const = default;
+  const std::vector<Run>& pattern() const;
+  bool withinCap() const;
+  bool operator==(const Split& other) const;
+  size_t hash() const;
 
   std::vector<Run> runs(Range range) const;
   IndexSet owned(int owner) const;
+  IndexSet owned(int owner, const IndexSet& among) const;
   int64_t count(int owner) const;
 
   Split slice(int64_t start, int64_t length, int64_t step = 1) const;
@@ -51,8 +55,11 @@ class Split {
   double disagreement(const Split& other) const;
 
  private:
+  struct Table;
+  const Table& table() const;
+
   int64_t size_ = 0, period_ = 0;
-  std::vector<Run> pattern_;
+  std::shared_ptr<const Table> table_;  // null if the dim is empty
 };
 
 }  // namespace shardwright

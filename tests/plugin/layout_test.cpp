@@ -99,6 +99,48 @@ TEST(Route, EndsWithWhatTheRankNeeds) {
   EXPECT_EQ(hops.back().need[2][0], IndexSet(Range{11, 24}));
 }
 
+TEST(Route, IsSilentExactlyWhenNoRankNeedsAnothersElements) {
+  std::mt19937 random(4);  // NOLINT(bugprone-random-generator-seed)
+  int silent = 0;
+  for (int trial = 0; trial < 1000; ++trial) {
+    const Shape shape{between(random, 1, 5), between(random, 1, 5)};
+    const LayoutPtr from = randomLayout(random, shape), to = from->with(1, (*randomLayout(random, shape))[1]);
+    const Hop hop = hopBetween(*from, *to, 1);
+    int64_t moved = 0;
+    for (int p = 0; p < 3; ++p) {
+      for (int q = 0; q < 3; ++q) {
+        const int64_t shared = volume(intersect(from->box({1, p}), to->box({1, q})));
+        EXPECT_EQ(volume(intersect(hop.have[p], hop.need[q])), shared);
+        moved += p == q ? 0 : shared;
+      }
+    }
+    EXPECT_EQ(hop.isSilent(), moved == 0);
+    silent += moved == 0 ? 1 : 0;
+  }
+  EXPECT_GT(silent, 50);
+}
+
+// Work that grew with the square of an axis would not end here.
+TEST(Layout, WorksOnALongAxis) {
+  constexpr int kLong = 1 << 14;
+  const Mesh& mesh = Mesh::define({{"dp", kLong, 5, "", "cpu"}, {"tp", 4, 1, "", "cpu"}}, {});
+  const LayoutPtr rows = parseLayout("S0,S0", mesh, {8 * kLong - 1, 6});
+  EXPECT_EQ(rows->indices(0), IndexSet(Range{42, 44}));
+  EXPECT_EQ(placementsText(*rows), "S0,S0");
+  EXPECT_TRUE(rows->isContiguousAlong(0));
+  const auto own = [&](const Coordinates& at) { return rows->indices(0, at); };
+  for (const Hop& hop : route(*rows, 0, rows->localShape(), own)) EXPECT_TRUE(hop.isSilent());
+  EXPECT_FALSE(hopBetween(*rows, *rows->with(0, Placement::along(1, Split::chunk(6, kLong))), 0).isSilent());
+}
+
+TEST(Reshape, KeepsASplitOverMoreRanksThanThereMayBeRuns) {
+  const Mesh& mesh = Mesh::define({{"dp", 2 * Split::kMaxRuns, 0, "", "cpu"}}, {});
+  const LayoutPtr layout = parseLayout("S0", mesh, {2 * Split::kMaxRuns, 3, 5});
+  EXPECT_EQ(planReshape(layout, {6 * Split::kMaxRuns, 5}).input, layout);
+  const LayoutPtr flipped = layout->resized(0, layout->shape()[0], &Split::flipped);
+  EXPECT_EQ(parseLayout(placementsText(*flipped), mesh, layout->shape()), flipped);
+}
+
 TEST(Assemble, JoinsUnevenPiecesAndRefusesOthers) {
   std::vector<Shape> pieces{{1, 4}, {1, 4}, {1, 4}, {5, 4}, {5, 4}, {5, 4}};
   EXPECT_EQ(assemble(grid(), "S0,R", pieces, "x")->indices(0), IndexSet(Range{1, 6}));

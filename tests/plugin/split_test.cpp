@@ -39,6 +39,27 @@ TEST(Split, CountsWhatItOwns) {
   });
 }
 
+TEST(Split, FindsAnOwnersIndicesAmongOthers) {
+  forRandomSplits([](const Split& split, const Owners& owners, std::mt19937& random) {
+    IndexSet among, expected;
+    for (int64_t i = 0; i < split.size(); ++i) {
+      if (between(random, 0, 2) == 0) continue;
+      among.append({i, i + 1});
+      if (owners[i] == 1) expected.append({i, i + 1});
+    }
+    EXPECT_EQ(split.owned(1, among), expected);
+  });
+}
+
+TEST(Split, HasTheShortestPeriodThatFitsTwice) {
+  forRandomSplits([](const Split& split, const Owners& owners, std::mt19937&) {
+    int64_t period = 1;
+    while (2 * period <= split.size() && !std::equal(owners.begin() + period, owners.end(), owners.begin()))
+      ++period;
+    EXPECT_EQ(split.period(), 2 * period <= split.size() ? period : split.size());
+  });
+}
+
 TEST(Split, SlicesAndFlipsLikeAList) {
   forRandomSplits([](const Split& split, const Owners& owners, std::mt19937& random) {
     const int start = between(random, 0, split.size() - 1), step = between(random, 1, 3);
