@@ -19,14 +19,14 @@ Tensor step(const Tensor& data, const Layout& from, const Layout& to, int a, Sum
   if (axis.size == 1 || from[a].matches(to[a])) return data;
   if (from[a].isPending()) {
     return to[a].isWhole() ? sumAcross(data, axis, sumType, memory)
-                           : sumAndScatter(data, axis, to[a].dim, partsOf(to, a), sumType);
+                           : sumAndScatter(data, axis, to[a].dim, to.parts(a), sumType);
   }
   if (from[a].isWhole()) {
     if (to[a].isSplit()) return take(data, from.box(mesh.here()), to.box(mesh.here()));
     // Only coordinate 0 keeps the value: the coming sum would count it once per rank.
     return axis.coordinate == 0 ? data : at::zeros_like(data);
   }
-  if (to[a].isWhole()) return gatherAcross(data, axis, from[a].dim, partsOf(from, a));
+  if (to[a].isWhole()) return gatherAcross(data, axis, from[a].dim, from.parts(a));
   Tensor result = emptyInOrder(to.localShape(), data.strides(), data.options());
   if (to[a].isPending()) {
     const Box mine = from.box(mesh.here());
@@ -38,15 +38,6 @@ Tensor step(const Tensor& data, const Layout& from, const Layout& to, int a, Sum
 }
 
 }  // namespace
-
-Split partsOf(const Layout& split, int a) {
-  if (split.axesAlong(split[a].dim).size() == 1) return split[a].split;
-  const IndexSet held = split.with(a, {})->indices(split[a].dim);
-  std::vector<Run> runs;
-  for (const Range& range : held.ranges())
-    std::ranges::copy(split[a].split.runs(range), std::back_inserter(runs));
-  return {held.size(), runs};
-}
 
 Tensor transfer(const Piece& piece, const LayoutPtr& to, SumType sumType, Memory memory) {
   Tensor data = piece.data;

@@ -15,9 +15,6 @@ struct Piece {
 Tensor transfer(const Piece& piece, const LayoutPtr& to, SumType sumType = {},
                 Memory memory = Memory::Needed);
 
-/// Who owns each index of the dim that axis `a` splits, counted in a piece that is whole on that axis.
-Split partsOf(const Layout& split, int a);
-
 /// Fills `into` with the indices of `dim` that this rank needs, in ascending order. `data` lies as `layout`
 /// says along `dim`; its other dims may have grown halos already.
 void fetch(const Tensor& data, const Layout& layout, int64_t dim, const Needs& needs, const Tensor& into);

@@ -52,6 +52,7 @@ Traits study(const c10::OperatorHandle& op) {
     traits.returned.push_back(source);
     traits.isView |= result.alias_info() != nullptr && !isWrite(result.alias_info());
   }
+  traits.keepsGradients = name == "aten::add" || name == "aten::clone" || name == "aten::new_empty_strided";
   traits.seeded = op.hasTag(at::Tag::nondeterministic_seeded);
   traits.reshapesInPlace = op.hasTag(at::Tag::inplace_view);
   if (traits.hasOut) traits.functional = findFunctional(schema, name);
@@ -67,6 +68,7 @@ const Traits& studyAndKeep(const c10::OperatorHandle& op) {
   auto& [traits, name] = all->emplace_back(std::move(studied), c10::toString(op.operator_name()));
   traits.id = std::ssize(*all);
   traits.name = name.c_str();
+  traits.digest = std::hash<std::string>()(name);
   return traits;
 }
 

@@ -11,6 +11,8 @@ struct Traits {
   int64_t id = 0;
   /// Lives as long as the process.
   const char* name = "";
+  /// A hash of the name, which is the same in every process.
+  uint64_t digest = 0;
   const Entry* entry = nullptr;
 
   /// Per argument.
@@ -23,6 +25,8 @@ struct Traits {
   /// For an out= or in-place view operator: the overload that returns a new tensor.
   std::optional<c10::OperatorHandle> functional;
   bool reshapesInPlace = false;
+  /// Autograd calls it, or does without, depending on who else holds a gradient. That may differ by rank.
+  bool keepsGradients = false;
 
   /// Operators outside ATen can be defined again under the same name.
   std::optional<c10::FunctionSchema> definition;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "plugin/comm/streams.h"
+#include "plugin/comm/subject.h"
 #include "plugin/rules/choose.h"
 #include "plugin/rules/registry.h"
 
@@ -52,6 +53,13 @@ struct Record {
   bool inGraph = false;
   /// Set for a cast, such as autocast makes at each use.
   std::shared_ptr<const CastOrigin> origin;
+  Provenance provenance = Subject::ofResults();
+  /// For a parameter: how operators have written to it since the ranks last compared that. It was `fed` if
+  /// the values were a plain tensor's, and is `spoiled` if the ranks were found to differ.
+  struct Edits {
+    uint32_t count = 0;
+    bool fed = false, spoiled = false;
+  } edits;
 
   SumType travelType() const { return sumType ? sumType : widenedFrom; }
   uint64_t stamp() const { return writes + (rawWrites.enabled() ? rawWrites.current_version() : 0); }

@@ -46,7 +46,7 @@ int soleAxis(const Layout& from, const Layout& to) {
 }
 
 Parcel parcelOf(const Layout& split, const Layout& whole, int axis, at::ScalarType dtype) {
-  return {whole.localShape(), split[axis].dim, partsOf(split, axis), dtype};
+  return {whole.localShape(), split[axis].dim, split.parts(axis), dtype};
 }
 
 void ParameterState::leaveBundle() {

@@ -1,0 +1,41 @@
+#include "plugin/comm/subject.h"
+
+#include <array>
+#include <map>
+#include <mutex>
+
+namespace shardwright {
+namespace {
+
+struct Serials {
+  uint64_t parameters = 0;
+  std::array<uint32_t, 256> inputs{};
+};
+
+std::mutex serialsMutex;
+auto* const serials = new std::map<const Mesh*, Serials>;
+
+}  // namespace
+
+Provenance Provenance::ofParameter(const Mesh& mesh) {
+  const std::lock_guard lock(serialsMutex);
+  return {kOfModel + (*serials)[&mesh].parameters++};
+}
+
+Provenance Provenance::ofInput(const Mesh& mesh, uint64_t form) {
+  const std::lock_guard lock(serialsMutex);
+  auto& counts = (*serials)[&mesh].inputs;
+  return {mixed(form, ++counts[form % counts.size()]) % kOfModel};
+}
+
+void Provenance::restartInputs(const Mesh& mesh) {
+  const std::lock_guard lock(serialsMutex);
+  (*serials)[&mesh].inputs = {};
+}
+
+void Provenance::restartAll() {
+  const std::lock_guard lock(serialsMutex);
+  serials->clear();
+}
+
+}  // namespace shardwright

@@ -1,0 +1,70 @@
+// What a collective is for. Two sums of one size differ in this, so that ranks can tell whether they are
+// about to take part in the same one; see lockstep.h.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+namespace shardwright {
+
+struct Mesh;
+struct Uncompared;
+
+/// Where a tensor's values come from, in numbers that are equal on all ranks. They come again at every step
+/// of a loop, however long the chain of operators grows.
+struct Provenance {
+  static constexpr uint64_t kOfModel = uint64_t{1} << 63;
+
+  /// The last parameter that has entered them, or else a tensor that the program has sharded.
+  uint64_t source = 0;
+  /// The operator that made them.
+  uint64_t maker = 0;
+  /// Plain tensors that have entered them, and that the ranks will compare if backward comes this way.
+  std::shared_ptr<Uncompared> uncompared;
+
+  bool isOfModel() const { return source >= kOfModel; }
+
+  /// For the mesh's next parameter.
+  static Provenance ofParameter(const Mesh& mesh);
+  /// For its next tensor of that form. Forms count apart, so a spare tensor on one rank seldom matters.
+  static Provenance ofInput(const Mesh& mesh, uint64_t form);
+  /// Counts a mesh's inputs from the start again. For a place where its ranks have just met.
+  static void restartInputs(const Mesh& mesh);
+  /// The same for all inputs and parameters, once the ranks have found that they were out of step.
+  static void restartAll();
+};
+
+/// The work that this thread does in a scope, on behalf of which it may communicate.
+class Subject {
+ public:
+  /// It takes the place of an enclosing one. `size` holds what may change from one step to the next.
+  Subject(uint64_t label, int64_t size, Provenance results = {})
+      : label_(label), size_(size), results_(std::move(results)), outer_(open) {
+    open = this;
+  }
+  ~Subject() { open = outer_; }
+  Subject(const Subject&) = delete;
+  Subject& operator=(const Subject&) = delete;
+
+  static const Subject* current() { return open; }
+  /// That of a tensor which is made now.
+  static Provenance ofResults() { return open != nullptr ? open->results_ : Provenance(); }
+
+  uint64_t label() const { return label_; }
+  int64_t size() const { return size_; }
+
+ private:
+  static inline thread_local const Subject* open = nullptr;
+  uint64_t label_;
+  int64_t size_;
+  Provenance results_;
+  const Subject* outer_;
+};
+
+/// Mixes two numbers so that their order matters.
+constexpr uint64_t mixed(uint64_t first, uint64_t second) {
+  const uint64_t product = (first * 0x9E3779B97F4A7C15 + second) * 0xBF58476D1CE4E5B9;
+  return product ^ (product >> 31);
+}
+
+}  // namespace shardwright
