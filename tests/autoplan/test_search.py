@@ -236,3 +236,20 @@ def test_predicted_traffic_is_what_the_ranks_receive(mesh):
             sw.step(model, *batch)
             nn.utils.clip_grad_norm_(model.parameters(), 1)
         assert plan.predicted.traffic_bytes == pytest.approx(log.bytes, rel=0.1), inputs
+
+
+def test_planning_leaves_hooks_and_attributes_as_they_were():
+    class Lazy(nn.Linear):
+        def forward(self, x):
+            if not hasattr(self, "hooked"):
+                self.hooked = self.register_forward_hook(lambda *call: 2 * call[2])
+            self.log["calls"].append(len(x))
+            self.steps.add_(1)
+            return super().forward(x).sum()
+
+    model, x = Lazy(4, 4), torch.randn(2, 4)
+    model.log, model.steps = {"calls": []}, torch.zeros(())
+    reference = copy.deepcopy(model)
+    sw.plan(model, 2, x)
+    assert model.log == {"calls": []} and model.steps == 0
+    assert [model(x), model(x)] == [reference(x), reference(x)]

@@ -41,6 +41,7 @@ from torch.jit._serialization import save as save_script
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.conv import _ConvNd as Convolution
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _get_current_dispatch_mode as current_dispatch_mode
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 
 #: What an operator on fake tensors raises if it cannot do without values.
@@ -62,6 +63,12 @@ def has_sharded_key(tensor: Tensor) -> bool:
 def versions(tensors: Sequence[Tensor]) -> list[int]:
     """Numbers that change with every write in place. Inference tensors keep no count."""
     return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def tensor_hooks(tensor: Tensor) -> list[dict[int, Any]]:
+    """The tables of register_hook and of register_post_accumulate_grad_hook."""
+    tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return [{} if table is None else table for table in tables]
 
 
 def swap_tensor_impl(first: Tensor, second: Tensor) -> None:
@@ -99,6 +106,17 @@ fused_cpu_attention = torch._scaled_dot_product_flash_attention_for_cpu
 def is_under_dispatch_mode() -> bool:
     """Such as FlopCounterMode, or a selective checkpoint."""
     return bool(torch._C._len_torch_dispatch_stack())
+
+
+def is_in_autograd_function() -> bool:
+    """Whether this is inside the forward of a torch.autograd.Function."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def saved_tensors_packer() -> object:
+    """The first function of the innermost torch.autograd.graph.saved_tensors_hooks, or None."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks and hooks[0]
 
 
 def is_tracing() -> bool:

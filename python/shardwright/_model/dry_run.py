@@ -1,17 +1,35 @@
 """Running a model only to watch it: without lasting effects, and on the meta device without values."""
 
+import collections
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import operator
+import random
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .._compat.torch_private import fused_cpu_attention, own_buffers, own_parameters
+from .._compat.torch_private import fused_cpu_attention, own_buffers, own_parameters, tensor_hooks
 from .._core.ops import ops
 
 READS = (Tensor.item, Tensor.tolist, Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__)
+CONTAINERS = (
+    dict,
+    list,
+    set,
+    collections.OrderedDict,
+    collections.defaultdict,
+    collections.Counter,
+    collections.deque,
+)
+#: How many levels of containers and objects within a module a dry run restores.
+ATTRIBUTE_DEPTH = 6
+#: Their objects, such as loggers and process groups, are no part of a model.
+LIBRARIES = sys.stdlib_module_names | {"torch", "shardwright"}
 
 
 @contextlib.contextmanager
@@ -30,35 +48,92 @@ def replaced(model: nn.Module, stand_ins: Mapping[Tensor, Tensor]) -> Iterator[N
 
 @contextlib.contextmanager
 def dry_run(model: nn.Module, stand_ins: Mapping[Tensor, Tensor] | None = None) -> Iterator[None]:
-    """Undoes what the block does to the modules' attributes, buffers and gradients, and to the generators.
+    """Undoes what the block does to the modules' attributes, hooks, buffers and gradients, and to the
+    generators. Only writes to parameters' values last.
 
     The block starts without gradients, and with `stand_ins` in place of those parameters and buffers.
     """
     stand_ins = stand_ins or {}
-    tables = [(t, dict(t.items())) for module in model.modules() for t in (vars(module), own_buffers(module))]
-    gradients = {p: p.grad for p in model.parameters() if p not in stand_ins}
+    parameters = list(model.parameters())
+    containers, tensors = _held_by(model)
+    contents = [(container, _contents(container)) for container in containers]
+    buffers = [(table, dict(table.items())) for table in map(own_buffers, model.modules())]
+    hooks = [(p, [dict(table) for table in tensor_hooks(p)]) for p in parameters]
+    gradients = {p: p.grad for p in parameters if p not in stand_ins}
     values = {
-        b: b.detach().clone() for b in model.buffers() if not (b in stand_ins or b.is_meta or ops.is_blank(b))
+        t: t.detach().clone()
+        for t in {*model.buffers(), *(t for t in tensors if not t.requires_grad)} - set(parameters)
+        if not (t in stand_ins or t.is_meta or ops.is_blank(t))
     }
     gpus = {tensor.device.index for tensor in (*gradients, *stand_ins.values()) if tensor.is_cuda}
     gpus |= {torch.cuda.current_device()} if torch.cuda.is_initialized() else set()
+    generator = random.getstate()
     try:
         for parameter in gradients:
             parameter.grad = None
         with torch.random.fork_rng(gpus), replaced(model, stand_ins):
             yield
     finally:
+        random.setstate(generator)
         for parameter, gradient in gradients.items():
             parameter.grad = gradient
-        for table, before in tables:
-            for name in set(table.keys()) - set(before):
-                del table[name]
+        for parameter, tables in hooks:
+            for table, before in zip(tensor_hooks(parameter), tables, strict=True):
+                _refill(table, _contents(before))
+        for container, items in contents:
+            _refill(container, items)
+        for table, before in buffers:  # TorchScript's tables are no dicts.
             for name, value in before.items():
                 table[name] = value
-        for buffer, value in values.items():
+        for tensor, value in values.items():
             # One that has not changed may be expanded, and so take no writes.
-            if buffer.layout != torch.strided or not buffer.equal(value):
-                buffer.data.copy_(value)
+            if tensor.layout != torch.strided or not tensor.equal(value):
+                tensor.data.copy_(value)
+
+
+def _held_by(model: nn.Module) -> tuple[list[Any], list[Tensor]]:
+    """The mutable containers and the tensors among the modules' attributes, and within the user's objects."""
+    found: dict[int, Any] = {}
+    level: list[Any] = [vars(module) for module in model.modules()]
+    for _ in range(ATTRIBUTE_DEPTH):
+        fresh = {id(value): value for value in level if id(value) not in found}
+        found |= fresh
+        level = [part for value in fresh.values() for part in _parts(value)]
+    return (
+        [value for value in found.values() if type(value) in CONTAINERS],
+        [value for value in found.values() if type(value) is Tensor],
+    )
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    if type(value) in CONTAINERS or type(value) is tuple:
+        return value.values() if isinstance(value, dict) else value
+    package = str(type(value).__module__).partition(".")[0]
+    is_users = package not in LIBRARIES and not callable(value)
+    return (
+        [vars(value)] if hasattr(value, "__dict__") and (is_users or type(value) is SimpleNamespace) else []
+    )
+
+
+def _contents(container: Any) -> list[Any]:
+    """A dict's keys and values alternate."""
+    return (
+        [part for item in container.items() for part in item] if isinstance(container, dict) else [*container]
+    )
+
+
+def _refill(container: Any, contents: list[Any]) -> None:
+    now = _contents(container)
+    if len(now) == len(contents) and all(map(operator.is_, now, contents)):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(contents[::2], contents[1::2], strict=True):
+            container[key] = value
+    elif isinstance(container, set):
+        container.update(contents)
+    else:
+        container.extend(contents)
 
 
 class WithoutValues(TorchFunctionMode):
