@@ -13,10 +13,13 @@ GPUS ?= 4
 SIMULATE = tests/simgpu/run --gpus $(GPUS) --
 SIMULATION = build/main/tests/simgpu/libsimgpu_operators.so
 REQUIRE_SIMULATION ?= $(CI)
+FUZZ = PYTHONPATH=tests OMP_NUM_THREADS=1 $(BIN)/python -m fuzz
+SEED ?= 0
+PROGRAMS ?= 30000
 BUILD_ONLY = $(filter build,$(PART))
 
 .NOTPARALLEL:
-.PHONY: build build-tests test test-cpp test-cpu test-simulated test-opinfo
+.PHONY: build build-tests test test-cpp test-cpu test-simulated test-opinfo fuzz
 .PHONY: site test-site test-gpu bench-gpu run-test-gpu run-bench-gpu lint format docs demo bench clean
 
 .venv/.ready: pyproject.toml
@@ -49,6 +52,15 @@ test-simulated: build-tests
 
 test-opinfo: build
 	$(BIN)/python -m pytest -q -m "not gpu" tests/ops/test_opinfo.py --all-operators
+
+# Of each mesh's programs, a tenth have special values and a twentieth are compiled.
+fuzz: build
+	@status=0; first=$(SEED); for mesh in 2 3 2x2; do \
+	  for part in 17: 2:--special 1:--compile; do \
+	    end=$$((first + $(PROGRAMS) * $${part%:*} / 60)); \
+	    $(FUZZ) --mesh $$mesh --seeds $$first:$$end $${part#*:} || status=1; first=$$end; \
+	  done; \
+	done; exit $$status
 
 demo: build
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 -m shardwright.demo

@@ -145,6 +145,7 @@ def check_lines(rng, mesh, lines, first):
 
 
 @MESHES
+@pytest.mark.gpu_only  # On the CPU, tests/fuzz writes these programs and more.
 @pytest.mark.parametrize("seed", range(3))
 def test_random_programs(mesh, seed):
     rng = random.Random(f"{seed} {mesh.shape}")

@@ -1,0 +1,1 @@
+"""A seeded differential tester: random programs on random layouts, against one device."""

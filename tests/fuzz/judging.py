@@ -1,0 +1,63 @@
+"""The verdict on one program."""
+
+import warnings
+
+from fuzz.comparing import difference, is_single_precision
+from fuzz.programs import mentions
+from fuzz.running import attempt
+
+# Verdicts that are no failure.
+HARMLESS = ("ok", "invalid", "ill-conditioned")
+# Without these, a program on multiples of a half is exact, so its ties must fall as on one device.
+INEXACT = [
+    *("tanh", "soft", "exp", "norm", "mean", "var", "std", "sin", "/", "sigmoid", "log", "gelu", "pool"),
+    *("interpol", "rand", "normal", "uniform", "attention", "entropy", "loss", "fft", "linalg", "dropout"),
+    *("sqrt", "cdist", "div", "cos"),
+]
+
+
+def is_ill_conditioned(program, expected, single, tolerance):
+    """Whether a change of the inputs in their last bits also changes one device's answer."""
+    if program["values"] == "ties" and not mentions(program, *INEXACT):
+        return False
+    shaken = (attempt(program, noise=1e-7 if single else 1e-14) for _ in range(6))
+    return any(state == "ok" and difference(expected, seen, tolerance / 10) for state, seen in shaken)
+
+
+def judge(program, on_ranks):
+    """The kind of verdict and its details. `on_ranks(program)` gives a list of the ranks' outcomes."""
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        state, expected = attempt(program)
+    if any("was resized" in str(warning.message) for warning in warned):
+        return "invalid", "resizing an out= argument is deprecated"
+    if state == "raised" and "modified by an inplace" not in expected:
+        return "invalid", expected
+    outcomes = on_ranks(program)
+    states = {own for own, _ in outcomes}
+    if "died" in states or "waits" in states or len(states) > 1:
+        told = [details if own == "raised" else own for own, details in outcomes]
+        return "crash" if "died" in states else "hang", str(told)
+    if state == "raised":
+        # A compiled function may keep a copy of what one device finds overwritten.
+        refused = states == {"raised"} or program["compile"] is not None
+        return ("ok", "") if refused else ("accepts", expected[:80])
+    if states == {"raised"}:
+        return "raises", outcomes[0][1]
+    single = is_single_precision(program, expected)
+    tolerance = 2e-4 if single else 1e-8
+    for _, got in outcomes:
+        if found := difference(expected, got, tolerance):
+            return (
+                ("ill-conditioned", "") if is_ill_conditioned(program, expected, single, tolerance) else found
+            )
+    return "ok", ""
+
+
+def judge_as_written(program, on_ranks):
+    """Returns the program and its verdict. It loses its backward pass if one device has none for it."""
+    verdict = judge(program, on_ranks)
+    if verdict[0] == "invalid" and program["backward"]:
+        program = program | {"backward": None}
+        verdict = judge(program, on_ranks)
+    return program, verdict
