@@ -16,6 +16,7 @@ constexpr const char* kUsage = R"(usage: shardwright COMMAND [options]
   profile hardware  measure collectives and matrix products, under torchrun
   profile model     measure or derive the time and memory of a model's layers
   replay            find the memory that the allocator needs for a recorded program
+  verify            run one step of a model beside one device's, and name what differs
   demo              train a model on two ranks, beside one device
   doctor            report versions, and what works in this installation
 
@@ -33,7 +34,8 @@ int run(const Arguments& all) {
   if (command == "search") return searchCommand(rest);
   if (command == "estimate") return estimateCommand(rest);
   if (command == "replay") return replayCommand(rest);
-  if (command == "profile" || command == "demo" || command == "doctor") becomePython("shardwright_cli", all);
+  if (command == "profile" || command == "demo" || command == "doctor" || command == "verify")
+    becomePython("shardwright_cli", all);
   if (command != "--help" && command != "-h" && command != "help")
     support::fail("unknown command ", support::inQuotes(command), ". See `shardwright --help`.");
   std::fputs(kUsage, stdout);

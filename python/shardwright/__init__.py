@@ -18,6 +18,8 @@ from ._core.tensors import from_local, full, is_sharded, local, local_slices, pl
 from ._inspect.check import check_ranks
 from ._inspect.explain import Explanation, explain, visualize
 from ._inspect.traffic import Collective, Traffic, traffic
+from ._inspect.verify.api import verify
+from ._inspect.verify.report import Verification
 from ._model.construct import initialize, meta_parameters
 from ._model.parallelize import parallelize
 from ._plan.search import import_plan, plan
@@ -31,6 +33,7 @@ __all__ = [
     "InputError",
     "Plan",
     "Traffic",
+    "Verification",
     "all_to_all",
     "allocator",
     "check_ranks",
@@ -67,6 +70,7 @@ __all__ = [
     "step",
     "to_dtensor",
     "traffic",
+    "verify",
     "virtual_mesh",
     "visualize",
 ]

@@ -1,8 +1,9 @@
-"""`shardwright profile`, `demo` and `doctor`. They start even if torch or the plugin does not load."""
+"""`shardwright profile`, `verify`, `demo` and `doctor`. They start even if torch or the plugin does not load."""
 
 import argparse
 import importlib
 import importlib.util
+import re
 import sys
 from typing import Any, NoReturn
 
@@ -33,6 +34,14 @@ class Parser(argparse.ArgumentParser):
 
         self.add_argument(flag, type=read, choices=words, **more)
 
+    def model(self) -> None:
+        self.add_argument(
+            "source",
+            metavar="MODEL",
+            help="a transformers config.json; or FILE.py:FUNCTION or MODULE:FUNCTION, where the function "
+            "returns a module and one batch of its inputs",
+        )
+
 
 def _hardware_options(parser: Parser) -> None:
     parser.description = (
@@ -57,12 +66,7 @@ def _hardware_options(parser: Parser) -> None:
 
 def _model_options(parser: Parser) -> None:
     parser.description = "Finds a model's layer types and the time and memory of each."
-    parser.add_argument(
-        "source",
-        metavar="MODEL",
-        help="a transformers config.json; or FILE.py:FUNCTION or MODULE:FUNCTION, where the function returns "
-        "a module and one batch of its inputs",
-    )
+    parser.model()
     parser.word(
         "--device",
         ("cuda", "cpu", "none"),
@@ -75,6 +79,39 @@ def _model_options(parser: Parser) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", default="model.json", help="default: model.json")
 
 
+def _axes(text: str) -> dict[str, int]:
+    found = [re.fullmatch(r"\s*(\w+)\s*=\s*(-1|[1-9]\d{0,5})\s*", part) for part in text.split(",")]
+    axes = {match[1]: int(match[2]) for match in found if match and match[1] not in ("device", "timeout")}
+    if len(axes) != len(found):
+        raise Refusal(f"--mesh is {text!r}; give each axis its own name and a size, as in dp=2,tp=4.")
+    return axes
+
+
+def _verify_options(parser: Parser) -> None:
+    parser.description = (
+        "Runs one step beside one device's, prints a table by module, and exits with 1 if a module differs. "
+        "On a cluster, start it with `torchrun ... --no-python shardwright verify`."
+    )
+    parser.set_defaults(subject="verify")
+    parser.model()
+    parser.add_argument(
+        "--plan",
+        metavar="FILE",
+        help="a plan from Plan.save, `shardwright search` or Galvatron, or a JSON dict from globs to "
+        "placements (default: the model's tp_plan, else F0 parameters and a split batch)",
+    )
+    parser.add_argument("--mesh", type=_axes, metavar="AXES", help="such as dp=2,tp=4 (default: one axis)")
+    parser.add_argument("--inputs", metavar="PLACEMENTS", help="how the batch is cut, such as S0,R")
+    parser.count("--ranks", 256, None, "start N ranks on this machine (default: the plan's or mesh's, else 2)")
+    parser.word("--device", ("cuda", "cpu"), help="default: cuda if each rank can have a GPU")
+    precisions = ("bf16", "fp16", "amp_bf16", "amp_fp16", "fp32", "fp64")
+    parser.word("--precision", precisions, help="default: the model's own")
+    parser.count("--batch", 2**16, None, "samples for a config (default: one per rank and micro-batch)")
+    parser.count("--sequence", 2**24, None, "tokens per sample of a config (default: up to 128)")
+    parser.add_argument("--compile", action="store_true", help="also verify what sw.compile makes of it")
+    parser.add_argument("--verdicts", help=argparse.SUPPRESS)
+
+
 def _parser() -> Parser:
     parser = Parser(prog="shardwright")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -83,6 +120,7 @@ def _parser() -> Parser:
     demo.count("--ranks", 64, 2, "how many processes to start")
     demo.add_argument("--steps", type=int, help="how many steps to train")
     demo.add_argument("--model", help="a GPT-2 model: a hub name or a folder")
+    _verify_options(commands.add_parser("verify"))
     subjects = commands.add_parser("profile").add_subparsers(dest="subject", required=True)
     _hardware_options(subjects.add_parser("hardware", help="measure collectives and matrix products"))
     _model_options(subjects.add_parser("model", help="measure or derive the time and memory of layers"))

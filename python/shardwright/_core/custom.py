@@ -12,14 +12,20 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from .._compat.torch_private import operator_name
+from .closeness import NUDGES, Gap, Precision, allowance, coarsest, gap_between, nudge
 from .errors import InputError
 from .mesh import mesh_name
 from .ops import ops, outside_graphs
 from .placements import PlacementsLike, as_text
 from .tensors import full, is_sharded, shard
-from .walker import map_tensors, tensors_in
+from .walker import leaves_in, map_tensors, tensors_in
 
 MAX_CHECKED_LAYOUTS = 2000
+COMPARED: Any = (Tensor, int, float, complex, str)
+FAULTS = (AssertionError, RuntimeError, IndexError, ValueError)
+
+#: While sw.verify runs, it makes the calls of local_map. It gets the function, its wrapper and the arguments.
+watchers: list[Callable[..., Any]] = []
 
 
 def local_map(
@@ -31,7 +37,9 @@ def local_map(
     """Wraps a function that needs plain tensors, such as a kernel that takes raw pointers, for sharded ones.
 
     The wrapper moves each argument to its placements, calls `function` on this rank's shards, and makes
-    sharded tensors of the results. It is differentiable, and every rank must call it.
+    sharded tensors of the results. It is differentiable, and every rank must call it. The placements
+    are your promise that this gives what `function` gives on whole tensors; `sw.check_rule` and `sw.verify`
+    test it.
 
     Args:
         function: It gets and returns plain tensors.
@@ -46,8 +54,7 @@ def local_map(
         inputs = [inputs]
     results = [outputs] if isinstance(outputs, str) else outputs
 
-    @functools.wraps(function)
-    def mapped(*args: Any, **kwargs: Any) -> Any:
+    def on_shards(*args: Any, **kwargs: Any) -> Any:
         _check_count("inputs", inputs, len(args))
         placed = {
             k: as_text(p) for k, p in enumerate(inputs) if p is not None and isinstance(args[k], Tensor)
@@ -76,6 +83,10 @@ def local_map(
             for value, placements in zip(values, results, strict=True)
         )
         return wrapped if several else wrapped[0]
+
+    @functools.wraps(function)
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        return watchers[-1](function, on_shards, args, kwargs) if watchers else on_shards(*args, **kwargs)
 
     return outside_graphs(mapped)
 
@@ -123,11 +134,14 @@ def register_rule(op: object, notation: str, reduces: str = "") -> None:
 def check_rule(op: Callable[..., Any], mesh: DeviceMesh, *args: Any, **kwargs: Any) -> int:
     """Tests an operator on each layout of its positional tensors. Every rank must call this.
 
+    It compares the results, be they tensors or Python values, and what the operator writes to its arguments.
+    It allows for rounding as `sw.verify` does, and every try draws the same random numbers.
+
     Args:
-        op: The operator, or any function of tensors.
+        op: The operator, or any function of tensors, such as one from `sw.local_map`.
         mesh: The ranks to try it on.
-        *args: Its arguments, with plain tensors that are the same on every rank.
-        **kwargs: Its keyword arguments, which are passed as they are.
+        *args: Its arguments, with plain tensors that are the same on every rank. They may be in lists.
+        **kwargs: Its keyword arguments, whose tensors stay plain.
 
     Returns:
         How many layouts were tried: all, or a sample of 2,000.
@@ -135,29 +149,74 @@ def check_rule(op: Callable[..., Any], mesh: DeviceMesh, *args: Any, **kwargs: A
     Raises:
         AssertionError: A layout gives another result than plain tensors do.
     """
+    tensors = tensors_in(args)
 
-    def copies() -> list[Any]:
-        return list(map_tensors(lambda tensor: tensor.detach().clone(), args))
+    def results(change: Callable[[int, Tensor], Tensor]) -> list[Any]:
+        numbers = itertools.count()
+        operands = map_tensors(lambda tensor: change(next(numbers), tensor.detach().clone()), args)
+        options = map_tensors(lambda tensor: tensor.detach().clone(), kwargs)
+        with torch.random.fork_rng([torch.cuda.current_device()] if mesh.device_type == "cuda" else []):
+            return leaves_in(COMPARED, [op(*operands, **options), operands, options])
 
-    plain = copies()
-    expected = tensors_in([op(*plain, **kwargs), plain])
-    positions = [k for k, value in enumerate(args) if isinstance(value, Tensor)]
-    slots = [["R", *(f"S{d}" for d in range(args[k].dim()))] for k in positions for _ in range(mesh.ndim)]
+    expected = results(lambda _, tensor: tensor)
+    precision = coarsest(tensors_in(expected))
+
+    @functools.cache
+    def nudged(seed: int) -> list[Any]:
+        def change(k: int, tensor: Tensor) -> Tensor:
+            nudge(tensor, precision, seed * (len(NUDGES) * k + 1))
+            return tensor
+
+        with contextlib.suppress(*FAULTS):  # The operator may insist on what a nudge spoils.
+            return results(change)
+        return []
+
+    slots = [["R", *(f"S{d}" for d in range(tensor.dim()))] for tensor in tensors for _ in range(mesh.ndim)]
     layouts = list(itertools.islice(itertools.product(*slots), MAX_CHECKED_LAYOUTS + 1))
     if len(layouts) > MAX_CHECKED_LAYOUTS:
         seeded = random.Random(0)
         layouts = [tuple(map(seeded.choice, slots)) for _ in range(MAX_CHECKED_LAYOUTS)]
 
-    for words in layouts:
-        texts = [",".join(words[n : n + mesh.ndim]) for n in range(0, len(words), mesh.ndim)]
-        operands = copies()
-        for k, text in zip(positions, texts, strict=True):
-            operands[k] = shard(operands[k], mesh, text)
+    def attempt(texts: list[str]) -> None:
         with _failing_together(mesh, f"the rule fails on {texts}"):
-            results = tensors_in([op(*operands, **kwargs), operands])
+            found = results(lambda k, tensor: shard(tensor, mesh, texts[k]))
         with _failing_together(mesh, f"the rule is wrong on {texts}"):
-            torch.testing.assert_close([full(result) for result in results], expected, equal_nan=True)
+            found = [full(value) if isinstance(value, Tensor) else value for value in found]
+            if len(found) != len(expected):
+                raise AssertionError("it returns another number of results")
+            for k, (got, want) in enumerate(zip(found, expected, strict=True)):
+                others = (other[k] for other in map(nudged, NUDGES) if len(other) == len(expected))
+                if fault := _fault_of(got, want, precision, others):
+                    raise AssertionError(f"value {k} of its results and arguments {fault}")
+
+    for words in layouts:
+        attempt([",".join(words[n : n + mesh.ndim]) for n in range(0, len(words), mesh.ndim)])
     return len(layouts)
+
+
+def _fault_of(got: Any, want: Any, precision: Precision, nudged: Iterator[Any]) -> str:
+    """How `got` differs by more than rounding, if it does. `nudged` gives `want` for nudged inputs."""
+
+    def form(value: Any) -> str:
+        return ops.describe(value) if isinstance(value, Tensor) else type(value).__name__
+
+    def dense(value: Any) -> Tensor:
+        wide = torch.complex128 if isinstance(value, complex) else torch.float64
+        return value.to_dense() if isinstance(value, Tensor) else torch.tensor(value, dtype=wide)
+
+    if form(got) != form(want):
+        return f"is {form(got)}, but should be {form(want)}"
+    if not isinstance(want, Tensor | float | complex):
+        return "" if got == want else f"is {got!r}, but should be {want!r}"
+    gap, moved = gap_between(dense(got), dense(want), precision), Gap()
+    while gap.share_of(allowance(precision, moved)) > 1:
+        if (other := next(nudged, None)) is None:
+            if not isinstance(want, Tensor):
+                return f"is {got!r}, but should be {want!r}"
+            return f"is off by {gap.overall:.2g} of its size, and by up to {gap.worst:.2g} in one element"
+        if form(other) == form(want):
+            moved = moved.widest(gap_between(dense(other), dense(want), precision, "ignored"))
+    return ""
 
 
 @contextlib.contextmanager
@@ -166,7 +225,7 @@ def _failing_together(mesh: DeviceMesh, verdict: str) -> Iterator[None]:
     failure = ""
     try:
         yield
-    except (AssertionError, RuntimeError, IndexError, ValueError) as error:
+    except FAULTS as error:
         failure = str(error) or repr(error)
     if ops.first_difference([failure], mesh_name(mesh)) >= 0 or failure:
         raise AssertionError(f"[shardwright] {verdict}: {failure or 'see the other ranks'}")
