@@ -102,7 +102,9 @@ def _verify_options(parser: Parser) -> None:
     )
     parser.add_argument("--mesh", type=_axes, metavar="AXES", help="such as dp=2,tp=4 (default: one axis)")
     parser.add_argument("--inputs", metavar="PLACEMENTS", help="how the batch is cut, such as S0,R")
-    parser.count("--ranks", 256, None, "start N ranks on this machine (default: the plan's or mesh's, else 2)")
+    parser.count(
+        "--ranks", 256, None, "start N ranks on this machine (default: the plan's or mesh's, else 2)"
+    )
     parser.word("--device", ("cuda", "cpu"), help="default: cuda if each rank can have a GPU")
     precisions = ("bf16", "fp16", "amp_bf16", "amp_fp16", "fp32", "fp64")
     parser.word("--precision", precisions, help="default: the model's own")

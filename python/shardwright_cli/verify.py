@@ -43,7 +43,9 @@ def _read_plan(path: str) -> dict[str, Any]:
         if not isinstance(document := json.loads(text), dict):
             raise ValueError("it is no JSON object")
     except (OSError, ValueError, RecursionError) as error:
-        raise Refusal(f"cannot read the plan {path}: {error}. Pass a plan file, or a dict of globs.") from None
+        raise Refusal(
+            f"cannot read the plan {path}: {error}. Pass a plan file, or a dict of globs."
+        ) from None
     return document
 
 
@@ -138,7 +140,9 @@ def _verify(options: Namespace, document: dict[str, Any]) -> sw.Verification:
         elif hollow and is_transformers(model):
             sw.initialize(model)
     elif options.plan or options.mesh or options.inputs or options.device:
-        raise Refusal("the function has parallelized its model. Leave out --plan, --mesh, --inputs and --device.")
+        raise Refusal(
+            "the function has parallelized its model. Leave out --plan, --mesh, --inputs and --device."
+        )
     device = next((parameter.device.type for parameter in model.parameters()), "cpu")
     mixed = DTYPES[precision.removeprefix("amp_")] if precision.startswith("amp_") else None
     with torch.autocast(device, mixed, enabled=mixed is not None):

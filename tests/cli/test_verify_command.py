@@ -44,7 +44,9 @@ def folder(tmp_path):
 
 
 def test_alone_it_starts_ranks_and_fails_once_on_a_difference(shell, folder):
-    done = shell.start("verify", "job.py:wrong", "--plan", shell.write("globs.json", {"0.*": "S0"}), "--device=cpu")
+    done = shell.start(
+        "verify", "job.py:wrong", "--plan", shell.write("globs.json", {"0.*": "S0"}), "--device=cpu"
+    )
     assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
     assert done.stdout.count("The first module that differs from one device is 1:") == 1
 

@@ -5,11 +5,11 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
+from tiny import NET_PLANS, Net, assert_equal, transformer, wholes
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shardwright as sw
-from tiny import NET_PLANS, Net, assert_equal, transformer, wholes
 
 
 @torch.library.custom_op("verify_test::centre", mutates_args=())
@@ -149,7 +149,9 @@ def test_the_innermost_module_at_fault_is_named(mesh, kind):
 
 @pytest.mark.mesh((2, 2))
 def test_the_rank_of_a_disagreeing_replica_is_named(mesh):
-    report = sw.verify(*stack(mesh, "inner.1", lambda x, w: sw.local_map(last_rank_errs, ["R,R"], ["R,R"])(x)))
+    report = sw.verify(
+        *stack(mesh, "inner.1", lambda x, w: sw.local_map(last_rank_errs, ["R,R"], ["R,R"])(x))
+    )
     assert report.first == "inner.1" and "on rank 3," in report.cause and same_on_all_ranks(report), report
 
 
@@ -302,7 +304,10 @@ def test_refusals(mesh):
 
 def test_a_full_disk_on_one_rank_is_an_error_on_all(mesh):
     model, x = stack(mesh, "", lambda x, w: x)
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(sw.InputError, match=r"rank 1: No space.*TMPDIR"):
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        pytest.raises(sw.InputError, match=r"rank 1: No space.*TMPDIR"),
+    ):
         if dist.get_rank() == 1:
             patch.setattr("tempfile.TemporaryFile", functools.partial(open, "/dev/full", "r+b"))
         sw.verify(model, x)

@@ -6,12 +6,12 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
+from plans import ConvNet, Transformer, tensor_parallel, tokens
+from tiny import GPT2_PLAN, NET_PLANS, Net, transformer
 from torch import nn
 
 import shardwright as sw
-from plans import ConvNet, Transformer, tensor_parallel, tokens
 from shardwright._compat.torch_private import script_module
-from tiny import GPT2_PLAN, NET_PLANS, Net, transformer
 
 
 def passes(model, *args, **kwargs):
@@ -40,7 +40,9 @@ class Lambda(nn.Module):
 def test_precisions(mesh, precision):
     """The keys' bias has no gradient but rounding errors."""
     torch.manual_seed(0)
-    model = Transformer(depth=1, dropout=0.1).to(getattr(torch, precision) if "float" in precision else torch.float32)
+    model = Transformer(depth=1, dropout=0.1).to(
+        getattr(torch, precision) if "float" in precision else torch.float32
+    )
     model.blocks[0].out.register_forward_hook(lambda _, __, y: y - y.mean((0, 1)))
     sw.parallelize(model, mesh, tensor_parallel())
     torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
@@ -68,7 +70,9 @@ def test_ties_dropout_and_statistics_on_ranks_that_are_seeded_apart(mesh, mode):
 def test_uneven_padded_batches_and_narrow_messages(mesh):
     torch.manual_seed(0)
     narrow = {"reduce_dtype": torch.bfloat16, "gather_dtype": torch.bfloat16}
-    model = sw.parallelize(Transformer(depth=1), mesh, tensor_parallel("F0,") | {"*": "F0,R"}, "S0,R", 0, **narrow)
+    model = sw.parallelize(
+        Transformer(depth=1), mesh, tensor_parallel("F0,") | {"*": "F0,R"}, "S0,R", 0, **narrow
+    )
     torch.manual_seed(row := mesh.get_local_rank(0))
     passes(model, *tokens(1 + 2 * row, 8 - 3 * row))
 
@@ -90,7 +94,11 @@ def test_writes_in_place_and_modules_that_are_called_twice(mesh):
         y = self.linear(y)
         y += seen[0].flatten(0, 1)
         y = self.attention(y, y, y, need_weights=False)[0] @ self.linear.weight
-        return {"rows": self.lstm(sw.reshard(y, "S0"))[0].softmax(-1), "best": y.argmax(-1), "count": len(seen)}
+        return {
+            "rows": self.lstm(sw.reshard(y, "S0"))[0].softmax(-1),
+            "best": y.argmax(-1),
+            "count": len(seen),
+        }
 
     torch.manual_seed(0)
     shift = Lambda(lambda self, y, seen: seen.append(y.clone().add_(self.b)), b=nn.Parameter(torch.randn(8)))
@@ -139,7 +147,8 @@ def test_a_pipeline_with_recomputation(mesh, dropout):
     document |= {"pipeline_axis": "tp", "micro_batches": 2, "schedule": "1f1b"}
     document["blocks"] = [{"name": f"blocks.{k}", "stage": k, "recompute": True} for k in range(2)]
     document["parameters"] = [
-        {"name": name, "shape": [*p.shape], "placements": "R"} | ({"stage": stages[name]} if name in stages else {})
+        {"name": name, "shape": [*p.shape], "placements": "R"}
+        | ({"stage": stages[name]} if name in stages else {})
         for name, p in model.named_parameters()
     ]
     report = passes(sw.parallelize(model, mesh, sw.Plan(document)), *tokens())
@@ -159,7 +168,11 @@ def test_compiled_and_scripted_parts(mesh):
 @pytest.mark.parametrize("name", ["GPT2LMHeadModel", "LlamaForCausalLM", "MixtralForCausalLM"])
 def test_transformers(mesh, name):
     torch.manual_seed(0)
-    changes = {"num_local_experts": 4, "intermediate_size": 32, "output_router_logits": True} if "Mixtral" in name else {}
+    changes = (
+        {"num_local_experts": 4, "intermediate_size": 32, "output_router_logits": True}
+        if "Mixtral" in name
+        else {}
+    )
     model = transformer(name, num_hidden_layers=1, **changes).bfloat16()
     if "Llama" in name:
         model.gradient_checkpointing_enable()

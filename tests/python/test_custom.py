@@ -71,7 +71,11 @@ def test_check_rule_finds_a_wrong_rule(mesh):
 
 def test_check_rule_compares_python_numbers(mesh):
     x = randn(4, 6).to(mesh.device_type)
-    for wrong in (lambda x: sw.local(x).sum().item(), lambda x: (x, {"rows": len(sw.local(x))}), sw.is_sharded):
+    for wrong in (
+        lambda x: sw.local(x).sum().item(),
+        lambda x: (x, {"rows": len(sw.local(x))}),
+        sw.is_sharded,
+    ):
         with pytest.raises(AssertionError, match="but should be"):
             sw.check_rule(wrong, mesh, x)
 
@@ -79,7 +83,10 @@ def test_check_rule_compares_python_numbers(mesh):
 def test_check_rule_allows_for_rounding_and_no_more(mesh):
     x = torch.randn(8, 6).to(mesh.device_type)
     assert sw.check_rule(lambda x: (x - x.mean()).sum().item(), mesh, x * 1e4) == 3
-    assert sw.check_rule(lambda pair: torch.dropout(pair[0] @ pair[1].T, 0.5, True), mesh, [x.bfloat16()] * 2) == 9
+    assert (
+        sw.check_rule(lambda pair: torch.dropout(pair[0] @ pair[1].T, 0.5, True), mesh, [x.bfloat16()] * 2)
+        == 9
+    )
     with pytest.raises(AssertionError, match="is off by"):
         sw.check_rule(sw.local_map(lambda x: x * (1 + len(x) / 8), ["S0"], ["S0"]), mesh, x * 1e-9)
 

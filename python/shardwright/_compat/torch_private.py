@@ -70,6 +70,7 @@ def tensor_hooks(tensor: Tensor) -> list[dict[int, Any]]:
     tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
     return [{} if table is None else table for table in tables]
 
+
 #: A context at whose end the tensor counts as many writes as before.
 keeping_version: Callable[[Tensor], Any] = torch.autograd.grad_mode._unsafe_preserve_version_counter
 

@@ -100,7 +100,9 @@ def _beside_one_device(step: Step, trace: Trace, findings: Findings) -> tuple[li
     unchecked = [f"{module or ROOT}, which runs collectives of its own" for module in talkers]
     unchecked += [f"a local_map in {name or ROOT}, which {why}" for name, why in reference.skipped.values()]
     if trace.undropped:
-        unchecked.append("attention's dropout, which is turned off since its masks on CUDA depend on the layout")
+        unchecked.append(
+            "attention's dropout, which is turned off since its masks on CUDA depend on the layout"
+        )
     if failure is not None:
         place = "backward" if reference.failed_in is None else reference.failed_in or ROOT
         cause = f"{place} fails on whole tensors with {type(failure).__name__}: {cause_of(failure)}"

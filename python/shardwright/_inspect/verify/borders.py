@@ -52,7 +52,9 @@ class Call(NamedTuple):
 
     def point(self, side: str, path: str) -> Point:
         ends = (self.caller, self.callee) if side == "input" else (self.callee, self.caller)
-        return Point((self.key, side, path), f"{side.replace('number', 'output')}{path} of {self.label}", *ends)
+        return Point(
+            (self.key, side, path), f"{side.replace('number', 'output')}{path} of {self.label}", *ends
+        )
 
 
 class _Crossed(NamedTuple):
@@ -339,7 +341,9 @@ class Borders(TorchFunctionMode):
         tapped: Tensor = _Tap.apply(result, back)
         return tapped
 
-    def __torch_function__(self, function: Function, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Function, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if self.busy or not self.frames:
             return function(*args, **kwargs)
@@ -361,4 +365,6 @@ class Borders(TorchFunctionMode):
             given = self.value(point, first, frame.by_hand) if is_dense(first) else None
         args = args if given is None else (given, *args[1:])
         result = self.function(name, function, args, kwargs)
-        return self.chosen(point.key, args, kwargs, result) if name == "topk" and given is not None else result
+        return (
+            self.chosen(point.key, args, kwargs, result) if name == "topk" and given is not None else result
+        )

@@ -64,7 +64,13 @@ class Findings:
             self.all[key] = dataclasses.replace(finding, gap=UNLIKE, remark=remark)
 
     def compare(
-        self, key: Key, finding: Finding, kept: Kept | None, got: Tensor, want: Tensor, nonfinite: str = "alike"
+        self,
+        key: Key,
+        finding: Finding,
+        kept: Kept | None,
+        got: Tensor,
+        want: Tensor,
+        nonfinite: str = "alike",
     ) -> bool:
         """Whether the whole tensors have one form. Every rank must call this. `got` is from `kept`."""
         forms = ops.describe(got), ops.describe(want)

@@ -192,7 +192,9 @@ class Recording(Borders):
             for tensor in (*args, *kwargs.values()):
                 if id(tensor) in self.names:
                     self.lent(tensor)
-            results = [t for t in (result if isinstance(result, tuple) else [result]) if isinstance(t, Tensor)]
+            results = [
+                t for t in (result if isinstance(result, tuple) else [result]) if isinstance(t, Tensor)
+            ]
             self._note(self.module, coarsest(results))
             kind = "conv" if name.startswith("conv") else "rnn" if name[:3] in ("lst", "gru", "rnn") else None
             if kind and results and results[0].dtype == torch.float32:

@@ -29,7 +29,17 @@ SMALL_BYTES = 2**12
 #: The plugin's operators that change only where a tensor lies.
 MOVES = {"shard", "reshard", "from_local", "local", "full"}
 #: What can be asked of a sharded tensor without its values.
-FACTS = {"size", "dim", "numel", "stride", "is_floating_point", "is_complex", "__len__", "__hash__", "__set__"}
+FACTS = {
+    "size",
+    "dim",
+    "numel",
+    "stride",
+    "is_floating_point",
+    "is_complex",
+    "__len__",
+    "__hash__",
+    "__set__",
+}
 VIEWS = {"data", "T", "mT", "H", "mH", "real", "imag"}
 #: Some kernels of these add halves in half precision, which errs more the more rows one device has.
 LONG_SUMS = {"embedding", "index_select", "gather", "layer_norm", "group_norm", "cross_entropy", "nll_loss"}

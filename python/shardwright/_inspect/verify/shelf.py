@@ -88,7 +88,9 @@ class Shelf:
         tracked, tensor = tensor.requires_grad, tensor.detach()
         if not is_sharded(tensor):
             tensor = tensor.to_dense()
-            return Kept(self, self.write(tensor), tensor.shape, tensor.shape, tensor.dtype, tensor.device, tracked)
+            return Kept(
+                self, self.write(tensor), tensor.shape, tensor.shape, tensor.dtype, tensor.device, tracked
+            )
         # Handing out the tensor's own piece would bind its memory for the rest of the step.
         copy = tensor.clone()
         piece = local(copy)

@@ -88,7 +88,9 @@ class Shortcut:
                     if what not in kept:
                         findings.refute(key, finding, "is missing")
                     elif findings.needs(key):
-                        findings.compare(key, finding, kept[what], kept[what].whole(), full(tensor).to_dense())
+                        findings.compare(
+                            key, finding, kept[what], kept[what].whole(), full(tensor).to_dense()
+                        )
 
         expected(0)
         return findings.calibrate(expected)
