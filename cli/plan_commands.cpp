@@ -101,17 +101,16 @@ int searchCommand(Arguments arguments) {
     requireWritable(*output, options.text("hardware").value_or(""));
   }
 
-  const SearchResult result = search(*inputs.model, count);
-  const RankedPlan& best = result.plans[0];
+  const std::vector<RankedPlan> plans = search(*inputs.model, count);
+  const RankedPlan& best = plans[0];
   for (const std::string& warning : best.estimate.warnings) warn(warning);
-  if (!result.proven) warn("the search reached its limit on work, so a slightly faster plan may exist.");
   const auto planJson = [&](const LayerPlan& plan) {
     return inputs.format == PlanFormat::kGalvatron ? planToGalvatron(plan, inputs.defaultSharding)
                                                    : planToJson(plan);
   };
   if (output) writeAtomically(*output, planJson(best.plan).dump());
   if (style == Style::kReport) {
-    print(inputs.summary + reportPlan(best, inputs.model->budget()) + reportRunnersUp(result.plans));
+    print(inputs.summary + reportPlan(best, inputs.model->budget()) + reportRunnersUp(plans));
     if (output) print(cat("\nWrote ", printable(*output), "\n"));
     return 0;
   }
@@ -120,7 +119,7 @@ int searchCommand(Arguments arguments) {
     if (style == Style::kDetailedJson) addDetails(json, ranked, inputs.model->budget());
     return json;
   };
-  const Json runnersUp = Json::list(std::span(result.plans).subspan(1), entry);
+  const Json runnersUp = Json::list(std::span(plans).subspan(1), entry);
   print((count > 1 ? entry(best).set("runners_up", runnersUp) : entry(best)).dump());
   return 0;
 }

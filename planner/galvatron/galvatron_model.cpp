@@ -155,20 +155,19 @@ double GalvatronModel::bound(const Frame& frame) {
   return cases.all.empty() ? kInfinity : cases.all[0].boundMs / 1000;
 }
 
-FrameResult GalvatronModel::solve(const Frame& frame, double seconds) {
+std::optional<LayerPlan> GalvatronModel::solve(const Frame& frame, double seconds) {
   const Cases cases(*this, frame);
   double limitMs = seconds * 1000;
-  FrameResult result;
+  std::optional<LayerPlan> best;
   for (const Cases::Case& c : cases.all) {
     if (c.boundMs >= limitMs) break;
-    const PipelineSolution found = solvePipeline(frame, c.stages, limitMs);
-    result.proven = result.proven && found.proven;
-    if (!found.ms) continue;
-    limitMs = *found.ms;
-    result.plan = {problem_.ranks(), frame, equalDivision(problem_.layers, frame.stages), c.embedding, {}};
-    for (const int id : found.ids) result.plan->layers.push_back(cases.strategies[id]);
+    const std::optional<PipelineSolution> found = solvePipeline(frame, c.stages, limitMs);
+    if (!found) continue;
+    limitMs = found->ms;
+    best = {problem_.ranks(), frame, equalDivision(problem_.layers, frame.stages), c.embedding, {}};
+    for (const int id : found->ids) best->layers.push_back(cases.strategies[id]);
   }
-  return result;
+  return best;
 }
 
 std::optional<int64_t> GalvatronModel::leastMemory() {

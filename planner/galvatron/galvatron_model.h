@@ -16,7 +16,7 @@ class GalvatronModel : public CostModel {
   int64_t budget() const override;
   std::vector<FrameBound> frames() override;
   double bound(const Frame& frame) override;
-  FrameResult solve(const Frame& frame, double seconds) override;
+  std::optional<LayerPlan> solve(const Frame& frame, double seconds) override;
   std::optional<int64_t> leastMemory() override;
 
   std::vector<Strategy> layerStrategies(const Frame& frame) const;

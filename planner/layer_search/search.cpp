@@ -32,13 +32,13 @@ void failNothingFits(int64_t leastBytes) {
        " per GPU. Allow that much, or use more GPUs, a shorter sequence or smaller micro-batches.");
 }
 
-SearchResult search(CostModel& model, int count) {
+std::vector<RankedPlan> search(CostModel& model, int count) {
   std::vector<Candidate> candidates;
   for (const auto& [frame, seconds] : model.frames())
     candidates.push_back({frame.batch / seconds, frame, Step::kRoughBound});
   std::priority_queue queue(std::less<>(), std::move(candidates));
 
-  SearchResult result;
+  std::vector<RankedPlan> plans;
   double toBeat = 0;
   while (!queue.empty() && queue.top().throughput > toBeat) {
     const Candidate next = queue.top();
@@ -51,20 +51,19 @@ SearchResult search(CostModel& model, int count) {
       continue;
     }
     const double wanted = std::max(toBeat, next.reach > kLastReach ? 0 : next.throughput / (1 + next.reach));
-    const FrameResult found = model.solve(next.frame, wanted > 0 ? next.frame.batch / wanted : kInfinity);
-    result.proven = result.proven && found.proven;
-    if (!found.plan) {
+    const auto found = model.solve(next.frame, wanted > 0 ? next.frame.batch / wanted : kInfinity);
+    if (!found) {
       queue.push({wanted, next.frame, Step::kSolve, 2 * next.reach});
       continue;
     }
-    RankedPlan ranked{*found.plan, model.estimate(*found.plan)};
-    const auto place = std::ranges::upper_bound(result.plans, ranked.throughput(), std::greater<>(),
-                                                &RankedPlan::throughput);
-    result.plans.insert(place, std::move(ranked));
-    if (std::ssize(result.plans) > count) result.plans.pop_back();
-    if (std::ssize(result.plans) == count) toBeat = result.plans.back().throughput();
+    RankedPlan ranked{*found, model.estimate(*found)};
+    const auto place =
+        std::ranges::upper_bound(plans, ranked.throughput(), std::greater<>(), &RankedPlan::throughput);
+    plans.insert(place, std::move(ranked));
+    if (std::ssize(plans) > count) plans.pop_back();
+    if (std::ssize(plans) == count) toBeat = plans.back().throughput();
   }
-  if (!result.plans.empty()) return result;
+  if (!plans.empty()) return plans;
   if (const std::optional<int64_t> least = model.leastMemory()) failNothingFits(*least);
   fail(
       "no plan is possible at any memory: the batch, the micro-batches and the allowed degrees cannot use "

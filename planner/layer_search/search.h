@@ -65,11 +65,6 @@ struct FrameBound {
   double seconds = 0;  // no plan in the frame has a shorter step
 };
 
-struct FrameResult {
-  std::optional<LayerPlan> plan;
-  bool proven = true;  // false if a limit on work ended the proof that no plan is faster
-};
-
 // A way to price plans, with the space of plans that it knows. Only `estimate` is const: the rest keep
 // tables between calls.
 class CostModel {
@@ -87,7 +82,7 @@ class CostModel {
   virtual double roughBound(const Frame& frame) { return 0; }
   virtual double bound(const Frame& frame) = 0;
   // The frame's fastest plan that fits, if its step is shorter than `seconds`.
-  virtual FrameResult solve(const Frame& frame, double seconds) = 0;
+  virtual std::optional<LayerPlan> solve(const Frame& frame, double seconds) = 0;
   // The smallest device on which some plan fits; none if the space is empty.
   virtual std::optional<int64_t> leastMemory() = 0;
 };
@@ -98,13 +93,9 @@ struct RankedPlan {
   double throughput() const { return plan.frame.batch / estimate.time.total(); }  // samples per second
 };
 
-struct SearchResult {
-  std::vector<RankedPlan> plans;  // fastest first; each is the best of its frame
-  bool proven = true;
-};
-
-// The `count` best plans by throughput. If nothing fits, the Error says the least memory that would.
-SearchResult search(CostModel& model, int count = 1);
+// The `count` best plans by throughput, fastest first; each is the best of its frame. If nothing fits, the
+// Error says the least memory that would.
+std::vector<RankedPlan> search(CostModel& model, int count = 1);
 
 [[noreturn]] void failNothingFits(int64_t leastBytes);
 

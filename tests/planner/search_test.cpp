@@ -175,7 +175,7 @@ TEST(Search, MoreMemoryNeverGivesASlowerPlan) {
 TEST(Search, RunnersUpAreDistinctAndInOrder) {
   AnalyticModel model(deriveModel(gpt(32)), preset("A100", ""),
                       {.ranks = 16, .leastBatch = 64, .mostBatch = 64});
-  const std::vector<RankedPlan> plans = search(model, 5).plans;
+  const std::vector<RankedPlan> plans = search(model, 5);
   ASSERT_EQ(plans.size(), 5);
   EXPECT_DOUBLE_EQ(plans[0].throughput(), searched(model));
   for (size_t i = 1; i < plans.size(); ++i) {
@@ -195,7 +195,7 @@ TEST(Search, GivesFewerLayersToTheStageWithALargeHead) {
                     .maxUlysses = 1,
                     .maxContext = 1};
   AnalyticModel model(deriveModel(shape), preset("A100", ""), space);
-  const LayerPlan plan = search(model).plans[0].plan;
+  const LayerPlan plan = search(model)[0].plan;
   ASSERT_EQ(plan.division.size(), 3);
   EXPECT_LT(plan.division[2], plan.division[0] - 1);
 }
@@ -205,7 +205,7 @@ TEST(Search, UsesDegreesThatAreNotPowersOfTwo) {
   shape.heads = shape.kvHeads = 12;
   AnalyticModel model(deriveModel(shape), preset("H100", ""),
                       {.ranks = 21, .leastBatch = 7, .mostBatch = 7, .maxStages = 1});
-  EXPECT_EQ(describe(search(model).plans[0].plan.layers[0]).substr(0, 7), "dp7 tp3");
+  EXPECT_EQ(describe(search(model)[0].plan.layers[0]).substr(0, 7), "dp7 tp3");
 }
 
 }  // namespace

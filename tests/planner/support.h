@@ -78,15 +78,14 @@ inline double bestWithin(const std::vector<Outcome>& outcomes, int64_t budget) {
 
 // The search's throughput, or zero if it says that nothing fits.
 inline double searched(CostModel& model) {
-  SearchResult result;
-  const std::string error = errorOf([&] { result = search(model); });
-  if (result.plans.empty()) {
+  std::vector<RankedPlan> plans;
+  const std::string error = errorOf([&] { plans = search(model); });
+  if (plans.empty()) {
     EXPECT_TRUE(error.starts_with("no plan")) << error;
     return 0;
   }
-  EXPECT_TRUE(result.proven);
-  EXPECT_LE(result.plans[0].estimate.peakBytes(), model.budget());
-  return result.plans[0].throughput();
+  EXPECT_LE(plans[0].estimate.peakBytes(), model.budget());
+  return plans[0].throughput();
 }
 
 }  // namespace shardwright::planner

@@ -47,8 +47,8 @@ double AnalyticModel::roughBound(const Frame& frame) {
 
 double AnalyticModel::bound(const Frame& frame) { return FrameSearch(tables_, frame).bound(); }
 
-FrameResult AnalyticModel::solve(const Frame& frame, double seconds) {
-  return {FrameSearch(tables_, frame).solve(seconds)};
+std::optional<LayerPlan> AnalyticModel::solve(const Frame& frame, double seconds) {
+  return FrameSearch(tables_, frame).solve(seconds);
 }
 
 double AnalyticModel::leastBytes(std::vector<Frame> frames, double enough) {

@@ -20,7 +20,7 @@ class AnalyticModel : public CostModel {
   std::vector<FrameBound> frames() override;
   double roughBound(const Frame& frame) override;
   double bound(const Frame& frame) override;
-  FrameResult solve(const Frame& frame, double seconds) override;
+  std::optional<LayerPlan> solve(const Frame& frame, double seconds) override;
   std::optional<int64_t> leastMemory() override;
 
  private:
