@@ -1,5 +1,6 @@
 #include "cli/inputs.h"
 
+#include "cli/python.h"
 #include "planner/common/file_kind.h"
 #include "planner/common/hardware.h"
 #include "planner/galvatron/galvatron_model.h"
@@ -65,17 +66,41 @@ std::string summarizeBatch(const Space& space) {
              space.batchStep > 1 ? cat(" in steps of ", space.batchStep) : "", "; --batch fixes it\n");
 }
 
+// Has `transformers` build the model, and follows one forward pass as `profile model --device none` does.
+Model traceConfig(const Json& config, std::optional<int> sequence, Precision precision) {
+  std::optional<Model> model;
+  const auto read = [&](std::FILE* output) {
+    const std::string name = cat("the profile of ", config.file());
+    model = modelFromJson(Json::parse(readText(output, name, 16 * kMiB), name));
+  };
+  const std::vector<std::string> arguments{config.file(), cat(kPrecisionNames[static_cast<int>(precision)]),
+                                           cat(sequence.value_or(0))};
+  if (config.flagOr("is_encoder_decoder", false) ||
+      !readFromPython("shardwright_cli.traced", arguments, read)) {
+    fail(config.file(), ": cannot count this model of type ", inQuotes(config.at("model_type").text()),
+         " from its config. Run `shardwright profile model ", config.file(),
+         "` and pass the file that it writes.");
+  }
+  return *model;
+}
+
 Model readModel(const Json& json, Options& options) {
   if (json.find("format") != nullptr && json.find("model_type") == nullptr) return modelFromJson(json);
-  Transformer shape = readTransformer(json, options.count("sequence", kMostWidth));
-  shape.precision = static_cast<Precision>(options.word("precision", kPrecisionNames).value_or(0));
-  shape.fusedAttention = options.word("attention", kAttentionNames).value_or(1) == 1;
-  return deriveModel(shape);
+  const std::optional<int> sequence = options.count("sequence", kMostWidth);
+  const auto precision = static_cast<Precision>(options.word("precision", kPrecisionNames).value_or(0));
+  const bool fused = options.word("attention", kAttentionNames).value_or(1) == 1;
+  std::optional<Transformer> shape = readTransformer(json, sequence);
+  if (shape) shape->precision = precision;
+  Model model = shape ? deriveModel(*shape) : traceConfig(json, sequence, precision);
+  for (LayerType& type : model.types)
+    for (Attention& attention : type.attentions) attention.fused = fused;
+  return model;
 }
 
 Inputs accurateInputs(Model model, const Hardware& hardware, Space space, Options& options, bool searches) {
   Inputs inputs{.ranks = space.ranks,
                 .format = static_cast<PlanFormat>(options.word("format", kFormatNames).value_or(0))};
+  inputs.parameters = model.parameters();
   applyOptimizer(options, model.optimizer);
   applyBatch(options, space);
   applyLimits(options, space);
@@ -162,11 +187,11 @@ Inputs readInputs(const Json& json, Options& options, std::optional<int> ranks) 
          ": key 'profiles' is missing. --cost-model galvatron takes a problem that names Galvatron's "
          "profiles.");
   }
-  Model model = readModel(json, options);
   const Hardware hardware = readHardware(options);
   Space space{
       .ranks = options.count("gpus", kMostRanks).value_or(ranks.value_or(0) > 0 ? *ranks : hardware.ranks)};
   if (space.ranks == 0) fail("say how many GPUs there are, with --gpus.");
+  Model model = readModel(json, options);
   space.mostBatch = defaultMostBatch(space.ranks, model.sequence);
   return accurateInputs(std::move(model), hardware, space, options, !ranks);
 }

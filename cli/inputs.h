@@ -20,6 +20,7 @@ struct Inputs {
   std::unique_ptr<planner::CostModel> model;
   std::string summary;  // lines that say what was read and assumed
   int ranks = 0;
+  std::optional<double> parameters;
   PlanFormat format = PlanFormat::kShardwright;
   planner::Sharding defaultSharding = planner::Sharding::kZero2;
   bool sequenceParallel = true;

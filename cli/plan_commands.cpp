@@ -117,6 +117,7 @@ int searchCommand(Arguments arguments) {
   const auto entry = [&](const RankedPlan& ranked) {
     Json json = Json::object({{"throughput", ranked.throughput()}, {"plan", planJson(ranked.plan)}});
     if (style == Style::kDetailedJson) addDetails(json, ranked, inputs.model->budget());
+    if (style == Style::kDetailedJson && inputs.parameters) json.set("parameters", *inputs.parameters);
     return json;
   };
   const Json runnersUp = Json::list(std::span(plans).subspan(1), entry);

@@ -22,10 +22,13 @@ std::string findPython() {
   return exists(beside) ? beside : "python3";
 }
 
-}  // namespace
+// As `-m`, but without the working folder in the path: it may be a download, with Python files of its own.
+constexpr const char* kRunModule =
+    "import sys; sys.path[:] = filter(None, sys.path); import runpy; "
+    "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)";
 
-void becomePython(const std::string& module, const std::vector<std::string>& arguments) {
-  std::vector<std::string> command{findPython(), "-m", module};
+[[noreturn]] void execPython(std::vector<std::string> command, const std::vector<std::string>& arguments) {
+  command.insert(command.begin(), findPython());
   command.insert(command.end(), arguments.begin(), arguments.end());
   std::vector<char*> argv;
   argv.reserve(command.size() + 1);
@@ -36,6 +39,12 @@ void becomePython(const std::string& module, const std::vector<std::string>& arg
                 ". Set SHARDWRIGHT_PYTHON to a Python that has shardwright installed.");
 }
 
+}  // namespace
+
+void becomePython(const std::string& module, const std::vector<std::string>& arguments) {
+  execPython({"-m", module}, arguments);
+}
+
 bool readFromPython(const std::string& module, const std::vector<std::string>& arguments,
                     const std::function<void(std::FILE*)>& read) {
   std::array<int, 2> ends{};
@@ -43,7 +52,7 @@ bool readFromPython(const std::string& module, const std::vector<std::string>& a
   if (child < 0) support::fail("cannot start Python: ", std::strerror(errno));
   if (child == 0) {
     dup2(ends[1], STDOUT_FILENO);
-    becomePython(module, arguments);
+    execPython({"-c", kRunModule, module}, arguments);
   }
   close(ends[1]);
   std::exception_ptr complaint;

@@ -24,6 +24,35 @@ std::string childPath(const std::string& path, std::string_view key) {
 
 std::string itemPath(const std::string& path, size_t index) { return cat(path, "[", index, "]"); }
 
+// Whether at most `edits` insertions, deletions and replacements turn one word into the other.
+bool withinEdits(std::string_view a, std::string_view b, int edits) {
+  const auto same = std::ranges::mismatch(a, b).in1 - a.begin();
+  a.remove_prefix(same);
+  b.remove_prefix(same);
+  if (a.empty() || b.empty()) return std::ssize(a) + std::ssize(b) <= edits;
+  return edits > 0 && (withinEdits(a.substr(1), b, edits - 1) || withinEdits(a, b.substr(1), edits - 1) ||
+                       withinEdits(a.substr(1), b.substr(1), edits - 1));
+}
+
+// Python writes these words for numbers that JSON lacks. In quotes, they trouble only a key that is read.
+std::string quoteNonFinite(std::string_view text) {
+  std::string result;
+  bool inText = false;
+  for (size_t i = 0; i < text.size();) {
+    size_t length = inText && text[i] == '\\' ? 2 : 1;
+    inText = inText != (text[i] == '"');
+    std::string_view quote;
+    for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
+      if (inText || text[i] != word[0] || !text.substr(i).starts_with(word)) continue;
+      length = word.size();
+      quote = "\"";
+    }
+    result.append(quote).append(text.substr(i, length)).append(quote);
+    i += length;
+  }
+  return result;
+}
+
 // Receives nlohmann's SAX events, whose names it must keep. Its own parser would keep the last of two equal
 // keys in silence, and takes quadratic time on a large object.
 class CheckedParser {
@@ -110,7 +139,9 @@ Json Json::parse(std::string_view text, const std::string& file) {
   Json root;
   root.file_ = std::make_shared<const std::string>(file);
   CheckedParser parser(*root.value_, file);
-  Value::sax_parse(text, &parser, Value::input_format_t::json, /*strict=*/true, /*ignore_comments=*/true);
+  const std::string quoted = quoteNonFinite(text);
+  Value::sax_parse(std::string_view(quoted), &parser, Value::input_format_t::json, /*strict=*/true,
+                   /*ignore_comments=*/true);
   return root;
 }
 
@@ -202,6 +233,19 @@ const std::vector<Json>& Json::items(size_t most) const {
   if (!isList()) reject("a list, in [ ]");
   if (value_->size() > most) reject(cat("at most ", most, " entries"));
   return children();
+}
+
+void Json::refuseMisspelt(std::initializer_list<std::string_view> keys) const {
+  for (const Json& child : members()) {
+    if (std::ranges::find(keys, lower(child.key_)) != keys.end()) continue;
+    const std::string written = spelling(child.key_);
+    for (int edits = 0; edits <= (written.size() < 6 ? 1 : 2); ++edits) {
+      for (const std::string_view key : keys) {
+        if (withinEdits(written, spelling(key), edits) && member(key) == nullptr)
+          fail(child.where(), " is unknown. Write ", inQuotes(key), ", or remove it.");
+      }
+    }
+  }
 }
 
 double Json::number() const {

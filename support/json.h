@@ -58,11 +58,17 @@ class Json {
 
   // A member that is present, even if null.
   const Json& at(std::string_view key) const;
+  // Likewise, or nullptr.
+  const Json* member(std::string_view key) const;
   // A member that is present and not null, or nullptr.
   const Json* find(std::string_view key) const;
   const Json* findAny(std::initializer_list<std::string_view> keys) const;
   const std::vector<Json>& members() const;
   const std::vector<Json>& items(size_t most = SIZE_MAX) const;
+
+  // Fails for a member that is not among `keys` but is a slip of the pen from one that is absent, since that
+  // key's default would otherwise apply in silence. Other unknown members are the writer's own business.
+  void refuseMisspelt(std::initializer_list<std::string_view> keys) const;
 
   double number() const;
   double positive() const;
@@ -78,6 +84,11 @@ class Json {
   Enum word(std::span<const std::string_view> words) const {
     return static_cast<Enum>(chooseWord(text(), words, where()));
   }
+  template <typename Enum = int>
+  Enum wordOrFirst(std::string_view key, std::span<const std::string_view> words) const {
+    const Json* found = find(key);
+    return found != nullptr ? found->word<Enum>(words) : Enum{};
+  }
 
   // "FILE: key 'a.b'", to start a message with.
   std::string where() const;
@@ -87,7 +98,6 @@ class Json {
   using Value = nlohmann::ordered_json;
 
   explicit Json(std::shared_ptr<Value> value) : value_(std::move(value)) {}
-  const Json* member(std::string_view key) const;
   const std::vector<Json>& children() const;
   Value& unshared();
 

@@ -7,12 +7,16 @@ from command import shardwright
 
 def llama(hidden, ffn, heads, **more):
     shape = {"hidden_size": hidden, "intermediate_size": ffn, "num_attention_heads": heads}
-    return shape | {"num_hidden_layers": 128, "vocab_size": 128256, "rms_norm_eps": 1e-5} | more
+    return shape | {"num_hidden_layers": 128, "vocab_size": 128256, "model_type": "llama"} | more
 
 
 LARGE = llama(16384, 53248, 128, num_key_value_heads=8)
-TRILLION = {"n_embd": 25600, "n_head": 160, "n_layer": 128, "vocab_size": 51200}
-WINDOWED = LARGE | {"sliding_window": 1024, "layer_types": ["sliding_attention", "full_attention"] * 64}
+TRILLION = {"model_type": "gpt2", "n_embd": 25600, "n_head": 160, "n_layer": 128, "vocab_size": 51200}
+WINDOWED = LARGE | {
+    "model_type": "ministral",
+    "sliding_window": 1024,
+    "layer_types": ["sliding_attention", "full_attention"] * 64,
+}
 CASES = {
     "410B, H100": (LARGE, "--gpu H100 --sequence 8192"),
     "410B, H100, batch to 16,384": (LARGE, "--gpu H100 --sequence 8192 --batch 1:16384"),

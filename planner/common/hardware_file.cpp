@@ -56,16 +56,18 @@ Curve readSamples(const Json& json) {
 
 // All that is measured rather than fitted.
 Hardware readMeasured(const Json& json) {
-  Hardware hardware{.name = printable(json.at("name").text()),
+  json.refuseMisspelt({"device", "backend", "between", "matmuls", "collectives"});
+  // The first profiles have no device or backend. Their profiler put "CPU" after a host's architecture.
+  const Json* device = json.find("device");
+  const Json* backend = json.find("backend");
+  const Json* name = device != nullptr ? json.find("name") : &json.at("name");
+  Hardware hardware{.name = name != nullptr ? printable(name->text()) : "unnamed device",
                     .ranks = json.at("ranks").count(kMostRanks, 0),
                     .ranksPerNode = json.at("ranks_per_node").count(kMostRanks),
                     .reservedBytes = json.at("reserved_bytes").integer(0, kMostBytes),
                     .memoryBandwidth = json.at("memory_bandwidth").positive(),
                     .kernelLatency = json.at("kernel_latency").nonNegative(),
                     .overlapSlowdown = json.at("overlap_slowdown").positive()};
-  // The first profiles have neither key. Their profiler put "CPU" after a host's architecture.
-  const Json* device = json.find("device");
-  const Json* backend = json.find("backend");
   hardware.onHost = device != nullptr ? device->word(kDeviceNames) == 1 : hardware.name.ends_with("CPU");
   hardware.backendName = backend != nullptr ? lower(trim(backend->text()))
                          : hardware.onHost  ? "gloo"

@@ -59,17 +59,16 @@ Sharding defaultSharding(const LayerPlan& plan, Sharding fallback) {
 }  // namespace
 
 LayerPlan planFromGalvatron(const Json& json, int ranks, bool sequenceParallel) {
-  const auto wordOrFirst = [&](std::string_view key, std::span<const std::string_view> words) {
-    const Json* found = json.find(key);
-    return found != nullptr ? found->word(words) : 0;
-  };
+  json.refuseMisspelt({"world_size", "pipeline_type", "default_dp_type", "pp_division", "tp_sizes_enc",
+                       "tp_consecutive_flags", "ep_sizes_enc", "cp_sizes_enc", "use_sp", "checkpoint", "vtp",
+                       "vsp", "vcp", "vocab_sdp", "embed_sdp"});
   LayerPlan plan{.ranks = ranks > 0 && json.find("world_size") == nullptr
                               ? ranks
                               : json.at("world_size").count(kMostRanks),
                  .frame = {json.at("global_bsz").count(kMostBatch), json.at("chunks").count(kMostBatch),
                            json.at("pp_deg").count(kMostLayers), 1,
-                           static_cast<Schedule>(wordOrFirst("pipeline_type", galvatron::kPipelineTypes))}};
-  const auto fallback = static_cast<Sharding>(wordOrFirst("default_dp_type", galvatron::kDataTypes));
+                           json.wordOrFirst<Schedule>("pipeline_type", galvatron::kPipelineTypes)}};
+  const auto fallback = json.wordOrFirst<Sharding>("default_dp_type", galvatron::kDataTypes);
   const auto strategy = [&](int degree, bool ulysses, int context, bool zero3, bool recompute) {
     Strategy s{.data = std::max(1, plan.ranks / plan.frame.stages / degree / context), .context = context};
     (ulysses ? s.ulysses : s.tensor) = degree;

@@ -11,6 +11,8 @@ namespace shardwright::planner::galvatron {
 namespace {
 
 constexpr std::array<std::string_view, 3> kModes{"static", "batch", "sequence"};
+constexpr int kDefaultBatch = 8;
+constexpr int kDefaultGigabytes = 24;
 
 Line readForward(const Json& profile, std::string_view type, ProfileMode mode, int sequence) {
   const std::string prefix = cat("layertype_", type, "_bsz");
@@ -53,31 +55,40 @@ Timings readTimings(const Json& profile, std::string_view prefix) {
 }
 
 Flags readFlags(const Json& json) {
-  constexpr std::array<std::string_view, 3> kPrecisions{"fp32", "bf16", "fp16"};
+  constexpr std::array<std::string_view, 3> kPrecisions{"bf16", "fp16", "fp32"};
   constexpr std::array<std::string_view, 2> kMemoryModes{"static", "sequence"};
+  // clang-format off
+  json.refuseMisspelt({
+      "time_profile_mode", "memory_profile_mode", "mixed_precision", "async_grad_reduce", "sequence_parallel",
+      "global_memory_buffer", "fine_grained_mode", "pipeline_type", "default_dp_type", "disable_dp",
+      "disable_tp", "disable_sp", "disable_cp", "disable_pp", "disable_ckpt", "disable_fsdp", "max_tp_deg",
+      "disable_embedding_lmhead_tp", "disable_embedding_lmhead_sp", "max_sp_deg", "max_cp_deg", "max_pp_deg"});
+  // clang-format on
   return {
-      .timeMode = json.at("time_profile_mode").word<ProfileMode>(kModes),
-      .memoryMode = json.at("memory_profile_mode").word(kMemoryModes) == 0 ? ProfileMode::kStatic
-                                                                           : ProfileMode::kSequence,
-      .fp32 = json.at("mixed_precision").word(kPrecisions) == 0,
-      .asyncGradReduce = json.at("async_grad_reduce").flag(),
-      .sequenceParallel = json.at("sequence_parallel").flag(),
+      .timeMode = json.wordOrFirst<ProfileMode>("time_profile_mode", kModes),
+      .memoryMode = json.wordOrFirst("memory_profile_mode", kMemoryModes) == 0 ? ProfileMode::kStatic
+                                                                               : ProfileMode::kSequence,
+      .fp32 = json.wordOrFirst("mixed_precision", kPrecisions) == 2,
+      .asyncGradReduce = json.flagOr("async_grad_reduce", true),
+      .sequenceParallel = json.flagOr("sequence_parallel", true),
       .globalBuffer = json.flagOr("global_memory_buffer", true),
       .fineGrained = json.flagOr("fine_grained_mode", true),
   };
 }
 
 void readBatches(const Json& json, Space& space) {
+  json.refuseMisspelt({"settle_chunk", "settle_bsz", "bsz_scale", "min_bsz", "max_bsz"});
   if (const Json* chunks = json.find("settle_chunk"); chunks != nullptr && chunks->number() != -1)
     space.microBatches = chunks->count(kMostBatch);
   if (const Json* settled = json.find("settle_bsz"); settled != nullptr && settled->number() > 0) {
     space.leastBatch = space.mostBatch = settled->count(kMostBatch);
     return;
   }
-  const int step = json.at("bsz_scale").count(kMostBatch);
-  const int least = std::max(json.at("min_bsz").count(kMostBatch), step);
-  const auto most =
-      json.at("max_bsz").integer(least, std::min<int64_t>(kMostBatch, least + int64_t{step} * kMostBatches));
+  const int step = json.countOr("bsz_scale", kMostBatch, kDefaultBatch);
+  const int least = std::max(json.countOr("min_bsz", kMostBatch, kDefaultBatch), step);
+  const int64_t largest = std::min<int64_t>(kMostBatch, least + int64_t{step} * kMostBatches);
+  const bool byDefault = json.find("max_bsz") == nullptr && least <= kDefaultBatch;
+  const int64_t most = byDefault ? kDefaultBatch : json.at("max_bsz").integer(least, largest);
   space.leastBatch = least;
   space.mostBatch = static_cast<int>(most - (most - least) % step);
   space.batchStep = step;
@@ -99,8 +110,8 @@ Space readSpace(const Json& json, int ranks, bool sequenceParallel) {
               .maxUlysses = std::min(most("sp"), limit("tp")),
               .maxContext = most("cp"),
               .maxStages = most("pp"),
-              .schedules = {json.at("pipeline_type").word<Schedule>(kPipelineTypes)},
-              .shardings = {json.at("default_dp_type").word<Sharding>(std::span(kDataTypes).first(2))},
+              .schedules = {json.wordOrFirst<Schedule>("pipeline_type", kPipelineTypes)},
+              .shardings = {json.wordOrFirst<Sharding>("default_dp_type", std::span(kDataTypes).first(2))},
               .recomputes = {Recompute::kNone},
               .sequenceParallel = sequenceParallel,
               .tensorWithUlysses = false,
@@ -166,18 +177,23 @@ OtherMemory Problem::otherMemory(End end) const {
 Problem readProblem(const Json& json) {
   refuseOtherKinds(json, {FileKind::kGalvatronProblem}, "a search problem with Galvatron's profiles");
   const Json& model = json.at("model");
-  const Json& gigabytes = json.at("memory_constraint_gb");
+  json.refuseMisspelt({"memory_constraint_gb", "num_nodes", "num_gpus_per_node", "flags", "batch"});
+  const auto givenOr = [&](std::string_view key, const Json& otherwise) {
+    return json.find(key) != nullptr ? json.at(key) : otherwise;
+  };
+  const Json gigabytes = givenOr("memory_constraint_gb", kDefaultGigabytes);
+  const Json flags = givenOr("flags", Json::object());
   const bool hasUnit = gigabytes.isText() && !parseNumber(gigabytes.text());
   Problem problem{.layers = model.at("num_layers").count(kMostLayers),
                   .hidden = model.at("hidden_size").count(kMostWidth),
                   .sequence = model.at("seq_length").count(kMostWidth),
                   .memoryBytes = parseBytes(hasUnit ? gigabytes.text() : cat(gigabytes.positive(), "g"),
                                             gigabytes.where()),
-                  .flags = readFlags(json.at("flags"))};
-  const int nodes = json.at("num_nodes").count(kMostRanks);
-  problem.gpusPerNode = json.at("num_gpus_per_node").count(kMostRanks / nodes);
-  problem.space = readSpace(json.at("flags"), nodes * problem.gpusPerNode, problem.flags.sequenceParallel);
-  readBatches(json.at("batch"), problem.space);
+                  .flags = readFlags(flags)};
+  const int nodes = json.countOr("num_nodes", kMostRanks, 1);
+  problem.gpusPerNode = givenOr("num_gpus_per_node", 8).count(kMostRanks / nodes);
+  problem.space = readSpace(flags, nodes * problem.gpusPerNode, problem.flags.sequenceParallel);
+  readBatches(givenOr("batch", Json::object()), problem.space);
 
   const auto profile = [&](std::string_view name) {
     const Json& path = json.at("profiles").at(name);

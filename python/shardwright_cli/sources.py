@@ -16,6 +16,13 @@ from .messages import Document, Refusal
 
 LONGEST_DEFAULT_SEQUENCE = 4096
 TASKS = ("CAUSAL_LM", "MASKED_LM", "IMAGE_CLASSIFICATION")
+# They may name code on the hub.
+KERNEL_KEYS = (
+    "attn_implementation",
+    "_attn_implementation",
+    "experts_implementation",
+    "_experts_implementation",
+)
 
 
 @dataclass
@@ -56,7 +63,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, dict) and "__float__" in value:  # how it writes infinity
         return float(value["__float__"])
     if isinstance(value, dict):
-        return {key.lower(): v if "label" in key.lower() else _plain(v) for key, v in value.items()}
+        kept = {key.lower(): v for key, v in value.items() if key.lower() not in KERNEL_KEYS}
+        return {key: v if "label" in key else _plain(v) for key, v in kept.items()}
     if not isinstance(value, str):
         return value
     if value.lower() in ("true", "false"):
@@ -69,10 +77,28 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def _build(transformers: Any, fields: Document, model_type: str) -> Any:
-    fields = _plain(fields)
-    fields.pop("model_type")
-    config = transformers.AutoConfig.for_model(model_type, **fields)
+def _config(transformers: Any, fields: Document, model_type: str) -> Any:
+    kind = transformers.CONFIG_MAPPING[model_type]
+    # A few types have keys with capitals.
+    spelt = {name.lower(): name for name in getattr(kind, "__dataclass_fields__", ())}
+    fields = {spelt.get(key, key): value for key, value in _plain(fields).items() if key != "model_type"}
+    return transformers.AutoConfig.for_model(model_type, **fields)
+
+
+def _build_language_model(transformers: Any, config: Any) -> Any:
+    """Without the encoders of images or sound, if it has any."""
+    if not getattr(config, "is_encoder_decoder", False):
+        for part in (config.get_text_config(), config):
+            for task in ("CAUSAL_LM", "MASKED_LM"):
+                if kind := getattr(transformers, f"MODEL_FOR_{task}_MAPPING").get(type(part), None):
+                    part.use_cache = False
+                    return kind._from_config(part)
+    raise Refusal(
+        f"transformers has no language model of type {config.model_type!r} that is one stack of layers."
+    )
+
+
+def _build(transformers: Any, config: Any) -> Any:
     config.use_cache = False
     named = [getattr(transformers, str(name), None) for name in config.architectures or ()]
     tasks = ("SEQ_TO_SEQ_CAUSAL_LM",) if getattr(config, "is_encoder_decoder", False) else TASKS
@@ -106,7 +132,9 @@ def _inputs(model: Any, sequence: int | None, source: str) -> tuple[dict[str, to
     return inputs, sequence
 
 
-def from_config(source: str, fields: Document, model_type: str, sequence: int | None) -> Subject:
+def from_config(
+    source: str, fields: Document, model_type: str, sequence: int | None, language_model: bool = False
+) -> Subject:
     """The weights are on the meta device. Nothing is downloaded, and no code that the config names is run."""
     os.environ["HF_HUB_OFFLINE"] = "1"
     try:
@@ -120,11 +148,15 @@ def from_config(source: str, fields: Document, model_type: str, sequence: int | 
             "does not know. Upgrade it, or pass FILE.py:FUNCTION."
         )
     try:
+        config = _config(transformers, fields, model_type)
         with torch.device("meta"):
-            model = _build(transformers, fields, model_type)
+            model = (_build_language_model if language_model else _build)(transformers, config)
+    except Refusal:
+        raise
     except Exception as error:
         raise Refusal(
             f"{source}: transformers cannot build this model: {error}\nCorrect the config."
         ) from error
     inputs, sequence = _inputs(model, sequence, source)
-    return Subject(model_type, model, (), inputs, sequence)
+    name = model_type if model.config.model_type == model_type else f"the language model of {model_type}"
+    return Subject(name, model, (), inputs, sequence)

@@ -51,6 +51,11 @@ def test_null_fields_take_the_best_values_that_fit(shell, memory):
     )
 
 
+def test_recomputation_does_not_decide_what_the_model_is(shell):
+    """Fused attention keeps no scores, so there is nothing for selective recomputation to drop."""
+    assert estimate(shell, recompute=None) == estimate(shell, recompute="selective") == estimate(shell)
+
+
 def test_a_run_that_does_not_fit_is_priced_with_a_warning(shell):
     done = shell.start("estimate", shell.write("run.json", RUN), "--memory", "10g")
     assert done.returncode == 0 and "per step" in done.stdout and "may use 10 GiB" in done.stderr
@@ -60,6 +65,7 @@ def test_a_run_that_does_not_fit_is_priced_with_a_warning(shell):
     ("run", "words"),
     [
         ({key: value for key, value in RUN.items() if key != "hidden"}, "run.json: key 'hidden' is missing"),
+        (RUN | {"kv_head": 8}, "key 'kv_head' is unknown. Write 'kv_heads'"),
         (RUN | {"tp": 4}, "dp x tp x pp must equal gpus"),
         (RUN | {"microbatch": 5}, "multiple of dp x microbatch"),
         (RUN | {"sharding": "zero9"}, "run.json: key 'sharding' is 'zero9'; use one of"),

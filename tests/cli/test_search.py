@@ -21,29 +21,6 @@ def test_a_config_a_gpu_and_a_count_are_enough_even_without_python(shell, config
         assert words in report
 
 
-def test_experts_are_counted_as_transformers_counts_them_or_refused(shell):
-    transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
-    cluster = ("--gpu", "H100", "--gpus", 64, "--batch", 64, "--max-stages", 1)
-    for kind, changes in (
-        ("mixtral", {}),
-        ("qwen2_moe", {"decoder_sparse_step": 2, "mlp_only_layers": [1]}),
-        ("ernie4_5_moe", {"moe_layer_end_index": -1}),
-        ("ernie4_5_moe", {"moe_layer_interval": 2, "moe_layer_start_index": 2, "moe_layer_end_index": 4}),
-        ("llama4_text", {}),
-        ("llama4_text", {"interleave_moe_layer_step": 2}),
-        ("granitemoeshared", {"shared_intermediate_size": 8192}),
-        ("hunyuan_v1_moe", {"num_experts": 4, "head_dim": 128}),
-    ):
-        config = transformers.AutoConfig.for_model(kind, num_hidden_layers=6, **changes)
-        config.save_pretrained(shell.folder)
-        with torch.device("meta"):
-            expected = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
-        count, unit = re.search(r"([\d.]+)([MB]) parameters", shell.run("search", ".", *cluster)).groups()
-        assert float(count) * {"M": 1e6, "B": 1e9}[unit] == pytest.approx(expected, rel=0.005), kind
-    transformers.AutoConfig.for_model("jetmoe").save_pretrained(shell.folder)
-    assert "attention may have experts too" in shell.refuses("search", ".", *cluster)
-
-
 @pytest.mark.parametrize("form", ["shardwright", "galvatron"])
 def test_a_written_plan_is_estimated_as_it_was_found(shell, config, form):
     model = shell.write("config.json", config)
@@ -170,6 +147,17 @@ def test_sizes_past_the_limits_are_refused(shell, config):
 
 
 def test_a_name_cannot_steer_the_terminal(shell, config):
-    assert "\x1b" not in shell.run(
-        "search", shell.write("a.json", config | {"model_type": "\x1b[2J"}), *CLUSTER
+    name = shell.write("a.json", config | {"model_type": "\x1b[2J"})
+    assert "\x1b" not in shell.refuses("search", name, *CLUSTER, SHARDWRIGHT_PYTHON="absent")
+
+
+def test_a_problem_takes_galvatrons_defaults(shell, problem):
+    short = {key: problem[key] for key in ("profiles", "model")}
+    full = problem | {"memory_constraint_gb": 24, "batch": {"settle_bsz": 8}}
+    full["flags"] = problem["flags"] | {"default_dp_type": "ddp", "pipeline_type": "gpipe"}
+    first, second, other = (
+        shell.json("search", shell.write("problem.json", p), *GALVATRON) for p in (short, full, problem)
     )
+    assert first == second != other
+    misspelt = shell.write("problem.json", short | {"flags": {"disable_ckp": 1}})
+    assert "'flags.disable_ckp' is unknown" in shell.refuses("search", misspelt, *GALVATRON)

@@ -112,6 +112,30 @@ TEST(PlanFile, TakesGalvatronsDefaults) {
   EXPECT_REFUSED(planWith(6, ""), "at most 5, the number of layers");
 }
 
+TEST(Files, NoticeEveryTruncationAndEveryDamagedKey) {
+  Dice dice(6);
+  const LayerPlan plan = randomPlan(dice, true);
+  Hardware hardware = preset("H100", "");
+  hardware.curves = {{Collective::kAllGather, {4, 2}, {{8, 1}, {16, 1.5}}, {0.25, 0}, {0.5, 0.0625}}};
+  using Rewrite = std::function<Json(const Json&)>;
+  const std::vector<std::pair<Json, Rewrite>> files{
+      {hardwareToJson(hardware), [](const Json& j) { return hardwareToJson(hardwareFromJson(j)); }},
+      {modelToJson(deriveModel(gpt(2))), [](const Json& j) { return modelToJson(modelFromJson(j)); }},
+      {planToJson(plan), [](const Json& j) { return planToJson(planFromJson(j)); }},
+      {planToGalvatron(plan), [](const Json& j) { return planToGalvatron(planFromJson(j)); }}};
+  for (const auto& file : files) {
+    const std::string clean = file.first.dump();
+    for (size_t size = 0; size + 1 < clean.size(); size += 17)
+      EXPECT_REFUSED(parsed(clean.substr(0, size)), "in.json");
+    for (size_t end = clean.find("\":"); end != std::string::npos; end = clean.find("\":", end + 1)) {
+      std::string text = clean;
+      text[end - 1] = 'X';
+      if (clean.compare(end - 5, 5, "\"name") == 0) continue;  // only a label
+      EXPECT_REFUSED(file.second(parsed(text)), "in.json");
+    }
+  }
+}
+
 // Damage to a file gives an Error or another valid file, and never a crash or another kind of exception.
 TEST(Files, SurviveARoundTripAndRandomDamage) {
   Dice dice(4);
@@ -199,62 +223,56 @@ TEST(RunFile, SaysWhatItAssumes) {
   EXPECT_TRUE(assumed(run).starts_with("unfused attention, as was usual with fp16"));
   EXPECT_NE(assumed(run).find("\ndropout"), std::string::npos);
   EXPECT_EQ(assumed(run.set("precision", "bf16")), "");
-  EXPECT_NE(assumed(run.set("recompute", "selective")).find("with selective"), std::string::npos);
+  EXPECT_EQ(assumed(run.set("recompute", "selective")), "");
   EXPECT_TRUE(assumed(run.set("attention", "unfused")).starts_with("dropout"));
   EXPECT_EQ(assumed(run.set("dropout", true)), "");
+  EXPECT_TRUE(assumed(run.set("recompute", Json())).ends_with("for each null key: recompute"));
+}
+
+Transformer configured(std::string_view type, std::string_view keys) {
+  return *readTransformer(parsed(cat(R"({"model_type": ")", type, R"(", "num_hidden_layers": 6)", keys, "}")),
+                          8192);
+}
+
+TEST(Config, GivesEachLayerItsWindow) {
+  const auto windows = [](std::string_view type, std::string_view keys) {
+    return mapped(configured(type, keys).blocks, &Block::window);
+  };
+  EXPECT_EQ(windows("llama", R"(, "sliding_window": 16)"), std::vector(6, 0));
+  EXPECT_EQ(windows("mistral", ""), std::vector(6, 4096));
+  EXPECT_EQ(windows("mistral", R"(, "sliding_window": null)"), std::vector(6, 0));
+  EXPECT_EQ(windows("gemma2", ""), (std::vector{4096, 0, 4096, 0, 4096, 0}));
+  EXPECT_EQ(windows("gemma3_text", R"(, "sliding_window": 9, "sliding_window_pattern": 3)"),
+            (std::vector{9, 9, 0, 9, 9, 0}));
+  EXPECT_EQ(windows("qwen2", R"(, "max_window_layers": 4)"), std::vector(6, 0));
+  EXPECT_EQ(windows("qwen2", R"(, "max_window_layers": 4, "use_sliding_window": true)"),
+            (std::vector{0, 0, 0, 0, 4096, 4096}));
+  EXPECT_EQ(windows("llama4_text", R"(, "attention_chunk_size": 8)"), (std::vector{4, 4, 4, 0, 4, 4}));
 }
 
 TEST(Config, GivesOneTypeForEachKindOfBlock) {
-  const Model model = deriveModel(readTransformer(parsed(R"({
-      "hidden_size": 64, "num_attention_heads": 8, "num_key_value_heads": 2, "num_hidden_layers": 4,
-      "intermediate_size": 256, "vocab_size": 100, "hidden_act": "silu", "num_experts": 8,
-      "num_experts_per_tok": 2, "moe_intermediate_size": 32, "first_k_dense_replace": 1,
-      "sliding_window": 16, "layer_types": ["full_attention", "sliding_attention", "full_attention",
-      "sliding_attention"]})"),
-                                                  128));
-  EXPECT_EQ(model.layers, (std::vector{0, 1, 2, 1}));
-  const double attention = 2 * 64 * 64 + 2 * 64 * 16 + 2 * 64;
+  const Model model = deriveModel(configured("qwen3_moe", R"(, "hidden_size": 64, "num_attention_heads": 8,
+      "num_key_value_heads": 2, "intermediate_size": 256, "num_experts": 8, "num_experts_per_tok": 2,
+      "moe_intermediate_size": 32, "decoder_sparse_step": 2, "mlp_only_layers": [3])"));
+  EXPECT_EQ(model.layers, (std::vector{0, 1, 0, 0, 0, 1}));
+  const double attention = 2 * 64 * 64 + 2 * 64 * 16 + 2 * 64 + 2 * 8;
   EXPECT_EQ(model.types[0].parameters, attention + 3 * 64 * 256);
   EXPECT_EQ(model.types[1].parameters, attention + 64 * 8 + 8 * 3 * 64 * 32);
-  EXPECT_LT(model.types[1].attentions[0].flops(), model.types[2].attentions[0].flops() / 4);
+  EXPECT_REFUSED(configured("hunyuan_v1_moe", R"(, "num_experts": [8, 4])"), "differs between layers");
 }
 
-Transformer withExperts(std::string_view keys) {
-  return readTransformer(parsed(cat(R"({"hidden_size": 64, "num_attention_heads": 8, "num_hidden_layers": 4,
-      "intermediate_size": 256, "vocab_size": 100, )",
-                                    keys, "}")));
-}
-
-TEST(Config, ReadsEachSpellingOfExperts) {
-  const Block dense{.ffn = 256}, sparse{.ffn = 64, .experts = 8, .activeExperts = 2, .expertFfn = 32};
-  EXPECT_EQ(withExperts(R"("moe_num_experts": 8, "moe_k": 2, "moe_intermediate_size": 32,
-      "moe_num_shared_experts": 2, "moe_layer_interval": 2, "moe_layer_end_index": 2)")
-                .blocks,
-            (std::vector{dense, sparse, dense, dense}));
-  EXPECT_EQ(withExperts(R"("num_experts": 8, "moe_topk": [2, 2, 2, 2], "moe_intermediate_size": 32,
-      "num_shared_expert": 2, "moe_layer_freq": [0, 1, 1, 0], "moe_aux_loss_factor": 2)")
-                .blocks,
-            (std::vector{dense, sparse, sparse, dense}));
-  const Block wide{.ffn = 512}, shared{.ffn = 256, .experts = 8, .activeExperts = 1, .expertFfn = 256};
-  EXPECT_EQ(withExperts(R"("num_local_experts": 8, "num_experts_per_tok": 1, "intermediate_size_mlp": 512,
-      "moe_layers": [0, 3])")
-                .blocks,
-            (std::vector{shared, wide, wide, shared}));
-}
-
-TEST(Config, RefusesExpertsThatItCannotCount) {
-  EXPECT_REFUSED(withExperts(R"("ffn_expert_count": 8)"), "key 'ffn_expert_count' describes experts");
-  EXPECT_REFUSED(withExperts(R"("moe_config": {"width": 8})"), "key 'moe_config' describes experts");
-  EXPECT_REFUSED(withExperts(R"("num_experts": [8, 8, 4, 4], "moe_k": 2)"), "differs between layers");
-  EXPECT_REFUSED(withExperts(R"("num_experts": 8, "moe_k": 2, "kv_channels": 8)"), "attention may have");
-  EXPECT_REFUSED(withExperts(R"("num_experts": 8)"), "key 'num_experts_per_tok' is missing");
-  EXPECT_EQ(withExperts(R"("ffn_expert_count": 0, "kv_channels": 8)").blocks,
-            std::vector(4, Block{.ffn = 256}));
-}
-
-TEST(Config, SendsOtherShapesToTheProfiler) {
-  EXPECT_REFUSED(readTransformer(parsed(R"({"is_encoder_decoder": true})")), "shardwright profile model");
-  EXPECT_REFUSED(readTransformer(parsed(R"({"vocab_size": 5})")), "key 'hidden_size' is missing");
+TEST(Config, WithoutATypeIsReadOnlyIfItsKeysHaveOneMeaning) {
+  const auto untyped = [](std::string_view keys) {
+    return *readTransformer(parsed(cat(R"({"hidden_size": 64, "num_attention_heads": 8, "vocab_size": 100,
+        "num_hidden_layers": 4, "intermediate_size": 256)",
+                                       keys, "}")));
+  };
+  EXPECT_EQ(untyped(R"(, "rms_norm_eps": 1e-6)").name, "llama, going by its keys");
+  EXPECT_EQ(untyped(R"(, "rms_norm_eps": 1e-6, "sliding_window": 8)").kvHeads, 8);
+  EXPECT_REFUSED(untyped(""), "do not say how the MLP is built");
+  EXPECT_REFUSED(untyped(R"(, "rms_norm_eps": 1e-6, "hidden_act": "relu2")"), "do not say how the MLP");
+  EXPECT_REFUSED(untyped(R"(, "rms_norm_eps": 1e-6, "moe_k": 2)"), "the meaning of 'moe_k' depends on it");
+  EXPECT_REFUSED(readTransformer(parsed(R"({"vocab_size": 5})")), "so is 'hidden_size'");
 }
 
 }  // namespace

@@ -43,19 +43,16 @@ Transformer readShape(const Json& json, std::vector<std::string>& assumptions) {
   shape.headSize = shape.hidden / shape.heads;
   shape.blocks.assign(json.at("layers").count(kMostLayers),
                       {.ffn = openCount(json, "ffn", kMostWidth).value_or(4 * shape.hidden)});
-  // Runs rarely say which attention kernel they used. Training in fp16, and recomputing only the scores, both
-  // belong to the recipe from before fused kernels, which also used dropout.
-  const bool selective =
-      openWord<Recompute>(json.at("recompute"), kRecomputeNames) == std::vector{Recompute::kSelective};
+  // Runs rarely say which attention kernel they used. Training in fp16 belongs to the recipe from before
+  // fused kernels, which also used dropout. No key that may be chosen for its speed must decide what the
+  // model is.
   const Json* attention = json.find("attention");
-  shape.fusedAttention = attention != nullptr ? attention->word(kAttentionNames) == 1
-                                              : shape.precision != Precision::kFp16 && !selective;
+  shape.fusedAttention =
+      attention != nullptr ? attention->word(kAttentionNames) == 1 : shape.precision != Precision::kFp16;
   shape.dropout = json.flagOr("dropout", !shape.fusedAttention);
-  if (attention == nullptr && !shape.fusedAttention) {
-    assumptions.push_back(cat("unfused attention, as was usual with ",
-                              selective ? "selective recomputation" : "fp16",
-                              R"(; "attention": "fused" changes that)"));
-  }
+  if (attention == nullptr && !shape.fusedAttention)
+    assumptions.emplace_back(
+        R"(unfused attention, as was usual with fp16; "attention": "fused" changes that)");
   if (json.find("dropout") == nullptr && shape.dropout)
     assumptions.emplace_back(
         R"(dropout, as was usual with unfused attention; "dropout": false changes that)");
@@ -152,7 +149,16 @@ class Filler {
 Run readRun(const Json& json) {
   refuseOtherKinds(json, {FileKind::kRun}, "a description of a run");
   std::vector<std::string> assumptions;
+  json.refuseMisspelt(
+      {"dp", "tp", "pp", "cp", "ulysses", "heads", "kv_heads", "gated", "tied", "dropout", "attention"});
   const Transformer shape = readShape(json, assumptions);
+  std::vector<std::string> open;
+  for (const std::string_view key : {"dp", "tp", "pp", "interleave", "global_batch", "microbatch",
+                                     "recompute", "sequence_parallel", "sharding"}) {
+    if (json.at(key).isNull()) open.emplace_back(key);
+  }
+  if (!open.empty())
+    assumptions.push_back("the fastest value that fits for each null key: " + join(open, ", "));
   Run run{deriveModel(shape), Filler(json, shape).run(), std::move(assumptions)};
   run.model.reducesOnce = true;
   return run;

@@ -21,8 +21,13 @@ Line readTime(const Json& json) {
   return fitCost(points);
 }
 
+std::string readLabel(const Json& json) {
+  const Json* name = json.find("name");
+  return name != nullptr ? printable(name->text()) : "";
+}
+
 LayerType readLayer(const Json& json) {
-  LayerType layer{.name = printable(json.at("name").text()),
+  LayerType layer{.name = readLabel(json),
                   .parameters = json.at("parameters").nonNegative(),
                   .traffic = readBytes(json.at("traffic")),
                   .kernels = json.at("kernels").count(kMostWidth, 0),
@@ -97,7 +102,7 @@ Json modelToJson(const Model& model) {
 
 Model modelFromJson(const Json& json) {
   requireFormat(json, FileKind::kModelProfile);
-  Model model{.name = printable(json.at("name").text()),
+  Model model{.name = readLabel(json),
               .precision = json.at("precision").word<Precision>(kPrecisionNames),
               .sequence = json.at("sequence").count(kMostWidth),
               .embedding = readLayer(json.at("embedding")),

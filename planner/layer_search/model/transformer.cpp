@@ -30,7 +30,7 @@ LayerType deriveBlock(const Transformer& shape, const Block& block) {
     layer.matmuls.push_back({tokens, hidden, 1.0 * block.experts});
     addMlp(tokens * block.activeExperts / block.experts, block.expertFfn, block.experts);
   }
-  layer.parameters = 2 * hidden;
+  layer.parameters = shape.normVectors * hidden + block.extras;
   for (const Matmul& m : layer.matmuls) layer.parameters += m.inner * m.columns * m.count;
   layer.attentions = {{shape.heads, shape.kvHeads, 1.0 * shape.headSize, tokens, tokens,
                        attentionDensity(shape, block), shape.fusedAttention}};
@@ -67,16 +67,17 @@ Model deriveModel(const Transformer& shape) {
   const double states = 1.0 * shape.sequence * shape.hidden;
   const double logits = 1.0 * shape.sequence * shape.vocabulary;
   const double table = 1.0 * shape.vocabulary * shape.hidden;
-  model.embedding = {.name = "embedding",
-                     .parameters = table + 1.0 * shape.learnedPositions * shape.hidden,
-                     .traffic = {4 * states * weightBytes(shape.precision), 0},
-                     .kernels = 3,
-                     .saved = {shape.dropout ? states : 0, 0},
-                     .inputBytes = states * e,
-                     .forwardSums = 1};
+  model.embedding = {
+      .name = "embedding",
+      .parameters = table + 1.0 * shape.learnedPositions * shape.hidden + shape.embeddingExtras,
+      .traffic = {4 * states * weightBytes(shape.precision), 0},
+      .kernels = 3,
+      .saved = {shape.dropout ? states : 0, 0},
+      .inputBytes = states * e,
+      .forwardSums = 1};
   // The loss casts the logits to fp32, takes their log-softmax and keeps it.
   model.head = {.name = "head",
-                .parameters = table + shape.hidden,
+                .parameters = table + 1.0 * shape.finalNormVectors * shape.hidden + shape.headExtras,
                 .matmuls = {{1.0 * shape.sequence, 1.0 * shape.hidden, 1.0 * shape.vocabulary}},
                 .traffic = {2 * states * weightBytes(shape.precision), logits * (e + 12)},
                 .kernels = 4,

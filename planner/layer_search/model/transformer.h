@@ -11,7 +11,8 @@ struct Block {
   int experts = 0;  // routed
   int activeExperts = 0;
   int expertFfn = 0;
-  int window = 0;  // of attention; 0 for none
+  int window = 0;     // of attention; 0 for none
+  double extras = 0;  // parameters beside the matrices and the norms of the hidden size, such as biases
   bool operator==(const Block&) const = default;
 };
 
@@ -32,11 +33,16 @@ struct Transformer {
   bool fusedAttention = true;
   Precision precision = Precision::kBf16;
   std::vector<Block> blocks;
+  int normVectors = 2;  // of the hidden size, in each block
+  int finalNormVectors = 1;
+  double embeddingExtras = 0;  // other parameters
+  double headExtras = 0;
 };
 
 Model deriveModel(const Transformer& shape);
 
 // Reads a `transformers` config.json. The sequence defaults to the model's own limit, but at most 4,096.
-Transformer readTransformer(const Json& config, std::optional<int> sequence = std::nullopt);
+// Nothing unless an entry of family.h covers the config.
+std::optional<Transformer> readTransformer(const Json& config, std::optional<int> sequence = std::nullopt);
 
 }  // namespace shardwright::planner

@@ -1,8 +1,10 @@
-// Reading a `transformers` config.json, in which each family of models has its own names for the same sizes.
+// Reading a `transformers` config.json by its family's entry. Keys that the entry does not name have no
+// effect on that family's shape in `transformers` either.
 
 #include <algorithm>
 
 #include "planner/common/file_kind.h"
+#include "planner/layer_search/model/family.h"
 #include "planner/layer_search/model/transformer.h"
 
 namespace shardwright::planner {
@@ -11,222 +13,249 @@ namespace {
 constexpr int kLongestDefaultSequence = 4096;
 constexpr int kMostSharedExperts = 64;
 
-using Keys = std::initializer_list<std::string_view>;
+// Models whose 'text_config' is their language model, and its type if it names none.
+constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kMultimodalTypes{
+    {{"gemma3", "gemma3_text"}, {"llama4", "llama4_text"}, {"llava", "llama"}, {"mistral3", "mistral"}}};
 
-int sizeOr(const Json& config, Keys keys, int otherwise) {
-  const Json* found = config.findAny(keys);
-  return found == nullptr ? otherwise : found->count(kMostWidth, 0);
-}
+// clang-format off
+constexpr auto kKeysOfAnUntypedConfig = std::to_array<std::string_view>({
+    "vocab_size", "tie_word_embeddings", "n_embd", "n_inner", "n_layer", "n_head", "n_positions", "resid_pdrop",
+    "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads",
+    "head_dim", "max_position_embeddings", "rms_norm_eps", "hidden_act", "rope_theta", "sliding_window",
+    "layer_types", "num_local_experts", "num_experts_per_tok"});
+// clang-format on
 
-// The first key is the one to name if all are missing.
-int size(const Json& config, Keys keys, int most = kMostWidth) {
-  const Json* found = config.findAny(keys);
-  return (found != nullptr ? *found : config.at(*keys.begin())).count(most);
-}
-
-std::string wordOf(const Json& config, Keys keys) {
-  const Json* found = config.findAny(keys);
-  return found != nullptr && found->isText() ? lower(found->text()) : "";
-}
-
-bool listHas(const Json* list, int value) {
-  return list != nullptr &&
-         std::ranges::any_of(list->items(), [&](const Json& item) { return item.number() == value; });
-}
-
-[[noreturn]] void refuse(const Json& key, std::string_view reason) {
-  fail(key.where(), " ", reason, ". Run `shardwright profile model ", key.file(),
-       "` and pass the file that it writes.");
-}
-
-// Shapes that a Block does not describe. Tracing the real module does.
-void refuseOtherShapes(const Json& config) {
-  constexpr std::string_view kReason = "shows that this is not a plain stack of self-attention blocks";
-  if (config.flagOr("is_encoder_decoder", false)) refuse(config.at("is_encoder_decoder"), kReason);
-  if (const Json* key = config.findAny({"kv_lora_rank", "state_size", "mamba_d_state", "linear_key_head_dim",
-                                        "patch_size", "hidden_sizes", "conv_dim", "ffn_config"})) {
-    refuse(*key, kReason);
+// `transformers` does not open a config without a type. A short one that lists sizes in GPT-2's, Llama's,
+// Mistral's or Mixtral's words has only one reading.
+std::string_view typeByKeys(const Json& config) {
+  const auto refuse = [&](const std::string& reason) {
+    fail(config.file(), ": key 'model_type' is missing, and ", reason,
+         R"(. Add it, as in "model_type": "llama", or use `shardwright profile model FILE.py:FUNCTION`.)");
+  };
+  const bool gpt = config.find("n_embd") != nullptr;
+  for (const std::string_view key :
+       gpt ? std::vector{"n_layer", "n_head", "vocab_size"}
+           : std::vector{"hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size",
+                         "vocab_size"}) {
+    if (config.find(key) == nullptr) refuse(cat("so is ", inQuotes(key)));
   }
-  if (sizeOr(config, {"hidden_size_per_layer_input"}, 0) > 0)
-    refuse(config.at("hidden_size_per_layer_input"), kReason);
-  if (const Json* kinds = config.find("layer_types")) {
-    for (const Json& kind : kinds->items()) {
-      const std::string word = lower(kind.text());
-      if (!word.ends_with("attention") || word.starts_with("linear")) refuse(kind, kReason);
-    }
+  for (const Json& member : config.members()) {
+    const std::string key = lower(member.key());
+    const auto place = std::ranges::find(kKeysOfAnUntypedConfig, key);
+    const auto firstOfLlama = std::ranges::find(kKeysOfAnUntypedConfig, "hidden_size");
+    if (place == kKeysOfAnUntypedConfig.end() || (gpt && place >= firstOfLlama))
+      refuse(cat("the meaning of ", inQuotes(key), " depends on it"));
   }
+  if (gpt) return "gpt2";
+  const Json* activation = config.find("hidden_act");
+  if (activation != nullptr ? spelling(activation->text()) != "silu" : config.find("rms_norm_eps") == nullptr)
+    refuse("the sizes alone do not say how the MLP is built");
+  return config.find("num_local_experts") != nullptr ? "mixtral"
+         : config.find("sliding_window") != nullptr  ? "mistral"
+                                                     : "llama";
 }
 
-// Whether the name says that the value counts or sizes experts, and does not merely tune their routing.
-bool namesExpertSize(const std::string& key) {
-  const std::vector<std::string> words = split(key, '_');
-  const auto hasAny = [&](Keys wanted) { return std::ranges::find_first_of(words, wanted) != words.end(); };
-  return (key.find("expert") != std::string::npos || key.find("moe") != std::string::npos) &&
-         hasAny({"num", "n", "count", "experts", "size", "sizes", "dim", "width", "rank", "k", "topk",
-                 "layer", "layers", "every", "freq", "frequency", "interval", "period", "config"}) &&
-         !hasAny({"group", "groups", "capacity", "parallel", "loss", "scale", "scaling", "factor", "eps"});
-}
-
-bool holdsSize(const Json& value) {
-  if (value.isList()) return std::ranges::any_of(value.items(), holdsSize);
-  if (value.isObject()) return std::ranges::any_of(value.members(), holdsSize);
-  std::string text = value.isText() ? value.text() : value.dump();
-  std::erase(text, '\n');
-  return parseNumber(text).value_or(0) >= 1;
-}
-
-// Remembers which keys it has been asked for, since any other size of experts would go uncounted.
-class ExpertKeys {
+class ConfigReader {
  public:
-  explicit ExpertKeys(const Json& config) : config_(config) {}
+  ConfigReader(const Json& config, const Family& family) : config_(config), family_(family) {}
 
-  const Json* find(Keys keys) {
-    known_.insert(known_.end(), keys);
-    return config_.findAny(keys);
+  // Whether the family's entry covers this config.
+  bool isCovered() const {
+    if (config_.find("per_layer_config") != nullptr) return false;
+    const Json* projected = config_.find("word_embed_proj_dim");
+    if (projected != nullptr && projected->number() != hidden()) return false;
+    return std::ranges::all_of(family_.assumes, [&](const ConfigValue& value) {
+      const bool isSwitch = value.otherwise <= 1 && value.key != FamilyKeys().headSize;
+      return (isSwitch ? flag(value) : number(value)) == value.otherwise;
+    });
   }
 
-  // A number may be written once for each layer.
-  const Json* findNumber(Keys keys) {
-    const Json* found = find(keys);
-    if (found == nullptr || !found->isList() || found->items().empty()) return found;
-    const Json& first = found->items().front();
-    if (std::ranges::any_of(found->items(),
-                            [&](const Json& item) { return item.number() != first.number(); }))
-      refuse(*found, "differs between layers");
-    return &first;
-  }
+  Transformer read(std::optional<int> sequence) {
+    const FamilyKeys& keys = family_.keys;
+    const FamilySizes& sizes = family_.sizes;
+    const FamilyKeys usual;
+    shape_ = {.name = std::string(family_.type),
+              .hidden = hidden(),
+              .vocabulary = size({"vocab_size", sizes.vocabulary}),
+              .gated = family_.gated,
+              .tied = flag({"tie_word_embeddings", family_.tied})};
+    shape_.heads = size({keys.heads, sizes.heads, usual.heads}, shape_.hidden);
+    shape_.kvHeads = sizeOr({keys.kvHeads, sizes.kvHeads}, shape_.heads);
+    shape_.headSize = sizeOr({keys.headSize, sizes.headSize}, shape_.hidden / shape_.heads);
+    const int positions = size({keys.positions, sizes.positions, usual.positions}, 1U << 30U);
+    shape_.sequence = sequence.value_or(std::min(positions, kLongestDefaultSequence));
+    shape_.learnedPositions = family_.learnedPositions ? positions : 0;
+    const Json* dropout = given(family_.dropout);
+    shape_.dropout =
+        dropout != nullptr ? !dropout->isNull() && dropout->nonNegative() > 0 : family_.dropout.otherwise > 0;
+    shape_.normVectors = family_.norms.perBlock * family_.norms.vectors;
+    shape_.finalNormVectors = family_.norms.vectors;
+    shape_.headExtras = flag(family_.biases.head) ? shape_.vocabulary : 0;
+    applyQuirk();
 
-  int sizeOr(Keys keys, int otherwise, int least = 0) {
-    const Json* found = findNumber(keys);
-    return found == nullptr ? otherwise : found->count(kMostWidth, least);
-  }
-
-  void refuseOthers() const {
-    for (const Json& member : config_.members()) {
-      const std::string key = lower(member.key());
-      if (std::ranges::find(known_, key) == known_.end() && namesExpertSize(key) && holdsSize(member))
-        refuse(member, "describes experts in a way that the planner cannot count");
+    const int layers = size({keys.layers, sizes.layers, usual.layers}, kMostLayers);
+    const int ffn = sizeOr({keys.ffn, sizes.ffn}, 4 * shape_.hidden);
+    const Block dense = withExtras({.ffn = sizeOr(family_.experts.denseFfn, ffn)});
+    const std::optional<Block> sparse = expertBlock(ffn);
+    for (int i = 0; i < layers; ++i) {
+      shape_.blocks.push_back(sparse && isRouted(i) ? *sparse : dense);
+      shape_.blocks.back().window = windowOf(i, layers);
     }
+    return shape_;
   }
 
  private:
-  const Json& config_;
-  std::vector<std::string_view> known_;
-};
-
-const Json* perLayer(const Json* list, int layers) {
-  if (list != nullptr && std::ssize(list->items()) != layers)
-    list->reject(cat(layers, " entries, one for each layer"));
-  return list;
-}
-
-// Which layers have experts. A list of them overrides the rule that it was made from.
-std::vector<bool> readRouted(ExpertKeys& keys, int layers) {
-  const int first = keys.sizeOr(
-      {"first_k_dense_replace", "num_dense_layers", "num_dense_blocks", "moe_layer_start_index"}, 0);
-  const int last = keys.sizeOr({"moe_layer_end_index"}, -1, -1);
-  const int step =
-      std::max(1, keys.sizeOr({"decoder_sparse_step", "moe_layer_interval", "interleave_moe_layer_step"}, 1));
-  const Json* kinds = perLayer(keys.find({"mlp_layer_types"}), layers);
-  const Json* sparse = keys.find({"moe_layers"});
-  const Json* dense = keys.find({"mlp_only_layers"});
-  const Json* frequency = keys.find({"moe_layer_freq"});
-  const auto isRouted = [&](int i) {
-    if (kinds != nullptr) return lower(kinds->items()[i].text()) != "dense";
-    if (sparse != nullptr) return listHas(sparse, i);
-    if (frequency != nullptr && frequency->isList()) return perLayer(frequency, layers)->items()[i].flag();
-    return i >= first && (last < 0 || i <= last) && (i + 1) % step == 0 && !listHas(dense, i) &&
-           (frequency == nullptr || i % frequency->count(kMostLayers) == 0);
-  };
-  std::vector<bool> routed(layers);
-  for (int i = 0; i < layers; ++i) routed[i] = isRouted(i);
-  return routed;
-}
-
-std::vector<Block> readMlps(const Json& config, int layers, int ffn) {
-  std::vector<Block> blocks(layers, Block{.ffn = ffn});
-  if (!config.flagOr("is_moe", true) || !config.flagOr("enable_moe_block", true)) return blocks;
-  if (const Json* key = config.find("is_moe")) refuse(*key, "turns on experts that may be no MLPs");
-
-  ExpertKeys keys(config);
-  Block sparse{
-      .experts = keys.sizeOr({"num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"}, 0)};
-  const Json* active = keys.findNumber({"num_experts_per_tok", "experts_per_token", "moe_k", "moe_topk"});
-  sparse.expertFfn = keys.sizeOr({"moe_intermediate_size"}, ffn);
-  // Configs that use these keys have one shared expert, unless they count them.
-  const int implied = config.findAny({"intermediate_size_mlp", "moe_topk"}) != nullptr ? 1 : 0;
-  const Json* shared = keys.findNumber(
-      {"n_shared_experts", "num_shared_experts", "num_shared_expert", "moe_num_shared_experts"});
-  sparse.ffn = keys.sizeOr(
-      {"shared_expert_intermediate_size", "shared_intermediate_size", "moe_shared_expert_intermediate_size"},
-      (shared != nullptr ? shared->count(kMostSharedExperts, 0) : implied) * sparse.expertFfn);
-  const std::vector<bool> routed = readRouted(keys, layers);
-  keys.refuseOthers();
-  if (sparse.experts == 0) return blocks;
-  if (const Json* key = config.find("kv_channels")) refuse(*key, "shows that attention may have experts too");
-
-  sparse.activeExperts =
-      (active != nullptr ? *active : config.at("num_experts_per_tok")).count(sparse.experts);
-  const Block dense{
-      .ffn = sizeOr(config,
-                    {"intermediate_size_mlp", "dense_intermediate_size", "first_dense_intermediate_size",
-                     "prefix_dense_intermediate_size", "mlp_only_intermediate_size"},
-                    ffn)};
-  for (int i = 0; i < layers; ++i) blocks[i] = routed[i] ? sparse : dense;
-  return blocks;
-}
-
-std::vector<Block> readBlocks(const Json& config, const Transformer& shape) {
-  const int layers = size(config, {"num_hidden_layers", "n_layer", "n_layers", "num_layers"}, kMostLayers);
-  const Json* ratio = config.find("expansion_ratio");
-  const int ffn =
-      sizeOr(config, {"intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "d_ff", "hidden_dim"},
-             shape.hidden * (ratio != nullptr ? ratio->count(64) : 4));
-  const int window = config.flagOr("use_sliding_window", true) ? sizeOr(config, {"sliding_window"}, 0) : 0;
-  const Json* kinds = perLayer(config.find("layer_types"), layers);
-
-  std::vector<Block> blocks = readMlps(config, layers, ffn);
-  for (int i = 0; i < layers; ++i) {
-    const bool slides = kinds == nullptr || lower(kinds->items()[i].text()).starts_with("sliding");
-    if (slides && window < shape.sequence) blocks[i].window = window;
+  // Even if null, since null is not the default.
+  const Json* given(const ConfigValue& value) const {
+    const Json* found = value.alias.empty() ? nullptr : config_.member(value.alias);
+    return found != nullptr || value.key.empty() ? found : config_.member(value.key);
   }
-  return blocks;
-}
+
+  bool flag(const ConfigValue& value) const {
+    const Json* found = given(value);
+    return found == nullptr ? value.otherwise != 0 : !found->isNull() && found->flag();
+  }
+
+  int size(const ConfigValue& value, int most = kMostWidth) const {
+    const Json* found = given(value);
+    return found == nullptr ? value.otherwise : found->count(most);
+  }
+
+  // Null counts as zero. It may be written once for each layer, if all are equal.
+  int number(const ConfigValue& value, int most = kMostWidth, int least = 0) const {
+    const Json* found = given(value);
+    if (found == nullptr || found->isNull()) return found == nullptr ? value.otherwise : 0;
+    if (!found->isList() || found->items().empty()) return found->count(most, least);
+    const int first = found->items()[0].count(most, least);
+    if (std::ranges::any_of(found->items(), [&](const Json& item) { return item.number() != first; })) {
+      fail(found->where(), " differs between layers. Run `shardwright profile model ", found->file(),
+           "` and pass the file that it writes.");
+    }
+    return first;
+  }
+
+  int sizeOr(const ConfigValue& value, int derived) const {
+    const int read = number(value, kMostWidth, 1);
+    return read > 0 ? read : derived;
+  }
+
+  int hidden() const {
+    const bool hasOldKey = family_.quirk == Quirk::kEmbeddingNorm || family_.quirk == Quirk::kFalcon;
+    return size({family_.keys.hidden, family_.sizes.hidden,
+                 hasOldKey && config_.find("n_embed") != nullptr ? "n_embed" : "hidden_size"});
+  }
+
+  void applyQuirk() {
+    const double hidden = shape_.hidden;
+    if (family_.quirk == Quirk::kEmbeddingNorm) shape_.embeddingExtras = 2 * hidden;
+    if (family_.quirk == Quirk::kTwoMorePositions) shape_.embeddingExtras = 2 * hidden;
+    if (family_.quirk == Quirk::kMultiQuery && flag({"multi_query", 1})) shape_.kvHeads = 1;
+    if (family_.quirk == Quirk::kFalcon) {
+      const bool grouped = flag({"new_decoder_architecture"});
+      if (!grouped) shape_.kvHeads = flag({"multi_query", 1}) ? 1 : shape_.heads;
+      if (flag({"parallel_attn", 1}) && sizeOr({"num_ln_in_parallel_attn"}, grouped ? 2 : 1) != 2)
+        shape_.normVectors /= 2;
+    }
+    if (family_.quirk == Quirk::kMaskedLm) {
+      shape_.causal = flag({"is_decoder"});
+      shape_.embeddingExtras = (number({"type_vocab_size", 2}) + 2) * hidden;
+      shape_.headExtras += (hidden + 1) * hidden;
+    }
+  }
+
+  // Adds the parameters that are neither matrices nor norms of the hidden size.
+  Block withExtras(Block block) const {
+    const double hidden = shape_.hidden;
+    const double queries = 1.0 * shape_.heads * shape_.headSize;
+    const double keys = 1.0 * shape_.kvHeads * shape_.headSize;
+    const auto mlpBiases = [&](int width) { return (shape_.gated ? 2.0 : 1.0) * width + hidden; };
+    const auto add = [&](bool present, double count) { block.extras += present ? count : 0; };
+    add(flag(family_.biases.qkv), queries + 2 * keys);
+    add(flag(family_.biases.output), hidden);
+    add(flag(family_.biases.mlp) && block.ffn > 0, mlpBiases(block.ffn));
+    add(flag(family_.norms.perHead), 2.0 * shape_.headSize);
+    add(flag(family_.norms.perWidth), queries + keys);
+    add(family_.quirk == Quirk::kSinks, shape_.heads);
+    add(family_.experts.routerBias, block.experts);
+    add(family_.experts.biases, block.experts * mlpBiases(block.expertFfn));
+    add(family_.experts.sharedGate && block.experts > 0, hidden);
+    return block;
+  }
+
+  std::optional<Block> expertBlock(int ffn) const {
+    const FamilyExperts& experts = family_.experts;
+    if (experts.count.key.empty()) return std::nullopt;
+    // Only the families that list their dense layers fall back on them when there are no experts.
+    Block block{.experts = number(experts.count, kMostWidth, experts.denseLayers.empty() ? 1 : 0),
+                .expertFfn = sizeOr(experts.ffn, ffn)};
+    if (block.experts == 0 && !experts.denseLayers.empty()) return std::nullopt;
+    if (block.experts == 0) given(experts.count)->reject("a number of experts");
+    block.activeExperts = std::clamp(number(experts.active, block.experts, 1), 1, block.experts);
+    block.ffn = number(experts.sharedFfn) + number(experts.sharedCount, kMostSharedExperts) * block.expertFfn;
+    return withExtras(block);
+  }
+
+  bool isRouted(int layer) const {
+    const FamilyExperts& experts = family_.experts;
+    const auto listOf = [&](std::string_view key) { return key.empty() ? nullptr : config_.find(key); };
+    const auto isLayer = [&](const Json& item) { return item.number() == layer; };
+    if (const Json* sparse = listOf(experts.sparseLayers))
+      return std::ranges::any_of(sparse->items(kMostLayers), isLayer);
+    const Json* dense = listOf(experts.denseLayers);
+    if (dense != nullptr && std::ranges::any_of(dense->items(kMostLayers), isLayer)) return false;
+    const int last = number(experts.last, kMostWidth, -1);
+    return layer >= number(experts.first) && (last < 0 || layer <= last) &&
+           (layer + 1) % size(experts.step) == 0;
+  }
+
+  int windowOf(int layer, int layers) const {
+    const FamilyWindow& window = family_.window;
+    const int reach = flag(window.enabled) ? number(window.size, 1U << 30U) : 0;
+    const int period = number(window.fullEvery);
+    bool limited = layer >= number(window.first) && (period == 0 || (layer + 1) % period != 0);
+    if (const Json* kinds = window.listed ? config_.find("layer_types") : nullptr) {
+      if (std::ssize(kinds->items()) != layers) kinds->reject(cat(layers, " entries, one for each layer"));
+      constexpr std::array<std::string_view, 3> kKinds{"full_attention", "sliding_attention",
+                                                       "chunked_attention"};
+      limited = kinds->items()[layer].word(kKinds) != 0;
+    }
+    if (!limited || reach >= shape_.sequence) return 0;
+    // Within a chunk, a token sees half of it on average.
+    return family_.quirk == Quirk::kChunks ? (reach + 1) / 2 : reach;
+  }
+
+  const Json& config_;
+  const Family& family_;
+  Transformer shape_;
+};
 
 }  // namespace
 
-Transformer readTransformer(const Json& root, std::optional<int> sequence) {
+std::optional<Transformer> readTransformer(const Json& root, std::optional<int> sequence) {
   refuseOtherKinds(root, {FileKind::kConfig}, "a transformers config");
-  const Json* text = root.find("text_config");
-  const Json& config = text != nullptr ? *text : root;
-  refuseOtherShapes(config);
-  Transformer shape{.name = wordOf(root, {"model_type"}),
-                    .hidden = size(config, {"hidden_size", "n_embd", "d_model", "n_embed", "dim"}),
-                    .vocabulary = size(config, {"vocab_size", "padded_vocab_size"})};
-  shape.heads = size(config, {"num_attention_heads", "n_head", "n_heads", "num_heads"}, shape.hidden);
-  const bool oneKey =
-      config.flagOr("multi_query", false) && !config.flagOr("new_decoder_architecture", false);
-  const Json* kvHeads = config.findAny({"num_key_value_heads", "num_kv_heads"});
-  shape.kvHeads = oneKey ? 1 : kvHeads != nullptr ? kvHeads->count(shape.heads) : shape.heads;
-  shape.headSize =
-      config.find("head_dim") != nullptr ? size(config, {"head_dim"}) : shape.hidden / shape.heads;
-  const int positions =
-      sizeOr(config, {"max_position_embeddings", "n_positions", "max_seq_len", "seq_length"}, 0);
-  shape.sequence = sequence.value_or(positions > 0 ? std::min(positions, kLongestDefaultSequence) : 2048);
-
-  // Configs do not say how the MLP is built. Models with RMS norms or SiLU gate it.
-  const std::string activation =
-      wordOf(config, {"hidden_act", "hidden_activation", "activation_function", "activation"});
-  shape.gated = config.find("rms_norm_eps") != nullptr || activation == "silu" || activation.ends_with("glu");
-  const bool relative = shape.gated || config.findAny({"rope_theta", "rope_parameters", "rotary_pct",
-                                                       "rotary_dim", "alibi", "attn_config"}) != nullptr;
-  shape.learnedPositions = relative ? 0 : positions;
-  shape.causal = config.findAny({"type_vocab_size", "seq_classif_dropout"}) == nullptr ||
-                 config.flagOr("is_decoder", false);
-  shape.tied = config.flagOr("tie_word_embeddings", root.flagOr("tie_word_embeddings", true));
-  const Json* dropout = config.findAny({"resid_pdrop", "hidden_dropout_prob", "hidden_dropout", "dropout"});
-  shape.dropout = dropout != nullptr && dropout->nonNegative() > 0;
-  shape.blocks = readBlocks(config, shape);
+  const auto typeOf = [](const Json& config, std::string_view otherwise) {
+    const Json* type = config.find("model_type");
+    return type != nullptr ? lower(trim(type->text())) : std::string(otherwise);
+  };
+  const bool typed = root.member("model_type") != nullptr;
+  if (typed) root.at("model_type").text();
+  std::string type = typeOf(root, typed ? "" : typeByKeys(root));
+  const Json* config = &root;
+  for (const auto& [whole, text] : kMultimodalTypes) {
+    if (type != whole || root.find("text_config") == nullptr) continue;
+    config = &root.at("text_config");
+    type = typeOf(*config, text);
+    break;
+  }
+  const auto family = std::ranges::find(families(), type, &Family::type);
+  if (family == families().end()) return std::nullopt;
+  Family entry = *family;
+  if (!typed) entry.sizes.kvHeads = 0;  // Mistral's default would be a surprise
+  ConfigReader reader(*config, entry);
+  if (!reader.isCovered()) return std::nullopt;
+  Transformer shape = reader.read(sequence);
+  if (!typed) shape.name += ", going by its keys";
+  if (config != &root) shape.name = cat("the language model of ", typeOf(root, ""));
   return shape;
 }
 
