@@ -18,8 +18,8 @@ import warnings
 from pathlib import Path
 
 import torch
-import torch._dynamo  # Imported once, before the ranks are forked.
 
+import shardwright as sw
 from fuzz.judging import HARMLESS, judge_as_written
 from fuzz.minimising import masked, minimise
 from fuzz.programs import shown
@@ -68,10 +68,20 @@ def report(program, verdict, workers, known, options):
             file.write(json.dumps(program | {"verdict": verdict}) + "\n")
 
 
+def warm_up():
+    """Does once what each forked rank would otherwise repeat, above all Dynamo's imports."""
+    x = torch.ones(2, 2, requires_grad=True)
+    x.sum().backward()  # After a compilation, the first one would start threads, which a fork loses.
+    sw.compile(lambda x: torch.nn.functional.gelu(x @ x).sum())(x).backward()
+    # Dynamo times its guards for a log, and flushes the CPU's caches for that.
+    torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
+
+
 def main():
     options = parse_options()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    warm_up()
     gc.freeze()  # A collection would walk all of torch's objects, and copy them in each rank.
     shape = [int(size) for size in options.mesh.split("x")]
     counts, known, failed, last = collections.Counter(), collections.Counter(), [], None

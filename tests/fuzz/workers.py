@@ -1,11 +1,15 @@
 """Forked ranks that run programs, and are replaced when one hangs or dies. This needs Linux."""
 
 import contextlib
+import ctypes
 import datetime
+import itertools
 import math
 import multiprocessing.connection
 import os
+import platform
 import signal
+import struct
 import tempfile
 import time
 import traceback
@@ -20,20 +24,31 @@ from fuzz.running import attempt
 PATIENCE_SECONDS = 90
 # A mesh keeps what it has learnt, so fresh ranks take other ways than old ones.
 PROGRAMS_PER_START = 1500
+COMPILES_PER_RESET = 200
+# The number of a system call that Python lacks. Linux heeds its length of a turn from 6.12 on.
+SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
+TURN_NANOSECONDS = 30_000_000
+
+
+def take_long_turns():
+    """A rank that loses its core while it sends holds a lock, on which gloo's own thread then spins."""
+    attributes = struct.pack("IIQiIQQQ", 48, os.SCHED_BATCH, 0, os.nice(0), 0, TURN_NANOSECONDS, 0, 0)
+    ctypes.CDLL(None).syscall(SCHED_SETATTR[platform.machine()], 0, attributes, 0)
 
 
 def serve(pipe, rank, shape, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    # Otherwise gloo's threads take the core from each other at every message.
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    # PyTorch renews its thread pool at the first use after a fork, and aborts if two threads do so at once.
+    torch.set_num_threads(1)
+    take_long_turns()
     timeout = datetime.timedelta(seconds=2 * PATIENCE_SECONDS)
     dist.init_process_group("gloo", f"file://{store}", timeout, math.prod(shape), rank)
     mesh = sw.mesh(device="cpu", **dict(zip("abcdefgh", shape, strict=False)))
     pipe.send(None)
-    while True:
+    for count in itertools.count(1):
         program = pipe.recv()
         pipe.send(attempt(program, mesh))
-        if program["compile"] is not None:
+        if program["compile"] is not None and count % COMPILES_PER_RESET == 0:
             torch._dynamo.reset()
 
 
