@@ -21,9 +21,11 @@ Tensor blankParameter(const Tensor& like, const std::string& mesh, const std::st
                       std::optional<at::ScalarType> gatherType) {
   const LayoutPtr layout = parseLayout(placements, Mesh::named(mesh), like.sizes().vec());
   const Tensor piece = emptyInOrder(layout->localShape(), like.strides(), like.options().device(device));
-  // What escapes the check for blanks, such as a tensor that is filled in part, must not pass for numbers.
-  if (piece.is_floating_point() && piece.element_size() > 1)
-    piece.fill_(std::numeric_limits<double>::quiet_NaN());
+  // A tensor that is filled only in part is known by what remains of this. _model/blank.py looks for it.
+  const bool inexact = piece.is_floating_point() || piece.is_complex();
+  const bool wide = piece.scalar_type() == at::kInt || piece.scalar_type() == at::kLong;
+  piece.fill_(inexact ? at::Scalar(std::numeric_limits<double>::quiet_NaN())
+                      : at::Scalar(wide ? -0x5A5A5A5B : 0));
   Tensor result = wrap(piece, layout, like.strides());
   Record& record = valueOf(result).record();
   markBlank(record);

@@ -2,9 +2,10 @@
 
 from . import allocator
 from ._checkpoint.export import save_pretrained
-from ._checkpoint.load import has_checkpoint, load
+from ._checkpoint.load import load
 from ._checkpoint.pretrained import load_pretrained
 from ._checkpoint.save import save
+from ._checkpoint.stored import has_checkpoint
 from ._compat import patches as _patches  # noqa: F401 (it waits for the first mesh)
 from ._compat.dtensor import from_dtensor, to_dtensor
 from ._compile.api import compile, graphs

@@ -93,7 +93,7 @@ def test_a_save_of_plain_tensors_is_not_compared(mesh, tmp_path):
 
 def test_a_save_of_adapters_alone_is_compared(mesh, tmp_path):
     model = sw.parallelize(MLP(), mesh)
-    model.adapter = torch.nn.Parameter(torch.full((2,), float(dist.get_rank())))
+    model.adapter = torch.nn.Parameter(torch.full((2,), 1 + dist.get_rank() / 1024))
     for k, save in enumerate((dcp.save, lambda *args, **kwargs: dcp.async_save(*args, **kwargs).result())):
         with pytest.warns(UserWarning, match="first replica of adapter"):
             save({"adapter": model.adapter.detach()}, checkpoint_id=tmp_path / str(k))

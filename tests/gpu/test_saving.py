@@ -25,13 +25,13 @@ def round_trips(mesh, folder):
     model(torch.arange(8, device="cuda")).backward()
     saved["optimizer"].step()
     expected = wholes(model)
-    sw.local(model.gain.detach()).add_(dist.get_rank() / 4)
+    sw.local(model.gain.detach()).add_(dist.get_rank() / 32)
     for write, name in (
         (lambda path: sw.save(saved, path), "own"),
         (lambda path: dcp.save({"model": model}, checkpoint_id=path), "dcp"),
         (lambda path: sw.save_pretrained(model, path), "export"),
     ):
-        with pytest.warns(UserWarning, match=r"difference is 0.25, in \S*gain"):
+        with pytest.warns(UserWarning, match=r"difference is 0.031\d, in \S*gain"):
             write(folder / name)
 
     sw.load(loaded := state_under(NET_PLANS[1]), folder / "own")
@@ -54,6 +54,15 @@ def test_checkpoints_need_no_backend_for_the_cpu(tmp_path, backend):
         pytest.skip("NCCL cannot share a GPU here")
     with contextlib.closing(ranks.Pool(2, "cuda", backend=backend)) as pool:
         assert not pool.run(__file__, round_trips.__name__, (2,), {"folder": tmp_path})
+
+
+@pytest.mark.gpu_only
+def test_dropout_goes_on_where_it_was(mesh, tmp_path):
+    state, x = {"generator": torch.default_generator}, sw.shard(torch.ones(64, device="cuda"), mesh, "S0")
+    sw.save(state, tmp_path)
+    first = sw.full(nn.functional.dropout(x))
+    sw.load(state, tmp_path)
+    assert_equal(sw.full(nn.functional.dropout(x)), first)
 
 
 @pytest.mark.gpu_only

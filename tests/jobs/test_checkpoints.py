@@ -271,8 +271,16 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize("name", ["__1_0.distcp", ".metadata", "manifest.json"])
+# Without .metadata, the manifest's copy serves.
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        (name, damage)
+        for name in ("__1_0.distcp", ".metadata", "manifest.json")
+        for damage in DAMAGE
+        if (name, damage) != (".metadata", "missing")
+    ],
+)
 def test_a_damaged_file_is_named_and_changes_nothing(mesh, tmp_path, name, damage):
     model, optimizer = trained(mesh, NET_PLANS[0])
     sw.save({"model": model, "optimizer": optimizer, "step": 1}, tmp_path)

@@ -18,7 +18,7 @@ def drifted(mesh):
     """A trained model with an adapter that was added late, and the first replica's values."""
     model = sw.parallelize(Net(), mesh, {"qkv.*": "R," * (mesh.ndim - 1) + "S0/3"})
     model.adapter = nn.Parameter(torch.zeros(4, device=mesh.device_type))
-    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    optimizer = torch.optim.AdamW(model.parameters(), 2.0**-7)
     (model(torch.arange(8, device=mesh.device_type)) + model.adapter.sum()).backward()
     optimizer.step()
     weights = {name: sw.full(t).cpu().clone() for name, t in model.state_dict().items()}
@@ -30,7 +30,7 @@ def drifted(mesh):
             if parameter is not model.qkv.bias:
                 for tensor in (parameter, optimizer.state[parameter]["exp_avg"]):
                     sw.local(tensor).add_(replica * STEP)
-        model.adapter[2] += rank
+        model.adapter[2] += rank / 32
         model.norm.running_var.mul_(1 + rank * 1e-6)
     return model, optimizer, weights, moments
 
@@ -45,7 +45,7 @@ def plain_net():
 def test_every_writer_keeps_the_first_replica_and_warns(mesh, tmp_path):
     model, optimizer, weights, moments = drifted(mesh)
     last = mesh.size() - 1
-    words = rf"difference is {last}, in \S*adapter between ranks 0 and {last}.*equal_replicas=True"
+    words = rf"difference is {last / 32:.3g}, in \S*adapter between ranks 0 and {last}.*equal_replicas=True"
     objects = {"model": model, "optimizer": optimizer}
     tables = {name: value.state_dict() for name, value in objects.items()}
     for k, write in enumerate(
@@ -90,7 +90,8 @@ def test_what_is_each_ranks_own_stays_so_without_a_warning(mesh, tmp_path):
     assert_equal(*((s["model"].load, s["own"].weight, s["loss"]) for s in (loaded, saved)))
 
 
-def test_the_difference_of_any_dtype_and_of_nans(mesh, tmp_path):
+def test_replicas_of_any_dtype_that_are_far_apart_are_refused(mesh, tmp_path):
+    sw.save({"x": 1}, tmp_path)
     nan = float("nan")
     for versions, dtype, size in (
         ([[nan, 1], [nan, 1.5]], torch.bfloat16, "0.5"),
@@ -100,8 +101,21 @@ def test_the_difference_of_any_dtype_and_of_nans(mesh, tmp_path):
     ):
         tensor = sw.shard(torch.tensor(versions[0], dtype=dtype, device=mesh.device_type), mesh, "R")
         sw.local(tensor).copy_(torch.tensor(versions[dist.get_rank()], dtype=dtype))
-        with pytest.warns(UserWarning, match=f"difference is {size}, in x"):
+        with pytest.raises(sw.CheckpointError, match=f"difference is {size}, in x"):
             sw.save({"x": tensor}, tmp_path)
-        sw.load(state := {"x": None}, tmp_path)
-        first = torch.tensor(versions[0], dtype=dtype)
-        torch.testing.assert_close(state["x"], first, rtol=0, atol=0, equal_nan=True)
+    sw.load(state := {"x": None}, tmp_path)
+    assert state == {"x": 1}
+
+
+def test_no_writer_takes_one_of_two_models_for_the_model(mesh, tmp_path):
+    model = sw.parallelize(nn.Linear(4, 4), mesh)
+    sw.local(model.weight.detach()).mul_(1 + dist.get_rank())
+    planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
+    for write in (
+        lambda: sw.save_pretrained(model, tmp_path),
+        lambda: dcp.save(model.state_dict(), checkpoint_id=tmp_path, planner=planner),
+        lambda: dcp.async_save(model.state_dict(), checkpoint_id=tmp_path).result(),
+    ):
+        with pytest.raises(sw.CheckpointError, match="replicas of weight are further apart than rounding"):
+            write()
+    assert not list(tmp_path.iterdir())

@@ -1,5 +1,6 @@
 """Streaming pretrained safetensors into a model's pieces."""
 
+import contextlib
 import fnmatch
 import importlib
 import os
@@ -11,11 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from .._compat.dcp import blocks
 from .._core.job import Job, progress, refusal, some
 from .._core.ops import ops
-from .._model.blank import finish_buffers, named_tensors
+from .._model.blank import finish_buffers, lacks_values, mark_filled, named_tensors
+from . import ties
 from .renames import follow
-from .safetensors import INDEX, SINGLE, Stored, read_headers, read_index, same_share
+from .safetensors import INDEX, SINGLE, Stored, check_sums, entry_point, read_headers, read_index, same_share
 from .state import lacks_memory
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -32,7 +35,9 @@ def load_pretrained(
 ) -> list[str]:
     """Fills a model from safetensors files. Each rank reads only its own shards, and all must call this.
 
-    Values are cast to the model's dtypes. Nothing is written until all names and shapes have been checked.
+    Values are cast to the model's dtypes. Nothing is written until all names, shapes and checksums have been
+    checked. Weights that a `transformers` model ties, but that differ in the file, are untied, as by
+    `from_pretrained`.
 
     Args:
         model: The model. If it was built on the meta device, call `sw.parallelize` first.
@@ -53,8 +58,15 @@ def load_pretrained(
     with job.together():
         stream = _Stream(model, source, _locate(source, revision), _renamer(rename), globs)
     with job.together():
-        stream.check_ties(job)
-    unused = job.each(stream.run)
+        stream.verify()
+    apart: dict[str, str] = {}
+    for own in job.each(lambda: stream.broken_ties(job)):
+        apart |= own
+    with contextlib.ExitStack() as stack:
+        with job.together():
+            stack.enter_context(ties.untied(model, stream.to_untie(apart)))
+            stream.tensors |= {n: t for n, t in model.named_parameters(remove_duplicate=False) if n in apart}
+        unused = job.each(stream.run)
     finish_buffers(model)
     return sorted(set.intersection(*unused))
 
@@ -117,7 +129,9 @@ class _Stream:
     def __init__(
         self, model: nn.Module, source: object, path: Path, rename: Callable[[str], str], keep: Sequence[str]
     ) -> None:
-        self.source, self.stored = source, read_headers(path)
+        self.model, self.source, self.entry = model, source, entry_point(path)
+        self.identity = self._identity()
+        self.stored = read_headers(self.entry)
         self.tensors = {n: t for n, t in model.state_dict(keep_vars=True).items() if isinstance(t, Tensor)}
         for name, tensor in self.tensors.items():
             if lacks_memory(tensor):
@@ -165,9 +179,9 @@ class _Stream:
         for name, tensor in named_tensors(model):
             if tensor in filled:
                 continue
-            if tensor in wanted and (ops.is_blank(tensor) or not any(re.search(p, name) for p in optional)):
+            if tensor in wanted and (lacks_values(tensor) or not any(re.search(p, name) for p in optional)):
                 missing.append(name)
-            elif ops.is_blank(tensor):
+            elif lacks_values(tensor):
                 blank.append(name)
         if missing:
             hint = f" It has these, which are not used: {some(sorted(self.unused))}." if self.unused else ""
@@ -181,17 +195,50 @@ class _Stream:
                 "build the model under sw.meta_parameters(), which keeps them."
             )
 
-    def check_ties(self, job: Job) -> None:
-        first: dict[Tensor, str] = {}
+    def _identity(self) -> tuple[int, int] | None:
+        """Files are read by name, and an export may put another under the same one."""
+        with contextlib.suppress(OSError):
+            return (found := self.entry.stat()).st_ino, found.st_mtime_ns
+        return None
+
+    def _require_same_file(self) -> None:
+        if self._identity() != self.identity:
+            raise refusal(f"{self.entry} was replaced while it was being read. Load it again.")
+
+    def verify(self) -> None:
+        """Compares the checksums, if the files have any, of the rows that this rank will read."""
         for name, key in self.direct.items():
+            if (stored := self.stored[key]).sums and not stored.shape:
+                check_sums(key, stored, [range(stored.nbytes)])
+            elif stored.sums:
+                row, parts = stored.nbytes // stored.shape[0], blocks(self.tensors[name]).items()
+                check_sums(key, stored, {range(at[0] * row, (at[0] + len(p)) * row) for at, p in parts})
+        for key in (key for conversion in self.conversions for key in conversion.sources):
+            if (stored := self.stored[key]).sums:
+                check_sums(key, stored, [range(stored.nbytes)])
+        self._require_same_file()
+
+    def broken_ties(self, job: Job) -> dict[str, str]:
+        """The names whose stored values differ from those of an earlier name of the same tensor, and that."""
+        first: dict[Tensor, str] = {}
+        apart = {}
+        copies = ties.declared(self.model)
+        for name in sorted(self.direct, key=lambda name: name in copies):
             other = first.setdefault(self.tensors[name], name)
-            if other != name and not same_share(
-                self.stored[self.direct[other]], self.stored[key], job.rank, job.size
-            ):
+            pair = self.stored[self.direct[other]], self.stored[self.direct[name]]
+            if other != name and not same_share(*pair, job.rank, job.size):
+                apart[name] = other
+        return apart
+
+    def to_untie(self, apart: Mapping[str, str]) -> list[str]:
+        names, declared = [name for name in apart if name in self.direct], ties.standing(self.model)
+        for name in names:
+            if name not in declared:
                 raise refusal(
-                    f"{other} and {name} are one tied parameter, but differ in {self.source}. Before "
+                    f"{apart[name]} and {name} are one tied parameter, but differ in {self.source}. Before "
                     "sw.parallelize, untie them: give the output layer a new nn.Parameter of that shape."
                 )
+        return names
 
     def run(self) -> set[str]:
         # A tied tensor is read once.
@@ -200,10 +247,13 @@ class _Stream:
         with torch.no_grad(), progress(f"loading {self.source}", total) as advance:
             for tensor, stored in reads.items():
                 ops.read_piece(tensor, str(stored.path), stored.offset, stored.dtype)
+                mark_filled(tensor)
                 advance(tensor.numel())
             for conversion in self.conversions:
                 for name, value in conversion.run(lambda key: _whole(self.stored[key], "cpu")).items():
                     if name in self.tensors:
                         self.tensors[name].copy_(value)
+                        mark_filled(self.tensors[name])
                         advance(value.numel())
+        self._require_same_file()
         return self.unused

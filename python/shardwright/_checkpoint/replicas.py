@@ -4,7 +4,7 @@ import contextlib
 import math
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .._compat.dcp import Offsets, blocks
-from .._core.job import Job, some
+from .._core.job import Job, refusal, some
 from .._core.mesh import meshes
 from .._core.ops import ops
 from .._core.placements import Placements
@@ -21,6 +21,9 @@ from .._model.state import parallelized_models
 
 #: Of a tensor's largest magnitude. Values that are further apart than this are not taken for replicas.
 CLOSE = 1e-3
+#: Of the largest magnitude in all tensors that differ, since a tensor such as attention's key bias consists
+#: of rounding errors alone. Replicas that are further apart than this have not merely drifted.
+GROSS = 0.1
 SLAB_ELEMENTS = 1 << 20
 
 #: A key, and where one of its blocks starts.
@@ -80,6 +83,7 @@ class Difference(NamedTuple):
     first: int
     other: int
     is_close: bool
+    magnitude: float  #: the first's largest; 0 for integers, which cannot drift
 
 
 def differences(
@@ -109,14 +113,16 @@ def differences(
                 dist.send(part.view(torch.uint8), group=job.group, group_dst=other)
         else:
             dist.recv((theirs := torch.empty_like(part)).view(torch.uint8), group=job.group, group_src=first)
-            size, is_close = _compare(theirs.cpu(), part.cpu())
-            found[key] = [_worst([*found.get(key, ()), Difference(size, first, job.rank, is_close)])]
+            size, is_close, magnitude = _compare(theirs.cpu(), part.cpu())
+            found[key] = [
+                _worst([*found.get(key, ()), Difference(size, first, job.rank, is_close, magnitude)])
+            ]
     everywhere = job.gather(found)
     keys = dict.fromkeys(key for key, _ in apart)
     return {key: _worst([one for own in everywhere for one in own.get(key, ())]) for key in keys}
 
 
-def _compare(first: Tensor, other: Tensor) -> tuple[float, bool]:
+def _compare(first: Tensor, other: Tensor) -> tuple[float, bool, float]:
     """A NaN on one side only is infinitely far off."""
     inexact = first.is_floating_point() or first.is_complex()
     tolerance = max(CLOSE, 2 * torch.finfo(first.dtype).eps) if inexact else 0
@@ -127,11 +133,13 @@ def _compare(first: Tensor, other: Tensor) -> tuple[float, bool]:
         gaps = (a - b).abs().masked_fill_((a == b) | (a.isnan() & b.isnan()), 0)
         size = max(size, gaps.nan_to_num_(math.inf, math.inf).max().item())
         magnitude = max(magnitude, a.abs().nan_to_num_(0, 0).max().item())
-    return size, inexact and size <= tolerance * magnitude
+    return size, inexact and size <= tolerance * magnitude, magnitude if inexact else 0
 
 
 def _worst(found: list[Difference]) -> Difference:
-    return max(found)._replace(is_close=all(one.is_close for one in found))
+    return max(found)._replace(
+        is_close=all(one.is_close for one in found), magnitude=max(one.magnitude for one in found)
+    )
 
 
 def parts_of(value: object) -> dict[Offsets, Tensor]:
@@ -159,7 +167,28 @@ def compare(
             holders[block] += 1 if theirs[block] == forms[block] else -job.size
     shared = [block for block, count in holders.items() if count > 1]
     hashes = job.each(lambda: {(key, at): ops.fingerprint(parts[key][at]) for key, at in shared})
-    return differences(job, hashes, parts.__getitem__)
+    if drift := differences(job, hashes, parts.__getitem__):
+        homes = Homes([])
+        tensors = {key: values[key] for key in drift if isinstance(values.get(key), Tensor)}
+        sure = [k for k, t in tensors.items() if (home := homes.of(t)) and home.sure]
+        # A tensor that is staged for a background save has blocks, though it is neither ours nor plain.
+        sure += [k for k, t in tensors.items() if parts[k] and not is_ours(t) and not _is_plain(t)]
+        refuse_gross(job.step, drift, {key for own in job.gather(sure) for key in own})
+    return drift
+
+
+def refuse_gross(step: str, drift: Mapping[str, Difference], sure: Container[str]) -> None:
+    """`sure` has the keys that must be replicas. No one of those that are far apart is the model's value."""
+    found = {key: difference for key, difference in drift.items() if key in sure}
+    limit = GROSS * max((difference.magnitude for difference in found.values()), default=0)
+    if keys := [k for k, one in found.items() if not one.is_close and one.size > limit]:
+        key = max(keys, key=lambda key: found[key].size)
+        raise refusal(
+            f"{step} wrote nothing: the replicas of {some(keys)} are further apart than rounding explains. "
+            f"The largest difference is {found[key].size:.3g}, in {key} between ranks {found[key].first} and "
+            f"{found[key].other}. Find what changed them on some ranks alone with SHARDWRIGHT_CHECK=1. To "
+            "keep one rank's values, broadcast them over sw.local(tensor) first."
+        )
 
 
 def warn(step: str, drift: Mapping[str, Difference]) -> None:
@@ -171,7 +200,6 @@ def warn(step: str, drift: Mapping[str, Difference]) -> None:
         f"[shardwright] {step} kept the first replica of {some(keys)}, whose replicas differ. The largest "
         f"difference is {worst.size:.3g}, in {keys[0]} between ranks {worst.first} and {worst.other}. "
         "Kernels that add with atomics let replicas drift: sw.parallelize(..., equal_replicas=True), called "
-        "after any adapters are added, keeps them equal. If the difference is large, find its source with "
-        "SHARDWRIGHT_CHECK=1.",
+        "after any adapters are added, keeps them equal.",
         stacklevel=3,
     )

@@ -1,17 +1,13 @@
-"""sw.save. A checkpoint is a folder in torch.distributed.checkpoint's format:
+"""sw.save. stored.py describes what it writes."""
 
-.metadata           where each block of each key lies; replacing this file is what commits a save
-save-<id>/          one data file for each rank, and manifest.json with the version and the checksums
-"""
-
+import base64
 import hashlib
 import io
 import json
 import math
 import os
 import pickle
-import re
-import shutil
+import warnings
 import zlib
 from collections.abc import Container, Mapping
 from pathlib import Path
@@ -23,18 +19,17 @@ from torch import Tensor
 
 from .._compat.dcp import Offsets, blocks, chunk
 from .._compat.torch_private import storage_info
-from .._core.job import Job, durable_file, new_folder, progress, refusal, sync_folder
+from .._core.job import Job, durable_file, progress, refusal, some, sync_folder
 from .._core.ops import ops
 from .._core.tensors import is_sharded
-from . import replicas, tree
+from .._model.blank import lacks_values, unfilled_text
+from . import replicas, ties, tree
+from .pickles import needs_trust
+from .seals import sealed
 from .state import State
+from .stored import MANIFEST, METADATA, PER_RANK, VERSION, Saves
 
-VERSION = 1
 DCP_VERSION = "1.0.0"
-METADATA, MANIFEST = ".metadata", "manifest.json"
-#: The first part of the keys of values that differ between ranks. The second is the rank.
-PER_RANK = "per_rank"
-SAVE_FOLDER = re.compile("save-[0-9a-f]{32}")
 
 
 class Offer(NamedTuple):
@@ -66,16 +61,18 @@ def save(
     """Writes a checkpoint in the format of `torch.distributed.checkpoint`. Every rank must call this.
 
     Each rank writes its own shards, and replicas are written once. The save is atomic: the checkpoint that
-    the folder held stays whole until the new one is.
+    the folder held stays whole until the new one is, even if this job is killed or another saves there too.
 
     Args:
         state: A dict such as `{"model": model, "optimizer": optimizer, "step": 10}`. It may hold, at any
-            depth, objects with a `state_dict`, generators, tensors and other values that pickle.
+            depth, objects with a `state_dict`, generators, tensors and other values that pickle. With
+            `torch.default_generator` goes the current GPU's.
         path: A folder that all ranks see. It is made if need be.
         group: The process group whose ranks take part. By default, all ranks do.
 
     Raises:
-        CheckpointError: On every rank, if a value cannot be saved or a file cannot be written.
+        CheckpointError: On every rank, if a value cannot be saved, replicas are far apart, or a file
+            cannot be written.
     """
     job, folder = Job("sw.save", group), Path(path).expanduser()
     with job.together():
@@ -87,15 +84,47 @@ def save(
     offers = job.each(lambda: _offers(opened))
     drift = _drift(job, offers, values)
     described, shares = _divide(offers, drift)
-    name = job.first(lambda: new_folder(folder, "save-"))
-    try:
+    notes = job.each(lambda: _notes(opened))
+    saves = Saves(folder)
+    with saves.new(job) as name:
         written = job.each(lambda: _write(folder, name, job.rank, shares[job.rank], values))
-    except RuntimeError:
-        if job.rank == 0:
-            shutil.rmtree(folder / name, ignore_errors=True)
-        raise
-    job.first(lambda: _commit(folder, name, described, shares, written))
+        job.first(lambda: _commit(saves, name, described, shares, written, notes))
     replicas.warn("sw.save", drift)
+    if needs := {key: need for own in notes for key, need in own.needs.items()}:
+        warnings.warn(
+            f"[shardwright] sw.load runs no code from a checkpoint, so {some(list(needs))} will open only if "
+            "the state that it fills holds a value of the same kind, or after "
+            f"torch.serialization.add_safe_globals([{some(sorted(set(needs.values())))}]).",
+            stacklevel=2,
+        )
+
+
+class Notes(NamedTuple):
+    """What one rank knows beyond the values."""
+
+    gpu_generator: str | None
+    untied: list[str]
+    needs: dict[str, str]  #: for each key that does not open by itself, a class or function that it needs
+
+
+def _notes(state: State) -> Notes:
+    on_gpu = state.has_default_generator and torch.cuda.is_initialized()
+    untied = [
+        f"{key}.{name}"
+        for key, module in state.modules.items()
+        for name, tied in ties.standing(module).items()
+        if not tied
+    ]
+    needs = {}
+    for key, value in state.values.items():
+        pickled = [step.name for step in state.paths[key] if isinstance(step, tree.Key)]
+        pickled += [] if is_dense(value) else [value]
+        try:
+            if pickled and (need := needs_trust(pickled)):
+                needs[key] = need
+        except Exception as error:
+            raise refusal(f"{key} could not be loaded again: {error}. Save it as plain data.") from None
+    return Notes(bytes(torch.cuda.get_rng_state().tolist()).hex() if on_gpu else None, untied, needs)
 
 
 class _Hasher(pickle.Pickler):
@@ -126,8 +155,8 @@ def _offers(state: State) -> dict[str, Offer]:
 def _offer(key: str, state: State, homes: replicas.Homes) -> Offer:
     path, value = state.paths[key], state.values[key]
     if is_dense(value):
-        if ops.is_blank(value):
-            raise refusal(f"{key} has no values yet. Call sw.initialize or sw.load_pretrained before saving.")
+        if lacks_values(value):
+            raise refusal(unfilled_text(key))
         parts: dict[Offsets | None, tuple[Offsets, str]] = {
             at: (tuple(part.shape), ops.fingerprint(part)) for at, part in blocks(value).items()
         }
@@ -179,6 +208,7 @@ def _drift(
     ]
     sure = {key for key, (home, *others) in homes.items() if home and home.sure and not others}
     found = replicas.differences(job, hashes, lambda key: blocks(values[key]))
+    replicas.refuse_gross("sw.save", found, sure)
     return {key: difference for key, difference in found.items() if key in sure or difference.is_close}
 
 
@@ -269,11 +299,12 @@ def _write(
 
 
 def _commit(
-    folder: Path,
+    saves: Saves,
     name: str,
     described: dict[str, Offer],
     shares: list[list[Item]],
     written: list[list[tuple[int, int, int]]],
+    notes: list[Notes],
 ) -> None:
     from torch.distributed.checkpoint import metadata as dcp
 
@@ -311,16 +342,16 @@ def _commit(
         "other_keys": {key: pickle.dumps(names[key]).hex() for key in names if type(names[key]) is not int},
         "metadata_crc32": zlib.crc32(metadata),
         "crc32": {
-            _data_file(name, r): {offset: crc for offset, _, crc in own} for r, own in enumerate(written)
+            _data_file(name, r): {str(offset): crc for offset, _, crc in own} for r, own in enumerate(written)
         },
+        "gpu_generators": [own.gpu_generator for own in notes],
+        "untied": sorted({key for own in notes for key in own.untied}),
+        "metadata": base64.b64encode(metadata).decode(),
     }
-    for file_name, data in ((MANIFEST, json.dumps(manifest).encode()), (METADATA, metadata)):
-        with durable_file(folder / name / file_name) as file:
-            file.write(data)
-    sync_folder(folder / name)
-    sync_folder(folder)
-    os.replace(folder / name / METADATA, folder / METADATA)
-    sync_folder(folder)
-    for old in folder.iterdir():
-        if old.name != name and SAVE_FOLDER.fullmatch(old.name):
-            shutil.rmtree(old, ignore_errors=True)
+    with durable_file(saves.staging(name) / MANIFEST) as file:
+        file.write(json.dumps(sealed(manifest), separators=(",", ":")).encode())
+    saves.fill(name, metadata)
+    sync_folder(saves.staging(name))
+    saves.retire_current()
+    saves.commit(name, METADATA)
+    saves.sweep()

@@ -1,5 +1,6 @@
 """The user's state as a flat table of keys, and the way back."""
 
+import functools
 from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._compat.torch_private import is_state_dict
+from .._compat.torch_private import is_state_dict, keeps_state_plainly
 from .._core.job import refusal, some
 from .._core.ops import ops
 from .._core.tensors import is_sharded
@@ -115,6 +116,10 @@ class State:
         owner = self.owner_of(path)
         return isinstance(owner.value, nn.Module | Optimizer) or is_state_dict(owner.value)
 
+    @property
+    def has_default_generator(self) -> bool:
+        return any(owner.value is torch.default_generator for owner in self.objects.values())
+
     def ties(self) -> list[list[str]]:
         """The keys under which one parameter appears several times."""
         keys: dict[Tensor, list[str]] = {}
@@ -168,14 +173,19 @@ class State:
         return [self.names[p] for p in parameters] if all(p in self.names for p in parameters) else []
 
     def reconcile(
-        self, stored: Mapping[str, Path], elsewhere: Container[str], make: Callable[[str, list[Tensor]], Any]
+        self,
+        stored: Mapping[str, Path],
+        elsewhere: Container[str],
+        make: Callable[[str, dict[torch.Size, Tensor]], Any],
     ) -> list[str]:
         """Plans for the stored keys that a fresh object lacks, such as an optimizer's moments, unless another
-        rank has them. `make` gives a new value, laid out like one of some tensors if it can.
+        rank has them. `make` gives a new value, laid out like the tensor given for its shape, if any.
 
         Returns the stored keys under this state's entries that it has no place for.
         """
-        sharded = [v for v in self.values.values() if isinstance(v, Tensor) and is_sharded(v)]
+        sharded = {
+            v.shape: v for v in reversed(self.values.values()) if isinstance(v, Tensor) and is_sharded(v)
+        }
         branches = {branch for path in stored.values() for branch in prefixes(path[:-1])}
         for key, path in list(self.paths.items()):
             value = self.values[key]
@@ -210,7 +220,7 @@ class State:
             if numbered and "param_groups" in (owner.tree or ()):
                 path = (*owner.path, "state", Key.of(int(inner[1])), *inner[2:])
             like = parameters.get(path[: len(owner.path) + 2])
-            self._add(path, make(key, sharded if like is None else [like]))
+            self._add(path, make(key, sharded if like is None else {like.shape: like}))
             self.added.append(key)
         return unplaced
 
@@ -261,7 +271,7 @@ class State:
         elif isinstance(value, nn.Module):
             for name in [name for name in tree if f"{key_of(owner.path)}.{name}" in skipped]:
                 del tree[name]
-            value.load_state_dict(tree, strict=False)
+            _load_module(value, tree, value.load_state_dict)
         elif owner.is_by_name:
             names, groups = self._parameter_names(value), value.state_dict()["param_groups"]
             for group in filter(lambda group: group["params"], groups):
@@ -270,6 +280,27 @@ class State:
             value.load_state_dict({"state": moments, "param_groups": groups})
         else:
             value.load_state_dict(tree)
+
+
+def _load_module(module: nn.Module, tree: dict[str, Any], load: Callable[..., object]) -> None:
+    """The tensors are filled already, so only modules with ways of their own need load_state_dict.
+
+    It goes through all keys for each child, which takes the square of their number.
+    """
+    if not keeps_state_plainly(module):
+        load(tree, strict=False)
+        return
+    parts: dict[str, dict[str, Any]] = {}
+    for key, value in tree.items():
+        name, dot, rest = key.partition(".")
+        if dot:
+            parts.setdefault(name, {})[rest] = value
+    for name, part in parts.items():
+        child = module.get_submodule(name)
+        own = {} if keeps_state_plainly(child) else child.state_dict()
+        own.clear()  # What stays is the record of the modules' versions.
+        own.update(part)
+        _load_module(child, own, functools.partial(nn.Module.load_state_dict, child))
 
 
 def _keep_stored(optimizer: Owner, stored: Mapping[str, Path]) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._core.errors import InputError
 from .._core.ops import ops
+from .._model.blank import lacks_values, unfilled_text
 
 #: A reader holds one block at a time beside its piece.
 MAX_BLOCK_BYTES = 32 << 20
@@ -48,11 +49,11 @@ def write_items(tensor: Tensor, key: str, parts: dict[Offsets, Tensor]) -> list[
 
 
 def unfilled(what: str) -> InputError:
-    return InputError(f"{what} has no values yet. Call sw.initialize or sw.load_pretrained before saving.")
+    return InputError(unfilled_text(what))
 
 
 def _write_items(tensor: Tensor, key: str, _: object) -> list[Any]:
-    if ops.is_blank(tensor):
+    if lacks_values(tensor):
         raise unfilled(key)
     ops.settle(tensor)
     return write_items(tensor, key, blocks(tensor))

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from . import dcp, training, wrappers, writers
+from . import dcp, loaders, training, wrappers, writers
 from . import tensor_methods as methods
 
 FIRST_MESH = "from the first mesh on"
@@ -70,6 +70,11 @@ PATCHES = (
         _around(training.to_empty),
     ),
     Patch(
+        "torch.nn:Module.load_state_dict",
+        "With `assign=True`, sharded tensors take the given values and dtypes, and keep their placements.",
+        _around(loaders.load_module),
+    ),
+    Patch(
         "torch.nn:RNNBase.flatten_parameters",
         "cuDNN cannot move sharded weights into one buffer, so they stay where they are.",
         _around(training.flatten_parameters),
@@ -106,8 +111,13 @@ PATCHES = (
     ),
     Patch(
         f"{DCP}.state_dict_saver:_save_state_dict",
-        "Where the replicas of a parallelized model differ, `dcp.save` keeps the first and warns.",
+        "`dcp.save` keeps the first of replicas that have drifted, and refuses those that are far apart.",
         _around(writers.keep_first_replica),
+    ),
+    Patch(
+        f"{DCP}.state_dict:_maybe_full_or_cpu_state_dict",
+        "With `full_state_dict=True`, `get_model_state_dict` and its kin gather sharded tensors.",
+        _around(writers.gather_full_state),
     ),
     Patch(
         f"{DCP}._state_dict_stager:StateDictStager._offload_tensor",

@@ -11,6 +11,7 @@ from torch import Tensor
 from .._core.ops import ops
 from .._core.placements import Placements
 from .._core.tensors import full, is_ours
+from .._model.blank import lacks_values
 from .dcp import unfilled
 
 Method = Callable[..., Any]
@@ -106,7 +107,7 @@ def new(original: Method, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
 
 @_if_sharded
 def pickle(original: Method, tensor: Tensor, protocol: int) -> Any:
-    blank = ops.is_blank(tensor)
+    blank = lacks_values(tensor)
     if not Placements.of(tensor).is_whole:  # A rank with an empty piece cannot tell.
         blank |= ops.first_difference([str(blank)], ops.mesh_of(tensor)) >= 0
     if blank:

@@ -13,6 +13,7 @@ import datetime
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -163,6 +164,32 @@ def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor], recu
 def is_state_dict(value: object) -> bool:
     """Whether a module's state_dict() made this."""
     return hasattr(value, "_metadata")
+
+
+def keeps_state_plainly(module: nn.Module) -> bool:
+    """Whether its state_dict is just its own tensors and its children's entries, and loading just copies."""
+    methods = ("state_dict", "_save_to_state_dict", "load_state_dict", "_load_from_state_dict")
+    hooks = ("_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+    return not any(getattr(module, name) for name in hooks) and all(
+        getattr(getattr(module, name), "__func__", None) is getattr(nn.Module, name)
+        for name in (*methods, "get_extra_state", "set_extra_state")
+    )
+
+
+# Serialization
+
+
+def tensor_globals() -> dict[str, Any]:
+    """What torch.load(weights_only=True) lets a pickle use, by name."""
+    from torch._weights_only_unpickler import _get_allowed_globals
+
+    return _get_allowed_globals()
+
+
+def load_archive(file: Any, unpickler: type, **options: Any) -> Any:
+    """Unlike torch.load, this takes no TorchScript or older format, and no variable changes its unpickler."""
+    with torch.serialization._open_zipfile_reader(file) as archive:
+        return torch.serialization._load(archive, "cpu", SimpleNamespace(Unpickler=unpickler), **options)
 
 
 # Process groups

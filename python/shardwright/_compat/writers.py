@@ -20,9 +20,17 @@ from .._core.job import Job, progress, refusal, some
 from .._core.mesh import meshes
 from .._core.ops import ops
 from .._core.tensors import full, is_ours, is_sharded
+from .._model.blank import lacks_values, unfilled_text
 from .dcp import OURS, Offsets, blocks, unfilled, write_items
 from .tensor_methods import Method
-from .torch_private import flat_state, state_dict_stager, tensor_without_data, tree_leaves
+from .torch_private import (
+    flat_state,
+    state_dict_stager,
+    tensor_without_data,
+    tree_flatten,
+    tree_leaves,
+    tree_unflatten,
+)
 
 
 class Snapshot(Tensor):
@@ -88,6 +96,11 @@ def keep_first_replica(original: Method, /, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs)
     given = call.arguments
     alone = given.get("no_dist") or not given.get("use_collectives", True) or not dist.is_initialized()
+    if not alone and not meshes and any(isinstance(v, Snapshot) for v in tree_leaves(given["state_dict"])):
+        # A process that only writes. It cannot compare, since its peers may not have this patch.
+        planner = given["planner"] = given.get("planner") or DefaultSavePlanner()
+        planner.dedup_save_to_lowest_rank = True
+        return original(*call.args, **call.kwargs)
     if alone or not meshes or (job := Job("dcp.save", given.get("process_group"))).size == 1:
         return original(*args, **kwargs)
     values: dict[str, Any] = {}
@@ -116,7 +129,7 @@ def stage_tensor(original: Method, stager: Any, tensor: Tensor, *args: Any, **kw
     if not _in_background():
         ops.settle(tensor)
     parts = {at: part.to("cpu", copy=True) for at, part in blocks(tensor).items()}
-    return Snapshot(tensor.shape, tensor.dtype, parts, ops.is_blank(tensor))
+    return Snapshot(tensor.shape, tensor.dtype, parts, lacks_values(tensor))
 
 
 def stage_state(original: Method, stager: Any, state_dict: Any) -> Any:
@@ -164,13 +177,13 @@ def _sharded(state: Mapping[str, Any]) -> dict[str, Tensor]:
     return {key: value for key, value in state.items() if isinstance(value, Tensor) and is_sharded(value)}
 
 
-def _gathered(job: Job, state: Mapping[str, Any], keeps: bool = True) -> dict[str, Any]:
-    """Sharded tensors become whole ones on the CPU, one at a time. Ties stay."""
+def _gathered(job: Job, state: Mapping[str, Any], keeps: bool = True, on_cpu: bool = True) -> dict[str, Any]:
+    """Sharded tensors become whole ones, one at a time. Ties stay."""
     sharded = _sharded(state)
     with job.together():
-        if blank := [key for key, tensor in sharded.items() if ops.is_blank(tensor) or lacks_memory(tensor)]:
-            raise refusal(f"{some(blank)} has no values yet. Initialise or load the model, on a real mesh.")
-    replicas.warn("save_pretrained", replicas.compare(job, state))
+        if blank := [key for key, tensor in sharded.items() if lacks_memory(tensor) or lacks_values(tensor)]:
+            raise refusal(unfilled_text(some(blank)))
+    replicas.warn(job.step, replicas.compare(job, state))
     wholes: dict[object, Tensor | None] = {}
     result = dict(state)
     with progress("gathering", sum(tensor.nbytes for tensor in sharded.values())) as advance:
@@ -179,10 +192,21 @@ def _gathered(job: Job, state: Mapping[str, Any], keeps: bool = True) -> dict[st
             place = (tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
             if place not in wholes:
                 whole = full(tensor.detach())
-                wholes[place] = whole.cpu() if keeps else None
+                wholes[place] = (whole.cpu() if on_cpu else whole) if keeps else None
             result[key] = wholes[place]
             advance(tensor.nbytes)
     return result
+
+
+def gather_full_state(original: Method, state: dict[str, Any], options: Any) -> Any:
+    """For get_model_state_dict and its kin. With cpu_offload, only rank 0 is given the result."""
+    if not options.full_state_dict or not any(map(is_ours, leaves := tree_leaves(state))):
+        return original(state, options)
+    job, flat = Job("get_state_dict"), flat_state(state)
+    keeps = job.rank == 0 or not options.cpu_offload
+    wholes = _gathered(job, _sharded(flat), keeps, options.cpu_offload)
+    by_id = {id(flat[key]): whole for key, whole in wholes.items()}
+    return original(tree_unflatten([by_id.get(id(v), v) for v in leaves], tree_flatten(state)[1]), options)
 
 
 def gather_model(original: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:

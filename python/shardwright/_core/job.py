@@ -7,7 +7,6 @@ import pickle
 import sys
 import threading
 import time
-import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -96,16 +95,6 @@ def refusal(message: str) -> CheckpointError:
 
 def some(names: list[str], limit: int = 5) -> str:
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
-
-
-def new_folder(parent: Path, prefix: str) -> str:
-    """Makes one whose name no other save has had, and returns that name."""
-    name = prefix + uuid.uuid4().hex
-    try:
-        (parent / name).mkdir(parents=True)
-    except OSError as error:
-        raise refusal(f"cannot save to {parent}: {error.strerror}. Choose a writable folder.") from None
-    return name
 
 
 def sync_folder(folder: Path) -> None:

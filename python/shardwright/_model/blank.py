@@ -1,5 +1,6 @@
 """Models from the meta device: their tensors get pieces at once, which are blank until written to."""
 
+import weakref
 from collections.abc import Mapping
 
 import torch
@@ -13,6 +14,15 @@ from .._core.mesh import is_virtual, mesh_name
 from .._core.ops import ops
 from .._core.placements import Placements
 from .._core.tensors import is_sharded
+
+SLAB_ELEMENTS = 1 << 22
+#: What the plugin puts into the unwritten elements of wide integers. Other numbers get NaN.
+UNWRITTEN = -0x5A5A5A5B
+
+#: Models that came from the meta device, until a call has found all their values.
+_waiting: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+#: The storages of tensors that have been written whole, so that a NaN in them is a value.
+_filled: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
 
 
 def become(tensor: Tensor, data: Tensor) -> None:
@@ -46,20 +56,61 @@ def allocate_blanks(
                 tensor, mesh_name(mesh), placements, device, reduce_dtype, gather_dtype
             )
         become(tensor, data)
+    if blanks and device.type != "meta":
+        _waiting.add(model)
     return set(blanks)
+
+
+def mark_filled(tensor: Tensor) -> None:
+    """Call after writing to all of a tensor."""
+    if _waiting and is_sharded(tensor):
+        _filled.add(tensor.untyped_storage())
+
+
+def _has_gaps(tensor: Tensor) -> bool:
+    """Whether this rank's piece has elements that are as blank tensors begin. It waits for the device."""
+    if not is_sharded(tensor) or tensor.untyped_storage() in _filled or Placements.of(tensor).has_pending:
+        return False
+    inexact = tensor.is_floating_point() or tensor.is_complex()
+    if not (inexact or tensor.dtype in (torch.int32, torch.int64)) or not ops.is_readable(tensor):
+        return False
+    _, parts = ops.blocks(tensor, SLAB_ELEMENTS * tensor.element_size())
+    return any(not p.is_meta and bool((p != p if inexact else p == UNWRITTEN).any()) for p in parts)
+
+
+def _is_unfilled(tensor: Tensor) -> bool:
+    return ops.is_blank(tensor) or _has_gaps(tensor)
+
+
+def lacks_values(tensor: Tensor) -> bool:
+    """Whether this rank's piece came from the meta device, and is still unwritten in whole or in part."""
+    if ops.is_blank(tensor):
+        return True
+    if not (_waiting and _has_gaps(tensor)):
+        return False
+    storage = tensor.untyped_storage()
+    owned = (own for model in list(_waiting) for _, own in named_tensors(model) if is_sharded(own))
+    return any(own.untyped_storage() is storage for own in owned)
+
+
+def unfilled_text(what: str) -> str:
+    return (
+        f"{what} has no values yet, in whole or in part. Call sw.initialize or sw.load_pretrained "
+        "before saving."
+    )
 
 
 def finish_buffers(model: nn.Module) -> None:
     """Buffers are plain tensors, but are held as replicated ones while blank."""
     with torch.inference_mode(False):
         for buffer in model.buffers():
-            if is_sharded(buffer) and Placements.of(buffer).is_whole and not ops.is_blank(buffer):
+            if is_sharded(buffer) and Placements.of(buffer).is_whole and not _is_unfilled(buffer):
                 buffer.data = ops.full(buffer)
 
 
 def require_filled(model: nn.Module, mesh: str) -> None:
     """Raises on every rank if a tensor is blank on any."""
-    blank = [name for name, tensor in named_tensors(model) if ops.is_blank(tensor)]
+    blank = [name for name, tensor in named_tensors(model) if _is_unfilled(tensor)]
     if ops.first_difference([str(bool(blank))], mesh) >= 0 or blank:
         kept = model.state_dict(keep_vars=True)
         remedy = (
@@ -69,8 +120,9 @@ def require_filled(model: nn.Module, mesh: str) -> None:
         )
         raise InputError(
             f"nothing has filled {some(blank) or 'tensors of other ranks'} since the model "
-            f"left the meta device. {remedy}"
+            f"left the meta device, or only in part. {remedy}"
         )
+    _waiting.difference_update(model.modules())
     finish_buffers(model)
 
 

@@ -15,7 +15,7 @@ from .._core.job import progress, some
 from .._core.ops import ops
 from .._core.placements import Placements, Replicate, Split
 from .._core.tensors import is_sharded
-from .blank import become, finish_buffers, mesh_of_model, named_tensors
+from .blank import become, finish_buffers, mark_filled, mesh_of_model, named_tensors
 
 
 def is_transformers(model: object) -> bool:
@@ -117,5 +117,6 @@ def initialize(model: nn.Module, build: Callable[[], nn.Module] | None = None) -
         with torch.no_grad():
             for name, tensor in tensors:
                 tensor.copy_(values.pop(name))
+                mark_filled(tensor)
                 advance(tensor.numel())
     finish_buffers(model)
