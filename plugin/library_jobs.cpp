@@ -22,10 +22,12 @@ Tensor blankParameter(const Tensor& like, const std::string& mesh, const std::st
   const LayoutPtr layout = parseLayout(placements, Mesh::named(mesh), like.sizes().vec());
   const Tensor piece = emptyInOrder(layout->localShape(), like.strides(), like.options().device(device));
   // A tensor that is filled only in part is known by what remains of this. _model/blank.py looks for it.
-  const bool inexact = piece.is_floating_point() || piece.is_complex();
-  const bool wide = piece.scalar_type() == at::kInt || piece.scalar_type() == at::kLong;
-  piece.fill_(inexact ? at::Scalar(std::numeric_limits<double>::quiet_NaN())
-                      : at::Scalar(wide ? -0x5A5A5A5B : 0));
+  if (piece.element_size() == 1)
+    piece.view(at::kByte).zero_();
+  else if (piece.is_floating_point() || piece.is_complex())
+    piece.fill_(std::numeric_limits<double>::quiet_NaN());
+  else
+    piece.fill_(piece.scalar_type() == at::kInt || piece.scalar_type() == at::kLong ? -0x5A5A5A5B : 0);
   Tensor result = wrap(piece, layout, like.strides());
   Record& record = valueOf(result).record();
   markBlank(record);

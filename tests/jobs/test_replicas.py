@@ -18,7 +18,7 @@ def drifted(mesh):
     """A trained model with an adapter that was added late, and the first replica's values."""
     model = sw.parallelize(Net(), mesh, {"qkv.*": "R," * (mesh.ndim - 1) + "S0/3"})
     model.adapter = nn.Parameter(torch.zeros(4, device=mesh.device_type))
-    optimizer = torch.optim.AdamW(model.parameters(), 2.0**-7)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
     (model(torch.arange(8, device=mesh.device_type)) + model.adapter.sum()).backward()
     optimizer.step()
     weights = {name: sw.full(t).cpu().clone() for name, t in model.state_dict().items()}
@@ -30,7 +30,7 @@ def drifted(mesh):
             if parameter is not model.qkv.bias:
                 for tensor in (parameter, optimizer.state[parameter]["exp_avg"]):
                     sw.local(tensor).add_(replica * STEP)
-        model.adapter[2] += rank / 32
+        model.adapter[2] += rank * 0.03
         model.norm.running_var.mul_(1 + rank * 1e-6)
     return model, optimizer, weights, moments
 
@@ -45,7 +45,7 @@ def plain_net():
 def test_every_writer_keeps_the_first_replica_and_warns(mesh, tmp_path):
     model, optimizer, weights, moments = drifted(mesh)
     last = mesh.size() - 1
-    words = rf"difference is {last / 32:.3g}, in \S*adapter between ranks 0 and {last}.*equal_replicas=True"
+    words = rf"difference is {last * 0.03:.3g}, in \S*adapter between ranks 0 and {last}.*equal_replicas=True"
     objects = {"model": model, "optimizer": optimizer}
     tables = {name: value.state_dict() for name, value in objects.items()}
     for k, write in enumerate(

@@ -16,7 +16,8 @@ from .._core.placements import Placements
 from .._core.tensors import is_sharded
 
 SLAB_ELEMENTS = 1 << 22
-#: What the plugin puts into the unwritten elements of wide integers. Other numbers get NaN.
+#: What the plugin puts into the unwritten elements of int32 and int64. Floats of 16 bits or more get
+#: NaN, and other dtypes, which have no value to spare, get 0.
 UNWRITTEN = -0x5A5A5A5B
 
 #: Models that came from the meta device, until a call has found all their values.
@@ -71,7 +72,7 @@ def _has_gaps(tensor: Tensor) -> bool:
     """Whether this rank's piece has elements that are as blank tensors begin. It waits for the device."""
     if not is_sharded(tensor) or tensor.untyped_storage() in _filled or Placements.of(tensor).has_pending:
         return False
-    inexact = tensor.is_floating_point() or tensor.is_complex()
+    inexact = (tensor.is_floating_point() or tensor.is_complex()) and tensor.element_size() > 1
     if not (inexact or tensor.dtype in (torch.int32, torch.int64)) or not ops.is_readable(tensor):
         return False
     _, parts = ops.blocks(tensor, SLAB_ELEMENTS * tensor.element_size())
