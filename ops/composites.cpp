@@ -5,7 +5,10 @@
 #include <ATen/ops/_pack_padded_sequence.h>
 #include <ATen/ops/_pad_circular.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/real.h>
+#include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
 #include "ops/common/support.h"
@@ -25,9 +28,15 @@ Tensor padCircularly(const Tensor& self, at::IntArrayRef amounts) {
                   after = amounts[k + 1];
     const Tensor kept =
         result.slice(dim, std::max<int64_t>(-before, 0), self.size(dim) - std::max<int64_t>(-after, 0));
+    // Where the other end is cropped, what is kept may have to go round more than once.
+    const int64_t length = kept.size(dim);
+    TORCH_CHECK(length > 0 || std::max(before, after) <= 0,
+                "[shardwright] this circular padding crops all of dim ", dim,
+                ", so there is nothing to repeat. Crop less.");
     std::vector<Tensor> parts{kept};
-    if (before > 0) parts.insert(parts.begin(), kept.narrow(dim, kept.size(dim) - before, before));
-    if (after > 0) parts.push_back(kept.narrow(dim, 0, after));
+    for (int64_t rest = before; rest > 0; rest -= length)
+      parts.insert(parts.begin(), kept.slice(dim, std::max<int64_t>(length - rest, 0)));
+    for (int64_t rest = after; rest > 0; rest -= length) parts.push_back(kept.slice(dim, 0, rest));
     result = at::cat(parts, dim);
   }
   return amounts.empty() ? self.clone() : result.reshape(checked.sizes());
@@ -41,17 +50,33 @@ std::vector<Tensor> splitAtIndices(const Tensor& self, const Tensor& where, int6
   return self.tensor_split(at::IntArrayRef(dense.const_data_ptr<int64_t>(), dense.numel()), dim);
 }
 
-// The one-sided transform's gradient is padded in a plain tensor.
-Tensor transformReal(const Tensor& self, at::IntArrayRef dims, int64_t normalization, bool onesided) {
-  const bool wide = self.scalar_type() == at::kFloat || self.scalar_type() == at::kDouble;
-  if (!onesided || !wide || dims.empty() || !self.requires_grad() || !at::GradMode::is_enabled() ||
-      !layoutOf(self)->hasSplit()) {
-    const c10::impl::ExcludeDispatchKeyGuard once(kFirstUseKey);
-    return at::_fft_r2c(self, dims, normalization, onesided);
+// PyTorch's formula pads the gradient of a one-sided transform in a plain tensor. This is the same otherwise.
+struct OneSidedTransform : torch::autograd::Function<OneSidedTransform> {
+  static Tensor forward(torch::autograd::AutogradContext* context, const Tensor& self, const Shape& dims,
+                        int64_t normalization) {
+    context->save_for_backward({self});
+    context->saved_data["dims"] = dims;
+    context->saved_data["normalization"] = normalization;
+    return at::_fft_r2c(self, dims, normalization, true);
   }
-  const Tensor both =
-      at::_fft_c2c(self.to(c10::toComplexType(self.scalar_type())), dims, normalization, true);
-  return both.narrow(dims.back(), 0, self.size(dims.back()) / 2 + 1).clone();
+
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
+                                                 const torch::autograd::variable_list& gradients) {
+    const Tensor self = context->get_saved_variables()[0];
+    const Shape dims = context->saved_data["dims"].toIntVector();
+    Shape amounts(2 * (self.dim() - dims.back()));
+    amounts.back() = self.size(dims.back()) - gradients[0].size(dims.back());
+    const Tensor both = at::constant_pad_nd(gradients[0], amounts);
+    return {at::real(at::_fft_c2c(both, dims, context->saved_data["normalization"].toInt(), false)), {}, {}};
+  }
+};
+
+Tensor transformReal(const Tensor& self, at::IntArrayRef dims, int64_t normalization, bool onesided) {
+  if (onesided && !dims.empty() && self.requires_grad() && at::GradMode::is_enabled() &&
+      !self._fw_grad(0).defined() && valueOf(self).layout()->hasSplit())
+    return OneSidedTransform::apply(self, dims.vec(), normalization);
+  const c10::impl::ExcludeDispatchKeyGuard once(kFirstUseKey);
+  return at::_fft_r2c(self, dims, normalization, onesided);
 }
 
 // The lengths, and the batch sizes that come of them, are read on the host.

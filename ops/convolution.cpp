@@ -47,9 +47,10 @@ struct Geometry {
   Window window(int64_t k) const {
     const int64_t e = extent(k), s = stride[k], p = padding[k];
     if (!transposed) return slidingWindow(k + 2, length(k), e, s, p);
-    const auto reads = [=](Range o) {
-      const int64_t first = ceilDiv(o.begin + p - e + 1, s);
-      return Range{first, std::max(floorDiv(o.end - 1 + p, s) + 1, first + 1)};
+    // Nothing lies beyond the input's ends: zeros there would turn an infinite weight into NaN.
+    const auto reads = [=, n = input[k + 2]](Range o) {
+      const int64_t first = std::clamp<int64_t>(ceilDiv(o.begin + p - e + 1, s), 0, n - 1);
+      return Range{first, std::clamp(floorDiv(o.end - 1 + p, s) + 1, first + 1, n)};
     };
     return {k + 2, length(k), reads, proportional(input[k + 2], length(k))};
   }
@@ -211,7 +212,11 @@ void convolution(Rule& r) {
 
 // The bias gradient is a plain sum, and unlike the other two does not depend on how input channels are split.
 std::optional<Stack> biasApart(const Call& call) {
-  if (!call.wants(2)) return std::nullopt;
+  const Tensor input = call.tensor("input"), weight = call.tensor("weight");
+  // The CPU's transposed kernel mistakes the order of a weight that has a dim of one element, as a piece may.
+  if (call.flag("transposed") && weight.is_cpu() && !weight.is_contiguous())
+    return call.with("weight", weight.contiguous()).run();
+  if (!call.wants(2) || input.numel() == 0) return std::nullopt;
   const Tensor gradient = call.tensor("grad_output");
   Stack results(3, Tensor());
   if (call.wants(0) || call.wants(1))

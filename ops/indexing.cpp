@@ -50,7 +50,8 @@ void indexPut(Rule& r) {
   const Dims written = indexedDims(r, r.call().flag("accumulate") ? Kind::Sum : Kind::Free, &own);
   // Values may have extra leading dims of size 1.
   r.broadcast("values", Dims(std::max<int64_t>(r.dims("values") - std::ssize(written), 0)) + written);
-  r.out(own).addend(0);
+  // No made-up index may stand in for an empty piece, since one value may serve all indices.
+  r.out(own).addend(0).runsOnEmpty = r.call().flag("accumulate");
 }
 
 // How many elements a mask picks decides the result's shape, so every rank needs the mask, but not the data.

@@ -1,5 +1,6 @@
 // Operators that work element by element, and which of them let a pending sum pass.
 #include "ops/common/support.h"
+#include "plugin/rules/magnitude.h"
 
 namespace shardwright {
 namespace {
@@ -9,12 +10,27 @@ void pointwise(Rule& r) {
   r.runsOnEmpty = true;
 }
 
-// A factor that needs a gradient would need the sum in backward, so passing it would only delay the transfer.
-// In backward the result usually meets the same activations as the sum does, and would be paid for again.
-void scale(Rule& r, Arg scaled, Arg factor) {
-  const Tensor by = r.call().tensor(factor);
-  if (!by.defined() || by.numel() == 1 || (!inBackward() && !by.requires_grad()))
-    r.linear(scaled, Linearity::Multiplier);
+bool isBounded(const IValue& factor) {
+  const Magnitude size = magnitudeOf(factor);
+  return size == Magnitude::Tiny || size == Magnitude::Moderate;
+}
+
+// A tensor of floats may hold an infinity, and a mask or a count cannot. In backward the result usually meets
+// the same activations as the sum does, and would be paid for again.
+void multiplyBy(Rule& r, Arg scaled, Arg factor) {
+  const IValue& by = r.call()[factor];
+  const bool counts = by.isTensor() && c10::isIntegralType(by.toTensor().scalar_type(), true) &&
+                      (by.toTensor().numel() == 1 || !inBackward());
+  if (counts || isBounded(by)) r.linear(scaled, Linearity::Multiplier);
+}
+
+void divideBy(Rule& r) {
+  const Magnitude size = magnitudeOf(r.call()["other"]);
+  if (size == Magnitude::Moderate || size == Magnitude::Huge) r.linear(0, Linearity::Multiplier);
+}
+
+void addTerms(Rule& r) {
+  if (isBounded(r.call()["alpha"])) r.linear(0).linear(1);
 }
 
 bool widens(at::ScalarType from, at::ScalarType to) {
@@ -114,10 +130,11 @@ SHARDWRIGHT_RULES(pointwise) {
     r.einsum(r.shape("buffer") == r.shape("self") ? "..., ..., ... -> ..." : "..., ... -> ...");
   });
 
-  rule({"clone", "neg", "mul.Scalar", "div.Scalar", "_conj_physical", "conj_physical"}, pointwise).linear();
-  rule({"add.Tensor", "sub.Tensor"}, pointwise).linear(0).linear(1);
-  rule({"mul.Tensor"}, pointwise).then([](Rule& r) { scale(r, 0, 1), scale(r, 1, 0); });
-  rule({"div.Tensor"}, pointwise).then([](Rule& r) { scale(r, 0, 1); });
+  rule({"clone", "neg", "_conj_physical", "conj_physical"}, pointwise).linear();
+  rule({"add.Tensor", "sub.Tensor"}, pointwise).then(addTerms);
+  rule({"mul.Tensor"}, pointwise).then([](Rule& r) { multiplyBy(r, 0, 1), multiplyBy(r, 1, 0); });
+  rule({"mul.Scalar"}, pointwise).then([](Rule& r) { multiplyBy(r, 0, 1); });
+  rule({"div.Tensor", "div.Scalar"}, pointwise).then(divideBy);
   rule({"zero"}, pointwise).then([](Rule& r) { r.linear(0, Linearity::Unread); });
   rule({"_to_copy"}, cast);
 

@@ -64,9 +64,9 @@ Tensor fromLocalOn(const Tensor& piece, const std::string& meshName, const std::
                    const std::string& name) {
   const traffic::Cause cause("shardwright::from_local");
   const Mesh& mesh = Mesh::named(meshName);
-  if (shape) return fromLocal(piece, parseLayout(placements, mesh, *shape));
+  if (shape) return exposed(fromLocal(piece, parseLayout(placements, mesh, *shape)));
   const Piece joined = join(piece, mesh, placements, {name, pad});
-  return fromLocal(joined.data, joined.layout);
+  return exposed(fromLocal(joined.data, joined.layout));
 }
 
 Tensor onDeviceOf(const Tensor& tensor, const Mesh& mesh) {
@@ -157,7 +157,8 @@ TORCH_LIBRARY(shardwright, m) {
       joinInput);
   m.def(conservative("move_input(Tensor tensor, str mesh) -> Tensor"),
         [](const Tensor& tensor, const std::string& mesh) { return onDeviceOf(tensor, Mesh::named(mesh)); });
-  m.def(conservative("local(Tensor tensor) -> Tensor"), [](const Tensor& tensor) { return local(tensor); });
+  m.def(conservative("local(Tensor tensor) -> Tensor"),
+        [](const Tensor& tensor) { return local(exposed(tensor)); });
   m.def(conservative("full(Tensor tensor) -> Tensor"), [](const Tensor& tensor) {
     const traffic::Cause cause("shardwright::full");
     return isStandIn(tensor) ? tensor.clone() : full(tensor);

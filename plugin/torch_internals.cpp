@@ -1,6 +1,5 @@
 #include "plugin/torch_internals.h"
 
-#include <c10/core/AutogradState.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
@@ -47,6 +46,10 @@ void stopScriptFusion() {
   [[maybe_unused]] static const bool done = (torch::jit::overrideCanFuseOnGPU(false), true);
 }
 
-void replayViewsInBackward() { c10::AutogradState::get_tls_state().set_view_replay_enabled(true); }
+torch::autograd::ViewInfo* backwardViewOf(const at::Tensor& tensor) {
+  const auto* meta = torch::autograd::impl::get_view_autograd_meta(tensor);
+  if (meta == nullptr || !meta->has_bw_view()) return nullptr;
+  return const_cast<torch::autograd::ViewInfo*>(&meta->get_backward_view());
+}
 
 }  // namespace shardwright::internals

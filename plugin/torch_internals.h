@@ -15,6 +15,7 @@ class Tensor;
 namespace torch::autograd {
 struct FunctionPreHook;
 struct Node;
+struct ViewInfo;
 }  // namespace torch::autograd
 
 namespace shardwright {
@@ -72,9 +73,9 @@ void refuseWrites(c10::StorageImpl& storage, void (*raise)(c10::StorageImpl*));
 /// this.
 void stopScriptFusion();
 
-/// `AutogradState::set_view_replay_enabled` makes the backward of a write to a view replay the view
-/// operators, where `as_strided` would gather. Autograd's view kernel reads it after ours returns.
-void replayViewsInBackward();
+/// The `ViewInfo` of `DifferentiableViewMeta` says how autograd makes a view again after a write. A sharded
+/// view gets a `ViewFunc` that replays its operators, where `as_strided` would gather. Null for no view.
+torch::autograd::ViewInfo* backwardViewOf(const at::Tensor& tensor);
 
 }  // namespace internals
 }  // namespace shardwright

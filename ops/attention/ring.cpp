@@ -207,8 +207,7 @@ class Ring {
     if (call.given("max_q")) call = call.with("max_q", tile.rows.size()).with("max_k", tile.columns.size());
     if (Tensor mask = call.tensor(maskName(call)); mask.defined()) {
       if (mask.size(kSequence) > 1) mask = along(mask, tile.rows);
-      Box held;
-      for (const int64_t size : mask.sizes()) held.emplace_back(Range{0, size});
+      const Box held = wholeBox(mask.sizes());
       Box wanted = held;
       if (mask.size(-1) > 1) wanted.back() = columns.at(IndexSet(tile.columns));
       mask = take(mask, held, wanted);

@@ -83,8 +83,7 @@ philox::Pieces cutFromWhole(const philox::Request& request) {
   const int64_t shift = request.op == Op::Dropout ? request.storageOffset % kWidestVector : 0;
   const Tensor whole = at::empty({shift + c10::multiply_integers(request.sizes)}, request.options)
                            .as_strided(request.sizes, request.strides, shift);
-  Box all;
-  for (const int64_t size : request.sizes) all.emplace_back(Range{0, size});
+  const Box all = wholeBox(request.sizes);
   philox::Pieces results{whole};
   switch (request.op) {
     case Op::Uniform:

@@ -2,6 +2,8 @@
 
 #include <bit>
 
+#include "plugin/rules/magnitude.h"
+
 namespace shardwright {
 
 CallKey::CallKey(const Invocation& invocation) {
@@ -15,6 +17,7 @@ CallKey::CallKey(const Invocation& invocation) {
   const auto& arguments = traits.op.schema().arguments();
   for (size_t k = 0; k < arguments.size(); ++k) {
     const IValue& value = invocation.args()[k];
+    if (invocation.pending) words_.push_back(static_cast<int64_t>(magnitudeOf(value)));
     if (!value.isTensor())
       add(value, traits.entry->keyedByScalars, arguments[k].type()->kind() == c10::TypeKind::NumberType);
   }

@@ -59,6 +59,13 @@ void reshapeInPlace(Invocation& invocation) {
   invocation.finish({self});
 }
 
+// Such a kernel sees only the pieces, and autograd must learn that the tensors themselves have changed.
+void countVersions(const Invocation& invocation) {
+  for (const Invocation::Slot& slot : invocation.slots)
+    if (slot.written && slot.element >= 0 && !slot.tensor.is_inference())
+      slot.tensor.unsafeGetTensorImpl()->bump_version();
+}
+
 bool runKernel(Invocation& invocation) {
   const Entry* entry = invocation.traits.entry;
   if (entry == nullptr || !entry->kernel || (invocation.whole && !entry->kernelTakesWhole)) return false;
@@ -90,6 +97,7 @@ Invocation::Invocation(const Traits& of, Stack& onStack)
   for (const Slot& slot : slots) {
     watchGradient(slot.tensor);
     if (slot.value == nullptr) continue;
+    if (slot.value->isDetached()) slot.value->noticeRawWrites();
     const Layout& layout = *slot.value->piece().layout;
     whole &= layout.isWhole();
     pending |= layout.hasPending();
@@ -155,6 +163,7 @@ void dispatch(const c10::OperatorHandle& op, Stack* stack) {
                    call.given("generator") ? std::optional(call["generator"].toGenerator()) : std::nullopt);
   }
   run(invocation);
+  if (traits.countsOwnVersions) countVersions(invocation);
 }
 
 }  // namespace shardwright

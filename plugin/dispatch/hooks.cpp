@@ -24,7 +24,39 @@ bool hasAnyKernel(const c10::OperatorHandle& op, std::initializer_list<DispatchK
   return std::ranges::any_of(keys, [&](DispatchKey key) { return op.hasKernelForDispatchKey(key); });
 }
 
-void adopt(const c10::OperatorHandle& op) {
+// Sparse tensors are never sharded, so they meet whole, plain operands.
+void runPlain(const c10::OperatorHandle& op, Stack& stack) {
+  const Traits& traits = traitsOf(op);
+  const size_t first = stack.size() - traits.written.size();
+  const Stack original(stack.begin() + static_cast<int64_t>(first), stack.end());
+  for (size_t k = first; k < stack.size(); ++k)
+    mapTensors(stack[k], [](const Tensor& tensor) { return full(tensor); });
+  const Stack wholes(stack.begin() + static_cast<int64_t>(first), stack.end());
+  op.callBoxed(stack);
+  for (size_t k = 0; k < original.size(); ++k)
+    if (traits.written[k] && original[k].isTensor() && isSharded(original[k].toTensor()))
+      original[k].toTensor().copy_(wholes[k].toTensor());
+  for (size_t k = 0; k < traits.returned.size(); ++k)
+    if (traits.returned[k] >= 0) stack[first + k] = original[traits.returned[k]];
+}
+
+void firstUse(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  thread_local ska::flat_hash_map<c10::OperatorHandle, bool> buildsSparse;
+  auto known = buildsSparse.find(op);
+  if (known == buildsSparse.end()) {
+    adoptOperator(op);
+    known = buildsSparse
+                .emplace(op, op.schema().name().starts_with("aten::") &&
+                                 op.schema().name().find("sparse_c") != std::string::npos)
+                .first;
+  }
+  if (known->second || (keys.raw_repr() & kOtherFormats.raw_repr()) != 0) return runPlain(op, *stack);
+  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kFirstUseKey), stack);
+}
+
+}  // namespace
+
+void adoptOperator(const c10::OperatorHandle& op) {
   static std::mutex mutex;
   static auto* const registrations =
       new std::unordered_map<c10::OperatorHandle, std::vector<c10::RegistrationHandleRAII>>;
@@ -47,40 +79,9 @@ void adopt(const c10::OperatorHandle& op) {
   const bool takesList = op.schema().name().ends_with("cat");
   const bool maySeeSparse =
       (mixesFormats && (tensors > 1 || takesList)) || op.schema().name().find("sparse") != std::string::npos;
-  if (!maySeeSparse) add(kFirstUseKey, c10::KernelFunction::makeFallthrough());
+  if (!maySeeSparse && !op.hasKernelForDispatchKey(kFirstUseKey))
+    add(kFirstUseKey, c10::KernelFunction::makeFallthrough());
 }
-
-// Sparse tensors are never sharded, so they meet whole, plain operands.
-void runPlain(const c10::OperatorHandle& op, Stack& stack) {
-  const Traits& traits = traitsOf(op);
-  const size_t first = stack.size() - traits.written.size();
-  const Stack original(stack.begin() + static_cast<int64_t>(first), stack.end());
-  for (size_t k = first; k < stack.size(); ++k)
-    mapTensors(stack[k], [](const Tensor& tensor) { return full(tensor); });
-  const Stack wholes(stack.begin() + static_cast<int64_t>(first), stack.end());
-  op.callBoxed(stack);
-  for (size_t k = 0; k < original.size(); ++k)
-    if (traits.written[k] && original[k].isTensor() && isSharded(original[k].toTensor()))
-      original[k].toTensor().copy_(wholes[k].toTensor());
-  for (size_t k = 0; k < traits.returned.size(); ++k)
-    if (traits.returned[k] >= 0) stack[first + k] = original[traits.returned[k]];
-}
-
-void firstUse(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-  thread_local ska::flat_hash_map<c10::OperatorHandle, bool> buildsSparse;
-  auto known = buildsSparse.find(op);
-  if (known == buildsSparse.end()) {
-    adopt(op);
-    known = buildsSparse
-                .emplace(op, op.schema().name().starts_with("aten::") &&
-                                 op.schema().name().find("sparse_c") != std::string::npos)
-                .first;
-  }
-  if (known->second || (keys.raw_repr() & kOtherFormats.raw_repr()) != 0) return runPlain(op, *stack);
-  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kFirstUseKey), stack);
-}
-
-}  // namespace
 
 SHARDWRIGHT_SHARDED_IMPL(_, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&dispatch>()); }
 

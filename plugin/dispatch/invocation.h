@@ -54,6 +54,9 @@ bool runByRule(Invocation& invocation);
 /// Takes whichever of those ways suits the call, unless a kernel of the operator's own does the work.
 void run(Invocation& invocation);
 
+/// Readies an operator for sharded tensors. One with a kernel of its own on kFirstUseKey must call it.
+void adoptOperator(const c10::OperatorHandle& op);
+
 /// The kernel behind every operator on sharded tensors.
 void dispatch(const c10::OperatorHandle& op, Stack* stack);
 

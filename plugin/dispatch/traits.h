@@ -20,6 +20,8 @@ struct Traits {
   /// Per result: the argument that it hands back, or -1.
   std::vector<int> returned;
   bool writes = false, hasOut = false, seeded = false;
+  /// It writes to lists of tensors, and leaves their versions to its kernel.
+  bool countsOwnVersions = false;
   /// The result aliases the first argument.
   bool isView = false;
   /// For an out= or in-place view operator: the overload that returns a new tensor.

@@ -44,7 +44,6 @@ void runView(Invocation& invocation) {
   } else {
     invocation.stack.emplace_back(output(0));
   }
-  internals::replayViewsInBackward();
 }
 
 }  // namespace shardwright

@@ -17,10 +17,7 @@ std::vector<const Axis*> Local::axes(const Dims& dims) const {
 }
 
 IndexSet Local::indices(Dim dim, const Coordinates& at) const {
-  IndexSet set(Range{0, rule.allFactors()[dim.factor].size});
-  for (int a = 0; a < mesh.rank(); ++a)
-    if (factors[a].dim == dim.factor) set = set & factors[a].split.owned(at[a]);
-  return set;
+  return heldIndices(factors, dim.factor, rule.allFactors()[dim.factor].size, at);
 }
 
 Tensor Local::indices(Dim dim, at::Device device) const {

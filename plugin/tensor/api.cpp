@@ -1,4 +1,5 @@
 #include "plugin/tensor/api.h"
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
 
 #include "plugin/layout/error.h"
@@ -94,13 +95,22 @@ Tensor local(const Tensor& tensor, LayoutPtr gradientLayout) {
   return differentiable(
       tensor,
       [&] {
-        Tensor alias = plainAlias(pieceOf(tensor));
+        const Tensor& piece = pieceOf(tensor);
+        // An inference tensor would not count its writes.
+        const c10::InferenceMode ordinary(false);
+        const at::AutoDispatchBelowADInplaceOrView belowAutograd;
+        Tensor alias = plainAlias(piece);
         c10::VariableVersion& writes = valueOf(tensor).record().rawWrites;
         if (!writes.enabled()) writes = c10::VariableVersion(0);
-        if (!alias.is_inference()) alias.unsafeGetTensorImpl()->set_version_counter(writes);
+        alias.unsafeGetTensorImpl()->set_version_counter(writes);
         return alias;
       },
       [gradientLayout](const Tensor& gradient) { return fromLocal(full(gradient), gradientLayout); });
+}
+
+Tensor exposed(Tensor tensor) {
+  if (isSharded(tensor)) valueOf(tensor).expose();
+  return tensor;
 }
 
 Tensor full(const Tensor& tensor) {

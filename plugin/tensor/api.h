@@ -18,5 +18,7 @@ Tensor fromLocal(const Tensor& piece, const LayoutPtr& layout, LayoutPtr gradien
 /// An alias of the piece. The ranks' gradients form a tensor under `gradientLayout`, with the same default.
 Tensor local(const Tensor& tensor, LayoutPtr gradientLayout = nullptr);
 Tensor full(const Tensor& tensor);
+/// Returns the tensor, whose piece the program may from now on write to in any way.
+Tensor exposed(Tensor tensor);
 
 }  // namespace shardwright

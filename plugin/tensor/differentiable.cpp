@@ -29,6 +29,7 @@ struct Transfer : torch::autograd::Function<Transfer> {
 
 Tensor differentiable(const Tensor& input, c10::function_ref<Tensor()> forward,
                       std::function<Tensor(const Tensor&)> backward) {
+  if (isSharded(input) && valueOf(input).isDetached()) valueOf(input).noticeRawWrites();
   if (!input.requires_grad() || !at::GradMode::is_enabled()) {
     const at::AutoDispatchBelowADInplaceOrView belowAutograd;
     return forward();

@@ -1,5 +1,6 @@
 #include "plugin/tensor/local_map.h"
 
+#include "plugin/comm/recording.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/notation.h"
 #include "plugin/tensor/from_pieces.h"
@@ -60,6 +61,10 @@ MappedInputs enterLocal(at::TensorList tensors, const Mesh& mesh,
       mapped.dividedAxes.push_back(a);
   for (size_t k = 0; k < tensors.size(); ++k) {
     const bool fits = isSharded(tensors[k]) && layoutOf(tensors[k]) == layouts[k];
+    // The function may write to its piece through a pointer, so no later operator shares an earlier gather.
+    if (Record* record = fits ? &valueOf(tensors[k]).record() : nullptr;
+        record != nullptr && record->weight != Weight::Parameter && record->gathered != 0 && !isRecording())
+      ++record->writes;
     mapped.pieces.push_back(local(fits ? tensors[k] : moved(tensors[k], layouts[k]),
                                   gradientLayout(*layouts[k], mapped.dividedAxes)));
   }

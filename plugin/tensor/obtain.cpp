@@ -78,6 +78,7 @@ Tensor obtain(const Tensor& tensor, const LayoutPtr& layout) {
   if (const AxisSet axes = gatheredAxes(*piece.layout, *layout); axes != 0) {
     // Of a part, such as one row, only that part travels.
     const bool spansRoot = !value.isDetached() && layout->numel() == value.root().lastLayout()->numel();
+    if (spansRoot) value.noticeRawWrites();
     if (record.weight == Weight::Parameter && spansRoot)
       return transfer(value.replayedOn(gatherStored(value.root(), axes)), layout);
     if (spansRoot) {

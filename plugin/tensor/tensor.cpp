@@ -1,6 +1,7 @@
 #include "plugin/tensor/tensor.h"
 
 #include <ATen/EmptyTensor.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include "plugin/layout/notation.h"
 
@@ -83,6 +84,9 @@ void rebind(const Tensor& tensor, const Tensor& other) {
   impl.set_storage_keep_dtype(other.storage());
   impl.set_sizes_and_strides(other.sizes(), other.strides(), other.storage_offset());
   impl.set_backend_meta(share(valueOf(other)));
+  // A view's operators no longer lead to it, so autograd must go by its strides, as on one device.
+  if (auto* view = internals::backwardViewOf(tensor); view != nullptr && readsAlike(tensor, view->base_))
+    view->view_fn_.reset();
 }
 
 std::string describe(const Tensor& tensor) {

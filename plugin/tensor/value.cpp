@@ -76,6 +76,8 @@ Value::Value(ValuePtr source, ViewPlanPtr plan, size_t output, Tensor copy)
       plan_(std::move(plan)),
       output_(output),
       copy_(std::move(copy)) {
+  source_->shorten();
+  depth_ = source_->depth_ + 1;
   derive();
 }
 
@@ -91,13 +93,18 @@ void Value::derive() {
   const ViewRule::Output& output = plan_->outputs[output_];
   piece_ = {output.local(plan_->read ? copy_ : source_->piece_.data), output.layout};
   detached_ = plan_->read || source_->detached_;
+  if (plan_->read) {
+    record().hasDetachedViews = true;
+    noticeRawWrites();
+  }
   seenBuffers_ = record().buffers;
   seenStamp_ = record().stamp();
 }
 
 ViewPlanPtr Value::planOn(const LayoutPtr& layout) const {
-  return layout == plan_->source
-             ? plan_
+  if (layout == plan_->source) return plan_;
+  return plan_->entry == nullptr
+             ? detour(*plan_, layout)
              : planView(*plan_->entry, plan_->call, layout, source_->isIrregular(), plan_->hint);
 }
 
@@ -152,6 +159,7 @@ void Value::written() {
       view->plan_->writeBack(view->copy_, narrowedPiece(*view->plan_, view->source_->piece_));
     view->seenStamp_ = record().stamp();
   }
+  if (detached_) noticeRawWrites();
 }
 
 void Value::swap(Piece piece) {

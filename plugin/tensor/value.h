@@ -15,11 +15,16 @@ using ValuePtr = c10::intrusive_ptr<Value>;
 
 /// A view operator's rule, for one layout of its source.
 struct ViewPlan : ViewRule {
+  /// Null for a shortcut, which stands for a run of views. It takes strides of its source's piece, and so
+  /// needs that piece as it was: under `madeFor`, and with these strides.
   const Entry* entry = nullptr;
+  LayoutPtr madeFor;
+  at::DimVector madeForStrides;
 };
 using ViewPlanPtr = std::shared_ptr<const ViewPlan>;
 
 struct CastOrigin;
+struct Exposure;
 
 /// The state that a tensor shares with all its views.
 struct Record {
@@ -27,6 +32,11 @@ struct Record {
   uint64_t writes = 0;
   /// Counts writes through the plain aliases that sw.local hands out.
   c10::VariableVersion rawWrites{c10::VariableVersion::DISABLED};
+  /// Set once the program has the buffer's memory, and so can write to it unseen.
+  std::shared_ptr<Exposure> exposure;
+  /// The stamp when a copy was last made or used, and whether a view has ever read one.
+  std::optional<uint64_t> copiedAt;
+  bool hasDetachedViews = false;
   /// Counts the times that the buffer was swapped for one with the same value in another layout.
   uint64_t buffers = 0;
 
@@ -101,6 +111,9 @@ class Value final : public c10::BackendMeta {
   bool isRoot() const { return !source_; }
   /// Whether the piece lies in a copy rather than in the root's buffer.
   bool isDetached() const { return detached_; }
+  /// For a view: the plan that made it, or a shortcut once many views have been made of it in turn.
+  const ViewPlanPtr& plan() const { return plan_; }
+  bool isViewOf(const Value& source) const { return source_.get() == &source; }
   bool isIrregular() const { return plan_ && plan_->irregular; }
   bool isMovable() const;
   /// Whether nothing but this value and its sources could see the root's buffer change.
@@ -110,6 +123,16 @@ class Value final : public c10::BackendMeta {
 
   /// Call after writing to the piece: counts the write and carries it from any copy back to the root.
   void written();
+  /// Call when the program gets the piece's memory. These three are in exposure.cpp.
+  void expose();
+  /// Call before the stamp is read to make or reuse a copy. It counts any write that has left no other trace.
+  void noticeRawWrites() {
+    if (record().exposure) compareMemory();
+    record().copiedAt = record().stamp();
+  }
+  /// Takes its place where a parameter's gathered copy is made anew, which no earlier write concerns.
+  void noteFreshGather();
+
   /// Whether a settled sum may take the place of the pending one. Not across the border of a CUDA graph,
   /// which would go on using the buffer that it knows.
   bool canSettle() {
@@ -134,6 +157,9 @@ class Value final : public c10::BackendMeta {
   void notePending();
   void refresh();
   void derive();
+  void compareMemory();
+  /// In shortcuts.cpp.
+  void shorten();
 
   Piece piece_;
   at::DimVector strides_;
@@ -144,13 +170,22 @@ class Value final : public c10::BackendMeta {
   ValuePtr source_;
   ViewPlanPtr plan_;
   size_t output_ = 0;
+  /// The number of views from the root to this one.
+  int depth_ = 0;
   Tensor copy_;
   bool detached_ = false;
   uint64_t seenBuffers_ = 0, seenStamp_ = 0;
 };
 
+/// Whether two aliases take their memory for the same numbers, so that strides lead from one to the other.
+inline bool readsAlike(const Tensor& a, const Tensor& b) {
+  return a.dtype() == b.dtype() && a.is_conj() == b.is_conj() && a.is_neg() == b.is_neg();
+}
+
 /// Runs a view operator's rule. `call` has a ghost of the source as its first argument.
 ViewPlanPtr planView(const Entry& entry, const Call& call, LayoutPtr source, bool irregular, LayoutPtr hint);
+/// A shortcut for a source that lies otherwise by now. It reads a copy that lies as the source did.
+ViewPlanPtr detour(const ViewPlan& shortcut, LayoutPtr source);
 /// The part of the source's piece that the plan reads from or views.
 Piece narrowedPiece(const ViewRule& plan, const Piece& source);
 

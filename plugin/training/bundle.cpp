@@ -105,6 +105,7 @@ void Bundle::start(uint64_t era) {
     Member& member = members_[k];
     if (const SumType needed = std::exchange(member.needed, {})) parcels_[k].dtype = *needed;
     const ValuePtr root = rootAt(k);
+    if (root) root->noteFreshGather();
     member.stamp = root ? std::optional(root->record().stamp()) : std::nullopt;
     if (root) parts[k] = root->piece().data;
   }

@@ -32,6 +32,7 @@ Tensor gatheredCopy(Value& root, const LayoutPtr& layout, at::ScalarType dtype) 
   // The copy may outlive an inference-mode block.
   const c10::InferenceMode ordinary(false);
   const at::AutoDispatchBelowADInplaceOrView belowAutograd;
+  root.noticeRawWrites();
   const Bundle::Seat seat{&root, layout};
   if (!Bundle::isSeated(seat)) Bundle::form({seat}, Bundle::Role::Single);
   const ParameterState& state = stateOf(root);
@@ -63,6 +64,8 @@ void noteCast(Value& cast, Value& source) {
       !from.is_floating_point() || to.dtype() == from.dtype() || to.device() != from.device() ||
       originOf(source))
     return;
+  source.noticeRawWrites();
+  cast.noticeRawWrites();
   cast.record().origin = std::make_shared<CastOrigin>(
       CastOrigin{c10::weak_intrusive_ptr(share(source)), source.record().stamp()});
 }

@@ -9,7 +9,7 @@ namespace {
 
 struct Eras {
   std::mutex mutex;
-  uint64_t count = 0;
+  uint64_t count = 0, calls = 0;
   int openCalls = 0;
   bool capturing = false;
 } eras;
@@ -27,12 +27,19 @@ uint64_t era(c10::Device device) {
 
 void beginCall() {
   const std::lock_guard lock(eras.mutex);
-  if (eras.openCalls++ == 0) ++eras.count;
+  if (eras.openCalls++ > 0) return;
+  ++eras.count;
+  ++eras.calls;
 }
 
 void endCall() {
   const std::lock_guard lock(eras.mutex);
   --eras.openCalls;
+}
+
+uint64_t openCall() {
+  const std::lock_guard lock(eras.mutex);
+  return eras.openCalls > 0 ? eras.calls : 0;
 }
 
 }  // namespace shardwright::replays

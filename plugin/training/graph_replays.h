@@ -11,5 +11,7 @@ uint64_t era(c10::Device device);
 
 void beginCall();
 void endCall();
+/// A number for the model's call that is under way, or 0 outside any.
+uint64_t openCall();
 
 }  // namespace shardwright::replays
