@@ -1,4 +1,4 @@
-"""`shardwright profile`, `verify`, `demo` and `doctor`. They start even if torch or the plugin does not load."""
+"""`shardwright profile`, `verify`, `demo` and `doctor`. They start even without a working torch."""
 
 import argparse
 import importlib

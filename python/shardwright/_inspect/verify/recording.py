@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -128,15 +129,15 @@ class Recording(Borders):
         return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if on_gpu else [])]
 
     def _agree(self) -> None:
-        """Ranks may run other code on their pieces, but the next step's collectives must be the same on all."""
+        """Ranks may run other code on their pieces, but the next step must be the same on all."""
         trace = self.trace
         trace.precision |= dict.fromkeys(self.adders, max(trace.precision.values(), default=Precision()))
         trace.precision = self.ranks.merged(
             trace.precision, lambda a, b: a | {name: max(own, a.get(name, own)) for name, own in b.items()}
         )
-        trace.written, trace.talkers, trace.undropped = self.ranks.merged(
-            [trace.written, trace.talkers, trace.undropped], lambda a, b: list(map(set.union, a, b))
-        )
+        trace.written = self.ranks.merged(trace.written, operator.or_)
+        trace.talkers = self.ranks.merged(trace.talkers, operator.or_)
+        trace.undropped = self.ranks.merged(trace.undropped, operator.or_)
         trace.depends_on_cuts = self.ranks.merged(trace.depends_on_cuts, max)
         trace.values, trace.gradients = map(self.ranks.survey, (trace.values, trace.gradients))
 

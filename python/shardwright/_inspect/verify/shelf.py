@@ -75,7 +75,7 @@ class Shelf:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.file.raw.close()  # type: ignore[attr-defined]
+        self.file.raw.close()  # Closing the buffer would try again to write to a full disk.
 
     def takes_whole(self, tensor: Tensor) -> bool:
         """Whether there is room for it. Ranks that ask the same get the same answer."""
