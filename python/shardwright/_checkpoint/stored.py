@@ -97,6 +97,7 @@ class Checkpoint:
     def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
         self.folder, self.stack, self.reader = folder, stack, Reader()
         self.manifest: dict[str, Any] = {}  #: stays empty for what dcp.save wrote
+        self.whole: set[str] = set()  #: the data files whose sizes are right
         data = self._metadata()
         self.crc = zlib.crc32(data)
         try:
@@ -223,12 +224,15 @@ class Checkpoint:
 
     def _file(self, name: str) -> Path:
         path, end = self.folder / name, self.ends[name]
+        if name in self.whole:
+            return path
         if not path.is_file():
             raise refusal(f"{path} is missing. {RESTORE}")
         if (size := path.stat().st_size) < end:
             raise refusal(f"{path} is truncated: it has {size} of {end} bytes. {RESTORE}")
         if size > end and self.manifest:
             raise refusal(f"{path} is damaged: it has {size} bytes, and not {end}. {RESTORE}")
+        self.whole.add(name)
         return path
 
     def check_sizes(self, job: Job) -> None:
