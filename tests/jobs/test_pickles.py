@@ -79,6 +79,7 @@ def test_data_and_records_open_with_nothing_but_placeholders(tmp_path):
     arrays = {
         "state": numpy.random.get_state(),
         "table": numpy.array([(1, "a", None)], "i4,U2,O"),
+        "aligned": numpy.zeros(2, numpy.dtype([("a", "u1"), ("b", ">f8", (2,))], align=True)),
         "days": numpy.array(["2020-01-01"], "M8[D]"),
     }
     chances = {

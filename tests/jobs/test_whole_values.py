@@ -66,6 +66,7 @@ def test_a_tensor_that_is_written_in_part_is_neither_saved_nor_used(mesh, tmp_pa
         lambda: sw.save_pretrained(model, tmp_path),
         lambda: dcp.save(model.state_dict(), checkpoint_id=tmp_path),
         lambda: torch.save(model.state_dict(), io.BytesIO()),
+        lambda: torch_states.get_model_state_dict(model, options=torch_states.StateDictOptions(True)),
         lambda: model(ids),
     ):
         with pytest.raises((RuntimeError, dcp.CheckpointException), match="in part"):
@@ -79,6 +80,16 @@ def test_a_tensor_that_is_written_in_part_is_neither_saved_nor_used(mesh, tmp_pa
     again = sw.parallelize(nn.Embedding(6, 4, device="meta"), mesh, {"weight": "S1"})
     sw.load({"model": again}, tmp_path)
     assert sw.full(again(ids)).isnan().all(1).tolist() == [True, False]
+
+
+def test_a_buffer_of_integers_that_is_loaded_in_part_is_not_saved(mesh, tmp_path):
+    model = nn.Module()
+    model.register_buffer("order", torch.empty(4, dtype=torch.int64, device="meta"))
+    sw.parallelize(model, mesh)
+    sw.save({"half": torch.arange(2)}, tmp_path)
+    sw.load({"half": model.order[:2]}, tmp_path)
+    with pytest.raises(sw.CheckpointError, match="order has no values yet, in whole or in part"):
+        sw.save({"model": model}, tmp_path)
 
 
 @pytest.mark.cpu_only

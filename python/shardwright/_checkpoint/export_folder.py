@@ -12,6 +12,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from .._core.job import CheckpointError, durable_file, refusal, sync_folder
 from .folders import Drafts, try_lock
@@ -21,11 +22,11 @@ from .safetensors import CONFIG, INDEX, PINNED, SINGLE, pinned_file, read_index
 PATIENCE_SECONDS = 10
 #: As transformers and release 0.1.0 name the files behind an index.
 NUMBERED = re.compile(r"model-\d+-of-\d+\.safetensors")
-OURS = re.compile(r"model-(?:\d+-of-\d+-)?([0-9a-f]{32})\.safetensors(?:\.index\.json)?")
+OURS = re.compile(r"model-([0-9a-f]{32})(?:-\d+-of-\d+)?\.safetensors(?:\.index\.json)?")
 
 
 def file_name(export: str, number: int, count: int) -> str:
-    return f"model-{number:05}-of-{count:05}-{export.removeprefix('export-')}.safetensors"
+    return f"model-{export.removeprefix('export-')}-{number:05}-of-{count:05}.safetensors"
 
 
 def _export_of(file: str) -> str | None:
@@ -67,10 +68,10 @@ class Exports(Drafts):
             before = (self.folder / CONFIG).read_bytes() if (self.folder / CONFIG).is_file() else None
             if before and pinned_file(self.folder) and CONFIG not in others:
                 others[CONFIG] = _pinning(before, None)
+            while others and before is None:  # They replace nothing, so they come before the weights.
+                self._put(*others.popitem())
             config, second_name = others.pop(CONFIG, None), None
-            if config and before is None:
-                self._put(CONFIG, config)
-            elif config and config != before:
+            if config and config != before:
                 second_name = self._switch_with_config(name, entry, config)
             try:
                 self.commit(name, entry)
@@ -124,7 +125,7 @@ class Exports(Drafts):
         path, deadline = self.folder / ".export.lock", time.monotonic() + PATIENCE_SECONDS
         while time.monotonic() < deadline:
             with path.open("ab") as file:
-                if try_lock(file) and os.fstat(file.fileno()).st_nlink:  # Its last holder unlinks it.
+                if try_lock(file) and _is_at(file, path):  # Its last holder unlinks it.
                     try:
                         yield
                     finally:
@@ -132,6 +133,13 @@ class Exports(Drafts):
                     return
             time.sleep(0.02)
         raise refusal(f"another job is exporting to {self.folder}. Stop it, or choose another folder.")
+
+
+def _is_at(file: BinaryIO, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except OSError:
+        return False
 
 
 def _pinning(config: bytes, file: str | None) -> bytes:

@@ -187,7 +187,13 @@ class _Unpickler(pickle._Unpickler):
         self.found: dict[int, Any] = {}
 
     def load(self) -> Any:
-        result = super().load()
+        try:
+            result = super().load()
+        except (TypeError, AttributeError):  # What a stand-in causes, in the hands of a trusted function.
+            for name in self.names:
+                if name.where != ARRAY and not _is_record(_imported(*name.where)):
+                    name()
+            raise
         self.memo.clear()
         for name in self.names:  # It is still alive, so it is part of the result.
             name()

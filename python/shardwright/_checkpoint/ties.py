@@ -22,7 +22,8 @@ def declared(model: nn.Module) -> dict[str, str]:
     for prefix, module in model.named_modules():
         if is_transformers(module) and hasattr(module, "get_expanded_tied_weights_keys"):
             start = f"{prefix}." if prefix else ""
-            ties |= {start + k: start + v for k, v in module.get_expanded_tied_weights_keys().items()}
+            with contextlib.suppress(ValueError):  # Its patterns no longer match, as under an adapter.
+                ties |= {start + k: start + v for k, v in module.get_expanded_tied_weights_keys().items()}
     return ties
 
 

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -177,35 +177,47 @@ def _sharded(state: Mapping[str, Any]) -> dict[str, Tensor]:
     return {key: value for key, value in state.items() if isinstance(value, Tensor) and is_sharded(value)}
 
 
-def _gathered(job: Job, state: Mapping[str, Any], keeps: bool = True, on_cpu: bool = True) -> dict[str, Any]:
-    """Sharded tensors become whole ones, one at a time. Ties stay."""
+def _gathered(job: Job, state: Mapping[str, Any], keeps: bool = True) -> dict[str, Any]:
+    """Sharded tensors become whole ones on the CPU."""
     sharded = _sharded(state)
     with job.together():
         if blank := [key for key, tensor in sharded.items() if lacks_memory(tensor) or lacks_values(tensor)]:
             raise refusal(unfilled_text(some(blank)))
     replicas.warn(job.step, replicas.compare(job, state))
+    return {**state, **_wholes(sharded, Tensor.cpu if keeps else lambda _: None)}
+
+
+def _wholes(sharded: Mapping[str, Tensor], keep: Callable[[Tensor], Tensor | None]) -> dict[str, Any]:
+    """Gathers one tensor at a time. Ties stay."""
     wholes: dict[object, Tensor | None] = {}
-    result = dict(state)
+    result = {}
     with progress("gathering", sum(tensor.nbytes for tensor in sharded.values())) as advance:
         for key, tensor in sharded.items():
             # A state_dict has a tied parameter as two aliases of one storage, which holds no data.
             place = (tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
             if place not in wholes:
-                whole = full(tensor.detach())
-                wholes[place] = (whole.cpu() if on_cpu else whole) if keeps else None
+                wholes[place] = keep(full(tensor.detach()))
             result[key] = wholes[place]
             advance(tensor.nbytes)
     return result
 
 
 def gather_full_state(original: Method, state: dict[str, Any], options: Any) -> Any:
-    """For get_model_state_dict and its kin. With cpu_offload, only rank 0 is given the result."""
+    """For get_model_state_dict and its kin. Only the ranks of the tensors' meshes need to take part."""
     if not options.full_state_dict or not any(map(is_ours, leaves := tree_leaves(state))):
         return original(state, options)
-    job, flat = Job("get_state_dict"), flat_state(state)
-    keeps = job.rank == 0 or not options.cpu_offload
-    wholes = _gathered(job, _sharded(flat), keeps, options.cpu_offload)
-    by_id = {id(flat[key]): whole for key, whole in wholes.items()}
+    sharded = _sharded(flat_state(state))
+    blank = [key for key, tensor in sharded.items() if lacks_values(tensor)]
+    for mesh in dict.fromkeys(map(ops.mesh_of, sharded.values())):
+        if ops.first_difference([str(bool(blank))], mesh) >= 0 or blank:
+            raise unfilled(some(blank) or "a piece on another rank")
+
+    def keep(whole: Tensor) -> Tensor | None:
+        if not options.cpu_offload:
+            return whole
+        return None if dist.is_initialized() and dist.get_rank() else whole.cpu()
+
+    by_id = {id(sharded[key]): whole for key, whole in _wholes(sharded, keep).items()}
     return original(tree_unflatten([by_id.get(id(v), v) for v in leaves], tree_flatten(state)[1]), options)
 
 

@@ -22,8 +22,8 @@ UNWRITTEN = -0x5A5A5A5B
 
 #: Models that came from the meta device, until a call has found all their values.
 _waiting: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
-#: The storages of tensors that have been written whole, so that a NaN in them is a value.
-_filled: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
+#: The most elements that one write has given each storage. If that was all of them, a NaN there is a value.
+_filled: "weakref.WeakKeyDictionary[torch.UntypedStorage, int]" = weakref.WeakKeyDictionary()
 
 
 def become(tensor: Tensor, data: Tensor) -> None:
@@ -65,12 +65,15 @@ def allocate_blanks(
 def mark_filled(tensor: Tensor) -> None:
     """Call after writing to all of a tensor."""
     if _waiting and is_sharded(tensor):
-        _filled.add(tensor.untyped_storage())
+        storage = tensor.untyped_storage()
+        _filled[storage] = max(tensor.numel(), _filled.get(storage, 0))
 
 
 def _has_gaps(tensor: Tensor) -> bool:
     """Whether this rank's piece has elements that are as blank tensors begin. It waits for the device."""
-    if not is_sharded(tensor) or tensor.untyped_storage() in _filled or Placements.of(tensor).has_pending:
+    if not is_sharded(tensor) or Placements.of(tensor).has_pending:
+        return False
+    if _filled.get(tensor.untyped_storage(), 0) >= tensor.numel():
         return False
     inexact = (tensor.is_floating_point() or tensor.is_complex()) and tensor.element_size() > 1
     if not (inexact or tensor.dtype in (torch.int32, torch.int64)) or not ops.is_readable(tensor):
