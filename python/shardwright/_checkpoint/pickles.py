@@ -259,7 +259,7 @@ class _Unpickler(pickle._Unpickler):
     }
 
 
-_STEPS = pickle._Unpickler.dispatch
+_STEPS: Any = pickle._Unpickler.dispatch
 
 
 def _set_fields(record: Any, state: Any) -> None:

@@ -183,7 +183,7 @@ def tensor_globals() -> dict[str, Any]:
     """What torch.load(weights_only=True) lets a pickle use, by name."""
     from torch._weights_only_unpickler import _get_allowed_globals
 
-    return _get_allowed_globals()
+    return dict(_get_allowed_globals())
 
 
 def load_archive(file: Any, unpickler: type, **options: Any) -> Any:
