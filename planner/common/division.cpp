@@ -16,6 +16,23 @@ struct Path {
   explicit operator bool() const { return sum < kInfinity; }
 };
 
+// For each stage and then the end, a layer before which it cannot start if all stages are to cost less than
+// `cap`. Under a tight cap this leaves each stage a narrow window. Empty if there is no division.
+std::vector<int> earliestStarts(const DivisionProblem& problem, StageCosts& costs, double cap) {
+  std::vector<int> starts(problem.stages + 1, problem.layers);
+  for (int stage = problem.stages - 1; stage >= 0; --stage) {
+    const int next = starts[stage + 1];
+    const int latest =
+        std::min(stage * problem.most, problem.layers - (problem.stages - stage) * problem.least);
+    int first = std::max(stage * problem.least, next - problem.most);
+    while (first <= latest && costs.floor(stage, first, std::max(problem.least, next - first)) >= cap)
+      ++first;
+    if (first > latest) return {};
+    starts[stage] = first;
+  }
+  return starts;
+}
+
 // The best division by the costs known so far, among those whose stages all cost less than `cap`.
 Path bestKnown(const DivisionProblem& problem, StageCosts& costs, Goal goal, double cap) {
   struct State {
@@ -23,17 +40,19 @@ Path bestKnown(const DivisionProblem& problem, StageCosts& costs, Goal goal, dou
     double sum = kInfinity;
     int count = 0;
   };
+  const std::vector<int> starts = earliestStarts(problem, costs, cap);
+  if (starts.empty()) return {};
   const int width = problem.layers + 1;
   std::vector<State> states(static_cast<size_t>(problem.stages + 1) * width);
   states[0] = {0, 0, 0};
   for (int stage = 0; stage < problem.stages; ++stage) {
     const int after = problem.stages - stage - 1;
-    for (int first = stage; first < problem.layers; ++first) {
+    for (int first = starts[stage]; first < problem.layers; ++first) {
       const State from = states[stage * width + first];
       if (from.sum == kInfinity) continue;
       const int left = problem.layers - first;
       const int most = std::min(problem.most, left - after * problem.least);
-      for (int count = std::max(problem.least, left - after * problem.most); count <= most; ++count) {
+      for (int count = std::max(problem.least, starts[stage + 1] - first); count <= most; ++count) {
         if (costs.floor(stage, first, count) >= cap) break;
         const double cost = costs.known(stage, first, count);
         if (cost >= cap) continue;
