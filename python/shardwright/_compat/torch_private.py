@@ -72,6 +72,10 @@ def tensor_hooks(tensor: Tensor) -> list[dict[int, Any]]:
     return [{} if table is None else table for table in tables]
 
 
+#: A context at whose end the tensor counts as many writes as before.
+keeping_version: Callable[[Tensor], Any] = torch.autograd.grad_mode._unsafe_preserve_version_counter
+
+
 def swap_tensor_impl(first: Tensor, second: Tensor) -> None:
     """Unlike torch.utils.swap_tensors, this allows weak references, which an RNN keeps to its weights."""
     torch._C._swap_tensor_impl(first, second)
