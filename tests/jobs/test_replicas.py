@@ -45,7 +45,8 @@ def plain_net():
 def test_every_writer_keeps_the_first_replica_and_warns(mesh, tmp_path):
     model, optimizer, weights, moments = drifted(mesh)
     last = mesh.size() - 1
-    words = rf"difference is {last * (0.03 + STEP):.3g}, in \S*adapter between ranks 0 and {last}.*equal_replicas=True"
+    size = last * (0.03 + STEP)
+    words = rf"difference is {size:.3g}, in \S*adapter between ranks 0 and {last}.*equal_replicas=True"
     objects = {"model": model, "optimizer": optimizer}
     tables = {name: value.state_dict() for name, value in objects.items()}
     for k, write in enumerate(

@@ -152,10 +152,12 @@ def test_modules_with_their_own_ways_of_loading_are_asked(tmp_path):
     def build(count):
         model = nn.Sequential(nn.Sequential(Counting(2, 2)), nn.BatchNorm1d(2), nn.Linear(2, 2))
         model[0][0].count, model.loads = count, []
+        model.append(nn.Linear(2, 2))[3].register_buffer("links", (count * torch.eye(2)).to_sparse())
         model[2].register_load_state_dict_post_hook(lambda *_: model.loads.append(count))
         return model
 
     sw.save({"model": (saved := build(5))}, tmp_path)
     sw.load({"model": (model := build(0))}, tmp_path)
     assert (model[0][0].count, model.loads) == (5, [0])
+    assert_equal(model[3].links.to_dense(), 5 * torch.eye(2))
     assert_equal(list(model.parameters()), list(saved.parameters()))

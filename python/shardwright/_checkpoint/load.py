@@ -16,8 +16,7 @@ from .._core.ops import ops
 from .._model.blank import finish_buffers, mark_filled
 from . import ties, tree
 from .pickles import Reader
-from .save import is_dense
-from .state import State
+from .state import State, is_dense
 from .stored import PER_RANK, RESTORE, Checkpoint
 
 

@@ -26,7 +26,7 @@ from .._model.blank import lacks_values, unfilled_text
 from . import replicas, ties, tree
 from .pickles import needs_trust
 from .seals import sealed
-from .state import State
+from .state import State, is_dense
 from .stored import MANIFEST, METADATA, PER_RANK, VERSION, Saves
 
 DCP_VERSION = "1.0.0"
@@ -49,10 +49,6 @@ class Item(NamedTuple):
     stored_key: str
     offsets: Offsets | None
     size: int
-
-
-def is_dense(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized
 
 
 def save(

@@ -19,6 +19,10 @@ def lacks_memory(tensor: Tensor) -> bool:
     return tensor.is_meta or (is_sharded(tensor) and ops.is_virtual(ops.mesh_of(tensor)))
 
 
+def is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized
+
+
 def _is_object(value: Any) -> bool:
     loads = callable(getattr(value, "load_state_dict", None)) and not isinstance(value, type)
     return loads or isinstance(value, torch.Generator)
@@ -282,12 +286,16 @@ class State:
             value.load_state_dict(tree)
 
 
+def _is_loaded_in_place(module: nn.Module, tree: dict[str, Any]) -> bool:
+    return keeps_state_plainly(module) and all(is_dense(v) for key, v in tree.items() if "." not in key)
+
+
 def _load_module(module: nn.Module, tree: dict[str, Any], load: Callable[..., object]) -> None:
-    """The tensors are filled already, so only modules with ways of their own need load_state_dict.
+    """Dense tensors are filled already, so only modules with ways of their own need load_state_dict.
 
     It goes through all keys for each child, which takes the square of their number.
     """
-    if not keeps_state_plainly(module):
+    if not _is_loaded_in_place(module, tree):
         load(tree, strict=False)
         return
     parts: dict[str, dict[str, Any]] = {}
@@ -297,7 +305,7 @@ def _load_module(module: nn.Module, tree: dict[str, Any], load: Callable[..., ob
             parts.setdefault(name, {})[rest] = value
     for name, part in parts.items():
         child = module.get_submodule(name)
-        own = {} if keeps_state_plainly(child) else child.state_dict()
+        own = {} if _is_loaded_in_place(child, part) else child.state_dict()
         own.clear()  # What stays is the record of the modules' versions.
         own.update(part)
         _load_module(child, own, functools.partial(nn.Module.load_state_dict, child))
