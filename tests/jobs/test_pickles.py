@@ -57,6 +57,10 @@ class Active:
         vars(self).update(state)
 
 
+class Marked(torch.Tensor):
+    pass
+
+
 class Call:
     def __init__(self, *reduced):
         self.reduced = reduced
@@ -111,6 +115,16 @@ def test_a_class_with_behaviour_opens_once_the_program_names_it(tmp_path):
         sw.load(state, tmp_path)
     sw.load(held := {"x": Active()}, tmp_path)
     assert state["x"].size == held["x"].size == 3
+
+
+def test_a_tensor_subclass_within_a_value_opens_where_the_state_holds_one(tmp_path):
+    def state(number):
+        return {"x": argparse.Namespace(tensor=torch.full((1,), number).as_subclass(Marked))}
+
+    with pytest.warns(UserWarning, match="Marked"):
+        sw.save(state(1), tmp_path)
+    sw.load(loaded := state(0), tmp_path)
+    assert (type(loaded["x"].tensor), loaded["x"].tensor.item()) == (Marked, 1)
 
 
 @pytest.mark.filterwarnings("ignore")

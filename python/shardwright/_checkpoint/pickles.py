@@ -130,6 +130,8 @@ class _Recorder(pickle.Pickler):
         self.named: dict[Global, Any] = {}
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and type(value) not in (torch.Tensor, torch.nn.Parameter):
+            return tuple, ([type(value), vars(value)],)
         if isinstance(value, torch.Tensor | torch.UntypedStorage | torch.TypedStorage):
             return int, ()
         if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
@@ -138,7 +140,7 @@ class _Recorder(pickle.Pickler):
 
 
 def named_by(values: Iterable[Any]) -> dict[Global, Any]:
-    """The classes and functions that pickles of these values name, leaving tensors aside."""
+    """The classes and functions that pickles of these values name, leaving tensors' data aside."""
     with open(os.devnull, "wb") as nowhere:
         recorder = _Recorder(nowhere)
         for value in values:
@@ -190,8 +192,8 @@ class _Unpickler(pickle._Unpickler):
         try:
             result = super().load()
         except (TypeError, AttributeError):  # What a stand-in causes, in the hands of a trusted function.
-            for name in self.names:
-                if name.where != ARRAY and not _is_record(_imported(*name.where)):
+            for name in sorted(self.names, key=lambda name: name.where == ARRAY):
+                if not _is_record(_imported(*name.where)):
                     name()
             raise
         self.memo.clear()
@@ -220,6 +222,8 @@ class _Unpickler(pickle._Unpickler):
             return self._member
         kind = _imported(module, name)
         if isinstance(kind, enum.EnumMeta) and kind.__members__:
+            return kind
+        if module == "builtins" and isinstance(kind, type) and issubclass(kind, BaseException):
             return kind
         return self.reader.held.get((module, name))
 
