@@ -10,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 from tiny import NET_PLANS, Net, assert_equal, on_first_rank, transformer, wholes
 from torch import nn
 from torch.distributed.checkpoint import state_dict as torch_states
+from torch.jit._script import script
 
 import shardwright as sw
 
@@ -153,6 +154,7 @@ def test_modules_with_their_own_ways_of_loading_are_asked(tmp_path):
         model = nn.Sequential(nn.Sequential(Counting(2, 2)), nn.BatchNorm1d(2), nn.Linear(2, 2))
         model[0][0].count, model.loads = count, []
         model.append(nn.Linear(2, 2))[3].register_buffer("links", (count * torch.eye(2)).to_sparse())
+        model.append(script(nn.Sequential(nn.Linear(2, 2))))
         model[2].register_load_state_dict_post_hook(lambda *_: model.loads.append(count))
         return model
 

@@ -304,7 +304,7 @@ def _load_module(module: nn.Module, tree: dict[str, Any], load: Callable[..., ob
         if dot:
             parts.setdefault(name, {})[rest] = value
     for name, part in parts.items():
-        child = module.get_submodule(name)
+        child = getattr(module, name)  # TorchScript modules refuse get_submodule.
         own = {} if _is_loaded_in_place(child, part) else child.state_dict()
         own.clear()  # What stays is the record of the modules' versions.
         own.update(part)
