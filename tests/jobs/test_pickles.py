@@ -57,6 +57,10 @@ class Active:
         vars(self).update(state)
 
 
+class Marked(torch.Tensor):
+    pass
+
+
 class Call:
     def __init__(self, *reduced):
         self.reduced = reduced
@@ -79,6 +83,7 @@ def test_data_and_records_open_with_nothing_but_placeholders(tmp_path):
     arrays = {
         "state": numpy.random.get_state(),
         "table": numpy.array([(1, "a", None)], "i4,U2,O"),
+        "aligned": numpy.zeros(2, numpy.dtype([("a", "u1"), ("b", ">f8", (2,))], align=True)),
         "days": numpy.array(["2020-01-01"], "M8[D]"),
     }
     chances = {
@@ -110,6 +115,16 @@ def test_a_class_with_behaviour_opens_once_the_program_names_it(tmp_path):
         sw.load(state, tmp_path)
     sw.load(held := {"x": Active()}, tmp_path)
     assert state["x"].size == held["x"].size == 3
+
+
+def test_a_tensor_subclass_within_a_value_opens_where_the_state_holds_one(tmp_path):
+    def state(number):
+        return {"x": argparse.Namespace(tensor=torch.full((1,), number).as_subclass(Marked))}
+
+    with pytest.warns(UserWarning, match="Marked"):
+        sw.save(state(1), tmp_path)
+    sw.load(loaded := state(0), tmp_path)
+    assert (type(loaded["x"].tensor), loaded["x"].tensor.item()) == (Marked, 1)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -10,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 from tiny import NET_PLANS, Net, assert_equal, on_first_rank, transformer, wholes
 from torch import nn
 from torch.distributed.checkpoint import state_dict as torch_states
+from torch.jit._script import script
 
 import shardwright as sw
 
@@ -66,6 +67,7 @@ def test_a_tensor_that_is_written_in_part_is_neither_saved_nor_used(mesh, tmp_pa
         lambda: sw.save_pretrained(model, tmp_path),
         lambda: dcp.save(model.state_dict(), checkpoint_id=tmp_path),
         lambda: torch.save(model.state_dict(), io.BytesIO()),
+        lambda: torch_states.get_model_state_dict(model, options=torch_states.StateDictOptions(True)),
         lambda: model(ids),
     ):
         with pytest.raises((RuntimeError, dcp.CheckpointException), match="in part"):
@@ -79,6 +81,16 @@ def test_a_tensor_that_is_written_in_part_is_neither_saved_nor_used(mesh, tmp_pa
     again = sw.parallelize(nn.Embedding(6, 4, device="meta"), mesh, {"weight": "S1"})
     sw.load({"model": again}, tmp_path)
     assert sw.full(again(ids)).isnan().all(1).tolist() == [True, False]
+
+
+def test_a_buffer_of_integers_that_is_loaded_in_part_is_not_saved(mesh, tmp_path):
+    model = nn.Module()
+    model.register_buffer("order", torch.empty(4, dtype=torch.int64, device="meta"))
+    sw.parallelize(model, mesh)
+    sw.save({"half": torch.arange(2)}, tmp_path)
+    sw.load({"half": model.order[:2]}, tmp_path)
+    with pytest.raises(sw.CheckpointError, match="order has no values yet, in whole or in part"):
+        sw.save({"model": model}, tmp_path)
 
 
 @pytest.mark.cpu_only
@@ -141,10 +153,13 @@ def test_modules_with_their_own_ways_of_loading_are_asked(tmp_path):
     def build(count):
         model = nn.Sequential(nn.Sequential(Counting(2, 2)), nn.BatchNorm1d(2), nn.Linear(2, 2))
         model[0][0].count, model.loads = count, []
+        model.append(nn.Linear(2, 2))[3].register_buffer("links", (count * torch.eye(2)).to_sparse())
+        model.append(script(nn.Sequential(nn.Linear(2, 2))))
         model[2].register_load_state_dict_post_hook(lambda *_: model.loads.append(count))
         return model
 
     sw.save({"model": (saved := build(5))}, tmp_path)
     sw.load({"model": (model := build(0))}, tmp_path)
     assert (model[0][0].count, model.loads) == (5, [0])
+    assert_equal(model[3].links.to_dense(), 5 * torch.eye(2))
     assert_equal(list(model.parameters()), list(saved.parameters()))
