@@ -180,6 +180,18 @@ def test_each_holder_of_a_tied_weight_answers_for_itself(mesh, place):
     assert (report := sw.verify(model, x)).first == place, report
 
 
+@pytest.mark.parametrize("place", ["inner.1", ""])
+def test_hooks_count_as_their_modules_code(mesh, place):
+    model, x = stack(mesh, place, lambda x, w: x * w)
+    module = model.get_submodule(place)
+    with module.register_forward_hook(lambda _, __, y: y * 2), module.gain.register_hook(torch.tanh):
+        assert (report := sw.verify(model, x)).ok, report
+    with module.register_forward_hook(lambda _, __, y: cut_softmax(y)):
+        assert (report := sw.verify(model, x)).first == place, report
+    with module.gain.register_hook(skewed(2)):
+        assert (report := sw.verify(model, x)).first == place, report
+
+
 @pytest.mark.cpu_only
 def test_a_fault_that_only_the_compiled_model_has(mesh):
     model, x = stack(mesh, "inner.1", lambda x, w: x * 2 if torch.compiler.is_compiling() else x)

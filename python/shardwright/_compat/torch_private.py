@@ -146,6 +146,21 @@ forward_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_hook
 rnn_weights: Callable[[nn.RNNBase], Sequence[Tensor | None]] = attrgetter("_flat_weights")
 
 
+#: The method that runs a module's hooks around its forward. An entry in the module's own dict comes first.
+CALL_WITH_HOOKS = "_call_impl"
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    """All that run around its forward and its backward."""
+    tables = (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
+    return [hook for table in tables for hook in table.values()]
+
+
 def global_forward_hooks() -> tuple[dict[int, Any], ...]:
     """The tables of hooks for all modules: before forward, after it, and which run after an exception too."""
     return (

@@ -67,7 +67,10 @@ def verify(model: nn.Module, /, *args: object, **kwargs: object) -> Verification
                         "sw.step, whose micro-batches draw their own numbers and keep their own statistics"
                     )
                 else:
-                    findings += shortcut.planned(model)
+                    try:
+                        findings += shortcut.planned(model)
+                    except InputError as error:
+                        unchecked.append(f"sw.step, which refuses this call: {cause_of(error).rstrip('.')}")
     return report_of((name for name, _ in model.named_modules()), findings, unchecked)
 
 

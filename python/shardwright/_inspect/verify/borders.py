@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..._compat.torch_private import keeping_version, own_parameters, versions
+from ..._compat.torch_private import CALL_WITH_HOOKS, hooks_of, keeping_version, own_parameters, versions
 from ..._core import custom
-from ..._core.walker import MAX_NESTING, map_leaves
+from ..._core.walker import map_leaves
 from ..._model.blocks import forward_replaced
 from ..._model.state import ParallelState, uncompiled
 from .step import Step, backward_from
+from .taps import Rejoin, Tap, swapped
 
 Function = Callable[..., Any]
 #: Names a call by the calls around it, so that two steps that differ in one place still pair up elsewhere.
@@ -79,54 +80,13 @@ class Frame:
         return self.key, callee, self.calls[callee]
 
 
-class _Tap(torch.autograd.Function):
-    """Its result shares the input's memory but is no view to autograd, so a write to it keeps this node."""
-
-    @staticmethod
-    def forward(context: Any, tensor: Tensor, back: Callable[[Tensor | None], Tensor | None]) -> Tensor:
-        context.back = back
-        context.set_materialize_grads(False)
-        return tensor.detach()
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor | None) -> Any:
-        return context.back(gradient), None
-
-
-class _Rejoin(torch.autograd.Function):
-    """Gives a tensor the history of a write to its tapped alias."""
-
-    @staticmethod
-    def forward(context: Any, tensor: Tensor, _: Tensor) -> Tensor:
-        context.mark_dirty(tensor)
-        return tensor
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Any:
-        return None, gradient
+def namespace_of(function: Function) -> str:
+    """Such as "torch._ops.aten" for an operator, and the module's name for a Python function."""
+    return getattr(function, "__module__", None) or ""
 
 
 def is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
-
-
-def _swapped(value: Any, change: Callable[[str, Tensor], Tensor], path: str, depth: int = 0) -> Any:
-    """Unlike map_leaves, this writes to containers, since a module may change one that it is given."""
-    if isinstance(value, Tensor):
-        return change(path, value)
-    if depth > MAX_NESTING:
-        return value
-    if isinstance(value, tuple):
-        parts = [_swapped(part, change, f"{path}[{k}]", depth + 1) for k, part in enumerate(value)]
-        same = all(new is old for new, old in zip(parts, value, strict=True))
-        return value if same else getattr(type(value), "_make", type(value))(parts)
-    is_record = dataclasses.is_dataclass(value) and not isinstance(value, dict | type)
-    table = getattr(value, "__dict__", None) if is_record else value
-    if isinstance(table, list | dict):
-        for key, part in list(enumerate(table) if isinstance(table, list) else table.items()):
-            if (new := _swapped(part, change, f"{path}[{key!r}]", depth + 1)) is not part:
-                table[key] = new
-    return value
 
 
 class Borders(TorchFunctionMode):
@@ -195,6 +155,7 @@ class Borders(TorchFunctionMode):
         with contextlib.ExitStack() as stack:
             for name, module in model.named_modules():
                 stack.enter_context(self._wrapped(name, module))
+                stack.enter_context(self._hooks_wrapped(name, module))
             custom.watchers.append(self._map)
             stack.callback(custom.watchers.pop)
             with self:
@@ -231,17 +192,35 @@ class Borders(TorchFunctionMode):
                 object.__setattr__(module, "forward", forward)
             yield
 
-    def _call(self, name: str, module: nn.Module, forward: Function, args: Any, kwargs: Any) -> Any:
+    @contextlib.contextmanager
+    def _hooks_wrapped(self, name: str, module: nn.Module) -> Iterator[None]:
+        """The user's hooks count as the module's own code."""
+        own = getattr(module, CALL_WITH_HOOKS)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return own(*args, **kwargs) if self.in_map else self._call(name, module, own, args, kwargs, True)
+
+        if not all(namespace_of(hook).startswith("shardwright.") for hook in hooks_of(module)):
+            vars(module)[CALL_WITH_HOOKS] = call
+        try:
+            yield
+        finally:
+            vars(module).pop(CALL_WITH_HOOKS, None)
+
+    def _call(
+        self, name: str, module: nn.Module, forward: Function, args: Any, kwargs: Any, hooks: bool = False
+    ) -> Any:
         outer = self.frames[-1] if self.frames else Frame((), "", True)
         recomputed = self.in_backward and len(self.frames) == 1
         caller = self.callers.get(name, "") if recomputed else outer.module
         self.callers.setdefault(name, caller)
-        joins = ParallelState.of(module) is not None
-        frame = Frame(outer.next_key(name), name, outer.by_hand and not joins)
-        call = Call(frame.key, name or "the model", caller, name, outer.by_hand, frame.by_hand)
+        # A hook of the parallelized module joins the ranks' inputs.
+        pieces_out = outer.by_hand and ParallelState.of(module) is None
+        frame = Frame(outer.next_key(name), name, outer.by_hand if hooks else pieces_out)
+        call = Call(frame.key, name or "the model", caller, name, outer.by_hand, pieces_out)
         self.frames.append(frame)
         try:
-            with self._parameters_lent(module, frame):
+            with contextlib.nullcontext() if hooks else self._parameters_lent(module, frame):
                 output = self._crossing(call, lambda args, kwargs: forward(*args, **kwargs), args, kwargs)
         except Exception:
             if self.failed_in is None and not self.in_backward:
@@ -298,7 +277,7 @@ class Borders(TorchFunctionMode):
             return crossed[id(tensor)].new
 
         with self.unseen():
-            args, kwargs = (_swapped(part, functools.partial(cross, "input"), "") for part in (args, kwargs))
+            args, kwargs = (swapped(part, functools.partial(cross, "input"), "") for part in (args, kwargs))
         output = run(args, kwargs)
         given = {id(own.new): own for own in crossed.values()}
 
@@ -310,11 +289,11 @@ class Borders(TorchFunctionMode):
 
         with self.unseen():
             for part in (args, kwargs):
-                _swapped(part, give_back, "")
+                swapped(part, give_back, "")
             for old, new, node, _ in given.values():
                 if new is not old and new.grad_fn is not node and not old.is_leaf:
                     with keeping_version(old):
-                        _Rejoin.apply(old, new)
+                        Rejoin.apply(old, new)
             crossed.clear()
             return map_leaves(Tensor, functools.partial(cross, "output"), output)
 
@@ -338,7 +317,7 @@ class Borders(TorchFunctionMode):
             with self.unseen():
                 return self.gradient(point, gradient)
 
-        tapped: Tensor = _Tap.apply(result, back)
+        tapped: Tensor = Tap.apply(result, back)
         return tapped
 
     def __torch_function__(

@@ -15,7 +15,7 @@ from ..._core.ops import ops
 from ..._core.tensors import is_sharded, local
 from ..._core.walker import map_tensors, tensors_in
 from ..._model.arguments import find_loss
-from .borders import Borders, Function, Key, Point, is_dense
+from .borders import Borders, Function, Key, Point, is_dense, namespace_of
 from .ranks import Ranks
 from .shelf import Kept, Shelf
 from .step import Step
@@ -57,11 +57,6 @@ class Result:
         self.kept = kept
 
 
-def namespace_of(function: Function) -> str:
-    """Such as "torch._ops.aten" for an operator, and the module's name for a Python function."""
-    return getattr(function, "__module__", None) or ""
-
-
 def _communicates(name: str, function: Function) -> bool:
     place = namespace_of(function)
     return "c10d" in place or (place.endswith(".shardwright") and name in COLLECTIVES)
@@ -98,6 +93,8 @@ class Recording(Borders):
                     self.memory[tensor.untyped_storage()].append(parameter)
                 types = ops.travel_types(parameter) if is_sharded(parameter) else [parameter]
                 trace.summed[name] = coarsest(types)
+                for hook in self.step.hooks[name] if parameter.requires_grad else ():
+                    parameter.register_hook(hook)
             before = self._lasting_state()
             try:
                 with self.watching(parameters):

@@ -18,9 +18,9 @@ from ..._core.errors import cause_of
 from ..._core.placements import Placements
 from ..._core.tensors import full, is_sharded
 from ..._core.walker import map_leaves, map_tensors, tensors_in
-from .borders import Borders, Function, Key, Point, is_dense
+from .borders import Borders, Function, Key, Point, is_dense, namespace_of
 from .findings import Finding, Findings
-from .recording import Result, Trace, dense_buffers, namespace_of
+from .recording import Result, Trace, dense_buffers
 from .shelf import Kept, Shelf, bytes_of
 from .step import Step
 
@@ -109,6 +109,9 @@ class Reference(Borders):
         finding.precision = max(self.trace.summed[name], *map(self.trace.precision_of, users))
         zeros = torch.zeros((), dtype=parameter.dtype, device=parameter.device).expand(parameter.shape)
         want = zeros if parameter.grad is None else full(parameter.grad).to_dense()
+        for hook in () if parameter.grad is None else self.step.hooks[name]:
+            with torch.no_grad():
+                want = want if (changed := hook(want)) is None else full(changed)
         self.findings.compare(key, finding, kept, zeros if kept is None else kept.whole(), want)
 
     def _nudge(self, tensor: Tensor, module: str, key: object, kept: Kept | None = None) -> None:

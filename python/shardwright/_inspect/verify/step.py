@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from ..._compat.torch_private import DisableAutocast
+from ..._compat.torch_private import DisableAutocast, tensor_hooks
 from ..._core.errors import InputError
 from ..._core.ops import ops
 from ..._core.tensors import is_sharded
@@ -21,6 +21,8 @@ from ..._model.dry_run import dry_run
 class Step:
     def __init__(self, model: nn.Module, arguments: Arguments) -> None:
         self.model, self.arguments = model, arguments
+        #: By parameter, the hooks that shape its gradient. Those after accumulation may step an optimizer.
+        self.hooks = {name: [*tensor_hooks(p)[0].values()] for name, p in model.named_parameters()}
 
     @contextlib.contextmanager
     def rehearsed(self, copied: Collection[str] = ()) -> Iterator[dict[str, nn.Parameter]]:
