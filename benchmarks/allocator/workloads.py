@@ -76,6 +76,58 @@ def training(steps: int, sharded: bool, varying: bool) -> str:
     return "\n".join(trace.lines)
 
 
+def expert_parallel(seed: int, steps: int = 12, layers: int = 8, width: int = 2048, experts: int = 4) -> str:
+    """A rank with some of the experts. The rows that it receives, and each expert's share of them, change in
+    every layer and step. Rows travel on one stream, and the gradients of dense weights are summed on another."""
+    trace, draw = Trace(), random.Random(seed)
+    row, inner = 2 * width, 7 * width // 2
+    dense, weights = [row * width] * 4, [width * inner] * 3 * experts
+    for size in (dense + weights) * layers * 3:
+        trace.allocate(size)
+
+    def exchange(rows: int, arriving: int) -> int:
+        trace.hand_over(rows, COMPUTE, GATHER)
+        arrived = trace.allocate(arriving * row, GATHER)
+        trace.hand_over(arrived, GATHER, COMPUTE)
+        trace.free(rows)
+        return arrived
+
+    for _ in range(steps):
+        tokens = draw.randrange(4096, 8193, 8)
+        passed, gradients = [], []
+        for _ in range(layers):
+            shares = [draw.gammavariate(1.5, 1) for _ in range(experts)]
+            busy = 2 * tokens * draw.lognormvariate(0, 0.3)
+            loads = [1 + int(busy * share / sum(shares)) for share in shares]
+            attention = [trace.allocate(size * tokens) for size in (2 * row, 4, *[row] * 6, 64, 2 * row, 32)]
+            arrived = exchange(trace.allocate(2 * tokens * row), sum(loads))
+            saved, outputs = [], []
+            for load in loads:
+                saved.append([trace.allocate(load * inner) for _ in range(4)])
+                outputs.append(trace.allocate(load * row))
+            joined = trace.allocate(sum(loads) * row)
+            trace.free(*outputs)
+            passed.append((loads, saved, arrived, [*attention, exchange(joined, 2 * tokens)]))
+        trace.free(*[trace.allocate(size * VOCABULARY * tokens) for size in (2, 4, 4)])
+        for loads, saved, arrived, others in reversed(passed):
+            incoming, outputs = exchange(trace.allocate(2 * tokens * row), sum(loads)), []
+            for load, kept in zip(reversed(loads), reversed(saved), strict=True):
+                temporaries = [trace.allocate(load * inner) for _ in range(3)]
+                gradients += [trace.allocate(size) for size in weights[:3]]
+                outputs.append(trace.allocate(load * row))
+                trace.free(*kept, *temporaries)
+            joined = trace.allocate(sum(loads) * row)
+            trace.free(*outputs, incoming, arrived)
+            trace.free(exchange(joined, 2 * tokens))
+            gradients += [trace.allocate(size) for size in dense]
+            bucket = trace.allocate(sum(dense))
+            trace.hand_over(bucket, COMPUTE, REDUCE)
+            trace.free(bucket, *others)
+        trace.free(*[trace.allocate(size) for size in (dense + weights) * layers], *gradients)
+        trace.lines.append("sync")
+    return "\n".join(trace.lines)
+
+
 def generated() -> dict[str, bytes]:
     return {
         "fixed": training(40, sharded=False, varying=False).encode(),
@@ -83,4 +135,5 @@ def generated() -> dict[str, bytes]:
         "sharded": training(40, sharded=True, varying=False).encode(),
         "sharded_varying": training(40, sharded=True, varying=True).encode(),
         "sharded_varying_1000_steps": training(1000, sharded=True, varying=True).encode(),
+        "expert_parallel": expert_parallel(0, steps=40).encode(),
     }
