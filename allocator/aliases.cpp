@@ -57,11 +57,13 @@ bool Aliases::inUse(Extent extent) const {
 void Aliases::trim() {
   for (Alias& alias : aliases_) {
     std::vector<Piece> kept;
+    std::vector<Extent> unused;
     for (const Piece& piece : alias.pieces) {
       pages_.forEach(piece.source, [&](Address source, const Page& page) {
         const Extent mapping{piece.address + (source - piece.source.begin), page.size};
         if (!inUse(mapping)) {
-          pages_.unmapLater(mapping);
+          if (unused.empty() || unused.back().end() != mapping.begin) unused.push_back({mapping.begin, 0});
+          unused.back().size += page.size;
           mappings_--;
         } else if (source != piece.source.begin && !kept.empty() &&
                    kept.back().address + kept.back().source.size == mapping.begin) {
@@ -71,6 +73,7 @@ void Aliases::trim() {
         }
       });
     }
+    for (const Extent& mappings : unused) pages_.unmapLater(mappings);
     alias.pieces = std::move(kept);
     if (alias.pieces.empty()) pages_.unreserveLater(alias.range);
   }

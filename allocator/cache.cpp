@@ -31,12 +31,15 @@ Cache::Cache(Device& device, const Options& options, Lanes& lanes, Ledger& ledge
       ledger_(ledger),
       granule_(options.virtualMemory ? device.granule() : 0),
       pages_(device),
-      aliases_(device, pages_) {}
+      aliases_(device, pages_),
+      packing_(pages_, granule_) {}
 
 Block* Cache::takeCached(const Request& request) {
   Pool& pool = *request.pool;
   settle(pool);
   Heap& heap = pool.heapFor(request.size);
+  if (stitches(heap)) packing_.observe(heap, liveBytes_, request.size);
+  if (Block* block = packing_.active() ? takePacked(request) : nullptr) return block;
   if (Block* block = heap.bestFit(*request.lane, request.size)) {
     return heap.cut(block, {block->address, pool.splits ? request.size : block->size});
   }

@@ -5,6 +5,7 @@
 //   3. an alias that exists already;
 //   4. a new alias, if growing would leave too much memory idle;
 //   5. new pages.
+// Near the device's capacity, packing.h may choose the place instead.
 // The caller holds the lock, and decides what to do when none works.
 #pragma once
 
@@ -12,6 +13,7 @@
 
 #include "allocator/aliases.h"
 #include "allocator/options.h"
+#include "allocator/packing.h"
 
 namespace shardwright::allocator {
 
@@ -74,6 +76,7 @@ class Cache {
     size_t missing;  // bytes of holes among the run's first `size`
   };
 
+  Block* takePacked(const Request& request);
   Block* takeNeighbours(const Request& request);
   Rights rightsOf(const Request& request);
   bool needsFence(const Block& block, const Lane& lane) const;
@@ -98,8 +101,8 @@ class Cache {
   std::optional<Site> findSite(Heap& heap, const Request& request, const Rights& rights);
   Block* stitch(Heap& heap, const Request& request, const Rights& rights, const Site& site, size_t room);
   std::vector<Extent> stitchable() const;
-  size_t pageSize(size_t room) const;
-  Block* fill(Heap& heap, Block* hole, size_t bytes, Lane& lane, size_t room);
+  bool mayMap(size_t pages, size_t rations) const;
+  Block* fill(Block* hole, size_t bytes, const Request& request, size_t room);
   void releasePages(Heap& heap, Range& range);
   void account(Heap& heap, Action action, Extent extent, const Lane& lane);
   void countRange(const Heap& heap, void (Counter::*change)(size_t));
@@ -111,6 +114,7 @@ class Cache {
   size_t granule_;
   Pages pages_;
   Aliases aliases_;
+  Packing packing_;
   BlockTable live_;
   std::vector<Run> runs_;  // the latest findRuns(), sorted by address
   size_t reserved_ = 0;

@@ -6,10 +6,6 @@
 namespace shardwright::allocator {
 namespace {
 
-// Large pages save driver calls, but a page that holds any live byte can be neither stitched nor released.
-// So pages shrink as the device fills, when it matters most.
-constexpr size_t kLargestPage = 32 * kMiB;
-constexpr size_t kPagesInRoom = 4096;
 constexpr size_t kLeastGrowth = 16 * kMiB;
 
 // Aliases can be dropped only on an idle device, so their driver calls are rationed. The share of memory
@@ -51,6 +47,7 @@ Block* Cache::takeNew(const Request& request, size_t allowance) {
   const Rights rights = rightsOf(request);
   size_t room = std::min(allowance, device_.memory().free);
   if (request.size > room + reserved_) return nullptr;
+  packing_.growing(heap, room + reserved_);
   const std::optional<Site> site = findSite(heap, request, rights);
   if (!site) return nullptr;
 
@@ -68,11 +65,34 @@ Block* Cache::takeNew(const Request& request, size_t allowance) {
     const size_t bytes = std::min(block->size, roundUp(extent.end() - block->address, granule_));
     missing -= bytes;
     const size_t before = reserved_;
-    block = fill(heap, block, bytes, lane, room - missing);
+    block = fill(block, bytes, request, room - missing);
     if (!block) return nullptr;
     room -= reserved_ - before;
   }
+  if (Block* block = packing_.active() ? takePacked(request) : nullptr) return block;
   return seize(heap, site->run.first, extent, lane);
+}
+
+// It waits for no stream. A small block goes into a gap that no large one could use.
+Block* Cache::takePacked(const Request& request) {
+  Heap& heap = request.pool->large;
+  if (!stitches(heap)) return nullptr;
+  Lane& lane = *request.lane;
+  if (request.size <= kLargestSmall) {
+    Block* gap = heap.bestFit(lane, request.size);
+    return gap && gap->size <= kLargestSmall ? heap.cut(gap, {gap->address, request.size}) : nullptr;
+  }
+  findRuns(heap, {lane, false, false, true}, false);
+  // Its share of aliases outlasts that of stitch(), so that memory runs out, and clears them, before it ends.
+  const std::vector<Extent> sources = packing_.place(runs_, request.size, mayMap(0, 2 * kMostRations));
+  if (sources.size() == 1) return heap.cut(runAround(sources[0].begin).first, sources[0]);
+  const std::optional<Window> window =
+      sources.empty() ? std::nullopt : aliases_.create(sources, request.size);
+  return window ? seize(heap, *window, request) : nullptr;
+}
+
+bool Cache::mayMap(size_t pages, size_t rations) const {
+  return aliases_.calls() + pages < rations * (reserved_ / kBytesPerAliasCall);
 }
 
 Block* Cache::takeSegment(const Request& request, size_t allowance) {
@@ -127,15 +147,9 @@ std::vector<Extent> Cache::stitchable() const {
   for (const Run& run : runs_) {
     const Extent whole = pages_.inside(run.extent);
     if (whole.size != 0) sources.push_back(whole);
-    const Extent first = pages_.around({run.extent.begin, 1});
-    const Extent last = pages_.around({run.extent.end() - 1, 1});
-    if (first.begin < run.extent.begin && first.end() <= run.extent.end() &&
-        first.end() - run.extent.begin > sources.front().size) {
-      sources.front() = {run.extent.begin, first.end() - run.extent.begin};
-    }
-    if (last.end() > run.extent.end() && last.begin >= run.extent.begin) {
-      tails.push_back({last.begin, run.extent.end() - last.begin});
-    }
+    const auto [head, tail] = pages_.ends(run.extent);
+    if (head.size > sources.front().size) sources.front() = head;
+    if (tail.size != 0) tails.push_back(tail);
   }
   std::ranges::stable_sort(sources.begin() + 1, sources.end(), std::greater(), &Extent::size);
   // No page may appear twice, or a later window could show the same bytes twice.
@@ -148,8 +162,8 @@ std::vector<Extent> Cache::stitchable() const {
 
 Block* Cache::stitch(Heap& heap, const Request& request, const Rights& rights, const Site& site,
                      size_t room) {
+  if (!mayMap(request.size / packing_.pageSize(request.size), kMostRations)) return nullptr;
   const size_t ration = reserved_ / kBytesPerAliasCall;
-  if (aliases_.calls() + request.size / pageSize(room) >= kMostRations * ration) return nullptr;
   const double spent = std::min(1.0, static_cast<double>(aliases_.calls()) / static_cast<double>(ration));
   const double tolerated = (1 + std::lerp(kIdleShareAtFirst, kIdleShareAtLast, spent)) *
                            static_cast<double>(std::max(mostLiveBytes_, liveBytes_ + request.size));
@@ -162,7 +176,7 @@ Block* Cache::stitch(Heap& heap, const Request& request, const Rights& rights, c
 
   if (lacking != 0) {
     Block* hole = firstHole(site.run.first);
-    if (hole->size < lacking || !fill(heap, hole, lacking, *request.lane, room)) return nullptr;
+    if (hole->size < lacking || !fill(hole, lacking, request, room)) return nullptr;
     findRuns(heap, rights, false);
     sources = stitchable();
   }
@@ -170,14 +184,13 @@ Block* Cache::stitch(Heap& heap, const Request& request, const Rights& rights, c
   return window ? seize(heap, *window, request) : nullptr;
 }
 
-size_t Cache::pageSize(size_t room) const {
-  return std::max(granule_, std::min(kLargestPage, room / kPagesInRoom) / granule_ * granule_);
-}
-
 // Returns the free block that now covers the start of the hole.
-Block* Cache::fill(Heap& heap, Block* hole, size_t bytes, Lane& lane, size_t room) {
-  const size_t page = heap.small() ? granule_ : pageSize(room);
-  bytes = std::max(bytes, std::min({hole->size, page, roundUp(kLeastGrowth, granule_)}));
+Block* Cache::fill(Block* hole, size_t bytes, const Request& request, size_t room) {
+  Heap& heap = *hole->heap;
+  Lane& lane = *request.lane;
+  const size_t page = heap.small() ? granule_ : packing_.pageSize(request.size);
+  bytes = std::max(bytes,
+                   std::min({hole->size, page, roundUp(kLeastGrowth, granule_), room / granule_ * granule_}));
   const Extent extent{hole->address, bytes};
   if (!pages_.back(extent, page)) return nullptr;
   account(heap, Action::Map, extent, lane);
@@ -201,6 +214,7 @@ bool Cache::hasIdleMemory(Pool& pool) const {
 void Cache::release(Pool& pool) {
   if (pool.isDefault()) {
     aliases_.trim();
+    packing_.released();
     mostLiveBytes_ = liveBytes_;
   }
   for (Heap* heap : pool.heaps()) {

@@ -102,6 +102,15 @@ Extent Pages::around(Extent mapped) const {
   return {first->first, last->first + last->second.size - first->first};
 }
 
+std::pair<Extent, Extent> Pages::ends(Extent mapped) const {
+  const Extent first = around({mapped.begin, 1});
+  const Extent last = around({mapped.end() - 1, 1});
+  const bool hasHead = first.begin < mapped.begin && first.end() <= mapped.end();
+  const bool hasTail = last.end() > mapped.end() && last.begin >= mapped.begin;
+  return {{mapped.begin, hasHead ? first.end() - mapped.begin : 0},
+          {last.begin, hasTail ? mapped.end() - last.begin : 0}};
+}
+
 size_t Pages::count(Extent wholePages) const {
   return std::distance(pages_.lower_bound(wholePages.begin), pages_.lower_bound(wholePages.end()));
 }

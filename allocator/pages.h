@@ -28,6 +28,8 @@ class Pages {
 
   Extent inside(Extent mapped) const;  // the whole pages within; may be empty
   Extent around(Extent mapped) const;  // the pages that it touches
+  // The parts of pages at its two ends, from and to the edge of a page. Either is empty if there is none.
+  std::pair<Extent, Extent> ends(Extent mapped) const;
   size_t count(Extent wholePages) const;
   template <typename Visit>
   void forEach(Extent wholePages, const Visit& visit) const {

@@ -76,9 +76,12 @@ def training(steps: int, sharded: bool, varying: bool) -> str:
     return "\n".join(trace.lines)
 
 
-def expert_parallel(seed: int, steps: int = 12, layers: int = 8, width: int = 2048, experts: int = 4) -> str:
-    """A rank with some of the experts. The rows that it receives, and each expert's share of them, change in
-    every layer and step. Rows travel on one stream, and the gradients of dense weights are summed on another."""
+def expert_parallel(
+    seed: int, steps: int = 12, layers: int = 8, width: int = 2048, experts: int = 4, streams: int = 1
+) -> str:
+    """A rank with some of the experts, which take turns on `streams` streams. The rows that it receives, and
+    each expert's share of them, change in every layer and step. Rows travel on one stream, and the gradients
+    of dense weights are summed on another."""
     trace, draw = Trace(), random.Random(seed)
     row, inner = 2 * width, 7 * width // 2
     dense, weights = [row * width] * 4, [width * inner] * 3 * experts
@@ -102,8 +105,8 @@ def expert_parallel(seed: int, steps: int = 12, layers: int = 8, width: int = 20
             attention = [trace.allocate(size * tokens) for size in (2 * row, 4, *[row] * 6, 64, 2 * row, 32)]
             arrived = exchange(trace.allocate(2 * tokens * row), sum(loads))
             saved, outputs = [], []
-            for load in loads:
-                saved.append([trace.allocate(load * inner) for _ in range(4)])
+            for expert, load in enumerate(loads):
+                saved.append([trace.allocate(load * inner, expert % streams) for _ in range(4)])
                 outputs.append(trace.allocate(load * row))
             joined = trace.allocate(sum(loads) * row)
             trace.free(*outputs)

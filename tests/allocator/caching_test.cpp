@@ -120,6 +120,33 @@ TEST(Caching, UnderPressureFreePagesAreRemapped) {
   EXPECT_EQ(rig.allocator.stats().tallies.retries, 1);
 }
 
+TEST(Caching, AFullDeviceWithFewGapsHasLargePages) {
+  Rig rig("caching", 16 * kGiB);
+  for (int i = 0; i < 160; i++) rig.allocate(100 * kMiB);
+  EXPECT_LT(rig.usage().driverCalls, 2000);  // the smallest pages would take 16,000
+}
+
+// Each layer keeps a block and frees a larger one before it, so that gaps of every size remain.
+TEST(Caching, GapsLeaveRoomForOneLastHugeBlock) {
+  for (uint64_t seed = 0; seed < 4; seed++) {
+    Rig rig("caching", 4 * kGiB);
+    std::mt19937_64 random(seed);
+    const auto draw = [&](size_t least) { return least + random() % least; };
+    size_t live = 0;
+    while (live < 3 * kGiB) {
+      const Address temporary = rig.allocate(draw(12 * kMiB));
+      for (const size_t bytes : {draw(6 * kMiB), draw(3 * kMiB), draw(kMiB / 8)}) {
+        rig.allocate(bytes);
+        live += bytes;
+      }
+      rig.free(temporary);
+    }
+    rig.allocator.verify();
+    EXPECT_NO_THROW(rig.allocate(4 * kGiB * 99 / 100 - live)) << "seed " << seed;
+    EXPECT_EQ(rig.leaked(), 0);
+  }
+}
+
 TEST(Caching, TheLimitBoundsWhatIsReserved) {
   Rig rig;
   rig.allocator.setLimit(kGiB);

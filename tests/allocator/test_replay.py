@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import random
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -102,6 +103,20 @@ def test_options_and_capacity_apply():
     result = replay(data, "--capacity", "190 MiB")
     assert result.returncode == 1
     assert b"does not fit in 190 MiB" in result.stdout
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"seed": 2, "layers": 8, "width": 1024, "experts": 8, "streams": 3},
+        {"seed": 1, "layers": 6, "width": 768, "experts": 16},
+    ],
+)
+def test_expert_parallel_training_fits_in_a_hundredth_more_than_its_live_peak(shape):
+    workloads = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/allocator/workloads.py"))
+    (device,) = devices(workloads["expert_parallel"](steps=3, **shape).encode())
+    assert device["least_capacity_bytes"] <= 1.01 * device["peak_live_bytes"]
+    assert device["host_syncs"] == device["stream_waits"] == 0
 
 
 def test_each_device_is_reported_or_one_is_chosen():
