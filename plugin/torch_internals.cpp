@@ -1,6 +1,5 @@
 #include "plugin/torch_internals.h"
 
-#include <c10/core/AutogradState.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
@@ -27,6 +26,8 @@ bool onlyAccumulates(const at::Tensor& leaf) {
   return wish != wishes->end() && wish->second.needed_ && !wish->second.captures_;
 }
 
+bool isInBackward() { return torch::autograd::get_current_graph_task_id() >= 0; }
+
 void refuseAccess(c10::StorageImpl& storage, const char* message) {
   storage.release_data_and_set_meta_custom_data_ptr_error_msg_(message);
 }
@@ -45,6 +46,10 @@ void stopScriptFusion() {
   [[maybe_unused]] static const bool done = (torch::jit::overrideCanFuseOnGPU(false), true);
 }
 
-void replayViewsInBackward() { c10::AutogradState::get_tls_state().set_view_replay_enabled(true); }
+torch::autograd::ViewInfo* backwardViewOf(const at::Tensor& tensor) {
+  const auto* meta = torch::autograd::impl::get_view_autograd_meta(tensor);
+  if (meta == nullptr || !meta->has_bw_view()) return nullptr;
+  return const_cast<torch::autograd::ViewInfo*>(&meta->get_backward_view());
+}
 
 }  // namespace shardwright::internals

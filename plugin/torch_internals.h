@@ -15,6 +15,7 @@ class Tensor;
 namespace torch::autograd {
 struct FunctionPreHook;
 struct Node;
+struct ViewInfo;
 }  // namespace torch::autograd
 
 namespace shardwright {
@@ -56,6 +57,9 @@ std::optional<GradientEdge> gradientEdgeOf(const at::Tensor& tensor);
 /// addition to `.grad` will see a leaf's gradient, in which case a bucket may deliver it later.
 bool onlyAccumulates(const at::Tensor& leaf);
 
+/// The engine's `get_current_graph_task_id` tells whether this thread is running a backward pass.
+bool isInBackward();
+
 /// `StorageImpl::release_data_and_set_meta_custom_data_ptr_error_msg_` makes a storage without data raise our
 /// message when it is read.
 void refuseAccess(c10::StorageImpl& storage, const char* message);
@@ -69,9 +73,9 @@ void refuseWrites(c10::StorageImpl& storage, void (*raise)(c10::StorageImpl*));
 /// this.
 void stopScriptFusion();
 
-/// `AutogradState::set_view_replay_enabled` makes the backward of a write to a view replay the view
-/// operators, where `as_strided` would gather. Autograd's view kernel reads it after ours returns.
-void replayViewsInBackward();
+/// The `ViewInfo` of `DifferentiableViewMeta` says how autograd makes a view again after a write. A sharded
+/// view gets a `ViewFunc` that replays its operators, where `as_strided` would gather. Null for no view.
+torch::autograd::ViewInfo* backwardViewOf(const at::Tensor& tensor);
 
 }  // namespace internals
 }  // namespace shardwright

@@ -2,9 +2,10 @@
 
 from . import allocator
 from ._checkpoint.export import save_pretrained
-from ._checkpoint.load import has_checkpoint, load
+from ._checkpoint.load import load
 from ._checkpoint.pretrained import load_pretrained
 from ._checkpoint.save import save
+from ._checkpoint.stored import has_checkpoint
 from ._compat import patches as _patches  # noqa: F401 (it waits for the first mesh)
 from ._compat.dtensor import from_dtensor, to_dtensor
 from ._compile.api import compile, graphs
@@ -18,6 +19,8 @@ from ._core.tensors import from_local, full, is_sharded, local, local_slices, pl
 from ._inspect.check import check_ranks
 from ._inspect.explain import Explanation, explain, visualize
 from ._inspect.traffic import Collective, Traffic, traffic
+from ._inspect.verify.api import verify
+from ._inspect.verify.report import Verification
 from ._model.construct import initialize, meta_parameters
 from ._model.parallelize import parallelize
 from ._plan.search import import_plan, plan
@@ -31,6 +34,7 @@ __all__ = [
     "InputError",
     "Plan",
     "Traffic",
+    "Verification",
     "all_to_all",
     "allocator",
     "check_ranks",
@@ -67,6 +71,7 @@ __all__ = [
     "step",
     "to_dtensor",
     "traffic",
+    "verify",
     "virtual_mesh",
     "visualize",
 ]

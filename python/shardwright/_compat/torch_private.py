@@ -13,6 +13,7 @@ import datetime
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -41,6 +42,7 @@ from torch.jit._serialization import save as save_script
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.conv import _ConvNd as Convolution
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _get_current_dispatch_mode as current_dispatch_mode
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 
 #: What an operator on fake tensors raises if it cannot do without values.
@@ -62,6 +64,16 @@ def has_sharded_key(tensor: Tensor) -> bool:
 def versions(tensors: Sequence[Tensor]) -> list[int]:
     """Numbers that change with every write in place. Inference tensors keep no count."""
     return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def tensor_hooks(tensor: Tensor) -> list[dict[int, Any]]:
+    """The tables of register_hook and of register_post_accumulate_grad_hook."""
+    tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return [{} if table is None else table for table in tables]
+
+
+#: A context at whose end the tensor counts as many writes as before.
+keeping_version: Callable[[Tensor], Any] = torch.autograd.grad_mode._unsafe_preserve_version_counter
 
 
 def swap_tensor_impl(first: Tensor, second: Tensor) -> None:
@@ -99,6 +111,17 @@ fused_cpu_attention = torch._scaled_dot_product_flash_attention_for_cpu
 def is_under_dispatch_mode() -> bool:
     """Such as FlopCounterMode, or a selective checkpoint."""
     return bool(torch._C._len_torch_dispatch_stack())
+
+
+def is_in_autograd_function() -> bool:
+    """Whether this is inside the forward of a torch.autograd.Function."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def saved_tensors_packer() -> object:
+    """The first function of the innermost torch.autograd.graph.saved_tensors_hooks, or None."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks and hooks[0]
 
 
 def is_tracing() -> bool:
@@ -145,6 +168,32 @@ def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor], recu
 def is_state_dict(value: object) -> bool:
     """Whether a module's state_dict() made this."""
     return hasattr(value, "_metadata")
+
+
+def keeps_state_plainly(module: nn.Module) -> bool:
+    """Whether its state_dict is just its own tensors and its children's entries, and loading just copies."""
+    methods = ("state_dict", "_save_to_state_dict", "load_state_dict", "_load_from_state_dict")
+    hooks = ("_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+    return not any(getattr(module, name) for name in hooks) and all(
+        getattr(getattr(module, name), "__func__", None) is getattr(nn.Module, name)
+        for name in (*methods, "get_extra_state", "set_extra_state")
+    )
+
+
+# Serialization
+
+
+def tensor_globals() -> dict[str, Any]:
+    """What torch.load(weights_only=True) lets a pickle use, by name."""
+    from torch._weights_only_unpickler import _get_allowed_globals
+
+    return dict(_get_allowed_globals())
+
+
+def load_archive(file: Any, unpickler: type, **options: Any) -> Any:
+    """Unlike torch.load, this takes no TorchScript or older format, and no variable changes its unpickler."""
+    with torch.serialization._open_zipfile_reader(file) as archive:
+        return torch.serialization._load(archive, "cpu", SimpleNamespace(Unpickler=unpickler), **options)
 
 
 # Process groups
