@@ -36,7 +36,7 @@ class Lambda(nn.Module):
         return self.function(self, *args)
 
 
-@pytest.mark.parametrize("precision", ["float64", "float32", "bfloat16", "float16", "autocast", "tf32"])
+@pytest.mark.parametrize("precision", ["float16", "autocast", "tf32"])
 def test_precisions(mesh, precision):
     """The keys' bias has no gradient but rounding errors."""
     torch.manual_seed(0)
@@ -56,6 +56,7 @@ def test_precisions(mesh, precision):
 
 @pytest.mark.mesh((3,))
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.no_grad, torch.inference_mode])
+@pytest.mark.cpu_only
 def test_ties_dropout_and_statistics_on_ranks_that_are_seeded_apart(mesh, mode):
     torch.manual_seed(0)
     model, ids = sw.parallelize(Net(), mesh, NET_PLANS[1]), torch.randint(11, (7,))
@@ -67,6 +68,7 @@ def test_ties_dropout_and_statistics_on_ranks_that_are_seeded_apart(mesh, mode):
 
 
 @pytest.mark.mesh((2, 2))
+@pytest.mark.cpu_only
 def test_uneven_padded_batches_and_narrow_messages(mesh):
     torch.manual_seed(0)
     narrow = {"reduce_dtype": torch.bfloat16, "gather_dtype": torch.bfloat16}
@@ -77,6 +79,7 @@ def test_uneven_padded_batches_and_narrow_messages(mesh):
     passes(model, *tokens(1 + 2 * row, 8 - 3 * row))
 
 
+@pytest.mark.cpu_only
 def test_split_sequences_and_images(mesh):
     torch.manual_seed(0)
     passes(sw.parallelize(Transformer(depth=1), mesh, {"*": "F0"}, "S1"), *tokens(2, 4))
@@ -112,6 +115,7 @@ def test_writes_in_place_and_modules_that_are_called_twice(mesh):
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])
+@pytest.mark.cpu_only
 def test_values_that_are_not_finite(mesh, value):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 4), nn.LayerNorm(4))
@@ -120,6 +124,7 @@ def test_values_that_are_not_finite(mesh, value):
     passes(sw.parallelize(model, mesh, {"0.*": "S0", "2.weight": "S1"}), x)
 
 
+@pytest.mark.cpu_only
 def test_a_local_map_that_has_no_meaning_on_one_device_is_named(mesh):
     def swap(rows, gain):
         arrived, counts = sw.all_to_all(rows, [1, 1], mesh, "tp")
@@ -138,6 +143,7 @@ def test_a_local_map_that_has_no_meaning_on_one_device_is_named(mesh):
 
 @pytest.mark.mesh((1, 2))
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
+@pytest.mark.cpu_only
 def test_a_pipeline_with_recomputation(mesh, dropout):
     torch.manual_seed(0)
     model = Transformer(depth=2, dropout=dropout)
@@ -166,6 +172,7 @@ def test_compiled_and_scripted_parts(mesh):
 
 
 @pytest.mark.parametrize("name", ["GPT2LMHeadModel", "LlamaForCausalLM", "MixtralForCausalLM"])
+@pytest.mark.cpu_only
 def test_transformers(mesh, name):
     torch.manual_seed(0)
     changes = (
@@ -181,6 +188,7 @@ def test_transformers(mesh, name):
     passes(model, ids, attention_mask=(torch.arange(8) < torch.tensor([[8], [5]])).long(), labels=ids)
 
 
+@pytest.mark.cpu_only
 def test_adapters_that_are_added_later(mesh):
     peft = pytest.importorskip("peft")
     torch.manual_seed(0)

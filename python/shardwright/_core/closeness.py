@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 #: In elements. It bounds the float64 copies that a comparison makes.
-CHUNK = 2**16
+CHUNK = 2**14
 CUDA_CHUNK = 2**22
 #: The seeds of the nudges. A negative one mirrors its twin, so one of the two crosses any nearby threshold.
 NUDGES = (1, -1, 2, -2, 3, -3)
