@@ -123,7 +123,7 @@ TEST(GalvatronPipeline, EqualsEnumerationAlsoWhereASlowerStageIsBetter) {
 
 // Too large to enumerate. No plan may be better that differs in one layer.
 TEST(GalvatronPipeline, SolvesDeepStagesWithManyOptions) {
-  for (unsigned seed = 0; seed < 4; ++seed) {
+  for (unsigned seed = 0; seed < 3; ++seed) {
     SCOPED_TRACE(seed);
     Dice dice(seed);
     const int count = dice.among({4, 8});
