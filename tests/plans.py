@@ -81,19 +81,15 @@ def mesh_of(device, **axes):
 
 
 def train_alike(model, mesh, plan, batch, steps=2):
-    """Trains the model under the plan, and a copy on one device that accumulates the same micro-batches."""
+    """Trains the model under the plan, and a copy on one device."""
     model.to(mesh.device_type, torch.float64)
     batch = [t.to(mesh.device_type, torch.float64 if t.is_floating_point() else None) for t in batch]
-    reference, count = copy.deepcopy(model), plan.to_dict()["micro_batches"]
+    reference = copy.deepcopy(model)
     sw.parallelize(model, mesh, plan)
     optimizers = [torch.optim.SGD(m.parameters(), 0.1, momentum=0.9) for m in (reference, model)]
     for step in range(steps):
         torch.manual_seed(step)
-        want = 0
-        for part in zip(*(t.chunk(count) for t in batch), strict=True):
-            loss = reference(*part) / count
-            loss.backward()
-            want += loss.detach()
+        (want := reference(*batch)).backward()
         torch.manual_seed(step)
         with sw.traffic() as log:
             assert_same(sw.step(model, *batch), want, f"loss {step}")

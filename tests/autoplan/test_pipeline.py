@@ -1,4 +1,4 @@
-"""Pipelines against one device that accumulates the same micro-batches."""
+"""Pipelines against one device."""
 
 import copy
 
@@ -149,7 +149,7 @@ def test_transformers_models_with_padding_and_changing_lengths(mesh, kind):
     sw.parallelize(model, mesh, sw.plan(model, mesh, kwargs=batch_of(8), micro_batches=2))
     for length in (8, 5, 8):
         batch = batch_of(length)
-        want = sum(reference(**{k: v.chunk(2)[n] for k, v in batch.items()}).loss for n in range(2)) / 2
+        want = reference(**batch).loss
         want.backward()
         assert_same(sw.step(model, **batch), want)
     for got, want in zip(model.parameters(), reference.parameters(), strict=True):
@@ -201,9 +201,9 @@ def test_bad_steps_are_refused_on_every_rank(mesh):
     mesh, model = mesh_of(mesh.device_type, pp=2), Transformer()
     with pytest.raises(ValueError, match="asks for 2 pipeline stages, but the model can be cut into 1"):
         sw.plan(Transformer(depth=1), mesh, tokens(), micro_batches=2)
-    sw.parallelize(model, mesh, sw.plan(model, mesh, tokens(), micro_batches=4))
     with pytest.raises(ValueError, match="a batch of 6 cannot be cut into 4"):
-        sw.step(model, *tokens(6))
+        sw.plan(model, mesh, tokens(6), micro_batches=4)
+    sw.parallelize(model, mesh, sw.plan(model, mesh, tokens(), micro_batches=4))
     with pytest.raises(ValueError, match="tokens differs between ranks"):
         sw.step(model, *(t.to(mesh.device_type) * mesh.get_local_rank() for t in tokens()))
     assert sw.step(model, *(t.to(mesh.device_type) for t in tokens())).isfinite()

@@ -51,6 +51,13 @@ NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, Unsup
 
 #: The plugin's kShardedKey.
 _SHARDED_KEY = _dispatch_key_parse("CustomRNGKeyId")
+#: The plugin's kFirstUseKey.
+_FIRST_USE_KEY = _dispatch_key_parse("TESTING_ONLY_GenericWrapper")
+
+
+def seeing_first_uses() -> Any:
+    """A scope for a dispatch mode that calls operators of its own, which the plugin may not have met yet."""
+    return torch._C._SetExcludeDispatchKeyGuard(_FIRST_USE_KEY, False)
 
 
 def has_sharded_key(tensor: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""A model's arguments by name, their micro-batches, and the loss among its results."""
+"""A model's arguments by name, and the loss among its results."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._core.errors import InputError
-from .._core.walker import map_leaves, map_tensors, tensors_in
+from .._core.walker import map_leaves, tensors_in
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -46,27 +46,6 @@ def map_arguments(
     return map_named(
         positional_names(model), arguments, lambda name, value: map_leaves(Tensor, change, value, name)
     )
-
-
-def batch_size(arguments: Arguments) -> int:
-    return next((len(tensor) for tensor in tensors_in(arguments) if tensor.dim()), 1)
-
-
-def micro_batch(arguments: Arguments, index: int, count: int) -> Arguments:
-    """Cuts dim 0 of the first tensor, and of all others that are as long in it."""
-    if count == 1:
-        return arguments
-    batch = batch_size(arguments)
-    if batch % count:
-        raise InputError(
-            f"a batch of {batch} cannot be cut into {count} equal micro-batches. "
-            f"Pass a multiple of {count} samples, or plan with other micro_batches."
-        )
-    size = batch // count
-    part: Arguments = map_tensors(
-        lambda t: t.narrow(0, index * size, size) if t.dim() and len(t) == batch else t, arguments
-    )
-    return part
 
 
 def find_loss(output: object) -> Tensor | None:

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._compat.torch_private import fused_cpu_attention, own_buffers, own_parameters, tensor_hooks
 from .._core.ops import ops
+from .state import ParallelState
 
 READS = (Tensor.item, Tensor.tolist, Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__)
 CONTAINERS = (
@@ -55,7 +56,11 @@ def dry_run(model: nn.Module, stand_ins: Mapping[Tensor, Tensor] | None = None) 
     """
     stand_ins = stand_ins or {}
     parameters = list(model.parameters())
-    containers, tensors = _held_by(model)
+    held = _held_by(model)
+    containers = [value for value in held if type(value) in CONTAINERS]
+    containers += [vars(state) for state in map(ParallelState.of, model.modules()) if state]
+    tensors = [value for value in held if type(value) is Tensor]
+    generators = [(value, value.get_state()) for value in held if type(value) is torch.Generator]
     contents = [(container, _contents(container)) for container in containers]
     buffers = [(table, dict(table.items())) for table in map(own_buffers, model.modules())]
     hooks = [(p, [dict(table) for table in tensor_hooks(p)]) for p in parameters]
@@ -67,14 +72,16 @@ def dry_run(model: nn.Module, stand_ins: Mapping[Tensor, Tensor] | None = None) 
     }
     gpus = {tensor.device.index for tensor in (*gradients, *stand_ins.values()) if tensor.is_cuda}
     gpus |= {torch.cuda.current_device()} if torch.cuda.is_initialized() else set()
-    generator = random.getstate()
+    pythons = random.getstate()
     try:
         for parameter in gradients:
             parameter.grad = None
         with torch.random.fork_rng(gpus), replaced(model, stand_ins):
             yield
     finally:
-        random.setstate(generator)
+        random.setstate(pythons)
+        for generator, state in generators:
+            generator.set_state(state)
         for parameter, gradient in gradients.items():
             parameter.grad = gradient
         for parameter, tables in hooks:
@@ -91,18 +98,15 @@ def dry_run(model: nn.Module, stand_ins: Mapping[Tensor, Tensor] | None = None) 
                 tensor.data.copy_(value)
 
 
-def _held_by(model: nn.Module) -> tuple[list[Any], list[Tensor]]:
-    """The mutable containers and the tensors among the modules' attributes, and within the user's objects."""
+def _held_by(model: nn.Module) -> list[Any]:
+    """The modules' attributes, and what lies within those that are containers or the user's objects."""
     found: dict[int, Any] = {}
     level: list[Any] = [vars(module) for module in model.modules()]
     for _ in range(ATTRIBUTE_DEPTH):
         fresh = {id(value): value for value in level if id(value) not in found}
         found |= fresh
         level = [part for value in fresh.values() for part in _parts(value)]
-    return (
-        [value for value in found.values() if type(value) in CONTAINERS],
-        [value for value in found.values() if type(value) is Tensor],
-    )
+    return list(found.values())
 
 
 def _parts(value: Any) -> Iterable[Any]:

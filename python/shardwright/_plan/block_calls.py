@@ -35,11 +35,11 @@ class PlannedForward:
             return self.__wrapped__(*args, **kwargs)
 
         first = [(args, kwargs)]
-        before = _snapshot((args, kwargs), STATE_DEPTH + 2)
+        before = snapshot((args, kwargs), STATE_DEPTH + 2)
 
         # The tensors are passed only so that checkpoint saves the generators of their devices.
         def run(*_: Tensor) -> Any:
-            own_args, own_kwargs = first.pop() if first else _snapshot(before, STATE_DEPTH + 2)
+            own_args, own_kwargs = first.pop() if first else snapshot(before, STATE_DEPTH + 2)
             return self.__wrapped__(*own_args, **own_kwargs)
 
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
@@ -64,14 +64,14 @@ class _SpareBuffers(contextlib.ExitStack):
         return self
 
 
-def _snapshot(value: Any, depth: int) -> Any:
+def snapshot(value: Any, depth: int) -> Any:
     """Copies containers and plain objects, but no tensor."""
     if depth == 0 or isinstance(value, Tensor) or callable(value):
         return value
     if type(value) in (list, tuple):
-        return type(value)(_snapshot(item, depth - 1) for item in value)
+        return type(value)(snapshot(item, depth - 1) for item in value)
     if type(value) is dict:
-        return {key: _snapshot(item, depth - 1) for key, item in value.items()}
+        return {key: snapshot(item, depth - 1) for key, item in value.items()}
     if not hasattr(value, "__dict__") or type(value).__module__ in ("builtins", "enum"):
         return value
     try:
@@ -79,7 +79,7 @@ def _snapshot(value: Any, depth: int) -> Any:
     except TypeError:
         return value
     if twin is not value:
-        vars(twin).update(_snapshot(dict(vars(value)), depth))
+        vars(twin).update(snapshot(dict(vars(value)), depth))
     return twin
 
 

@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .._compat.torch_private import NEEDS_VALUES, FakeTensor, FakeTensorMode, TorchDispatchMode, schema_of
 from .._core.errors import InputError
@@ -16,6 +17,7 @@ from .._core.walker import tensors_in
 from .._model.arguments import Arguments, backward_roots, map_arguments
 from .._model.blocks import find_blocks
 from .._model.dry_run import dry_run
+from .taps import Tap, watching_taps
 
 #: What no weight has touched is computed up to this size, since models branch on masks and positions.
 REAL_ELEMENTS = 1 << 22
@@ -25,11 +27,17 @@ class _Recorder(TorchDispatchMode):
     def __init__(self, capture: Any, fake: FakeTensorMode | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
         self.capture, self.fake = capture, fake
+        #: The tensors that might be taps, and those taps that forward has read outside the blocks.
+        self.tapped = WeakIdKeyDictionary()
+        self.read: set[Tap] = set()
+        self.between_blocks = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
+        if self.between_blocks and self.tapped:
+            self.read |= {self.tapped[t] for t in tensors_in((args, kwargs)) if t in self.tapped}
         result = self.run(func, args, kwargs)
         schema = schema_of(func)
         values = [*args, *(kwargs.get(a.name, a.default_value) for a in schema.arguments[len(args) :])]
@@ -38,7 +46,7 @@ class _Recorder(TorchDispatchMode):
             for part in (result if isinstance(result, tuple) else [result])
             for item in (part if isinstance(part, list) else [part])
         ]
-        self.capture.record(schema.name, schema.overload_name, _as_value(values), results)
+        self.capture.record(schema.name, schema.overload_name, as_value(values), results)
         return result
 
     def run(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -60,9 +68,9 @@ class _AsOnShardedTensors(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _as_value(value: object) -> object:
+def as_value(value: object) -> object:
     if isinstance(value, list | tuple):
-        return tuple(map(_as_value, value))
+        return tuple(map(as_value, value))
     return (
         value
         if isinstance(value, Tensor | int | float | complex | str | torch.dtype | torch.device)
@@ -71,8 +79,13 @@ def _as_value(value: object) -> object:
 
 
 def _run(
-    model: nn.Module, arguments: Arguments, device: torch.device, without_data: bool
+    model: nn.Module,
+    arguments: Arguments,
+    device: torch.device,
+    without_data: bool,
+    taps: frozenset[Tap] = frozenset(),
 ) -> torch.ScriptObject:
+    """It runs again if it finds taps, to report their values among the outputs of every later block."""
     capture = torch.classes.shardwright.Capture()
     fake = FakeTensorMode(allow_non_fake_inputs=True) if without_data else None
 
@@ -93,20 +106,42 @@ def _run(
     args, kwargs = map_arguments(model, arguments, as_input)
 
     names = {module: name for name, module in model.named_modules()}
+    blocks = {names[block]: block for block in find_blocks(model) if block is not model}
+    recorder, carried = _Recorder(capture, fake), []
+
+    def note_tap(tap: Tap, value: object) -> None:
+        for tensor in tensors_in(value):
+            if tensor.requires_grad:
+                recorder.tapped[tensor] = tap
+            if tap in taps:
+                carried.append(tensor)
+
+    def enter(block: nn.Module, _: object) -> None:
+        recorder.between_blocks = False
+        capture.enter_block(names[block])
+
+    def leave(_: nn.Module, __: object, output: object) -> None:
+        recorder.between_blocks = True
+        own = tensors_in(output)
+        for tensor in own:
+            if tensor.dim():
+                recorder.tapped.pop(tensor, None)
+        capture.leave_block([*own, *(t for t in carried if not any(t is other for other in own))])
+
     with contextlib.ExitStack() as scopes:
         scopes.enter_context(dry_run(model, stand_ins))
-        for block in find_blocks(model):
-            if block is not model:
-                scopes.enter_context(
-                    block.register_forward_pre_hook(lambda own, _: capture.enter_block(names[own]))
-                )
-                scopes.enter_context(
-                    block.register_forward_hook(lambda *call: capture.leave_block(tensors_in(call[2])))
-                )
-        with _Recorder(capture, fake), _AsOnShardedTensors():
+        scopes.enter_context(watching_taps(blocks, note_tap))
+        for block in blocks.values():
+            scopes.enter_context(block.register_forward_pre_hook(enter))
+            scopes.enter_context(block.register_forward_hook(leave))
+        with recorder, _AsOnShardedTensors():
             losses = [t if t.numel() == 1 else t.sum() for t in backward_roots(model(*args, **kwargs))]
-            if losses:
+            recorder.between_blocks = False
+            carried.clear()
+            if losses and (taps or not recorder.read):
                 sum(losses[1:], losses[0]).backward()
+    if recorder.read and not taps:
+        return _run(model, arguments, device, without_data, frozenset(recorder.read))
     return cast(torch.ScriptObject, capture)
 
 
@@ -126,5 +161,5 @@ def capture_step(model: nn.Module, arguments: Arguments, device_type: str | None
         cause = f"the step cannot be followed without its values ({error.func})"
         if any(tensor.is_meta for tensor in tensors):
             raise InputError(f"{cause}. Plan with real weights and inputs, not on the meta device.") from None
-        warnings.warn(f"[shardwright] {cause}, so planning runs it once, whole, on each rank.", stacklevel=3)
+        warnings.warn(f"[shardwright] {cause}, so planning runs it once, whole, on each rank.", stacklevel=4)
     return _run(model, arguments, device, without_data=False)

@@ -19,8 +19,9 @@ from .._core.mesh import axes_of, is_virtual, mesh_name, virtual_name
 from .._core.ops import ops
 from .._core.placements import Placements, PlacementsLike
 from .._core.walker import tensors_in
-from .._model.arguments import Arguments, batch_size, micro_batch, named_arguments, positional_names
+from .._model.arguments import Arguments, named_arguments, positional_names
 from .capture import capture_step
+from .micro.pieces import batch_size, choices_to_cut, piece_of, tensor_names
 from .spec import Plan, PlanSpec
 
 PIPELINE_AXIS = "pp"
@@ -106,7 +107,6 @@ def plan(
         pipeline_axis=PIPELINE_AXIS if stages > 1 else None,
         pinned=_pinned_parameters(model, pinned or {}, stage_axes),
         inputs=_pinned_inputs(model, arguments, inputs, virtual_name(stage_axes)),
-        cut_inputs=[tensor.dim() > 0 and len(tensor) == batch for tensor in tensors_in(arguments)],
         memory=_limit("memory", memory),
         parameter_memory=_limit("parameter_memory", parameter_memory),
         schedule=schedule,
@@ -121,9 +121,9 @@ def plan(
     answers = []
     try:
         for count in _micro_batch_counts(micro_batches, batch, stages):
-            capture = capture_step(model, micro_batch(arguments, 0, count), device)
+            capture, cut = _capture_micro_batch(model, arguments, count, device)
             with checking():
-                answers.append(search(capture, micro_batches=count))
+                answers.append(search(capture, cut_inputs=cut, micro_batches=count))
     except (
         InputError
     ) as error:  # The other ranks, which may have no such fault, are about to wait for this one.
@@ -172,6 +172,33 @@ def import_plan(
         return Plan(
             json.loads(ops.import_plan(capture, os.fspath(path), ranks or job or None, sequence_parallel))
         )
+
+
+def _capture_micro_batch(
+    model: nn.Module, arguments: Arguments, count: int, device: str | None
+) -> tuple[torch.ScriptObject, list[bool]]:
+    """With the first choice of arguments to cut that the model runs on."""
+    choices, errors = list(choices_to_cut(arguments)), []
+    if (batch := batch_size(arguments)) % count:
+        raise InputError(
+            f"a batch of {batch} cannot be cut into {count} equal micro-batches. "
+            f"Plan with a multiple of {count} samples, or with other micro_batches."
+        )
+    for cut in choices:
+        try:
+            return capture_step(model, piece_of(arguments, cut, 0, count), device), cut
+        except Exception as error:
+            if count == 1 or isinstance(error, InputError):
+                raise
+            errors.append(error)
+    capture_step(model, arguments, device)  # An error that the whole batch has too is the model's own.
+    tensors = zip(tensor_names(model, arguments), tensors_in(arguments), choices[0], strict=True)
+    whole = ", ".join(name for name, tensor, cut in tensors if tensor.dim() and not cut)
+    raise InputError(
+        f"the model fails on a micro-batch of {batch // count} rows{whole and f', with {whole} left uncut'}: "
+        f"{str(errors[0]).rstrip('.')}. Give each argument that describes the rows one entry for each row "
+        "along dim 0, or pass micro_batches=1."
+    )
 
 
 def _cost(answer: tuple[str | None, str | None, float]) -> tuple[float, float]:

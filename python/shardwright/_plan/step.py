@@ -1,36 +1,126 @@
 """One training step under any plan."""
 
+import contextlib
+import warnings
+
 import torch
 from torch import Tensor, nn
 
+from .._core.errors import PREFIX, InputError
 from .._core.tensors import full
-from .._model.arguments import micro_batch, require_loss
-from .._model.state import ParallelState
+from .._core.walker import map_tensors
+from .._model.arguments import Arguments, require_loss
+from .._model.blocks import forward_replaced
+from .._model.state import ParallelState, compiled_parts, uncompiled
+from .micro.cutting import Cutting, cutting_for, forget_trials, warn_uncut
+from .micro.sums import Sums
 
 
 def step(model: nn.Module, /, *args: object, **kwargs: object) -> Tensor:
     """Runs forward and backward, in the plan's micro-batches and pipeline stages. Every rank must call this.
 
-    It adds the loss's gradient to the parameters'. Under `torch.no_grad()` it only computes the loss.
+    It adds to the parameters' gradients what one device would for the whole batch, however the loss weighs
+    the rows. Under `torch.no_grad()` it only computes the loss. A model whose rows interact, as under batch
+    norm in training, runs uncut, with a warning that names the operator.
 
     Args:
         model: It must return its loss: alone, first in a tuple, or as `loss`.
-        *args: The model's arguments. Micro-batches cut dim 0 of the first tensor, and of each that is as
-            long.
+        *args: The model's arguments, with any number of rows. Dim 0 of the first tensor counts the rows, and
+            micro-batches cut each tensor that has them in its dim 0.
         **kwargs: Its keyword arguments, cut alike.
 
     Returns:
-        The mean of the micro-batches' losses, as a plain tensor on every rank.
+        The whole batch's loss, as a plain tensor on every rank.
+
+    Raises:
+        InputError: If an argument describes the whole batch but cannot be cut, as offsets of documents do.
     """
     state = ParallelState.of(model)
-    count = state.spec.micro_batches if state else 1
-    batches = [micro_batch((args, kwargs), k, count) for k in range(count)]
-    if state and state.pipeline and torch.is_grad_enabled():
-        return state.pipeline.step(model, state, batches)
-    losses = []
-    for own_args, own_kwargs in batches:
-        loss = require_loss(model(*own_args, **own_kwargs)) / count
-        if torch.is_grad_enabled():
-            loss.backward()
-        losses.append(full(loss.detach()))
-    return sum(losses[1:], losses[0])
+    if state is None or (state.spec.micro_batches == 1 and not state.pipeline):
+        return _backward(model(*args, **kwargs), 1)
+    arguments = state.prepare(uncompiled(model), args, kwargs)
+    try:
+        # A model that has left the path of its trial gets another, and then runs uncut.
+        for attempt in range(3):
+            cutting = cutting_for(uncompiled(model), state, arguments, afresh=attempt == 1)
+            if attempt == 2:
+                warn_uncut("the model computes its loss in another way than it does for a few of the rows")
+            if (loss := _attempt(model, state, arguments, cutting, cuts=attempt < 2)) is not None:
+                return loss
+    except BaseException:
+        forget_trials(state)  # Bad data may have spoilt the trial.
+        raise
+    raise AssertionError("an uncut batch has no trial to stray from")
+
+
+def _attempt(
+    model: nn.Module, state: ParallelState, arguments: Arguments, cutting: Cutting, cuts: bool
+) -> Tensor | None:
+    """None, and no gradient, if the model does not run as it did in the trial."""
+    staged = state.pipeline if torch.is_grad_enabled() else None
+    taps, block = (
+        staged.map.check_handovers(cutting.findings.handovers or ()) if staged else (frozenset(), None)
+    )
+    if block:
+        warnings.warn(
+            f"{PREFIX}the pipeline's stages take turns, without overlap, because a later stage reads a value "
+            f"from inside {block}. Keep that value as an attribute of one of the block's modules.",
+            stacklevel=1,
+        )
+        staged = None
+    if staged:
+        pieces = cutting.pieces(state, arguments) if cuts else [arguments]
+        return staged.step(model, state, pieces, cutting.findings, taps)
+
+    # What made an input may take only one backward pass.
+    leaves: dict[Tensor, Tensor] = {}
+    detached = map_tensors(
+        lambda t: leaves.setdefault(t, t.detach().requires_grad_()) if t.grad_fn else t, arguments
+    )
+    pieces = cutting.pieces(state, detached) if cuts else [detached]
+    loss = (
+        _backward(model(*pieces[0][0], **pieces[0][1]), 1)
+        if len(pieces) == 1
+        else _in_turn(model, cutting, pieces)
+    )
+    if reached := {tensor: leaf.grad for tensor, leaf in leaves.items() if leaf.grad is not None}:
+        torch.autograd.backward(list(reached), list(reached.values()))
+    return loss
+
+
+def _in_turn(model: nn.Module, cutting: Cutting, pieces: list[Arguments]) -> Tensor | None:
+    sums = Sums(cutting.findings, pieces)
+    is_compiled, losses = model is not uncompiled(model), []
+    with contextlib.ExitStack() as scopes:
+        # What lies outside the blocks is watched, so only they can be graphs.
+        if watches := bool(cutting.findings.changes) or not is_compiled:
+            for block, forward in compiled_parts(model, set(cutting.blocks) - sums.blocks).items():
+                scopes.enter_context(forward_replaced(block, forward))
+            model = uncompiled(model)
+            scopes.enter_context(
+                sums.attached(model, {name: model.get_submodule(name) for name in cutting.blocks})
+            )
+        if cutting.findings.surveys:
+            gpus = {parameter.device.index for parameter in model.parameters() if parameter.is_cuda}
+            with sums.survey(), torch.no_grad(), torch.random.fork_rng(gpus):
+                for index in range(len(pieces)):
+                    sums.run(model, index)
+        for index, (args, kwargs) in enumerate(pieces):
+            output = sums.run(model, index) if watches else model(*args, **kwargs)
+            if sums.strayed and index and torch.is_grad_enabled():
+                raise InputError(
+                    f"the model computes its loss in another way for micro-batch {index} than for the first, "
+                    "so the gradients are incomplete. Zero them, and plan with micro_batches=1."
+                )
+            if sums.strayed:
+                return None
+            losses.append(_backward(output, len(pieces)))
+            del output
+    return torch.stack(losses).mean(0)
+
+
+def _backward(output: object, count: int) -> Tensor:
+    loss = require_loss(output)
+    if torch.is_grad_enabled():
+        (loss / count if count > 1 else loss).backward()
+    return full(loss.detach())

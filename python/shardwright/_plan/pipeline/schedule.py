@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -20,6 +22,10 @@ from ..._model.arguments import Arguments, map_arguments
 from ..._model.blocks import forward_replaced
 from ..._model.dry_run import dry_run, replaced
 from ..._model.state import ParallelState, compiled_parts, uncompiled
+from ..micro.facts import Findings
+from ..micro.sums import Sums
+from ..taps import Tap
+from .draws import Draws
 from .stage import OutputSpecs, Stage
 from .stage_map import StageMap
 
@@ -34,6 +40,22 @@ class _Prepared(NamedTuple):
     buffers: dict[str, int]
 
 
+class _Running(NamedTuple):
+    model: nn.Module
+    batches: list[Arguments]
+    #: None for an uncut batch.
+    sums: Sums | None
+    draws: Draws
+    #: Per stage, the numbers of the micro-batches that it has yet to run.
+    turns: dict[int, Iterator[int]]
+
+    def call(self, stage: int) -> object:
+        index = next(self.turns[stage])
+        with self.draws.micro_batch(index):
+            args, kwargs = self.batches[index]
+            return self.sums.run(self.model, index) if self.sums else self.model(*args, **kwargs)
+
+
 class _Calling(nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
@@ -44,45 +66,72 @@ class Pipeline:
     def __init__(self, stages: StageMap) -> None:
         self.map = stages
         self.prepared: collections.OrderedDict[str, _Prepared] = collections.OrderedDict()
-        #: During a step: the model, and per stage the micro-batches that it has yet to run.
-        self.running: tuple[nn.Module, dict[int, Iterator[Arguments]]] | None = None
+        self.running: _Running | None = None
 
     def __deepcopy__(self, _: object) -> "Pipeline":
         return Pipeline(self.map)
 
-    def step(self, model: nn.Module, state: ParallelState, batches: list[Arguments]) -> Tensor:
+    def step(
+        self,
+        model: nn.Module,
+        state: ParallelState,
+        batches: list[Arguments],
+        findings: Findings,
+        taps: frozenset[Tap],
+    ) -> Tensor | None:
+        """None, and no gradient, if on some stage the model does not run as it did in the trial."""
         self.group = self.map.device_mesh.get_group(self.map.axis)
         self.here = dist.get_rank(self.group)
         self.device = torch.empty(0, device=self.map.device_mesh.device_type).device
-        # A stage is cut out of the model's forward as it runs, so only its blocks can be graphs.
-        blocks = [name for name, b in self.map.spec.blocks.items() if b.stage % self.map.size == self.here]
-        compiled, model = compiled_parts(model, blocks), uncompiled(model)
-        batches = [self._on_stage(model, state, batch) for batch in batches]
-        kinds = {_describe(model, batch) for batch in batches}
-        if len(kinds) > 1:
-            raise InputError("the micro-batches differ in shape. Give them one shape, padding if need be.")
+        batches = [self._on_stage(uncompiled(model), batch) for batch in batches]
+        sums = Sums(findings, batches) if len(batches) > 1 else None
+        names = [name for name, b in self.map.spec.blocks.items() if b.stage % self.map.size == self.here]
+        # A stage is cut out of the model's forward as it runs, so only its unwatched blocks can be graphs.
+        compiled = compiled_parts(model, [name for name in names if not (sums and name in sums.blocks)])
+        model = uncompiled(model)
+        blocks = {name: model.get_submodule(name) for name in self.map.spec.blocks}
         own, foreign = self._parameters(model)
+        ops.enter_shared_random(self.map.mesh, True)
+        try:
+            with (
+                replaced(model, own | foreign),
+                self._calls_on_stage(state),
+                contextlib.ExitStack() as scopes,
+            ):
+                prepared = self._prepare(model, batches, list(foreign.values()), taps)
+                for block, forward in compiled.items():
+                    scopes.enter_context(forward_replaced(block, forward))
+                draws = Draws(self.device)
+                scopes.enter_context(draws.attached({name: blocks[name] for name in names}))
+                running = _Running(model, batches, sums, draws, {})
+                if sums:
+                    scopes.enter_context(sums.attached(model, blocks))
+                if sums and findings.surveys:
+                    with sums.survey():
+                        self._run(prepared.schedule.eval, running)
+                losses = self._run(prepared.schedule.step, running)
+            return self._finish(model, own, losses, prepared, running)
+        finally:
+            ops.leave_shared_random()
+
+    def _run(self, schedule: Callable[..., object], running: "_Running") -> list[Tensor]:
         losses: list[Tensor] = []
-        with replaced(model, own | foreign), self._calls_on_stage(state), contextlib.ExitStack() as scopes:
-            prepared = self._prepare(kinds.pop(), model, batches[0], list(foreign.values()))
-            for block, forward in compiled.items():
-                scopes.enter_context(forward_replaced(block, forward))
-            self.running = model, {stage: iter(batches) for stage in range(self.map.count)}
-            try:
-                # The stages take their micro-batches themselves; the schedule only counts them.
-                counter = torch.zeros(len(batches), device=self.device)
-                first = (counter,) if self.here == 0 else ()
-                prepared.schedule.step(*first, target=counter, losses=losses)
-            finally:
-                self.running = None
-        return self._finish(model, own, losses, prepared)
+        self.running = running._replace(turns={stage: itertools.count() for stage in range(self.map.count)})
+        try:
+            # The stages take their micro-batches themselves; the schedule only counts them.
+            counter = torch.zeros(len(running.batches), device=self.device)
+            schedule(*((counter,) if self.here == 0 else ()), target=counter, losses=losses)
+        finally:
+            self.running = None
+        return losses
 
-    def _on_stage(self, model: nn.Module, state: ParallelState, batch: Arguments) -> Arguments:
-        if any(tensor.requires_grad for tensor in tensors_in(batch)):
-            raise InputError("a pipeline gives its inputs no gradient. Detach them.")
-        batch = state.prepare(model, *batch)
-
+    def _on_stage(self, model: nn.Module, batch: Arguments) -> Arguments:
         def narrowed(name: str, tensor: Tensor) -> Tensor:
+            if tensor.requires_grad:
+                raise InputError(
+                    f"a pipeline gives its inputs no gradient, but {name} needs one. Detach it, or compute it "
+                    "inside the model."
+                )
             if not is_sharded(tensor):
                 return tensor
             if Placements.of(tensor)[self.map.axis] != Replicate():
@@ -117,11 +166,15 @@ class Pipeline:
                 foreign[parameter] = one.expand(parameter.shape).requires_grad_(real)
         return own, foreign
 
-    def _prepare(self, kind: str, model: nn.Module, batch: Arguments, foreign: list[Tensor]) -> _Prepared:
+    def _prepare(
+        self, model: nn.Module, batches: list[Arguments], foreign: list[Tensor], taps: frozenset[Tap]
+    ) -> _Prepared:
+        kind = f"{len(batches)} {sorted(taps, key=repr)} {_describe(model, batches[0])}"
         if kind not in self.prepared:
-            stages = self.map.stages(model, self.device)
-            specs, buffers = self._rehearse(model, stages, batch, foreign)
-            self.prepared[kind] = _Prepared(self._schedule(stages, specs), specs[""][0].dtype, buffers)
+            stages = self.map.stages(model, self.device, taps)
+            specs, buffers = self._rehearse(model, stages, batches[0], foreign)
+            schedule = self._schedule(stages, specs, len(batches))
+            self.prepared[kind] = _Prepared(schedule, specs[""][0].dtype, buffers)
             if len(self.prepared) > KEPT_SCHEDULES:
                 self.prepared.popitem(last=False)
         self.prepared.move_to_end(kind)
@@ -152,7 +205,7 @@ class Pipeline:
             owners = dict.fromkeys(report[1], index % self.map.size) | owners
         return specs, owners
 
-    def _schedule(self, stages: list[Stage], specs: OutputSpecs) -> Any:
+    def _schedule(self, stages: list[Stage], specs: OutputSpecs, batches: int) -> Any:
         from torch.distributed import pipelining
 
         linked_stage = _stage_class(dist.ProcessGroup.unbox(ops.stage_link(self.map.mesh, self.map.axis)))
@@ -161,9 +214,11 @@ class Pipeline:
             stage = stages[index]
 
             def forward(*received: Tensor) -> Any:
-                assert self.running is not None
-                model, waiting = self.running
-                pieces = stage.forward(model, next(waiting[index]), specs, received if index else ())
+                running = self.running
+                assert running is not None
+                with torch.set_grad_enabled(not (running.sums and running.sums.surveying)):
+                    call = functools.partial(running.call, index)
+                    pieces = stage.forward(running.model, call, specs, received if index else ())
                 return pieces[0] if stage.is_last else tuple(pieces)
 
             loss = torch.zeros(1, dtype=specs[""][0].dtype, device=self.device, requires_grad=True)
@@ -172,16 +227,18 @@ class Pipeline:
                 index,
                 self.map.count,
                 self.device,
-                input_args=stage.examples(specs, stage.skipped[-1])
+                input_args=stage.examples(specs, stage.skipped)
                 if index
                 else (torch.zeros(1, device=self.device),),
-                output_args=(loss,) if stage.is_last else stage.examples(specs, stage.own[-1]),
+                output_args=(loss,) if stage.is_last else stage.examples(specs, stage.skipped + stage.own),
                 group=self.group,
             )
 
         own = [wrapped(index) for index in range(self.here, self.map.count, self.map.size)]
-        batches = self.map.spec.micro_batches
         options: Any = {"loss_fn": lambda loss, _: loss.sum() / batches, "scale_grads": False}
+        # torch's interleaved 1F1B runs in rounds of equal length.
+        if len(own) > 1 and batches % max(batches // self.map.size, 1):
+            return pipelining.ScheduleLoopedBFS(own, batches, **options)
         if len(own) > 1:
             return pipelining.ScheduleInterleaved1F1B(own, batches, **options)
         # With fewer micro-batches than stages, torch's 1F1B refuses, and GPipe holds no more.
@@ -190,21 +247,35 @@ class Pipeline:
         return pipelining.Schedule1F1B(own[0], batches, **options)
 
     def _finish(
-        self, model: nn.Module, own: dict[Tensor, Tensor], losses: list[Tensor], prepared: _Prepared
-    ) -> Tensor:
+        self,
+        model: nn.Module,
+        own: dict[Tensor, Tensor],
+        losses: list[Tensor],
+        prepared: _Prepared,
+        running: _Running,
+    ) -> Tensor | None:
         """Hands the gradients to the model's parameters, and brings the stages to one loss and one state."""
         parameters = list(model.parameters())
         gradients = [own[parameter].grad if parameter in own else None for parameter in parameters]
         # Which stages have a gradient is known on the hosts, so the device is not waited for.
-        flags = ops.numbers_along([int(g is not None) for g in gradients], self.map.mesh, self.map.axis)
+        flags = [
+            bool(running.sums and running.sums.strayed),
+            running.draws.drew,
+            *(g is not None for g in gradients),
+        ]
+        strayed, drew, *holders = map(
+            sum, zip(*ops.numbers_along([*map(int, flags)], self.map.mesh, self.map.axis), strict=True)
+        )
+        if strayed:
+            return None
+        if drew:
+            running.draws.advance()
         total = torch.zeros((), dtype=torch.float64, device=self.device)
         for loss in losses:
             total += loss.detach()
         ops.copy_from_stage(total, self.map.mesh, self.map.axis, (self.map.count - 1) % self.map.size)
         with torch.no_grad():
-            for parameter, gradient, stages in zip(
-                parameters, gradients, map(sum, zip(*flags, strict=True)), strict=True
-            ):
+            for parameter, gradient, stages in zip(parameters, gradients, holders, strict=True):
                 if stages:
                     whole = ops.whole_mesh_gradient(
                         parameter.detach(), gradient, self.map.stage_mesh, self.map.axis

@@ -3,11 +3,13 @@
 A stage calls the whole model. Modules of earlier stages are skipped, and answer with NaNs of the right
 form, except that the last of them answers with what the previous stage sent. The call is abandoned after
 the stage's own last block. Whatever else the blocks need, such as masks, is thus made by the model itself.
+The values of taps travel with the last block's output, and come out of the skipped blocks again.
 """
 
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,9 +24,10 @@ from ..._core.tensors import full, is_sharded, local
 from ..._core.walker import leaves_in, map_leaves, map_tensors, tensors_in
 from ..._model.arguments import Arguments, require_loss
 from ..._model.blocks import forward_replaced
+from ..taps import Tap, watching_taps
 
-#: Per module, what each of its calls returned, with a TensorSpec in place of each tensor.
-OutputSpecs = dict[str, list[Any]]
+#: Per module or tap, what each of its calls returned, with a TensorSpec in place of each tensor.
+OutputSpecs = dict[str | Tap, list[Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,15 +90,26 @@ class Stage:
     skipped: list[str]
     own: list[str]
     is_last: bool
+    taps: frozenset[Tap]
 
     def __post_init__(self) -> None:
         #: All that skipped modules return derives from this leaf.
         self.missing = torch.full((), math.nan, device=self.device, requires_grad=True)
 
-    def run(self, model: nn.Module, batch: Arguments, specs: OutputSpecs, received: Sequence[Tensor]) -> Any:
-        """The output of the stage's last block, or the loss."""
+    def run(
+        self, model: nn.Module, call: Callable[[], object], specs: OutputSpecs, received: Sequence[Tensor]
+    ) -> tuple[Any, dict[Tap, Any]]:
+        """The output of the stage's last block, or the loss; and the values of the taps so far."""
         outputs = []
         fillers: dict[TensorSpec, Tensor] = {}
+        pieces = iter(received)
+        arrived = {
+            key: map_leaves(
+                TensorSpec, lambda _, spec: spec.unpack(next(pieces).clone(), self.mesh), specs[key][0]
+            )
+            for key in _message(specs, self.skipped)
+        }
+        tapped = {key: value for key, value in arrived.items() if isinstance(key, Tap)}
 
         def filler(spec: TensorSpec) -> Tensor:
             if spec not in fillers:
@@ -104,14 +118,23 @@ class Stage:
             return fillers[spec]
 
         def skip(name: str) -> Callable[..., Any]:
-            calls, pieces = iter(specs.get(name, [])), iter(received)
+            calls = iter(specs.get(name, []))
 
-            def arrived(spec: TensorSpec) -> Tensor:
-                fillers.clear()
-                return spec.unpack(next(pieces).clone(), self.mesh)
+            def forward(*_: object, **__: object) -> Any:
+                for tap, value in tapped.items():
+                    if tap.block == name:
+                        _reenact(model.get_submodule(name).get_submodule(tap.module), tap, value)
+                if name in arrived:
+                    fillers.clear()
+                output = (
+                    arrived.pop(name)
+                    if name in arrived
+                    else map_leaves(TensorSpec, lambda _, s: filler(s), next(calls))
+                )
+                positions = itertools.count()
+                return map_tensors(lambda t: tapped.get(Tap(name, "", next(positions)), t), output)
 
-            answer = arrived if name == self.skipped[-1] else filler
-            return lambda *_, **__: map_leaves(TensorSpec, lambda _, spec: answer(spec), next(calls))
+            return forward
 
         def end(_: nn.Module, __: object, output: object) -> None:
             outputs.append(output)
@@ -120,33 +143,39 @@ class Stage:
         with contextlib.ExitStack() as scopes:
             for name in self.skipped:
                 scopes.enter_context(forward_replaced(model.get_submodule(name), skip(name)))
+            blocks = {tap.block: model.get_submodule(tap.block) for tap in self.taps if tap.block in self.own}
+            scopes.enter_context(watching_taps(blocks, tapped.__setitem__, self.taps))
             if not self.is_last:
                 scopes.enter_context(model.get_submodule(self.own[-1]).register_forward_hook(end))
             with contextlib.suppress(_StageEnd):
-                return require_loss(model(*batch[0], **batch[1]))
-        return outputs.pop()
+                return require_loss(call()), tapped
+        return outputs.pop(), tapped
 
     def forward(
-        self, model: nn.Module, batch: Arguments, specs: OutputSpecs, received: Sequence[Tensor]
+        self, model: nn.Module, call: Callable[[], object], specs: OutputSpecs, received: Sequence[Tensor]
     ) -> list[Tensor]:
         """Plain pieces in, plain pieces out."""
-        output = self.run(model, batch, specs, received)
+        output, tapped = self.run(model, call, specs, received)
         if self.is_last:
             pieces = [full(output).reshape(1)]
             pieces[0] = pieces[0] if pieces[0].requires_grad else pieces[0].detach().requires_grad_()
         else:
-            pairs = zip(leaves_in(TensorSpec, specs[self.own[-1]]), tensors_in(output), strict=True)
+            keys = _message(specs, self.skipped + self.own)
+            values = [tapped[key] if isinstance(key, Tap) else output for key in keys]
+            pairs = zip(
+                leaves_in(TensorSpec, [specs[key][0] for key in keys]), tensors_in(values), strict=True
+            )
             pieces = [spec.pack(tensor, self.mesh) for spec, tensor in pairs]
         if len(received) > 1:
             pieces[0] = _Anchor.apply(pieces[0], *received)
         return pieces
 
-    def examples(self, specs: OutputSpecs, block: str) -> tuple[Tensor, ...]:
-        """Tensors like that block's outputs in transit. Zeros would leave statistics as they are."""
+    def examples(self, specs: OutputSpecs, blocks: Sequence[str]) -> tuple[Tensor, ...]:
+        """Tensors like those in transit after these blocks. Zeros would leave statistics as they are."""
         ramp = functools.partial(torch.linspace, -0.5, 0.75, device=self.device)
         return tuple(
             ramp(math.prod(spec.piece), dtype=spec.wire_dtype).view(spec.piece).requires_grad_()
-            for spec in leaves_in(TensorSpec, specs[block])
+            for spec in leaves_in(TensorSpec, [specs[key][0] for key in _message(specs, blocks)])
         )
 
     def rehearse(
@@ -162,18 +191,42 @@ class Stage:
         with contextlib.ExitStack() as hooks:
             for module in names:
                 hooks.enter_context(module.register_forward_hook(note))
-            output = self.run(
-                model, batch, specs, self.examples(specs, self.skipped[-1]) if self.skipped else ()
-            )
-        if _reaches(tensors_in(output), [self.missing, *foreign]):
+            received = self.examples(specs, self.skipped)
+            output, tapped = self.run(model, lambda: model(*batch[0], **batch[1]), specs, received)
+        if _reaches(tensors_in((output, tapped)), [self.missing, *foreign]):
             raise InputError(
                 f"the stage that ends with {self.own[-1]} needs a value or a parameter of another stage, "
                 "and not only the outputs of the block before it. Let sw.plan choose the stages, or mark "
                 'the parameter with "stage": "all".'
             )
+        found |= {
+            tap: [map_tensors(TensorSpec.of, value)] for tap, value in tapped.items() if tap not in specs
+        }
         if self.is_last:
             found[""] = [TensorSpec.of(output)]
+            pieces = iter(received)
+            for key in _message(specs, self.skipped):
+                own = [next(pieces) for _ in leaves_in(TensorSpec, specs[key][0])]
+                if isinstance(key, Tap) and not _reaches([output], own):
+                    raise InputError(
+                        f"the loss reads a value from inside {key.block} in a way that a pipeline cannot "
+                        "follow. Read it from an attribute of one of the block's modules."
+                    )
         return found
+
+
+def _message(specs: OutputSpecs, blocks: Sequence[str]) -> list[str | Tap]:
+    """What the stage that ends with these blocks sends: the last one's output, and the taps of all."""
+    return [*blocks[-1:], *(key for key in specs if isinstance(key, Tap) and key.block in blocks)]
+
+
+def _reenact(module: nn.Module, tap: Tap, value: object) -> None:
+    """Lets a value out of a skipped block as the block would have."""
+    if isinstance(tap.key, str):
+        vars(module)[tap.key] = value
+    elif tap.key is None:
+        with forward_replaced(module, lambda: value):
+            module()
 
 
 def _reaches(tensors: Sequence[Tensor], leaves: Sequence[Tensor]) -> bool:

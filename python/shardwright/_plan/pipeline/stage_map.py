@@ -1,6 +1,6 @@
 """Which of a pipeline's stages has each block and parameter of a plan, and which ranks have each stage."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -8,10 +8,13 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..._compat.torch_private import own_parameters
+from ..._core.errors import InputError
 from ..._core.mesh import is_virtual, mesh_name, virtual_name
 from ..._core.ops import ops
 from ..._core.placements import Placements
+from ..micro.facts import Handover
 from ..spec import PlanSpec
+from ..taps import Tap
 from .stage import Stage
 
 
@@ -43,7 +46,29 @@ class StageMap:
             for name, entry in self.spec.parameters.items()
         }
 
-    def stages(self, model: nn.Module, device: torch.device) -> list[Stage]:
+    def check_handovers(self, handovers: Iterable[Handover]) -> tuple[frozenset[Tap], str | None]:
+        """The taps that the stages must carry, and a block with an inner value that they cannot.
+
+        It refuses any other output that skips the end of a stage.
+        """
+        stage_of = {name: block.stage for name, block in self.spec.blocks.items()}
+        ends = {stage: name for name, stage in stage_of.items()}
+        taps, leaking = set(), None
+        for block, is_output, reader, tap in sorted(handovers, key=repr):
+            stage = stage_of.get(reader, self.count - 1)
+            if stage_of[block] < stage and tap and not reader:
+                taps.add(tap)
+            elif stage_of[block] < stage and not is_output:
+                leaking = leaking or block
+            elif stage_of[block] < stage and block != ends[stage - 1]:
+                raise InputError(
+                    f"stage {stage} of the pipeline needs a value or a parameter of another stage: it reads "
+                    f"an output of {block}, and gets only those of {ends[stage - 1]}. Let sw.plan choose the "
+                    "stages, for the arguments that sw.step gets."
+                )
+        return frozenset(taps), leaking
+
+    def stages(self, model: nn.Module, device: torch.device, taps: frozenset[Tap]) -> list[Stage]:
         first = {name for name, entry in self.spec.parameters.items() if entry.stage == "first"}
         blocks = [
             (name, 0)
@@ -60,6 +85,7 @@ class StageMap:
                 skipped=[name for name, stage in blocks if stage < index],
                 own=[name for name, stage in blocks if stage == index],
                 is_last=index == self.count - 1,
+                taps=taps,
             )
             for index in range(self.count)
         ]

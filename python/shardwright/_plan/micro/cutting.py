@@ -1,0 +1,94 @@
+"""Decides how a step's batch is cut, and remembers the trials that the decision rests on."""
+
+import functools
+import warnings
+import weakref
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from ..._core.errors import PREFIX, InputError
+from ..._core.walker import tensors_in
+from ..._model.arguments import Arguments
+from ..._model.blocks import find_blocks
+from ..._model.state import ParallelState
+from .facts import Findings
+from .pieces import batch_size, choices_to_cut, piece_count, piece_of
+from .trial import trial
+
+#: Per model, how many kinds of call are remembered. Sizes make no new kind.
+KEPT_TRIALS = 16
+
+
+class Cutting(NamedTuple):
+    #: For each tensor among the arguments, whether it is cut.
+    cut: list[bool]
+    findings: Findings
+    blocks: list[str]
+
+    def pieces(self, state: ParallelState, arguments: Arguments) -> list[Arguments]:
+        """One, if the batch cannot be cut."""
+        planned = next((entry.shape[0] for entry in state.spec.inputs.values() if entry.shape), 0)
+        count = piece_count(batch_size(arguments), state.spec.micro_batches, planned)
+        if count > 1 and (fault := self.findings.fault):
+            if fault.argument:
+                raise InputError(
+                    f"{fault.argument} cannot be cut into micro-batches, yet it describes the whole batch: "
+                    f"{fault.cause}. Give it one entry for each row along dim 0, or plan with micro_batches=1."
+                )
+            warn_uncut(fault.cause)
+            count = 1
+        return [piece_of(arguments, self.cut, index, count) for index in range(count)]
+
+
+_tried: "weakref.WeakKeyDictionary[ParallelState, dict[object, Cutting]]" = weakref.WeakKeyDictionary()
+
+
+def warn_uncut(cause: str) -> None:
+    warnings.warn(
+        f"{PREFIX}sw.step runs the batch uncut, which takes more memory than planned, because {cause}. "
+        "Change that, or plan with micro_batches=1.",
+        stacklevel=1,
+    )
+
+
+def cutting_for(model: nn.Module, state: ParallelState, arguments: Arguments, afresh: bool) -> Cutting:
+    tried, kind = _tried.setdefault(state, {}), _kind_of_call(model, arguments)
+    if afresh or kind not in tried:
+        tried[kind] = _try_choices(model, state, arguments)
+    tried[kind] = tried.pop(kind)
+    if len(tried) > KEPT_TRIALS:
+        del tried[next(iter(tried))]
+    return tried[kind]
+
+
+def forget_trials(state: ParallelState) -> None:
+    _tried.pop(state, None)
+
+
+def _try_choices(model: nn.Module, state: ParallelState, arguments: Arguments) -> Cutting:
+    names = {module: name for name, module in model.named_modules()}
+    found = list(state.spec.blocks) or [names[block] for block in find_blocks(model) if block is not model]
+    run = functools.partial(trial, model, {name: model.get_submodule(name) for name in found}, arguments)
+    failures = []
+    for cut in choices_to_cut(arguments):
+        failures.append(cutting := Cutting(cut, run(cut), found))
+        if cutting.findings.fault is None:
+            return cutting
+        if state.spec.micro_batches == 1 and cutting.findings.handovers is not None:
+            break
+    # A choice that the model can run on tells more than one that makes it raise.
+    best = next((failure for failure in failures if failure.findings.handovers is not None), failures[0])
+    if state.pipeline and best.findings.handovers is None:
+        handovers = run([False] * len(best.cut)).handovers
+        return best._replace(findings=best.findings._replace(handovers=handovers))
+    return best
+
+
+def _kind_of_call(model: nn.Module, arguments: Arguments) -> object:
+    rows, (args, kwargs) = batch_size(arguments), arguments
+    tensors = [(t.dim(), t.dtype, t.requires_grad, t.dim() and len(t) == rows) for t in tensors_in(arguments)]
+    options = [v if isinstance(v, bool | str) else type(v) for v in (*args, *kwargs.values())]
+    modes = [module.training for module in model.modules()]
+    return *map(tuple, (tensors, options, kwargs, modes)), torch.is_grad_enabled()

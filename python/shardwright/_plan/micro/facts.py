@@ -1,0 +1,94 @@
+"""What a trial knows about each tensor, and what it finds out about the model."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from ..taps import Tap
+from .rows import Reduction, Rows
+from .watch import Place
+
+#: A Fact's degree.
+EXACT, AFFINE, CURVED = range(3)
+
+
+class Fault(NamedTuple):
+    """Why a batch cannot be cut."""
+
+    cause: str
+    #: An argument that stayed whole, and is to blame.
+    argument: str | None = None
+
+
+class Handover(NamedTuple):
+    """A value from one block is read in another, or after them all if `reader` is empty."""
+
+    block: str
+    is_output: bool
+    reader: str = ""
+    tap: Tap | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Fact:
+    rows: Rows | None = None
+    #: It has no rows, but was computed from sums over them.
+    summary: bool = False
+    #: How it depends on sums that are known only once every micro-batch has run.
+    degree: int = EXACT
+    #: It cannot be computed ahead of its micro-batch: it took weights, random numbers or a block.
+    late: bool = False
+    fault: Fault | None = None
+    #: The sums, and the uses of the batch's size, that went into it.
+    places: frozenset[Place] = frozenset()
+    #: The uncut arguments that went into it, until it meets the rows.
+    arguments: frozenset[str] = frozenset()
+    #: The blocks that it comes from directly, and the handovers before those.
+    origins: frozenset[Handover] = frozenset()
+    handovers: frozenset[Handover] = frozenset()
+    content: Literal["zeros", "nothing"] | None = None
+
+
+def joined(facts: Iterable[Fact]) -> Fact:
+    """Of a tensor that is computed from these, but for where its rows lie."""
+    facts = list(facts)
+    return Fact(
+        summary=any(fact.summary for fact in facts),
+        degree=max((fact.degree for fact in facts), default=EXACT),
+        late=any(fact.late for fact in facts),
+        fault=next((fact.fault for fact in facts if fact.fault), None),
+        places=frozenset().union(*(fact.places for fact in facts)),
+        arguments=frozenset().union(*(fact.arguments for fact in facts)),
+        origins=frozenset().union(*(fact.origins for fact in facts)),
+        handovers=frozenset().union(*(fact.handovers for fact in facts)),
+    )
+
+
+class Sum(NamedTuple):
+    """An operator that reduces the rows."""
+
+    kind: Reduction
+    late: bool
+    #: For a likelihood: its targets or class weights are late too.
+    late_count: bool = False
+
+
+class Size(NamedTuple):
+    """An operator with a Python number that is proportional to a power of the batch's size."""
+
+    argument: str
+    power: float
+
+
+class Findings(NamedTuple):
+    fault: Fault | None = None
+    #: What a micro-batch must do otherwise than a batch of its own would.
+    changes: dict[Place, Sum | Size] = {}
+    #: Those of them that every call passes outside the blocks.
+    expected: frozenset[Place] = frozenset()
+    #: Every place that the trial has passed.
+    known: frozenset[Place] = frozenset()
+    #: The loss is not affine in the late sums, so a forward pass must find their totals first.
+    surveys: bool = False
+    #: None if the trial did not get to the loss.
+    handovers: frozenset[Handover] | None = None

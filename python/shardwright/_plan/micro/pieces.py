@@ -1,0 +1,67 @@
+"""Cutting a call's arguments into equal micro-batches."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+from torch import Tensor, nn
+
+from ..._core.tensors import is_sharded
+from ..._core.walker import map_tensors, tensors_in
+from ..._model.arguments import Arguments, map_arguments
+
+#: How many choices of the arguments to cut are tried.
+MOST_CHOICES = 12
+
+
+def batch_size(arguments: Arguments) -> int:
+    return next((len(tensor) for tensor in tensors_in(arguments) if tensor.dim()), 1)
+
+
+def tensor_names(model: nn.Module, arguments: Arguments) -> list[str]:
+    names: list[str] = []
+
+    def note(name: str, tensor: Tensor) -> Tensor:
+        names.append(name)
+        return tensor
+
+    map_arguments(model, arguments, note)
+    return names
+
+
+def choices_to_cut(arguments: Arguments) -> Iterator[list[bool]]:
+    """First every tensor that is as long as the first. Then fewer, as a length may be the batch's by chance."""
+    tensors, rows = tensors_in(arguments), batch_size(arguments)
+    long = [k for k, tensor in enumerate(tensors) if tensor.dim() and len(tensor) == rows]
+    left_out = (
+        group for count in range(max(len(long), 1)) for group in itertools.combinations(long[:0:-1], count)
+    )
+    for group in itertools.islice(left_out, MOST_CHOICES):
+        yield [k in long and k not in group for k in range(len(tensors))]
+
+
+def map_cut(
+    arguments: Arguments,
+    cut: Sequence[bool],
+    change: Callable[[Tensor], Tensor],
+    otherwise: Callable[[Tensor], Tensor] = lambda tensor: tensor,
+) -> Arguments:
+    flags = iter(cut)
+    changed: Arguments = map_tensors(lambda t: change(t) if next(flags) else otherwise(t), arguments)
+    return changed
+
+
+def piece_count(rows: int, planned_count: int, planned_rows: int) -> int:
+    """The plan's count if it divides the rows. Else the fewest equal pieces that take no more memory."""
+    if rows and rows % planned_count == 0:
+        return planned_count
+    largest = max(planned_rows // planned_count, -(-rows // planned_count), 1)
+    return max(rows // max(size for size in range(1, largest + 1) if rows % size == 0), 1)
+
+
+def piece_of(arguments: Arguments, cut: Sequence[bool], index: int, count: int) -> Arguments:
+    if count == 1:
+        return arguments
+    # Of rows that are spread over the ranks, every count-th leaves each rank its share.
+    if any(own and is_sharded(tensor) for tensor, own in zip(tensors_in(arguments), cut, strict=True)):
+        return map_cut(arguments, cut, lambda tensor: tensor[index::count].contiguous())
+    return map_cut(arguments, cut, lambda t: t.narrow(0, index * (len(t) // count), len(t) // count))

@@ -1,0 +1,103 @@
+"""Finds out how a model's loss depends on the rows of its batch, by running it on two rows and on three."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ..._core.errors import PREFIX
+from ..._core.walker import tensors_in
+from ..._model.arguments import Arguments, require_loss
+from ..._model.dry_run import dry_run
+from ..block_calls import STATE_DEPTH, snapshot
+from ..taps import watching_taps
+from .facts import Fault, Findings, joined
+from .first_run import SAMPLES, FirstRun, forget
+from .pieces import batch_size, map_cut, tensor_names
+from .second_run import SecondRun
+from .watch import Watcher, flat_tensors
+
+#: These hand values to Python with no operator.
+EXPORTS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+#: The plugin's operators that change only where a tensor lies.
+MOVES = ("shard", "reshard", "full")
+
+
+class _AboveOperators(TorchFunctionMode):
+    """Sees the calls whose operators would tell too little, or the wrong thing."""
+
+    def __init__(self, run: Watcher) -> None:
+        super().__init__()
+        self.run = run
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        run, kwargs = self.run, kwargs or {}
+        if not isinstance(run, SecondRun) or run.pauses or not run.pushed:
+            return function(*args, **kwargs)
+        if function in EXPORTS:
+            run.note_read(function.__name__, [run.fact(args[0])], is_truth=False)
+        if function is nn.functional.one_hot and (*args[1:], kwargs.get("num_classes", -1))[0] > 0:
+            fault = run.fault  # On the CPU it reads its indices, but only to check them.
+            result = function(*args, **kwargs)
+            run.fault = fault
+            return result
+        if not str(getattr(function, "__module__", "")).endswith("ops.shardwright"):
+            return function(*args, **kwargs)
+        name = function.__name__.partition(".")[0]
+        if name == "fused_linear":
+            return function(*args, **kwargs)
+        with run.paused():
+            result = function(*args, **kwargs)
+        facts = [run.fact(tensor) for tensor in flat_tensors([*args, *kwargs.values()])]
+        if name in MOVES:
+            run.facts[result], run.memories[result] = facts[0], run.memory(args[0])
+        elif flat_tensors(result) and (joined(facts).summary or any(fact.rows for fact in facts)):
+            run.stop(f"the model works on the ranks' own pieces, by {name}")
+        return result
+
+
+def trial(
+    model: nn.Module, blocks: Mapping[str, nn.Module], arguments: Arguments, cut: Sequence[bool]
+) -> Findings:
+    """`cut` says for each tensor among the arguments whether its dim 0 holds the rows. It leaves no trace."""
+    arguments = snapshot(arguments, STATE_DEPTH + 2)
+    first = FirstRun(tensor_names(model, arguments), cut)
+    second = SecondRun(first)
+    # Flattened labels, or positions with the rows in dim 1, may fail a check before any operator sees them.
+    tensors = zip(first.names, tensors_in(arguments), cut, strict=True)
+    count = max(batch_size(arguments), 1)
+    suspect = next(
+        (n for n, t, own in tensors if not own and any(size % count == 0 for size in t.shape)), None
+    )
+    with contextlib.ExitStack() as scopes:
+        scopes.enter_context(dry_run(model))
+        if "torch._dynamo" in sys.modules:
+            scopes.enter_context(torch.compiler.set_stance("force_eager"))
+        scopes.enter_context(torch.autograd.graph.saved_tensors_hooks(forget, _no_backward))
+        for run, rows in zip((first, second), SAMPLES, strict=True):
+            sample = map_cut(arguments, cut, lambda t, rows=rows: _rows_of(t, rows), Tensor.clone)  # type: ignore[misc]
+            try:
+                taps = watching_taps(blocks if run is second else {}, second.note_tap)
+                with run.attached(model, blocks), taps, _AboveOperators(run):
+                    output = run.call(model, sample)
+            except Exception as error:
+                if str(error).startswith(PREFIX) or isinstance(error, torch.OutOfMemoryError):
+                    raise
+                cause = f"on {len(rows)} rows the model raises {type(error).__name__}: {error}".rstrip(".")
+                return Findings(Fault(cause, first.blamed or suspect))
+            loss, output = require_loss(output), None
+        return second.findings(loss)
+
+
+def _rows_of(tensor: Tensor, rows: Sequence[int]) -> Tensor:
+    return tensor.index_select(0, torch.tensor([row % len(tensor) for row in rows], device=tensor.device))
+
+
+def _no_backward(_: object) -> Tensor:
+    raise RuntimeError("it runs a backward pass of its own")
