@@ -89,9 +89,9 @@ def dry_run(model: nn.Module, stand_ins: Mapping[Tensor, Tensor] | None = None) 
                 _refill(table, _contents(before))
         for container, items in contents:
             _refill(container, items)
-        for table, before in buffers:  # TorchScript's tables are no dicts.
-            for name, value in before.items():
-                table[name] = value
+        for own, saved in buffers:  # TorchScript's tables are no dicts.
+            for name, value in saved.items():
+                own[name] = value
         for tensor, value in values.items():
             # One that has not changed may be expanded, and so take no writes.
             if tensor.layout != torch.strided or not tensor.equal(value):

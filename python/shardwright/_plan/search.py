@@ -5,7 +5,7 @@ import json
 import math
 import os
 from collections.abc import Mapping, Sequence
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from .._core.job import from_all_ranks
 from .._core.mesh import axes_of, is_virtual, mesh_name, virtual_name
 from .._core.ops import ops
 from .._core.placements import Placements, PlacementsLike
+from .._core.sizes import byte_count
 from .._core.walker import tensors_in
 from .._model.arguments import Arguments, named_arguments, positional_names
 from .capture import capture_step
@@ -87,6 +88,7 @@ def plan(
     require_type(bool | None, "True, False or None", recompute=recompute, keep_gathered=keep_gathered)
     require_type(Integral, "a whole number, such as 2 for Adam", optimizer_states=optimizer_states)
     require_type(bool, "True or False", master_weights=master_weights)
+    mesh = int(mesh) if isinstance(mesh, Integral) else mesh
     if isinstance(mesh, int):
         if pinned or inputs is not None:
             raise InputError("pinned= and inputs= name axes, so they need a mesh. Pass one, not a count.")
@@ -112,7 +114,7 @@ def plan(
         schedule=schedule,
         recompute=recompute,
         keep_gathered=keep_gathered,
-        optimizer_states=optimizer_states,
+        optimizer_states=int(optimizer_states),
         master_weights=master_weights,
         profile=profile,
         preset=preset,
@@ -208,9 +210,7 @@ def _cost(answer: tuple[str | None, str | None, float]) -> tuple[float, float]:
 
 
 def _limit(name: str, size: float | str | None) -> float | None:
-    require_type(Real | str | None, 'a number of bytes, or text such as "24GB"', **{name: size})
-    with checking():
-        return ops.parse_bytes(size, name) if isinstance(size, str) else None if size == math.inf else size
+    return None if size is None else byte_count(name, size)
 
 
 def _arguments(model: nn.Module, args: Sequence[Any] | Tensor, kwargs: Mapping[str, Any] | None) -> Arguments:
@@ -280,9 +280,9 @@ def _hardware(
 
 def _micro_batch_counts(given: int | None, batch: int, stages: int) -> list[int]:
     if given is not None:
-        if type(given) is not int or given < 1:
+        if not isinstance(given, Integral) or isinstance(given, bool) or given < 1:
             raise InputError(f"micro_batches is {given!r}. Pass a positive whole number.")
-        return [given]
+        return [int(given)]
     if stages == 1:
         return [1]
     # Each count costs a capture. Past 8 per stage, the pipeline idles for less than an eighth of a step.

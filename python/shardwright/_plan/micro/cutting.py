@@ -35,7 +35,7 @@ class Cutting(NamedTuple):
             if fault.argument:
                 raise InputError(
                     f"{fault.argument} cannot be cut into micro-batches, yet it describes the whole batch: "
-                    f"{fault.cause}. Give it one entry for each row along dim 0, or plan with micro_batches=1."
+                    f"{fault.cause}. Give it an entry per row along dim 0, or plan with micro_batches=1."
                 )
             warn_uncut(fault.cause)
             count = 1
@@ -91,4 +91,4 @@ def _kind_of_call(model: nn.Module, arguments: Arguments) -> object:
     tensors = [(t.dim(), t.dtype, t.requires_grad, t.dim() and len(t) == rows) for t in tensors_in(arguments)]
     options = [v if isinstance(v, bool | str) else type(v) for v in (*args, *kwargs.values())]
     modes = [module.training for module in model.modules()]
-    return *map(tuple, (tensors, options, kwargs, modes)), torch.is_grad_enabled()
+    return tuple(tensors), tuple(options), tuple(kwargs), tuple(modes), torch.is_grad_enabled()

@@ -1,7 +1,8 @@
 """What a trial knows about each tensor, and what it finds out about the model."""
 
 import dataclasses
-from collections.abc import Iterable
+import types
+from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple
 
 from ..taps import Tap
@@ -83,7 +84,7 @@ class Size(NamedTuple):
 class Findings(NamedTuple):
     fault: Fault | None = None
     #: What a micro-batch must do otherwise than a batch of its own would.
-    changes: dict[Place, Sum | Size] = {}
+    changes: Mapping[Place, Sum | Size] = types.MappingProxyType({})
     #: Those of them that every call passes outside the blocks.
     expected: frozenset[Place] = frozenset()
     #: Every place that the trial has passed.

@@ -1,4 +1,4 @@
-"""A trial's first run, which notes sizes and Python numbers. What differs in the second grows with the batch."""
+"""A trial's first run, which notes sizes and Python numbers. What the second changes grows with the batch."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ FACTORIES = {*FILLS, *(f"{name}_like" for name in FILLS), *(f"new_{name}" for na
 
 
 def forget(_: object) -> None:
-    """Takes what autograd would save. A trial runs with gradients enabled, as the step will, but no backward."""
+    """Takes what autograd would save. A trial enables gradients as the step will, but runs no backward."""
 
 
 class Note(NamedTuple):

@@ -29,7 +29,7 @@ def tensor_names(model: nn.Module, arguments: Arguments) -> list[str]:
 
 
 def choices_to_cut(arguments: Arguments) -> Iterator[list[bool]]:
-    """First every tensor that is as long as the first. Then fewer, as a length may be the batch's by chance."""
+    """First every tensor that is as long as the first. Then fewer, as lengths may agree by chance."""
     tensors, rows = tensors_in(arguments), batch_size(arguments)
     long = [k for k, tensor in enumerate(tensors) if tensor.dim() and len(tensor) == rows]
     left_out = (

@@ -90,9 +90,8 @@ def follow(call: Operation) -> list[Outcome]:
         return [_reshaped(own, first.shape, call.results[0].shape, call.grown[0])]
     if own and (op.is_view or torch.Tag.inplace_view in op.tags):
         return _viewed(call, own, first, along)
-    if name in INDEXINGS or (name in LOOKUPS and own and (along or name == "embedding")):
-        if own or name == "index":
-            return [_indexed(call, first, own)]
+    if name == "index" or (own and (name in (*INDEXINGS, "embedding") or (along and name in LOOKUPS))):
+        return [_indexed(call, first, own)]
     if own and name in ("nonzero", "masked_select"):
         return [_selected(call, own)]
     if own and along and name == "sort" and first.dim() == 1:
@@ -152,10 +151,11 @@ def _reshaped(rows: Rows, old: Sequence[int], new: Sequence[int], grown: list[in
     kept = [d for d in grown or range(len(new)) if new[d] == length and math.prod(new[:d]) == before]
     if kept:
         return rows.at(kept[0])
-    if len(grown) == 1 and math.prod(new):
+    total: int = math.prod(new)
+    if len(grown) == 1 and total:
         dim, stride = grown[0], math.prod(new[grown[0] + 1 :])
         owners = rows.owners[torch.arange(new[dim], device="cpu") * stride // after % length]
-        sample = torch.randint(math.prod(new), (256,), generator=torch.Generator(), device="cpu")
+        sample = torch.randint(total, (256,), generator=torch.Generator(), device="cpu")
         if owners[sample // stride % new[dim]].equal(rows.owners[sample // after % length]):
             return dataclasses.replace(rows, dim=dim, owners=owners)
     raise Mixed("regroups the rows")
@@ -164,7 +164,7 @@ def _reshaped(rows: Rows, old: Sequence[int], new: Sequence[int], grown: list[in
 def _viewed(call: Operation, rows: Rows, source: Tensor, along: bool) -> list[Outcome]:
     op, values = call.place.op, call.values
     name = name_of(op)
-    if len(values) == 1 and name not in ("t", "squeeze") or name == "view":
+    if (len(values) == 1 and name not in ("t", "squeeze")) or name == "view":
         return [rows]
     is_open = name == "slice" and (values["end"] is None or values["end"] >= 2**31)
     if name in ("as_strided", "resize", "set", "diagonal") or (

@@ -129,8 +129,8 @@ class Pipeline:
         def narrowed(name: str, tensor: Tensor) -> Tensor:
             if tensor.requires_grad:
                 raise InputError(
-                    f"a pipeline gives its inputs no gradient, but {name} needs one. Detach it, or compute it "
-                    "inside the model."
+                    f"a pipeline gives its inputs no gradient, but {name} needs one. Detach it, or compute "
+                    "it inside the model."
                 )
             if not is_sharded(tensor):
                 return tensor
