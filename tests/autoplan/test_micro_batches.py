@@ -83,6 +83,7 @@ CUT = {
     "batch_mean": lambda m, z, y, _: F.kl_div(z.log_softmax(-1), z.detach().sigmoid(), reduction="batchmean"),
     "masked": lambda m, z, y, _: masked(z, y),
     "normalised": lambda m, z, y, _: (each(z, y) * (y.ge(0) / y.ge(0).sum(dtype=z.dtype))).sum(),
+    "labels_alone": lambda m, z, y, _: z.mean() * (y + 100).double().mean() / y.abs().sum(1).max(),
     "selected": lambda m, z, y, _: F.cross_entropy(z[y >= 0], y[y >= 0]) + z[y == 1].square().mean(),
     "guarded": lambda m, z, y, _: entropy(z, y) if y.ge(0).any() else z.sum() * 0,
     "terms": lambda m, z, y, _: entropy(z, y) + z.abs().mean() + z.sum() / 9 + m.head.weight.square().sum(),
@@ -228,11 +229,11 @@ def test_an_argument_that_cannot_be_cut_is_refused_by_its_name(mesh, loss):
 @pytest.mark.parametrize("axis", ["pp", "dp"])
 def test_a_loss_that_changes_between_steps(mesh, axis):
     def loss(m, z, y, _):
-        first = entropy(z, y, ignore_index=-100) + m.share * masked(z, y.masked_fill(y == m.skipped, -100))
+        first = masked(z, y.masked_fill(y == m.skipped, -100)) + m.share / len(z) * z.sum()
         return first + z.square().sum() if m.share > 1 else first
 
     model, reference = pair(Net(loss), *on_axis(mesh, axis))
-    for share, skipped in ((0.5, 0), (0.25, 2), (2, 3), (0.5, 0)):
+    for share, skipped in ((0, 0), (0.5, 0), (0.25, 2), (2, 3), (0.5, 0)):
         for own in (model, reference):
             own.share, own.skipped = share, skipped
         assert_steps_alike(model, reference, batch_of())
@@ -247,14 +248,16 @@ def test_inputs_get_their_gradient_without_a_pipeline(mesh):
     assert_same(ours.grad, theirs.grad)
 
 
-def test_an_earlier_stages_value_without_a_gradient_is_refused(mesh):
+@pytest.mark.parametrize("what", ["an output of blocks.0", "blocks.0.0.bias"])
+def test_an_earlier_stages_value_without_a_gradient_is_refused(mesh, what):
     class Skipping(Net):
         def forward(self, x, y):
             seen = [x := block(x) for block in self.blocks]
-            return (self.head(x).sum(-1) * seen[0].argmax(-1)).mean()
+            early = seen[0] if "output" in what else self.blocks[0][0].bias
+            return (self.head(x).sum(-1) * early.argmax(-1)).mean()
 
     model, _ = pair(Skipping(None), *on_axis(mesh, "pp"))
-    with pytest.raises(ValueError, match=r"stage 1 .* reads an output of blocks\.0"):
+    with pytest.raises(ValueError, match=f"stage 1 .* reads {what}"):
         sw.step(model, *(t.to(mesh.device_type) for t in batch_of()))
 
 

@@ -79,6 +79,7 @@ def dry_run(model: nn.Module, stand_ins: Mapping[Tensor, Tensor] | None = None) 
         with torch.random.fork_rng(gpus), replaced(model, stand_ins):
             yield
     finally:
+        torch.clear_autocast_cache()
         random.setstate(pythons)
         for generator, state in generators:
             generator.set_state(state)

@@ -28,6 +28,8 @@ class Handover(NamedTuple):
     is_output: bool
     reader: str = ""
     tap: Tap | None = None
+    #: Then `block` is a parameter's name.
+    is_parameter: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +80,8 @@ class Size(NamedTuple):
     """An operator with a Python number that is proportional to a power of the batch's size."""
 
     argument: str
-    power: float
+    #: None for a factor that was zero, as in a warm-up, and so hid its power.
+    power: float | None
 
 
 class Findings(NamedTuple):

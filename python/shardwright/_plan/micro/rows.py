@@ -100,6 +100,9 @@ def follow(call: Operation) -> list[Outcome]:
         return [shuffled, dataclasses.replace(shuffled, positions=True)]
     if name == "cat" and (joined := _joined(call, first)):
         return [joined]
+    if own and name == "repeat":
+        dim = own.dim + len(values["repeats"]) - first.dim()
+        return [dataclasses.replace(own, dim=dim, owners=own.owners.repeat(values["repeats"][dim]))]
     if own and name == "roll" and own.dim in [d % first.dim() for d in values["dims"] or [own.dim]]:
         raise Mixed("moves values from row to row")
     if own and name == "bincount" and values["minlength"] and not own.positions:
@@ -166,6 +169,8 @@ def _viewed(call: Operation, rows: Rows, source: Tensor, along: bool) -> list[Ou
     name = name_of(op)
     if (len(values) == 1 and name not in ("t", "squeeze")) or name == "view":
         return [rows]
+    if name == "as_strided" and not op.is_view and call.grown[0] == [rows.dim]:
+        return [rows]  # Pooling restrides its result so.
     is_open = name == "slice" and (values["end"] is None or values["end"] >= 2**31)
     if name in ("as_strided", "resize", "set", "diagonal") or (
         along and name in CUTS and not (is_open or call.resized)

@@ -47,10 +47,14 @@ class _Memory:
 
 
 class SecondRun(Watcher):
-    def __init__(self, first: FirstRun) -> None:
+    def __init__(self, first: FirstRun, model: nn.Module) -> None:
         super().__init__()
         self.first = first
         self.facts, self.memories = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        for name, parameter in model.named_parameters():
+            self.facts[parameter] = Fact(
+                late=True, origins=frozenset([Handover(name, False, is_parameter=True)])
+            )
         self.known: set[Place] = set()
         self.changes: dict[Place, Sum | Size] = {}
         #: Places that cannot be changed, with the reason.
@@ -58,6 +62,7 @@ class SecondRun(Watcher):
         #: What Python's branches depend on.
         self.branches: list[Fact] = []
         self.fault: Fault | None = None
+        self.unrepeatable: Place | None = None
         #: A length has depended on values; and it was the same in both runs, so its uses do not show.
         self.ragged = self.blind = False
 
@@ -71,7 +76,7 @@ class SecondRun(Watcher):
         own: Fact | None = self.facts.get(tensor)
         if own is None and self.first.sources.get(tensor, (False,))[0]:
             self.stop("the model keeps values of one call for the next")
-        own = own or Fact(late=tensor.requires_grad or isinstance(tensor, nn.Parameter))
+        own = own or Fact(late=tensor.requires_grad)
         if (written := self.memory(tensor).written) is None or written is own:
             return own
         both = joined([own, written])
@@ -91,7 +96,7 @@ class SecondRun(Watcher):
 
     def leave_block(self, name: str, output: object) -> None:
         for tensor in tensors_in(output):
-            if self.fact(tensor).origins:
+            if not all(origin.is_parameter for origin in self.fact(tensor).origins):
                 self.hand_over(tensor, Handover(name, is_output=True))
 
     def note_tap(self, tap: Tap, value: object) -> None:
@@ -124,6 +129,8 @@ class SecondRun(Watcher):
         check_indices(op, values)
         result = op(*args, **kwargs)
         results = flat_tensors(result)
+        if values.get("generator") is not None:
+            self.unrepeatable = place
         if name in READS:
             self.note_read(place, list(facts.values()), isinstance(result, bool))
         if name == "_grouped_mm" and values["offs"] is not None:
@@ -257,6 +264,9 @@ class SecondRun(Watcher):
         changed = [key for key, number in now.items() if repr(number) != repr(before.get(key))]
         if (changed and self.ragged) or (self.blind and scales and now and not self.block):
             raise Mixed("may use a length that depends on values")
+        if not changed and name_of(place.op) == "mul" and now.get("other") == 0 and not self.block:
+            self.changes[place] = Size("other", None)
+            return dataclasses.replace(fact, places=fact.places | {place})
         if not changed:
             return fact
         key, growth = changed[0], len(SAMPLES[1]) / len(SAMPLES[0])
@@ -285,6 +295,8 @@ class SecondRun(Watcher):
         }
         for place in (place for place in changes if place in self.fixed):
             self.stop(f"{place} {self.fixed[place]}")
+        if surveys and self.unrepeatable:
+            self.stop(f"the loss needs two passes, but {self.unrepeatable} draws from a generator of its own")
         expected = frozenset(place for place in changes if place in fact.places and not place.block)
         fault = self.fault or fact.fault
         return Findings(
@@ -297,7 +309,11 @@ def _faulty(fact: Fact, cause: str) -> Fact:
 
 
 def _read_by(block: str, fact: Fact) -> set[Handover]:
-    return {origin._replace(reader=block) for origin in fact.origins if origin.block != block}
+    return {
+        origin._replace(reader=block)
+        for origin in fact.origins
+        if not f"{origin.block}.".startswith(f"{block}.")
+    }
 
 
 def _degree(op: Any, values: dict[str, Any], facts: dict[int, Fact], result: Tensor) -> int:

@@ -72,6 +72,7 @@ class Sums(Watcher):
         self.surveying = True
         yield
         self.surveying = False
+        torch.clear_autocast_cache()  # It may hold casts that lead to no gradient.
 
     def arrive(self, arguments: Arguments) -> None:
         if self.index == 0 and self.ahead - self.early_totals.keys():
@@ -102,7 +103,10 @@ class Sums(Watcher):
             if self.tape and not change.late:
                 self.tape.record_constant(flat_tensors(result)[0])
             return result
-        if isinstance(change, Size):
+        factor: float = 1
+        if isinstance(change, Size) and change.power is None:
+            self.strayed |= bound(op, args, kwargs)[change.argument] != 0
+        elif isinstance(change, Size) and change.power:
             factor, values = self.count**change.power, bound(op, args, kwargs)
             values[change.argument] *= factor
             names = list(values)
@@ -111,7 +115,7 @@ class Sums(Watcher):
                 {name: values[name] for name in kwargs},
             )
         result = op(*args, **kwargs)
-        if isinstance(change, Size):  # Autograd has saved the micro-batch's number.
+        if factor != 1:  # Autograd has saved the micro-batch's number.
             self.unscaled.append((result, 1 / factor if name_of(op) == "div" else factor))
         if self.tape and not self.block:
             self.tape.record(op, args, kwargs, result)

@@ -68,7 +68,7 @@ def trial(
     """`cut` says for each tensor among the arguments whether its dim 0 holds the rows. It leaves no trace."""
     arguments = snapshot(arguments, STATE_DEPTH + 2)
     first = FirstRun(tensor_names(model, arguments), cut)
-    second = SecondRun(first)
+    second = SecondRun(first, model)
     # Flattened labels, or positions with the rows in dim 1, may fail a check before any operator sees them.
     tensors = zip(first.names, tensors_in(arguments), cut, strict=True)
     count = max(batch_size(arguments), 1)

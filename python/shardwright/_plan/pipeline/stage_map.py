@@ -49,14 +49,20 @@ class StageMap:
     def check_handovers(self, handovers: Iterable[Handover]) -> tuple[frozenset[Tap], str | None]:
         """The taps that the stages must carry, and a block with an inner value that they cannot.
 
-        It refuses any other output that skips the end of a stage.
+        It refuses any other output that skips the end of a stage, and any use of another rank's parameter.
         """
         stage_of = {name: block.stage for name, block in self.spec.blocks.items()}
         ends = {stage: name for name, stage in stage_of.items()}
         taps, leaking = set(), None
-        for block, is_output, reader, tap in sorted(handovers, key=repr):
+        for block, is_output, reader, tap, is_parameter in sorted(handovers, key=repr):
             stage = stage_of.get(reader, self.count - 1)
-            if stage_of[block] < stage and tap and not reader:
+            if is_parameter:
+                if (home := self.stage_of.get(block)) is not None and (home - stage) % self.size:
+                    raise InputError(
+                        f"stage {stage} of the pipeline needs a value or a parameter of another stage: it "
+                        f'reads {block}. Let sw.plan choose the stages, or mark it with "stage": "all".'
+                    )
+            elif stage_of[block] < stage and tap and not reader:
                 taps.add(tap)
             elif stage_of[block] < stage and not is_output:
                 leaking = leaking or block
