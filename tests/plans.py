@@ -80,8 +80,8 @@ def mesh_of(device, **axes):
     return sw.mesh(device=device, **axes)
 
 
-def train_alike(model, mesh, plan, batch, steps=2):
-    """Trains the model under the plan, and a copy on one device."""
+def train_alike(model, mesh, plan, batch, steps=2, pieces=1):
+    """Trains the model under the plan, and a copy on one device, which draws its masks in `pieces`."""
     model.to(mesh.device_type, torch.float64)
     batch = [t.to(mesh.device_type, torch.float64 if t.is_floating_point() else None) for t in batch]
     reference = copy.deepcopy(model)
@@ -89,7 +89,8 @@ def train_alike(model, mesh, plan, batch, steps=2):
     optimizers = [torch.optim.SGD(m.parameters(), 0.1, momentum=0.9) for m in (reference, model)]
     for step in range(steps):
         torch.manual_seed(step)
-        (want := reference(*batch)).backward()
+        want = sum(reference(*part) for part in zip(*(t.chunk(pieces) for t in batch), strict=True)) / pieces
+        want.backward()
         torch.manual_seed(step)
         with sw.traffic() as log:
             assert_same(sw.step(model, *batch), want, f"loss {step}")

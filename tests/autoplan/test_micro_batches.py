@@ -239,6 +239,18 @@ def test_a_loss_that_changes_between_steps(mesh, axis):
         assert_steps_alike(model, reference, batch_of())
 
 
+def test_under_autocast_the_batch_is_cut_and_every_weight_learns(mesh):
+    model, reference = (own.float() for own in pair(Net(CUT["root"]), *on_axis(mesh, "dp")))
+    x, y = (t.to(mesh.device_type) for t in batch_of())
+    with warnings.catch_warnings(), torch.autocast(mesh.device_type):
+        warnings.filterwarnings("error", ".*uncut")
+        got, want = sw.step(model, x.float(), y), reference(x.float(), y)
+    want.backward()
+    assert_same(got, want, tolerance=0.02)
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        assert_same(ours.grad, theirs.grad, tolerance=0.01)
+
+
 def test_inputs_get_their_gradient_without_a_pipeline(mesh):
     model, reference = pair(Net(CUT["masked"]), *on_axis(mesh, "dp"))
     x, y = (t.to(mesh.device_type) for t in batch_of())
@@ -297,7 +309,6 @@ class Routed(nn.Module):
         return x.square().mean() + sum(losses)
 
 
-@pytest.mark.filterwarnings("ignore:.*(planning runs it once|cannot follow)")
 @pytest.mark.parametrize("way", ["attribute", "output", "list"])
 def test_routers_losses_reach_the_last_stage(mesh, way):
     mesh, x = mesh_of(mesh.device_type, pp=2), batch_of()[0]

@@ -42,14 +42,16 @@ MIXES = {
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_a_strategy_matches_one_device(mesh, name):
     model, batch = Transformer(depth=2, dropout=0.1), tokens()
-    train_alike(model, mesh, sw.plan(model, mesh, batch, **STRATEGIES[name]), batch)
+    plan = sw.plan(model, mesh, batch, **STRATEGIES[name])
+    train_alike(model, mesh, plan, batch, pieces=plan.spec.micro_batches)
 
 
 @pytest.mark.mesh((2, 2))
 @pytest.mark.parametrize("name", MIXES)
 def test_a_mix_matches_one_device(mesh, name):
     model, batch = Transformer(depth=2, dropout=0.1), tokens()
-    train_alike(model, mesh, sw.plan(model, mesh, batch, **MIXES[name]), batch)
+    plan = sw.plan(model, mesh, batch, **MIXES[name])
+    train_alike(model, mesh, plan, batch, pieces=plan.spec.micro_batches)
 
 
 def test_context_parallel_with_heads_that_do_not_divide(mesh):

@@ -85,10 +85,12 @@ def test_a_batch_is_planned_and_explained_as_the_bare_tensor(kind):
     assert [entry["placements"] for entry in plan.to_dict()["inputs"]] == ["S0"]
     assert plan.predicted == bare.predicted
     assert take(batch) is x
+    seen = []
     model = sw.parallelize(Reader(take).to("meta"), mesh, plan)
+    model.register_forward_hook(lambda *_: seen.extend(model.seen))
     sw.explain(model, put(torch.zeros(4, 64)))
-    assert model.seen[-1].is_meta
-    assert sw.placements(model.seen[-1]) == "S0"
+    assert seen[-1].is_meta and not model.seen
+    assert sw.placements(seen[-1]) == "S0"
 
 
 @pytest.mark.parametrize("kind", CONTAINERS)

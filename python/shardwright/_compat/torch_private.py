@@ -153,6 +153,10 @@ forward_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_hook
 rnn_weights: Callable[[nn.RNNBase], Sequence[Tensor | None]] = attrgetter("_flat_weights")
 
 
+#: The attribute in which Module.compile keeps what it calls in place of the hooks and forward.
+COMPILED_CALL = "_compiled_call_impl"
+
+
 def global_forward_hooks() -> tuple[dict[int, Any], ...]:
     """The tables of hooks for all modules: before forward, after it, and which run after an exception too."""
     return (

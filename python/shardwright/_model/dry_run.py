@@ -73,6 +73,8 @@ def dry_run(model: nn.Module, stand_ins: Mapping[Tensor, Tensor] | None = None) 
     gpus = {tensor.device.index for tensor in (*gradients, *stand_ins.values()) if tensor.is_cuda}
     gpus |= {torch.cuda.current_device()} if torch.cuda.is_initialized() else set()
     pythons = random.getstate()
+    numpy = sys.modules.get("numpy.random")
+    numpys = numpy and numpy.get_state()
     try:
         for parameter in gradients:
             parameter.grad = None
@@ -81,6 +83,8 @@ def dry_run(model: nn.Module, stand_ins: Mapping[Tensor, Tensor] | None = None) 
     finally:
         torch.clear_autocast_cache()
         random.setstate(pythons)
+        if numpy:
+            numpy.set_state(numpys)
         for generator, state in generators:
             generator.set_state(state)
         for parameter, gradient in gradients.items():

@@ -3,13 +3,15 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from .._compat.torch_private import COMPILED_CALL
 from .._model.dry_run import replaced
 
 #: How deep a block's arguments are searched for objects that the call may change, such as a cache of keys.
@@ -81,6 +83,47 @@ def snapshot(value: Any, depth: int) -> Any:
     if twin is not value:
         vars(twin).update(snapshot(dict(vars(value)), depth))
     return twin
+
+
+@contextlib.contextmanager
+def around_calls(
+    block: nn.Module,
+    scope: Callable[[], contextlib.AbstractContextManager[Any]],
+    note: Callable[[object], None] = lambda _: None,
+) -> Iterator[None]:
+    """Runs the block's forward within a `scope`, and then notes its output. Dynamo sees neither."""
+    open_scopes: list[contextlib.ExitStack] = []
+    compiled: Any = vars(block).get(COMPILED_CALL)
+
+    def enter(*_: object) -> None:
+        open_scopes.append(contextlib.ExitStack())
+        open_scopes[-1].enter_context(scope())
+
+    def leave(_: object, __: object, output: object) -> None:
+        if open_scopes:  # An earlier hook may have raised.
+            open_scopes.pop().close()
+            note(output)
+
+    def call(*args: object, **kwargs: object) -> object:
+        with scope():
+            output = compiled(*args, **kwargs)
+        note(output)
+        return output
+
+    with contextlib.ExitStack() as undo:
+        if compiled:
+            undo.callback(vars(block).__setitem__, COMPILED_CALL, compiled)
+            vars(block)[COMPILED_CALL] = call
+        else:
+            undo.enter_context(nn.Module.register_forward_pre_hook(block, enter))
+            undo.enter_context(nn.Module.register_forward_hook(block, leave, prepend=True, always_call=True))
+        yield
+
+
+def without_dynamo() -> contextlib.AbstractContextManager[Any]:
+    """Whatever torch.compile has wrapped runs as it was written."""
+    is_used = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if is_used else contextlib.nullcontext()
 
 
 def remove_planned_forwards(model: nn.Module) -> None:

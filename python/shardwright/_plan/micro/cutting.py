@@ -70,6 +70,7 @@ def forget_trials(state: ParallelState) -> None:
 def _try_choices(model: nn.Module, state: ParallelState, arguments: Arguments) -> Cutting:
     names = {module: name for name, module in model.named_modules()}
     found = list(state.spec.blocks) or [names[block] for block in find_blocks(model) if block is not model]
+    found = [] if isinstance(model, torch.jit.ScriptModule) else found  # Its modules run no hooks.
     run = functools.partial(trial, model, {name: model.get_submodule(name) for name in found}, arguments)
     failures = []
     for cut in choices_to_cut(arguments):

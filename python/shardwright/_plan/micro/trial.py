@@ -1,7 +1,6 @@
 """Finds out how a model's loss depends on the rows of its batch, by running it on two rows and on three."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from ..._core.errors import PREFIX
 from ..._core.walker import tensors_in
 from ..._model.arguments import Arguments, require_loss
 from ..._model.dry_run import dry_run
-from ..block_calls import STATE_DEPTH, snapshot
+from ..block_calls import STATE_DEPTH, snapshot, without_dynamo
 from ..taps import watching_taps
 from .facts import Fault, Findings, joined
 from .first_run import SAMPLES, FirstRun, forget
@@ -77,8 +76,11 @@ def trial(
     )
     with contextlib.ExitStack() as scopes:
         scopes.enter_context(dry_run(model))
-        if "torch._dynamo" in sys.modules:
-            scopes.enter_context(torch.compiler.set_stance("force_eager"))
+        scopes.enter_context(without_dynamo())
+        # Kept casts would leave operators out of the second run.
+        scopes.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        torch.clear_autocast_cache()
         scopes.enter_context(torch.autograd.graph.saved_tensors_hooks(forget, _no_backward))
         for run, rows in zip((first, second), SAMPLES, strict=True):
             sample = map_cut(arguments, cut, lambda t, rows=rows: _rows_of(t, rows), Tensor.clone)  # type: ignore[misc]

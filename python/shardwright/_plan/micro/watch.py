@@ -18,6 +18,7 @@ from ..._compat.torch_private import (
 )
 from ..._model.arguments import Arguments
 from ..._model.state import ParallelState
+from ..block_calls import around_calls
 
 #: Their frames come and go with hooks, recomputation and stages.
 LIBRARIES = ("torch.", "shardwright.")
@@ -75,7 +76,6 @@ class Watcher(TorchDispatchMode):
         self.turns: collections.Counter[Place] = collections.Counter()
         self.calling = self.pushed = False
         self.pauses = 0
-        self.open_blocks: list[contextlib.ExitStack] = []
 
     def operator(self, op: Any, args: Any, kwargs: Any) -> Any:
         raise NotImplementedError
@@ -132,18 +132,17 @@ class Watcher(TorchDispatchMode):
     @contextlib.contextmanager
     def attached(self, model: nn.Module, blocks: Mapping[str, nn.Module]) -> Iterator[None]:
         """Within this, `call` may be used any number of times."""
-        before, after = nn.Module.register_forward_pre_hook, nn.Module.register_forward_hook
         with contextlib.ExitStack() as hooks:
-            hooks.enter_context(before(model, self._start, with_kwargs=True, prepend=True))
+            hooks.enter_context(
+                nn.Module.register_forward_pre_hook(model, self._start, with_kwargs=True, prepend=True)
+            )
             table: Any = forward_pre_hooks(model)
             for key, hook in list(table.items()):
                 if isinstance(getattr(hook, "__self__", None), ParallelState):
                     table.move_to_end(key, last=False)
             for name, block in blocks.items():
-                hooks.enter_context(before(block, functools.partial(self._enter, name)))
-                hooks.enter_context(
-                    after(block, functools.partial(self._leave, name), prepend=True, always_call=True)
-                )
+                scope, note = functools.partial(self._within, name), functools.partial(self._leave, name)
+                hooks.enter_context(around_calls(block, scope, note))
             yield
 
     def _push(self, wanted: bool) -> None:
@@ -157,15 +156,16 @@ class Watcher(TorchDispatchMode):
             self.arrive((args, kwargs))
             self._push(True)
 
-    def _enter(self, name: str, *_: object) -> None:
-        if self.calling:
-            self.open_blocks.append(scope := contextlib.ExitStack())
-            scope.callback(setattr, self, "block", self.block)
-            self.block = name
-            if not self.enter_block(name):
-                scope.enter_context(self.paused())
+    @contextlib.contextmanager
+    def _within(self, name: str) -> Iterator[None]:
+        outer, self.block = self.block, name
+        try:
+            # Outside a call, a checkpoint is running the block again.
+            with self.paused() if self.calling and not self.enter_block(name) else contextlib.nullcontext():
+                yield
+        finally:
+            self.block = outer
 
-    def _leave(self, name: str, _: nn.Module, __: object, output: object) -> None:
-        if self.calling and self.block == name:
-            self.open_blocks.pop().close()
+    def _leave(self, name: str, output: object) -> None:
+        if self.calling:
             self.leave_block(name, output)

@@ -12,6 +12,8 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
+from ..block_calls import around_calls
+
 
 class Draws:
     def __init__(self, device: torch.device) -> None:
@@ -23,7 +25,6 @@ class Draws:
         self._restore(before)
         #: Whether this rank has drawn any number.
         self.drew = False
-        self.open_blocks: list[tuple[str, contextlib.ExitStack]] = []
 
     def advance(self) -> int:
         """All that a step takes from the program's own generators, and only if some stage drew."""
@@ -39,22 +40,11 @@ class Draws:
         """Through backward too, where a checkpoint may call a block again."""
         with contextlib.ExitStack() as hooks:
             for name, block in blocks.items():
-                hooks.enter_context(
-                    nn.Module.register_forward_pre_hook(block, functools.partial(self._enter, name))
-                )
-                leave = functools.partial(self._leave, name)
-                hooks.enter_context(
-                    nn.Module.register_forward_hook(block, leave, prepend=True, always_call=True)
-                )
+                hooks.enter_context(around_calls(block, functools.partial(self._block, name)))
             yield
 
-    def _enter(self, name: str, *_: object) -> None:
-        self.open_blocks.append((name, scope := contextlib.ExitStack()))
-        scope.enter_context(self._stream(self.generators[0].initial_seed(), name))
-
-    def _leave(self, name: str, *_: object) -> None:
-        if self.open_blocks and self.open_blocks[-1][0] == name:
-            self.open_blocks.pop()[1].close()
+    def _block(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return self._stream(self.generators[0].initial_seed(), name)
 
     @contextlib.contextmanager
     def _stream(self, seed: int, name: str) -> Iterator[None]:

@@ -22,6 +22,7 @@ from ..._model.arguments import Arguments, map_arguments
 from ..._model.blocks import forward_replaced
 from ..._model.dry_run import dry_run, replaced
 from ..._model.state import ParallelState, compiled_parts, uncompiled
+from ..block_calls import without_dynamo
 from ..micro.facts import Findings
 from ..micro.sums import Sums
 from ..taps import Tap
@@ -192,7 +193,7 @@ class Pipeline:
                 spares = {buffer: buffer.clone() for buffer in model.buffers()}
                 named = dict(model.named_buffers())
                 try:
-                    with dry_run(model, spares):
+                    with dry_run(model, spares), without_dynamo():
                         report[0] = stage.rehearse(model, batch, specs, foreign)
                         report[1] = _changed_buffers(model, named)
                 except Exception as error:
