@@ -142,6 +142,7 @@ def test_one_altered_byte_in_one_ranks_rows_is_refused_on_all(mesh, tmp_path):
     assert not sw.local(model.weight).any()
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_modules_with_their_own_ways_of_loading_are_asked(tmp_path):
     class Counting(nn.Linear):
         def get_extra_state(self):

@@ -263,7 +263,7 @@ class _Unpickler(pickle._Unpickler):
     }
 
 
-_STEPS: Any = pickle._Unpickler.dispatch
+_STEPS: dict[int, Callable[[Any], None]] = pickle._Unpickler.dispatch
 
 
 def _set_fields(record: Any, state: Any) -> None:
