@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..._core.ops import ops
 from ..._core.tensors import is_sharded, local
 from ..._core.walker import map_tensors, tensors_in
 from ..._model.arguments import find_loss
-from .borders import Borders, Function, Key, Point, is_dense
+from .borders import Borders, Function, Key, Point, is_dense, namespace_of
 from .ranks import Ranks
 from .shelf import Kept, Shelf
 from .step import Step
@@ -56,11 +57,6 @@ class Result:
         self.kept = kept
 
 
-def namespace_of(function: Function) -> str:
-    """Such as "torch._ops.aten" for an operator, and the module's name for a Python function."""
-    return getattr(function, "__module__", None) or ""
-
-
 def _communicates(name: str, function: Function) -> bool:
     place = namespace_of(function)
     return "c10d" in place or (place.endswith(".shardwright") and name in COLLECTIVES)
@@ -97,6 +93,8 @@ class Recording(Borders):
                     self.memory[tensor.untyped_storage()].append(parameter)
                 types = ops.travel_types(parameter) if is_sharded(parameter) else [parameter]
                 trace.summed[name] = coarsest(types)
+                for hook in self.step.hooks[name] if parameter.requires_grad else ():
+                    parameter.register_hook(hook)
             before = self._lasting_state()
             try:
                 with self.watching(parameters):
@@ -128,15 +126,15 @@ class Recording(Borders):
         return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if on_gpu else [])]
 
     def _agree(self) -> None:
-        """Ranks may run other code on their pieces, but the next step's collectives must be the same on all."""
+        """Ranks may run other code on their pieces, but the next step must be the same on all."""
         trace = self.trace
         trace.precision |= dict.fromkeys(self.adders, max(trace.precision.values(), default=Precision()))
         trace.precision = self.ranks.merged(
             trace.precision, lambda a, b: a | {name: max(own, a.get(name, own)) for name, own in b.items()}
         )
-        trace.written, trace.talkers, trace.undropped = self.ranks.merged(
-            [trace.written, trace.talkers, trace.undropped], lambda a, b: list(map(set.union, a, b))
-        )
+        trace.written = self.ranks.merged(trace.written, operator.or_)
+        trace.talkers = self.ranks.merged(trace.talkers, operator.or_)
+        trace.undropped = self.ranks.merged(trace.undropped, operator.or_)
         trace.depends_on_cuts = self.ranks.merged(trace.depends_on_cuts, max)
         trace.values, trace.gradients = map(self.ranks.survey, (trace.values, trace.gradients))
 
