@@ -157,6 +157,21 @@ rnn_weights: Callable[[nn.RNNBase], Sequence[Tensor | None]] = attrgetter("_flat
 COMPILED_CALL = "_compiled_call_impl"
 
 
+#: The method that runs a module's hooks around its forward. An entry in the module's own dict comes first.
+CALL_WITH_HOOKS = "_call_impl"
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    """All that run around its forward and its backward."""
+    tables = (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
+    return [hook for table in tables for hook in table.values()]
+
+
 def global_forward_hooks() -> tuple[dict[int, Any], ...]:
     """The tables of hooks for all modules: before forward, after it, and which run after an exception too."""
     return (
@@ -198,7 +213,7 @@ def tensor_globals() -> dict[str, Any]:
     """What torch.load(weights_only=True) lets a pickle use, by name."""
     from torch._weights_only_unpickler import _get_allowed_globals
 
-    return _get_allowed_globals()
+    return dict(_get_allowed_globals())
 
 
 def load_archive(file: Any, unpickler: type, **options: Any) -> Any:
