@@ -52,6 +52,13 @@ NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, Unsup
 
 #: The plugin's kShardedKey.
 _SHARDED_KEY = _dispatch_key_parse("CustomRNGKeyId")
+#: The plugin's kFirstUseKey.
+_FIRST_USE_KEY = _dispatch_key_parse("TESTING_ONLY_GenericWrapper")
+
+
+def seeing_first_uses() -> Any:
+    """A scope for a dispatch mode that calls operators of its own, which the plugin may not have met yet."""
+    return torch._C._SetExcludeDispatchKeyGuard(_FIRST_USE_KEY, False)
 
 
 def has_sharded_key(tensor: Tensor) -> bool:
@@ -146,6 +153,25 @@ forward_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_hook
 rnn_weights: Callable[[nn.RNNBase], Sequence[Tensor | None]] = attrgetter("_flat_weights")
 
 
+#: The attribute in which Module.compile keeps what it calls in place of the hooks and forward.
+COMPILED_CALL = "_compiled_call_impl"
+
+
+#: The method that runs a module's hooks around its forward. An entry in the module's own dict comes first.
+CALL_WITH_HOOKS = "_call_impl"
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    """All that run around its forward and its backward."""
+    tables = (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
+    return [hook for table in tables for hook in table.values()]
+
+
 def global_forward_hooks() -> tuple[dict[int, Any], ...]:
     """The tables of hooks for all modules: before forward, after it, and which run after an exception too."""
     return (
@@ -187,7 +213,7 @@ def tensor_globals() -> dict[str, Any]:
     """What torch.load(weights_only=True) lets a pickle use, by name."""
     from torch._weights_only_unpickler import _get_allowed_globals
 
-    return _get_allowed_globals()
+    return dict(_get_allowed_globals())
 
 
 def load_archive(file: Any, unpickler: type, **options: Any) -> Any:
