@@ -52,6 +52,13 @@ NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, Unsup
 
 #: The plugin's kShardedKey.
 _SHARDED_KEY = _dispatch_key_parse("CustomRNGKeyId")
+#: The plugin's kFirstUseKey.
+_FIRST_USE_KEY = _dispatch_key_parse("TESTING_ONLY_GenericWrapper")
+
+
+def seeing_first_uses() -> Any:
+    """A scope for a dispatch mode that calls operators of its own, which the plugin may not have met yet."""
+    return torch._C._SetExcludeDispatchKeyGuard(_FIRST_USE_KEY, False)
 
 
 def has_sharded_key(tensor: Tensor) -> bool:
@@ -144,6 +151,10 @@ forward_pre_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_
 forward_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_hooks")
 #: Those that the next call will use, which a parametrization may have computed.
 rnn_weights: Callable[[nn.RNNBase], Sequence[Tensor | None]] = attrgetter("_flat_weights")
+
+
+#: The attribute in which Module.compile keeps what it calls in place of the hooks and forward.
+COMPILED_CALL = "_compiled_call_impl"
 
 
 #: The method that runs a module's hooks around its forward. An entry in the module's own dict comes first.

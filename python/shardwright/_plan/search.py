@@ -5,7 +5,7 @@ import json
 import math
 import os
 from collections.abc import Mapping, Sequence
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -18,9 +18,11 @@ from .._core.job import from_all_ranks
 from .._core.mesh import axes_of, is_virtual, mesh_name, virtual_name
 from .._core.ops import ops
 from .._core.placements import Placements, PlacementsLike
+from .._core.sizes import byte_count
 from .._core.walker import tensors_in
-from .._model.arguments import Arguments, batch_size, micro_batch, named_arguments, positional_names
+from .._model.arguments import Arguments, named_arguments, positional_names
 from .capture import capture_step
+from .micro.pieces import batch_size, choices_to_cut, piece_of, tensor_names
 from .spec import Plan, PlanSpec
 
 PIPELINE_AXIS = "pp"
@@ -86,6 +88,7 @@ def plan(
     require_type(bool | None, "True, False or None", recompute=recompute, keep_gathered=keep_gathered)
     require_type(Integral, "a whole number, such as 2 for Adam", optimizer_states=optimizer_states)
     require_type(bool, "True or False", master_weights=master_weights)
+    mesh = int(mesh) if isinstance(mesh, Integral) else mesh
     if isinstance(mesh, int):
         if pinned or inputs is not None:
             raise InputError("pinned= and inputs= name axes, so they need a mesh. Pass one, not a count.")
@@ -106,13 +109,12 @@ def plan(
         pipeline_axis=PIPELINE_AXIS if stages > 1 else None,
         pinned=_pinned_parameters(model, pinned or {}, stage_axes),
         inputs=_pinned_inputs(model, arguments, inputs, virtual_name(stage_axes)),
-        cut_inputs=[tensor.dim() > 0 and len(tensor) == batch for tensor in tensors_in(arguments)],
         memory=_limit("memory", memory),
         parameter_memory=_limit("parameter_memory", parameter_memory),
         schedule=schedule,
         recompute=recompute,
         keep_gathered=keep_gathered,
-        optimizer_states=optimizer_states,
+        optimizer_states=int(optimizer_states),
         master_weights=master_weights,
         profile=profile,
         preset=preset,
@@ -121,9 +123,9 @@ def plan(
     answers = []
     try:
         for count in _micro_batch_counts(micro_batches, batch, stages):
-            capture = capture_step(model, micro_batch(arguments, 0, count), device)
+            capture, cut = _capture_micro_batch(model, arguments, count, device)
             with checking():
-                answers.append(search(capture, micro_batches=count))
+                answers.append(search(capture, cut_inputs=cut, micro_batches=count))
     except (
         InputError
     ) as error:  # The other ranks, which may have no such fault, are about to wait for this one.
@@ -174,6 +176,33 @@ def import_plan(
         )
 
 
+def _capture_micro_batch(
+    model: nn.Module, arguments: Arguments, count: int, device: str | None
+) -> tuple[torch.ScriptObject, list[bool]]:
+    """With the first choice of arguments to cut that the model runs on."""
+    choices, errors = list(choices_to_cut(arguments)), []
+    if (batch := batch_size(arguments)) % count:
+        raise InputError(
+            f"a batch of {batch} cannot be cut into {count} equal micro-batches. "
+            f"Plan with a multiple of {count} samples, or with other micro_batches."
+        )
+    for cut in choices:
+        try:
+            return capture_step(model, piece_of(arguments, cut, 0, count), device), cut
+        except Exception as error:
+            if count == 1 or isinstance(error, InputError):
+                raise
+            errors.append(error)
+    capture_step(model, arguments, device)  # An error that the whole batch has too is the model's own.
+    tensors = zip(tensor_names(model, arguments), tensors_in(arguments), choices[0], strict=True)
+    whole = ", ".join(name for name, tensor, cut in tensors if tensor.dim() and not cut)
+    raise InputError(
+        f"the model fails on a micro-batch of {batch // count} rows{whole and f', with {whole} left uncut'}: "
+        f"{str(errors[0]).rstrip('.')}. Give each argument that describes the rows one entry for each row "
+        "along dim 0, or pass micro_batches=1."
+    )
+
+
 def _cost(answer: tuple[str | None, str | None, float]) -> tuple[float, float]:
     """Of a search's plan or refusal: by how much it misses the limits, and then the time of a step."""
     text, _, excess = answer
@@ -181,9 +210,7 @@ def _cost(answer: tuple[str | None, str | None, float]) -> tuple[float, float]:
 
 
 def _limit(name: str, size: float | str | None) -> float | None:
-    require_type(Real | str | None, 'a number of bytes, or text such as "24GB"', **{name: size})
-    with checking():
-        return ops.parse_bytes(size, name) if isinstance(size, str) else None if size == math.inf else size
+    return None if size is None else byte_count(name, size)
 
 
 def _arguments(model: nn.Module, args: Sequence[Any] | Tensor, kwargs: Mapping[str, Any] | None) -> Arguments:
@@ -253,9 +280,9 @@ def _hardware(
 
 def _micro_batch_counts(given: int | None, batch: int, stages: int) -> list[int]:
     if given is not None:
-        if type(given) is not int or given < 1:
+        if not isinstance(given, Integral) or isinstance(given, bool) or given < 1:
             raise InputError(f"micro_batches is {given!r}. Pass a positive whole number.")
-        return [given]
+        return [int(given)]
     if stages == 1:
         return [1]
     # Each count costs a capture. Past 8 per stage, the pipeline idles for less than an eighth of a step.
