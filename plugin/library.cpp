@@ -3,8 +3,10 @@
 
 #include "plugin/comm/backends/crowding.h"
 #include "plugin/comm/check.h"
+#include "plugin/comm/agree.h"
 #include "plugin/comm/group.h"
 #include "plugin/comm/traffic.h"
+#include "plugin/comm/watch.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/notation.h"
 #include "plugin/operators.h"
@@ -32,7 +34,11 @@ std::string defineMesh(const Strings& names, const Shape& sizes, const Shape& co
     axes.push_back({names[a], static_cast<int>(sizes[a]), static_cast<int>(coordinates[a]), groups[a], device,
                     Group::backendOf(groups[a], device)});
   check::readEnvironment();
-  return Mesh::define(std::move(axes), ranks).name;
+  const Mesh& mesh = Mesh::define(std::move(axes), ranks);
+  // A rank must be able to say where it is before its first collective, which it may never come to.
+  for (const Axis& axis : mesh.axes)
+    if (isAlive(axis.group)) watch::placeOn(axis);
+  return mesh.name;
 }
 
 const Mesh& meshOfTensor(const Tensor& tensor) {
@@ -42,9 +48,21 @@ const Mesh& meshOfTensor(const Tensor& tensor) {
   return valueOf(tensor).lastLayout()->mesh();
 }
 
+// For moving a sharded tensor, or for making one of a plain tensor on `mesh`.
+Subject subjectOf(const Tensor& tensor, const Mesh* mesh = nullptr, const std::string& placements = "") {
+  if (isSharded(tensor)) {
+    const Provenance& own = valueOf(tensor).record().provenance;
+    return {own.source + own.maker, static_cast<int64_t>(mixed(valueOf(tensor).offset(), tensor.numel())), own};
+  }
+  const uint64_t form = mixed(std::hash<std::string>()(placements), tensor.dim());
+  return {0, 0, mesh != nullptr ? Provenance::ofInput(*mesh, form) : Provenance()};
+}
+
 Tensor shardOn(const Tensor& tensor, const std::string& mesh, const std::string& placements) {
   const traffic::Cause cause("shardwright::shard");
-  return shard(tensor, parseLayout(placements, Mesh::named(mesh), tensor.sizes().vec()));
+  const LayoutPtr layout = parseLayout(placements, Mesh::named(mesh), tensor.sizes().vec());
+  const Subject subject = subjectOf(tensor, &layout->mesh(), shapeText(*layout));
+  return shard(tensor, layout);
 }
 
 // Dynamo learns a result's shape from stand-ins, which have no layout.
@@ -64,8 +82,8 @@ Tensor fromLocalOn(const Tensor& piece, const std::string& meshName, const std::
                    const std::string& name) {
   const traffic::Cause cause("shardwright::from_local");
   const Mesh& mesh = Mesh::named(meshName);
-  if (shape) return fromLocal(piece, parseLayout(placements, mesh, *shape));
-  const Piece joined = join(piece, mesh, placements, {name, pad});
+  const Piece joined = shape ? Piece{piece, parseLayout(placements, mesh, *shape)} : join(piece, mesh, placements, {name, pad});
+  const Subject subject = subjectOf(piece, &mesh, shapeText(*joined.layout));
   return fromLocal(joined.data, joined.layout);
 }
 
@@ -82,6 +100,7 @@ Tensor joinInput(const Tensor& piece, const std::string& meshName, const std::st
   const traffic::Cause cause("shardwright::from_local");
   const Mesh& mesh = Mesh::named(meshName);
   const Piece joined = join(piece, mesh, placements, {.name = name, .pad = pad, .first = first});
+  const Subject subject(0, 0, {std::hash<std::string>()(name) % Provenance::kOfModel});
   return fromLocal(onDeviceOf(joined.data, mesh), joined.layout);
 }
 
@@ -107,6 +126,7 @@ Tensor makeParameter(const Tensor& tensor, const std::string& meshName, const st
   Tensor result = shard(isSharded(tensor) ? tensor : fromFirstRank(tensor, mesh), layout);
   Record& record = valueOf(result).record();
   record.weight = Weight::Parameter;
+  record.provenance = Provenance::ofParameter(mesh);
   record.gradientSumType = reduceType;
   record.gatherType = gatherType;
   return result;
@@ -117,12 +137,10 @@ std::vector<std::unique_ptr<SharedRandom>>& randomScopes() {
   return scopes;
 }
 
-bool leaveSharedRandom() {
+void leaveSharedRandom() {
   if (randomScopes().empty())
     refuse("leave_shared_random has no scope to end. Call enter_shared_random first.");
-  const bool drew = randomScopes().back()->drew();
   randomScopes().pop_back();
-  return drew;
 }
 
 std::tuple<Strings, Strings, Shape, Strings, Strings> trafficSince(int64_t position) {
@@ -160,7 +178,9 @@ TORCH_LIBRARY(shardwright, m) {
   m.def(conservative("local(Tensor tensor) -> Tensor"), [](const Tensor& tensor) { return local(tensor); });
   m.def(conservative("full(Tensor tensor) -> Tensor"), [](const Tensor& tensor) {
     const traffic::Cause cause("shardwright::full");
-    return isStandIn(tensor) ? tensor.clone() : full(tensor);
+    if (isStandIn(tensor)) return tensor.clone();
+    const Subject subject = subjectOf(tensor);
+    return full(tensor);
   });
   m.def(conservative("all_to_all(Tensor rows, str mesh, str axis, int[] counts) -> (Tensor, int[])"),
         [](const Tensor& rows, const std::string& name, const std::string& axis, const Shape& counts) {
@@ -223,7 +243,7 @@ TORCH_LIBRARY(shardwright, m) {
           const traffic::Cause cause("shardwright::shared_random");
           randomScopes().push_back(std::make_unique<SharedRandom>(Mesh::named(mesh), std::nullopt, compare));
         });
-  m.def(conservative("leave_shared_random() -> bool"), leaveSharedRandom);
+  m.def(conservative("leave_shared_random() -> ()"), leaveSharedRandom);
 
   m.def(conservative("start_traffic() -> int"), traffic::start);
   m.def(conservative("stop_traffic() -> ()"), traffic::stop);

@@ -29,6 +29,7 @@ Tensor blankParameter(const Tensor& like, const std::string& mesh, const std::st
   markBlank(record);
   record.pinned = true;
   record.weight = Weight::Parameter;
+  record.provenance = Provenance::ofParameter(layout->mesh());
   record.gradientSumType = reduceType;
   record.gatherType = gatherType;
   return result;
@@ -40,7 +41,9 @@ bool isUnfilled(const Tensor& tensor) {
 
 void markWritten(const Tensor& tensor) {
   const at::AutoDispatchBelowADInplaceOrView belowAutograd;
-  if (isSharded(tensor)) valueOf(tensor).written();
+  if (!isSharded(tensor)) return;
+  valueOf(tensor).written();
+  valueOf(tensor).record().edits = {};
 }
 
 std::tuple<std::vector<Shape>, std::vector<Tensor>> blockLists(const Tensor& tensor, int64_t maxBytes) {

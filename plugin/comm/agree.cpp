@@ -1,18 +1,20 @@
 #include "plugin/comm/agree.h"
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/full.h>
 
 #include <map>
 #include <mutex>
+#include <thread>
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "plugin/comm/group.h"
+#include "plugin/comm/lockstep.h"
 #include "plugin/comm/memory.h"
 #include "plugin/comm/recording.h"
 #include "plugin/comm/traffic.h"
+#include "plugin/comm/watch.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/picture.h"
 
@@ -26,18 +28,15 @@ int64_t nextMeeting(const std::string& series) {
   return meetings[series]++;
 }
 
-// A process is one rank. So where the store is in its own memory, it is rehearsing a job that has no others.
-bool isPrivate(c10::intrusive_ptr<c10d::Store> store) {
-  if (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get()))
-    store = prefixed->getUnderlyingNonPrefixStore();
-  return dynamic_cast<c10d::HashStore*>(store.get()) != nullptr;
-}
-
-Axis betweenHosts(Axis axis) {
-  if (axis.device == "cpu") return axis;
-  axis.device = "cpu";
-  axis.backend = Group::backendOf(axis.group, axis.device);
-  return axis;
+// A store's own wait would keep the thread of watch.h from using it, and could not be ended by a verdict.
+void awaitKeys(const c10d::ProcessGroup& group, const Notes& keys, std::chrono::milliseconds timeout) {
+  constexpr std::chrono::nanoseconds kLongestSleep = std::chrono::milliseconds(100);
+  const auto start = std::chrono::steady_clock::now();
+  for (const watch::Waiting waiting(group); !group.getStore()->check(keys); waiting.raiseIfParted()) {
+    const auto waited = std::chrono::steady_clock::now() - start;
+    TORCH_CHECK(waited < timeout, "timed out");
+    std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(waited / 4, kLongestSleep));
+  }
 }
 
 // For a group that carries no host tensors: the tensors of its first `senders` ranks, one after another.
@@ -45,6 +44,7 @@ Tensor throughStore(const Tensor& tensor, const Axis& axis, int senders, std::st
   const Tensor mine = flat(tensor), all = mine.new_empty({senders * mine.numel()});
   const bool sends = axis.coordinate < senders;
   traffic::record(kind, axis.name, static_cast<int64_t>((senders - sends) * mine.nbytes()));
+  lockstep::precede(axis, kind, static_cast<int64_t>(mine.nbytes()));
   Notes notes;
   namingFailure(kind, axis, traffic::currentCause(), [&] {
     notes =
@@ -60,6 +60,30 @@ Tensor throughStore(const Tensor& tensor, const Axis& axis, int senders, std::st
 
 }  // namespace
 
+Axis betweenHosts(Axis axis) {
+  if (axis.device == "cpu") return axis;
+  axis.device = "cpu";
+  axis.backend = Group::backendOf(axis.group, axis.device);
+  return axis;
+}
+
+bool isAlive(const std::string& group) {
+  try {
+    return c10d::resolve_process_group(group).defined();
+  } catch (const c10::Error&) {
+    return false;
+  }
+}
+
+// A process is one rank, so a store in its own memory joins no others.
+bool isRehearsal(const c10d::ProcessGroup& group) {
+  c10::intrusive_ptr<c10d::Store> store = group.getStore();
+  if (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get()))
+    store = prefixed->getUnderlyingNonPrefixStore();
+  return !store || dynamic_cast<c10d::HashStore*>(store.get()) != nullptr ||
+         group.getDefaultBackend()->getBackendName() == "fake";
+}
+
 Absence::Absence(const Shape& absent, double waited)
     : std::runtime_error(
           text(absent.empty() ? "another rank" : ranksNamed(absent), " did not within ", waited, " s")) {}
@@ -68,7 +92,7 @@ Notes swapNotes(const Axis& axis, const std::string& topic, const std::string& n
                 std::chrono::milliseconds limit) {
   const auto group = c10d::resolve_process_group(axis.group);
   const auto store = group->getStore();
-  if (isPrivate(store)) return Notes(axis.size, note);
+  if (isRehearsal(*group)) return Notes(axis.size, note);
   const int64_t meeting = nextMeeting(text(axis.group, "/", topic));
   const auto key = [&](int64_t number, int coordinate) {
     return text("shardwright/", topic, "/", number, "/", coordinate);
@@ -78,11 +102,13 @@ Notes swapNotes(const Axis& axis, const std::string& topic, const std::string& n
   const auto timeout = std::min(limit, group->getDefaultBackend()->getBackendOptions()->timeout);
   try {
     store->set(keys[axis.coordinate], note);
-    store->wait(keys, timeout);
+    awaitKeys(*group, keys, timeout);
     for (const auto& bytes : store->multiGet(keys)) notes.emplace_back(bytes.begin(), bytes.end());
     // Every rank has come to this meeting, so none still reads the last one's notes.
     if (meeting > 0) store->deleteKey(key(meeting - 1, axis.coordinate));
     return notes;
+  } catch (const Refusal&) {
+    throw;
   } catch (const std::exception&) {
     const Shape members = membersOf(axis);
     Shape absent;
@@ -99,25 +125,29 @@ Notes swapNotes(const Axis& axis, const std::string& topic, const std::string& n
 std::vector<Shape> fromAllRanks(const Shape& numbers, const Mesh& mesh) {
   cannotRecord("its ranks exchange shapes or counts");
   const Unrecorded onHosts;
-  Tensor all = at::empty({std::ssize(numbers)}, at::kLong);
-  std::ranges::copy(numbers, all.mutable_data_ptr<int64_t>());
+  Shape all = numbers;
   for (int a = mesh.rank() - 1; a >= 0; --a) {
     const Axis& axis = mesh.axes[a];
     if (axis.size == 1 || numbers.empty()) continue;
-    all = axis.backend.reachesHosts ? Group(betweenHosts(axis)).allGather(all, "all_gather")
-                                    : throughStore(all, axis, axis.size, "all_gather");
+    if (all.size() <= lockstep::kMaxNumbers) {
+      all = Group(axis).meet(all);
+      continue;
+    }
+    Tensor many = at::empty({std::ssize(all)}, at::kLong);
+    std::ranges::copy(all, many.mutable_data_ptr<int64_t>());
+    many = axis.backend.reachesHosts ? Group(betweenHosts(axis)).allGather(many, "all_gather")
+                                     : throughStore(many, axis, axis.size, "all_gather");
+    all.assign(many.const_data_ptr<int64_t>(), many.const_data_ptr<int64_t>() + many.numel());
   }
-  const auto* begin = all.const_data_ptr<int64_t>();
   std::vector<Shape> rows;
-  for (const auto* row = begin; row != begin + all.numel(); row += numbers.size())
-    rows.emplace_back(row, row + numbers.size());
+  for (auto row = all.begin(); row != all.end(); row += std::ssize(numbers))
+    rows.emplace_back(row, row + std::ssize(numbers));
   return rows;
 }
 
 std::vector<Tensor> fromAllRanks(const Tensor& bytes, const Axis& axis) {
   const Axis carrier = axis.backend.reachesHosts ? betweenHosts(axis) : axis;
-  const Tensor lengths = Group(carrier).allGather(at::full({1}, bytes.numel(), at::kLong), "all_gather");
-  const at::IntArrayRef counts(lengths.const_data_ptr<int64_t>(), lengths.numel());
+  const Shape counts = Group(carrier).meet({bytes.numel()});
   const Tensor padded = at::constant_pad_nd(bytes, {0, std::ranges::max(counts) - bytes.numel()});
   std::vector<Tensor> rows = Group(carrier).allGather(padded, "all_gather").tensor_split(axis.size);
   for (int q = 0; q < axis.size; ++q) rows[q] = rows[q].narrow(0, 0, counts[q]);

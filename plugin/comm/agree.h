@@ -8,7 +8,18 @@
 
 #include "plugin/layout/layout.h"
 
+namespace c10d {
+class ProcessGroup;
+}
+
 namespace shardwright {
+
+/// The axis as its group carries host tensors, if it does.
+Axis betweenHosts(Axis axis);
+/// Whether this rank is in a process group of that name.
+bool isAlive(const std::string& group);
+/// Whether this process only plays one rank of a job that has no others.
+bool isRehearsal(const c10d::ProcessGroup& group);
 
 /// Every rank's numbers, in the mesh's row-major order. All ranks pass equally many.
 std::vector<Shape> fromAllRanks(const Shape& numbers, const Mesh& mesh);

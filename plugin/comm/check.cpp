@@ -28,23 +28,6 @@ double validTimeout(double seconds, std::string_view name) {
   return seconds;
 }
 
-// The innermost Python line outside PyTorch and this package, and the user's own if that is in a library.
-std::string sourceLine() {
-  std::string result;
-  for (const torch::jit::StackEntry& frame : torch::jit::tracer::pythonCallstack()) {
-    const auto& source = frame.range.source();
-    const std::string file = source ? source->filename().value_or("") : "";
-    const auto has = [&](const char* part) { return file.find(part) != std::string::npos; };
-    const bool library = has("-packages/");
-    if (file.empty() || file[0] == '<' || has("/torch/") || has("/shardwright/_") ||
-        (library && !result.empty()))
-      continue;
-    result += text(result.empty() ? " at " : ", called from ", file, ":", source->starting_line_no());
-    if (!library) break;
-  }
-  return result;
-}
-
 Notes meet(const Axis& axis, const std::string& note, const std::string& step) {
   try {
     return swapNotes(axis, "check", note,
@@ -62,7 +45,24 @@ std::string_view field(std::string_view note, size_t index) {
   return note.substr(0, note.find(kFieldEnd));
 }
 
-// One line for each distinct text, with the ranks that have it.
+}  // namespace
+
+std::string sourceLine() {
+  std::string result;
+  for (const torch::jit::StackEntry& frame : torch::jit::tracer::pythonCallstack()) {
+    const auto& source = frame.range.source();
+    const std::string file = source ? source->filename().value_or("") : "";
+    const auto has = [&](const char* part) { return file.find(part) != std::string::npos; };
+    const bool library = has("-packages/");
+    if (file.empty() || file[0] == '<' || has("/torch/") || has("/shardwright/_") ||
+        (library && !result.empty()))
+      continue;
+    result += text(result.empty() ? " at " : ", called from ", file, ":", source->starting_line_no());
+    if (!library) break;
+  }
+  return result;
+}
+
 std::string byRanks(const Axis& axis, const Notes& texts) {
   const Shape members = membersOf(axis);
   std::string result;
@@ -77,8 +77,6 @@ std::string byRanks(const Axis& axis, const Notes& texts) {
   }
   return result;
 }
-
-}  // namespace
 
 void readEnvironment() {
   if (const std::string seconds = environmentWord("SHARDWRIGHT_CHECK_TIMEOUT"); !seconds.empty()) {

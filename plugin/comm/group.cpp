@@ -9,8 +9,10 @@
 #include "plugin/comm/backends/transport.h"
 #include "plugin/comm/check.h"
 #include "plugin/comm/in_flight.h"
+#include "plugin/comm/lockstep.h"
 #include "plugin/comm/streams.h"
 #include "plugin/comm/traffic.h"
+#include "plugin/comm/watch.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/picture.h"
 
@@ -42,6 +44,7 @@ class Started {
   Started(WorkPtr work, const c10::intrusive_ptr<c10d::ProcessGroup>& group, const Axis& axis)
       : work_(std::move(work)),
         group_(group),
+        transport_(Transport::of(axis)),
         stream_(axis.backend.onStreams ? streams::current(at::Device(axis.device)) : std::nullopt) {}
   Started(const Started&) = delete;
   Started& operator=(const Started&) = delete;
@@ -56,11 +59,17 @@ class Started {
     }
   }
 
-  void wait() { std::exchange(work_, {})->wait(); }
+  void wait() {
+    const WorkPtr work = std::exchange(work_, {});
+    const auto group = group_.lock();
+    TORCH_CHECK(group, "its process group was destroyed");
+    transport_.await(*group, *work);
+  }
 
  private:
   WorkPtr work_;
   c10::weak_intrusive_ptr<c10d::ProcessGroup> group_;
+  const Transport& transport_;
   streams::MaybeStream stream_;
 };
 
@@ -74,10 +83,9 @@ Options optionsFor(const Axis& axis) {
   return options;
 }
 
-// Logs a collective in which this rank receives `bytes`, and runs it. Returns false on a virtual mesh, where
-// the caller makes up what arrives.
-bool communicate(const Axis& axis, std::string_view kind, int64_t bytes,
-                 c10::function_ref<WorkPtr(c10d::ProcessGroup&)> start) {
+// Logs a collective in which this rank receives `bytes`. Returns false on a virtual mesh, where the caller
+// makes up what arrives.
+bool announce(const Axis& axis, std::string_view kind, int64_t bytes) {
   traffic::record(kind, axis.name, bytes);
   if (isVirtual(axis)) {
     TORCH_CHECK(
@@ -90,12 +98,22 @@ bool communicate(const Axis& axis, std::string_view kind, int64_t bytes,
     const std::string fault = check::compare(axis, collectiveText(kind, axis));
     TORCH_CHECK(fault.empty(), fault);
   }
+  return true;
+}
+
+// Announces it and runs it. `size` is one that all ranks know.
+bool communicate(const Axis& axis, std::string_view kind, int64_t bytes, size_t size,
+                 c10::function_ref<WorkPtr(c10d::ProcessGroup&)> start) {
+  if (!announce(axis, kind, bytes)) return false;
+  lockstep::precede(axis, kind, static_cast<int64_t>(size));
   at::RecordFunction profiled(at::RecordScope::USER_SCOPE);
   if (profiled.isActive()) profiled.before("shardwright: " + collectiveText(kind, axis));
   WorkPtr work;
   const auto group = c10d::resolve_process_group(axis.group);
   const char* cause = traffic::currentCause();
-  namingFailure(kind, axis, cause, [&] { work = start(*group); });
+  namingFailure(kind, axis, cause, [&] {
+ const watch::OwnCalls own;
+ work = start(*group); });
   if (!work) return true;
   Deferral::then(
       [started = std::make_shared<Started>(std::move(work), group, axis), axis, kind = std::string(kind),
@@ -116,7 +134,10 @@ void namingFailure(std::string_view kind, const Axis& axis, std::string_view cau
     step();
   } catch (const c10::OutOfMemoryError&) {
     throw;
+  } catch (const Refusal&) {
+    throw;
   } catch (const std::exception& error) {
+    watch::raiseIfDeclared(axis);
     const auto* ours = dynamic_cast<const c10::Error*>(&error);
     const Shape members = membersOf(axis);
     C10_THROW_ERROR(
@@ -162,7 +183,7 @@ at::Tensor Group::allToAll(const at::Tensor& input, std::vector<int64_t> send, s
   const auto start = [&](c10d::ProcessGroup& group) {
     return Transport::of(axis_).allToAll(group, to, from, receive, send, isAsync(axis_));
   };
-  if (!communicate(axis_, kind, to.numel() - receive[axis_.coordinate], start)) output.zero_();
+  if (!communicate(axis_, kind, to.numel() - receive[axis_.coordinate], kind == "all_reduce" ? from.nbytes() : 0, start)) output.zero_();
   return offWire(output, input);
 }
 
@@ -174,15 +195,20 @@ at::Tensor Group::allGather(const at::Tensor& input, std::string_view kind, cons
   const auto start = [&](c10d::ProcessGroup& group) {
     return Transport::of(axis_).allGather(group, to, from, isAsync(axis_));
   };
-  if (!communicate(axis_, kind, to.numel() - from.numel(), start))
+  if (!communicate(axis_, kind, to.numel() - from.numel(), from.nbytes(), start))
     output.view({axis_.size, input.numel()}).copy_(direct ? source.clone() : source);
   return offWire(output, input);
+}
+
+std::vector<int64_t> Group::meet(const std::vector<int64_t>& numbers) const {
+  announce(axis_, "all_gather", static_cast<int64_t>(numbers.size() * sizeof(int64_t)) * (axis_.size - 1));
+  return lockstep::meet(axis_, "all_gather", numbers);
 }
 
 at::Tensor Group::broadcast(const at::Tensor& buffer, int root) const {
   const at::Tensor wire = onWire(buffer, axis_);
   std::vector<at::Tensor> tensors{bytesOf(wire)};
-  communicate(axis_, "broadcast", axis_.coordinate == root ? 0 : tensors[0].numel(),
+  communicate(axis_, "broadcast", axis_.coordinate == root ? 0 : tensors[0].numel(), mixed(buffer.nbytes(), root),
               [&](c10d::ProcessGroup& group) {
                 auto options = optionsFor<c10d::BroadcastOptions>(axis_);
                 options.rootRank = root;
@@ -193,7 +219,7 @@ at::Tensor Group::broadcast(const at::Tensor& buffer, int root) const {
 
 at::Tensor Group::allReduce(const at::Tensor& buffer) const {
   std::vector<at::Tensor> tensors{onWire(buffer, axis_)};
-  communicate(axis_, "all_reduce", 2 * buffer.nbytes() * (axis_.size - 1) / axis_.size,
+  communicate(axis_, "all_reduce", 2 * buffer.nbytes() * (axis_.size - 1) / axis_.size, buffer.nbytes(),
               [&](c10d::ProcessGroup& group) {
                 return group.allreduce(tensors, optionsFor<c10d::AllreduceOptions>(axis_));
               });
@@ -205,7 +231,7 @@ at::Tensor Group::reduceScatter(const at::Tensor& input) const {
   const auto start = [&](c10d::ProcessGroup& group) {
     return group._reduce_scatter_base(output, source, optionsFor<c10d::ReduceScatterOptions>(axis_));
   };
-  if (!communicate(axis_, "reduce_scatter", output.nbytes() * (axis_.size - 1), start)) output.zero_();
+  if (!communicate(axis_, "reduce_scatter", output.nbytes() * (axis_.size - 1), output.nbytes(), start)) output.zero_();
   return offWire(output, input);
 }
 

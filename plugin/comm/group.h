@@ -25,6 +25,8 @@ class Group {
                       std::string_view kind) const;
   /// The result is `into`, if that is given and can be. `input` may be this rank's own part of it.
   at::Tensor allGather(const at::Tensor& input, std::string_view kind, const at::Tensor& into = {}) const;
+  /// Every rank's numbers, one after another. They pass between the hosts; see lockstep::meet.
+  std::vector<int64_t> meet(const std::vector<int64_t>& numbers) const;
   /// The values at coordinate `root`. These two may overwrite `buffer`.
   at::Tensor broadcast(const at::Tensor& buffer, int root = 0) const;
   at::Tensor allReduce(const at::Tensor& buffer) const;

@@ -7,6 +7,7 @@
 #include "plugin/comm/group.h"
 #include "plugin/comm/memory.h"
 #include "plugin/comm/traffic.h"
+#include "plugin/comm/watch.h"
 #include "plugin/operators.h"
 
 namespace shardwright {
@@ -46,11 +47,11 @@ class StageLink final : public c10d::ProcessGroup {
   }
 
   WorkPtr send(std::vector<Tensor>& tensors, int peer, int tag) override {
-    return post("send", 0, [&] { return group_->send(tensors, peer, tag); });
+    return post("send", peer, 0, [&] { return group_->send(tensors, peer, tag); });
   }
 
   WorkPtr recv(std::vector<Tensor>& tensors, int peer, int tag) override {
-    return post("recv", tensors.at(0).nbytes(), [&] { return group_->recv(tensors, peer, tag); });
+    return post("recv", peer, tensors.at(0).nbytes(), [&] { return group_->recv(tensors, peer, tag); });
   }
 
   WorkPtr endCoalescing(at::DeviceType device) override {
@@ -58,9 +59,10 @@ class StageLink final : public c10d::ProcessGroup {
   }
 
  private:
-  WorkPtr post(std::string_view kind, size_t bytes, c10::function_ref<WorkPtr()> start) {
+  WorkPtr post(std::string_view kind, int peer, size_t bytes, c10::function_ref<WorkPtr()> start) {
     const traffic::Cause cause(kPipelineCause);
     traffic::record(kind, axis_.name, static_cast<int64_t>(bytes));
+    watch::noteMessage(axis_, peer);
     return named([&] { return Transport::of(axis_).adopt(*group_, start()); });
   }
 

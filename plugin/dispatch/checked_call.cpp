@@ -23,16 +23,6 @@ bool involvesAllRanks(const Invocation& invocation) {
   return parameter && data;
 }
 
-// These may hold memory that nothing has written yet.
-bool isUnread(const Invocation& invocation, const Invocation::Slot& slot) {
-  const c10::FunctionSchema& schema = invocation.traits.op.schema();
-  const std::string& argument = schema.arguments()[slot.arg].name();
-  const auto scratch = {"philox", "rng_state", "unused", "reserve", "workspace"};
-  return slot.written || slot.tensor.is_meta() || schema.name().ends_with("_like") ||
-         schema.name().starts_with("aten::new_") ||
-         std::ranges::any_of(scratch, [&](const char* prefix) { return argument.starts_with(prefix); });
-}
-
 std::string stepText(const Invocation& invocation) {
   std::string arguments;
   const auto add = [&](const std::string& word) { arguments += (arguments.empty() ? "" : ", ") + word; };
@@ -69,6 +59,15 @@ void compareCall(const Invocation& invocation) {
 }
 
 }  // namespace
+
+bool isUnread(const Invocation& invocation, const Invocation::Slot& slot) {
+  const c10::FunctionSchema& schema = invocation.traits.op.schema();
+  const std::string& argument = schema.arguments()[slot.arg].name();
+  const auto scratch = {"philox", "rng_state", "unused", "reserve", "workspace"};
+  return slot.written || slot.tensor.is_meta() || schema.name().ends_with("_like") ||
+         schema.name().starts_with("aten::new_") ||
+         std::ranges::any_of(scratch, [&](const char* prefix) { return argument.starts_with(prefix); });
+}
 
 CheckedCall::CheckedCall(const Invocation& invocation) {
   if (openCheckedCalls == 0 && involvesAllRanks(invocation)) compareCall(invocation);

@@ -4,6 +4,8 @@
 
 #include "plugin/comm/check.h"
 #include "plugin/comm/traffic.h"
+#include "plugin/comm/watch.h"
+#include "plugin/dispatch/call_subject.h"
 #include "plugin/dispatch/checked_call.h"
 #include "plugin/dispatch/invocation.h"
 #include "plugin/layout/error.h"
@@ -13,8 +15,8 @@
 namespace shardwright {
 namespace {
 
-bool drawsNumbers(const Invocation& invocation) {
-  if (!invocation.traits.seeded || !SharedRandom::isNeeded(*invocation.mesh)) return false;
+bool drawsNumbers(const Invocation& invocation, bool followsModel) {
+  if (!invocation.traits.seeded || !(followsModel || SharedRandom::isNeeded(*invocation.mesh))) return false;
   return invocation.call().real("dropout_p", 1) > 0;
 }
 
@@ -147,14 +149,20 @@ void dispatch(const c10::OperatorHandle& op, Stack* stack) {
   Invocation invocation(traits, *stack);
   std::optional<CheckedCall> checked;
   if (check::isOn()) checked.emplace(invocation);
+  const CallSubject subject(invocation);
 
   std::optional<SharedRandom> random;
-  if (drawsNumbers(invocation)) {
+  if (drawsNumbers(invocation, subject.followsModel())) {
     const Call call = invocation.call();
     random.emplace(*invocation.mesh,
                    call.given("generator") ? std::optional(call["generator"].toGenerator()) : std::nullopt);
   }
-  run(invocation);
+  try {
+    run(invocation);
+  } catch (const c10::Error& error) {
+    watch::noteError(error.what_without_backtrace());
+    throw;
+  }
 }
 
 }  // namespace shardwright

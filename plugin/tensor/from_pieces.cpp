@@ -14,34 +14,20 @@ namespace shardwright {
 namespace {
 
 // What a rank tells the others of its piece, followed by its sizes.
-enum Field : uint8_t { kDims, kDtype, kPlacements, kDevice, kChecksum, kReady, kSizes };
+enum Field : uint8_t { kDims, kDtype, kPlacements, kDevice, kSizes };
 constexpr int64_t kMaxJoinedDims = 16;
 
 int64_t hashOf(const std::string& words) { return static_cast<int64_t>(std::hash<std::string>()(words)); }
 
-bool hasReplicas(const std::string& words, const Mesh& mesh) {
+// A bit for each axis that has replicas.
+unsigned replicatedAxes(const std::string& words, const Mesh& mesh) {
+  unsigned axes = 0;
   int a = 0;
   for (const char letter : words) {
     a += letter == ',' ? 1 : 0;
-    if (letter == 'r' && (a >= mesh.rank() || mesh.axes[a].size > 1)) return true;
+    if (letter == 'r' && a < mesh.rank() && mesh.axes[a].size > 1) axes |= 1U << a;
   }
-  return false;
-}
-
-void compareReplicas(const Layout& layout, const std::vector<Shape>& reports, const std::string& name,
-                     bool late) {
-  const Mesh& mesh = layout.mesh();
-  const std::vector<Coordinates> ranks = mesh.everywhere();
-  for (size_t r = 0; r < ranks.size(); ++r) {
-    size_t twin = 0;
-    for (int a = 0; a < mesh.rank(); ++a)
-      twin = twin * mesh.axes[a].size + (layout[a].isWhole() ? 0 : ranks[r][a]);
-    if (reports[r][kChecksum] != reports[twin][kChecksum])
-      refuse(name, " is replicated (R) between ranks ", rankText(mesh, ranks[twin]), " and ",
-             rankText(mesh, ranks[r]), ", but their values ", late ? "differed in a recent call" : "differ",
-             ". Give them the same data (seed a sampler by the data-parallel coordinate, not the rank), or "
-             "split that axis, with S0 in the placements or in inputs=.");
-  }
+  return axes;
 }
 
 Tensor exchangeRows(const Tensor& rows, const Axis& axis, const Shape& send, const Shape& receive) {
@@ -66,21 +52,15 @@ Piece join(const Tensor& piece, const Mesh& mesh, const std::string& placements,
     refuse(options.name, " is sharded already: ", describe(piece), ". Pass sw.local(x), or use sw.reshard.");
   std::string words = support::lower(placements);
   std::erase(words, ' ');
-  std::optional<ReplicaHash> hash;
-  if (options.compare && hasReplicas(words, mesh))
-    hash.emplace(piece.detach(), text(mesh.name, options.name, words, piece.dtype(), piece.dim()),
-                 options.first);
-  Shape report{piece.dim(),
-               static_cast<int64_t>(piece.scalar_type()),
-               hashOf(words),
-               static_cast<int64_t>(piece.device().type()),
-               hash ? hash->value() : 0,
-               hash ? hash->ready() : 0};
+  const unsigned axes = options.compare ? replicatedAxes(words, mesh) : 0;
+  ReplicaHash hash(axes != 0 ? at::TensorList(piece) : at::TensorList(), {mesh, options.name, axes, true, options.first});
+  Shape report{piece.dim(), static_cast<int64_t>(piece.scalar_type()), hashOf(words),
+               static_cast<int64_t>(piece.device().type())};
   report.insert(report.end(), piece.sizes().begin(), piece.sizes().end());
   report.resize(kSizes + kMaxJoinedDims);
+  hash.appendTo(report);
   const std::vector<Shape> reports = fromAllRanks(report, mesh);
-  if (hash)
-    hash->agreeOn(std::ranges::min(reports, {}, [](const Shape& own) { return own[kReady]; })[kReady]);
+  const std::optional<std::string> unlike = hash.unlike(reports);
 
   std::vector<Shape> shapes;
   for (const Shape& other : reports) {
@@ -92,7 +72,7 @@ Piece join(const Tensor& piece, const Mesh& mesh, const std::string& placements,
       refuse("the pieces of ", options.name, " form no tensor: their dtypes differ, ",
              static_cast<at::ScalarType>(reports[0][kDtype]), " and ",
              static_cast<at::ScalarType>(other[kDtype]), ". Cast them to one.");
-    if (hash && other[kDevice] != report[kDevice])
+    if (axes != 0 && other[kDevice] != report[kDevice])
       refuse("the pieces of ", options.name,
              " are on unlike devices. Put them on the same kind on every rank.");
     shapes.emplace_back(other.begin() + kSizes, other.begin() + kSizes + other[kDims]);
@@ -113,7 +93,11 @@ Piece join(const Tensor& piece, const Mesh& mesh, const std::string& placements,
       data = at::constant_pad_nd(piece, amounts, *options.pad);
   }
   LayoutPtr layout = assemble(mesh, placements, shapes, options.name);
-  compareReplicas(*layout, reports, options.name, hash && hash->isLate());
+  if (unlike)
+    refuse(options.name, " is replicated (R) between ranks ", *unlike, ", but their values ",
+           hash.isLate() ? "differed in a recent call" : "differ",
+           ". Give them the same data (seed a sampler by the data-parallel coordinate, not the rank), or "
+           "split that axis, with S0 in the placements or in inputs=.");
   return {data, std::move(layout)};
 }
 

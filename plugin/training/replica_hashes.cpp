@@ -1,22 +1,46 @@
 #include "plugin/training/replica_hashes.h"
 #include <ATen/ops/arange.h>
-#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/stack.h>
 
 #include <c10/core/Event.h>
-#include <c10/util/hash.h>
 
 #include <deque>
-#include <map>
 #include <mutex>
 
 #include "plugin/comm/agree.h"
 #include "plugin/comm/memory.h"
+#include "plugin/comm/recording.h"
 #include "plugin/comm/streams.h"
+#include "plugin/comm/subject.h"
+#include "plugin/layout/assemble.h"
+#include "plugin/layout/error.h"
 
 namespace shardwright {
 namespace {
 
 constexpr int kWaitingCalls = 2;
+enum HashField : uint8_t { kExactHash, kRoughHash, kSlack, kArrived };
+// Replicas of weights drift in their last bits, and half precision then rounds activations differently.
+constexpr double kRoughShare = 0.02;
+// A mask's lowest number would otherwise overflow the norm.
+constexpr double kLargestSketched = 1e9;
+
+std::mutex seriesMutex;
+
+// Neither the program's modes nor a graph should see this work.
+struct Aside {
+  at::NoGradGuard noGrad;
+  Unrecorded unrecorded;
+  c10::impl::ExcludeDispatchKeyGuard unseen{c10::python_ks | c10::autocast_dispatch_keyset};
+};
+
+bool hasPlainMemory(const Tensor& tensor) {
+  constexpr c10::DispatchKeySet kWrappers({kShardedKey, c10::DispatchKey::Python, c10::DispatchKey::Functionalize,
+                                           c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::FuncTorchGradWrapper});
+  return !tensor.key_set().has_any(kWrappers) && tensor.layout() == at::kStrided && !tensor.is_meta() &&
+         !tensor.is_nested() && !tensor.is_quantized() && tensor.numel() > 0;
+}
 
 // The sum of the words, each times an odd number of its own, in arithmetic that wraps around.
 Tensor hashOnDevice(const Tensor& piece) {
@@ -26,49 +50,140 @@ Tensor hashOnDevice(const Tensor& piece) {
   return at::arange(1, 2 * words.numel() + 1, 2, words.options().dtype(at::kLong)).mul_(words).sum();
 }
 
+// A hash, or else the norm and a projection, which change only a little if the values do.
+Tensor sketchOnDevice(const Tensor& piece, bool exact) {
+  if (exact || !piece.is_floating_point()) return hashOnDevice(piece);
+  const Tensor values = flat(piece).to(at::kFloat).clamp(-kLargestSketched, kLargestSketched);
+  return at::stack({values.norm(), at::arange(values.numel(), values.options()).sin_().mul_(values).sum()});
+}
+
 }  // namespace
 
 struct ReplicaHash::Series {
+  const Mesh* mesh = nullptr;
+  std::string name;
+  unsigned axes = 0;
   int calls = 0;
-  /// In pinned memory, each with the event of its arrival.
-  std::deque<std::pair<Tensor, c10::Event>> hashes;
+  /// Each call's sketches, in pinned memory, with the event of their arrival.
+  std::deque<std::pair<std::vector<Tensor>, c10::Event>> sketches;
   int64_t arrived = 0, agreed = 0;
 };
 
-ReplicaHash::ReplicaHash(const Tensor& piece, const std::string& kind, bool restart) {
-  const streams::MaybeStream stream = streams::current(piece.device());
-  if (!stream || piece.key_set().has(c10::DispatchKey::Python)) {
-    value_ = checksum(piece);
-    return;
-  }
-  if (streams::isCapturing(piece.device())) return;
-  static std::mutex mutex;
+std::map<std::string, ReplicaHash::Series>& ReplicaHash::allSeries() {
   static auto* const all = new std::map<std::string, Series>;
-  const std::lock_guard lock(mutex);
-  Series& series = (*all)[kind];
-  if (restart) series = {};
+  return *all;
+}
+
+ReplicaHash::ReplicaHash(at::TensorList pieces, const Likeness& likeness)
+    : mesh_(likeness.mesh), axes_(likeness.axes) {
+  const Aside aside;
+  std::vector<Tensor> onDevice;
+  for (const Tensor& piece : pieces) {
+    if (!hasPlainMemory(piece)) continue;
+    if (piece.is_cpu()) {
+      exact_ = mixed(exact_, checksum(piece));
+    } else if (!streams::isCapturing(piece.device())) {
+      onDevice.push_back(piece);
+    }
+  }
+  if (onDevice.empty()) return;
+  const std::lock_guard lock(seriesMutex);
+  Series& series = allSeries()[text(mesh_.name, axes_, likeness.name)];
+  if (likeness.restart || series.mesh == nullptr) series = {&mesh_, likeness.name, axes_};
   if (series.calls < kWaitingCalls) {
     ++series.calls;
-    value_ = checksum(piece);
+    for (const Tensor& piece : onDevice) add(sketchOnDevice(piece, likeness.exact).cpu());
     return;
   }
 
   series_ = &series;
-  late_ = true;
-  for (; series.agreed > 0; --series.agreed, --series.arrived, series.hashes.pop_front())
-    value_ =
-        static_cast<int64_t>(c10::get_hash(value_, *series.hashes.front().first.const_data_ptr<int64_t>()));
-  while (series.arrived < std::ssize(series.hashes) && series.hashes[series.arrived].second.query())
+  addEarlier(series, std::exchange(series.agreed, 0));
+  while (series.arrived < std::ssize(series.sketches) && series.sketches[series.arrived].second.query())
     ++series.arrived;
-  const Tensor hash =
-      at::empty({}, at::TensorOptions(at::kLong).pinned_memory(true)).copy_(hashOnDevice(piece), true);
-  series.hashes.emplace_back(hash, c10::Event(stream->device_type())).second.record(*stream);
+  const c10::Stream stream = *streams::current(onDevice[0].device());
+  for (Tensor& piece : onDevice) {
+    const Tensor sketch = sketchOnDevice(piece, likeness.exact);
+    piece = at::empty_like(sketch, at::TensorOptions(at::kCPU).pinned_memory(true)).copy_(sketch, true);
+  }
+  series.sketches.emplace_back(onDevice, c10::Event(stream.device_type())).second.record(stream);
 }
 
-int64_t ReplicaHash::ready() const { return series_ != nullptr ? series_->arrived : 0; }
+void ReplicaHash::add(const Tensor& sketch) {
+  if (!sketch.is_floating_point()) {
+    exact_ = mixed(exact_, *sketch.const_data_ptr<int64_t>());
+    return;
+  }
+  const double norm = sketch.const_data_ptr<float>()[0], projection = sketch.const_data_ptr<float>()[1];
+  // The signs alternate, so that two batches which have changed places do not cancel.
+  const double sign = ++slack_ % 2 == 0 ? -1 : 1;
+  if (norm > 0) rough_ += sign * (std::log(norm) + projection / norm) / kRoughShare;
+  exact_ = mixed(exact_, norm > 0 ? 1 : 0);
+}
 
-void ReplicaHash::agreeOn(int64_t count) const {
-  if (series_ != nullptr) series_->agreed = count;
+void ReplicaHash::addEarlier(Series& series, int64_t calls) {
+  for (; calls > 0; --calls, --series.arrived, series.sketches.pop_front())
+    for (const Tensor& sketch : series.sketches.front().first) add(sketch);
+}
+
+void ReplicaHash::appendTo(Shape& report) {
+  position_ = report.size();
+  report.insert(report.end(), {static_cast<int64_t>(exact_), std::llround(rough_), slack_,
+                               series_ != nullptr ? series_->arrived : 0});
+}
+
+std::optional<std::string> ReplicaHash::unlike(const std::vector<Shape>& reports) const {
+  const auto field = [&](size_t rank, HashField k) { return reports[rank][position_ + k]; };
+  if (series_ != nullptr) {
+    series_->agreed = field(0, kArrived);
+    for (size_t r = 0; r < reports.size(); ++r) series_->agreed = std::min(series_->agreed, field(r, kArrived));
+  }
+  const std::vector<Coordinates> ranks = mesh_.everywhere();
+  for (size_t r = 0; r < ranks.size(); ++r) {
+    Coordinates first = ranks[r];
+    for (int a = 0; a < mesh_.rank(); ++a) first[a] = (axes_ >> a & 1) != 0 ? 0 : first[a];
+    const size_t twin = mesh_.position(first);
+    if (field(r, kExactHash) == field(twin, kExactHash) &&
+        std::abs(field(r, kRoughHash) - field(twin, kRoughHash)) <= 2 * field(r, kSlack))
+      continue;
+    // The calls since then would each raise again.
+    if (series_ != nullptr) *series_ = {};
+    return text(rankText(mesh_, first), " and ", rankText(mesh_, ranks[r]));
+  }
+  return std::nullopt;
+}
+
+void ReplicaHash::finishAll() {
+  const std::lock_guard lock(seriesMutex);
+  for (auto& [key, series] : allSeries()) {
+    if (series.sketches.empty() || !isAlive(series.mesh->axes[0].group)) continue;
+    series.sketches.back().second.synchronize();
+    ReplicaHash rest(*series.mesh, series.axes);
+    rest.addEarlier(series, std::ssize(series.sketches));
+    series.arrived = series.agreed = 0;
+    Shape report;
+    rest.appendTo(report);
+    if (const auto ranks = rest.unlike(fromAllRanks(report, rest.mesh_)))
+      refuse(series.name, " differed between ranks ", *ranks,
+             " in a recent call, so the model has learnt from a mixture. Give those ranks the same data.");
+  }
+}
+
+void requireAlike(at::TensorList tensors, const Likeness& likeness, std::string_view remedy) {
+  ReplicaHash hash(tensors, likeness);
+  Shape report{0};
+  for (const Tensor& tensor : tensors) report[0] = static_cast<int64_t>(mixed(report[0], tensor.numel()));
+  hash.appendTo(report);
+  const std::vector<Shape> reports = fromAllRanks(report, likeness.mesh);
+  if (const auto ranks = hash.unlike(reports))
+    refuse(likeness.name, hash.isLate() ? " has lately differed" : " differs", " between ranks ", *ranks, ". ", remedy);
+  if (std::ranges::any_of(reports, [&](const Shape& other) { return other[0] != report[0]; }))
+    refuse(likeness.name, " differs in size between ranks. ", remedy);
+}
+
+int64_t hashNow(const Tensor& tensor) {
+  const Aside aside;
+  if (!hasPlainMemory(tensor)) return 0;
+  return tensor.is_cpu() ? checksum(tensor) : hashOnDevice(tensor).item<int64_t>();
 }
 
 }  // namespace shardwright

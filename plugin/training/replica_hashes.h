@@ -6,28 +6,61 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <map>
+
+#include "plugin/layout/layout.h"
+
 namespace shardwright {
+
+/// What is compared, and how. Calls with one mesh and `name` form a series.
+struct Likeness {
+  const Mesh& mesh;
+  std::string name;
+  /// A bit for each axis along which the ranks must agree.
+  unsigned axes = ~0U;
+  /// If not, floating tensors on an accelerator may differ by rounding, as results of its kernels do.
+  bool exact = false;
+  /// The series begins anew.
+  bool restart = false;
+};
 
 /// One rank's side of one comparison. All ranks make them in the same order.
 class ReplicaHash {
  public:
-  /// Calls with one `kind` form a series, which `restart` begins anew.
-  ReplicaHash(const at::Tensor& piece, const std::string& kind, bool restart);
+  /// Sharded tensors, and those without plain memory, count for nothing.
+  ReplicaHash(at::TensorList pieces, const Likeness& likeness);
 
-  /// To compare with the other ranks'.
-  int64_t value() const { return value_; }
-  /// Whether that stands for earlier calls' pieces rather than for this one.
-  bool isLate() const { return late_; }
-  /// How many hashes of earlier calls this rank could give next time.
-  int64_t ready() const;
-  /// Tells the least of all the ranks' ready().
-  void agreeOn(int64_t count) const;
+  /// Adds what the other ranks need to this rank's report.
+  void appendTo(Shape& report);
+  /// Takes all ranks' reports. Returns two ranks that differ, as in "0 and 1", or nothing.
+  std::optional<std::string> unlike(const std::vector<Shape>& reports) const;
+  /// Whether that speaks of earlier calls' pieces too.
+  bool isLate() const { return series_ != nullptr; }
+
+  /// Waits for the hashes that are still under way, and raises if they differ. For all ranks of the job.
+  static void finishAll();
 
  private:
   struct Series;
+  ReplicaHash(const Mesh& mesh, unsigned axes) : mesh_(mesh), axes_(axes) {}
+  static std::map<std::string, Series>& allSeries();
+  void add(const at::Tensor& sketch);
+  void addEarlier(Series& series, int64_t calls);
+
+  const Mesh& mesh_;
+  unsigned axes_;
   Series* series_ = nullptr;
-  int64_t value_ = 0;
-  bool late_ = false;
+  uint64_t exact_ = 0;
+  /// A sum over floating tensors, to which rounding may add up to `slack_`.
+  double rough_ = 0;
+  int64_t slack_ = 0;
+  size_t position_ = 0;
 };
+
+/// Raises on all ranks unless they have the same tensors: "`likeness.name` differs between ranks... `remedy`".
+void requireAlike(at::TensorList tensors, const Likeness& likeness, std::string_view remedy);
+
+/// An exact hash that is computed where the tensor lies. It waits for that device.
+int64_t hashNow(const at::Tensor& tensor);
 
 }  // namespace shardwright

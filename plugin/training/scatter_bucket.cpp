@@ -3,6 +3,7 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 
+#include "plugin/comm/lockstep.h"
 #include "plugin/comm/traffic.h"
 
 namespace shardwright {
@@ -30,6 +31,7 @@ void ScatterBucket::add(const Tensor& parameter, const Piece& addend, const Layo
 void ScatterBucket::start() {
   if (std::exchange(started_, true)) return;
   const traffic::Cause cause("gradient");
+  const Subject subject(lockstep::kBucketLabel, 0);
   const at::AutoDispatchBelowADInplaceOrView belowAutograd;
   streams::runOn(kind_.stream, [&] {
     flight_.start([&] { data_ = scatterParcels(data_, parcels_, *kind_.axis, kind_.sumType); });

@@ -7,6 +7,7 @@
 
 #include "plugin/comm/agree.h"
 #include "plugin/comm/streams.h"
+#include "plugin/comm/subject.h"
 
 namespace shardwright {
 namespace {
@@ -27,50 +28,56 @@ void setState(at::Generator generator, const Tensor& state) {
   generator.set_state(state);
 }
 
+std::vector<at::Generator> defaultGenerators(const Mesh& mesh) {
+  const at::Device device(mesh.axes[0].device);
+  std::vector generators{at::globalContext().defaultGenerator(at::kCPU)};
+  // A captured graph takes the state that its generator has at each replay.
+  if (!device.is_cpu() && !streams::isCapturing(device))
+    generators.push_back(at::globalContext().defaultGenerator(device));
+  return generators;
+}
+
+uint64_t digestOf(const std::vector<at::Generator>& generators) {
+  uint64_t digest = 0;
+  for (const at::Generator& generator : generators) digest = mixed(digest, checksum(stateOf(generator)));
+  return digest;
+}
+
+bool isSeededApart(const Mesh& mesh) {
+  const std::lock_guard lock(apartMutex);
+  return seededApart.contains(&mesh);
+}
+
 }  // namespace
 
-SharedRandom::SharedRandom(const Mesh& mesh, const std::optional<at::Generator>& generator, bool compare)
-    : compared_(compare) {
-  const at::Device device(mesh.axes[0].device);
-  streams_.push_back({generator.value_or(at::globalContext().defaultGenerator(at::kCPU))});
-  // A captured graph takes the state that its generator has at each replay.
-  if (!generator && !device.is_cpu() && !streams::isCapturing(device))
-    streams_.push_back({at::globalContext().defaultGenerator(device)});
-  for (Stream& stream : streams_) stream.start = stateOf(stream.generator);
-  if (!compare) return;
-
-  uint64_t digest = 0;
-  for (const Stream& stream : streams_) digest = 31 * digest + static_cast<uint64_t>(checksum(stream.start));
-  const bool apart = !ranksAgree(digest, mesh);
-  if (!generator && !streams::isCapturing(device)) {
-    const std::lock_guard lock(apartMutex);
-    apart ? static_cast<void>(seededApart.insert(&mesh)) : static_cast<void>(seededApart.erase(&mesh));
-  }
-  for (Stream& stream : streams_) {
-    if (!apart) break;
-    const Tensor first = fromFirstHost(stream.start, mesh);
-    if (first.equal(stream.start)) continue;
-    stream.own = std::exchange(stream.start, first);
-    setState(stream.generator, first);
+SharedRandom::SharedRandom(const Mesh& mesh, const std::optional<at::Generator>& generator, bool compare) {
+  const std::vector<at::Generator> generators = generator ? std::vector{*generator} : defaultGenerators(mesh);
+  const bool apart = compare ? !ranksAgree(digestOf(generators), mesh) : isSeededApart(mesh);
+  if (compare && !generator) noteSeeds(mesh, apart);
+  for (size_t k = 0; apart && k < generators.size(); ++k) {
+    const Tensor own = stateOf(generators[k]), first = fromFirstHost(own, mesh);
+    if (first.equal(own)) continue;
+    replaced_.emplace_back(generators[k], own);
+    setState(generators[k], first);
   }
   ++openScopes;
 }
 
 SharedRandom::~SharedRandom() {
-  if (compared_) --openScopes;
-  for (const Stream& stream : streams_)
-    if (stream.own.defined()) setState(stream.generator, stream.own);
+  --openScopes;
+  for (const auto& [generator, own] : replaced_) setState(generator, own);
 }
 
-bool SharedRandom::drew() const {
-  return std::ranges::any_of(streams_, [](const Stream& stream) {
-    return checksum(stateOf(stream.generator)) != checksum(stream.start);
-  });
-}
+uint64_t SharedRandom::digest(const Mesh& mesh) { return digestOf(defaultGenerators(mesh)); }
 
-bool SharedRandom::isNeeded(const Mesh& mesh) {
+void SharedRandom::noteSeeds(const Mesh& mesh, bool apart) {
+  if (!apart && streams::isCapturing(at::Device(mesh.axes[0].device))) return;
   const std::lock_guard lock(apartMutex);
-  return openScopes == 0 && seededApart.contains(&mesh);
+  apart ? static_cast<void>(seededApart.insert(&mesh)) : static_cast<void>(seededApart.erase(&mesh));
 }
+
+bool SharedRandom::isOpen() { return openScopes > 0; }
+
+bool SharedRandom::isNeeded(const Mesh& mesh) { return !isOpen() && isSeededApart(mesh); }
 
 }  // namespace shardwright

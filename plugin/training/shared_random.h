@@ -11,27 +11,26 @@ namespace shardwright {
 /// by a broadcast only if the generators differ.
 class SharedRandom {
  public:
-  /// Without `generator`, the default ones of the CPU and of the mesh's device. Without `compare` it moves
-  /// nothing and only watches.
+  /// Without `generator`, the default ones of the CPU and of the mesh's device. Without `compare`, the caller
+  /// has just compared those.
   explicit SharedRandom(const Mesh& mesh, const std::optional<at::Generator>& generator = {},
                         bool compare = true);
   ~SharedRandom();
   SharedRandom(const SharedRandom&) = delete;
   SharedRandom& operator=(const SharedRandom&) = delete;
 
-  /// Whether any number has been drawn since the start.
-  bool drew() const;
+  /// For a caller that compares the default generators itself: their hash, and what it has found.
+  static uint64_t digest(const Mesh& mesh);
+  static void noteSeeds(const Mesh& mesh, bool apart);
 
+  /// Whether any exists, as one does during each call of a model.
+  static bool isOpen();
   /// Whether the ranks' generators differed when last compared, and no scope is open now.
   static bool isNeeded(const Mesh& mesh);
 
  private:
-  struct Stream {
-    at::Generator generator;
-    at::Tensor own, start;
-  };
-  std::vector<Stream> streams_;
-  bool compared_;
+  /// The generators that were given the first rank's state, each with its own.
+  std::vector<std::pair<at::Generator, at::Tensor>> replaced_;
 };
 
 }  // namespace shardwright

@@ -4,6 +4,7 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 
+#include "plugin/comm/lockstep.h"
 #include "plugin/comm/traffic.h"
 
 namespace shardwright {
@@ -71,6 +72,7 @@ void SumBucket::add(Value& value) {
 void SumBucket::start() {
   if (members_.empty()) return;
   const traffic::Cause cause("gradient");
+  const Subject subject(lockstep::kBucketLabel, 0);
   const c10::InferenceMode ordinary(false);
   const at::AutoDispatchBelowADInplaceOrView belowAutograd;
   streams::runOn(stream_, [&] {

@@ -31,4 +31,9 @@ WorkPtr Transport::allGather(c10d::ProcessGroup& group, at::Tensor& to, at::Tens
   return group._allgather_base(to, from, options);
 }
 
+void Transport::meet(c10d::ProcessGroup& group, const at::Tensor& rows, int64_t /*bytes*/) const {
+  at::Tensor to = rows.view(-1), from = rows[group.getRank()].clone();
+  await(group, *allGather(group, to, from, true));
+}
+
 }  // namespace shardwright

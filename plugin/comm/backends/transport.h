@@ -18,6 +18,10 @@ struct Transport {
   virtual WorkPtr allToAll(c10d::ProcessGroup& group, at::Tensor& to, at::Tensor& from,
                            std::vector<int64_t>& receive, std::vector<int64_t>& send, bool async) const;
   virtual WorkPtr allGather(c10d::ProcessGroup& group, at::Tensor& to, at::Tensor& from, bool async) const;
+  /// Fills the other ranks' rows of a host tensor. This rank's has `bytes` bytes, and theirs any number.
+  virtual void meet(c10d::ProcessGroup& group, const at::Tensor& rows, int64_t bytes) const;
+  /// Waits for a call that it has started. Where that stops the host, a verdict of watch.h ends the wait.
+  virtual void await(const c10d::ProcessGroup& /*group*/, c10d::Work& work) const { work.wait(); }
   /// What to wait for in place of a send or a receive that has been posted.
   virtual WorkPtr adopt(c10d::ProcessGroup& /*group*/, WorkPtr message) const { return message; }
 };

@@ -1,0 +1,92 @@
+// Noticing that ranks wait for each other in different places.
+//
+// Each rank counts the calls that it begins. Once it has begun none for a while, a thread of its own compares
+// those counts with its neighbours', through the groups' stores. If they prove that the ranks have parted,
+// that verdict spreads to all, ends their waits, and is raised by every later collective of those groups.
+#pragma once
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "plugin/comm/forecast.h"
+#include "plugin/comm/tallies.h"
+#include "plugin/layout/mesh.h"
+
+namespace shardwright::watch {
+
+/// This rank in one process group.
+struct Place {
+  explicit Place(const c10::intrusive_ptr<c10d::ProcessGroup>& members) : group(members) {}
+
+  /// These two belong to the thread that runs the group's collectives, and the rest to watch.cpp.
+  Forecast forecast;
+  const Transport* hosts = nullptr;
+
+  c10::weak_intrusive_ptr<c10d::ProcessGroup> group;
+  std::string name, verdict;
+  int coordinate = 0, size = 1;
+  int64_t rank = 0;
+  bool onStreams = false;
+  /// Ranks may begin to count at different points, so other series count from this group's first meeting.
+  std::map<Series, int64_t> origins;
+  bool aligned = false;
+};
+
+/// Begins to watch the axis's group, if it has not. Null where no other process takes part.
+std::shared_ptr<Place> placeOn(const Axis& axis);
+
+/// Counts a collective or a meeting, and returns its number. Raises if the ranks have parted.
+int64_t noteTurn(Place& place, const Axis& axis, std::string_view kind, bool meets);
+/// The meeting has ended well.
+void noteAgreement(Place& place);
+/// Counts a message to or from that rank of the axis.
+void noteMessage(const Axis& axis, int peer);
+/// Counts a collective that the program has called itself.
+void noteProgramCall(const std::string& group, const std::string& call);
+/// An operator has raised this, which may explain why this rank goes another way.
+void noteError(std::string_view message);
+/// The last collective or meeting, in words.
+std::string lastStep(const Place& place);
+
+/// The error for ranks that do what these lines say.
+std::string differentPaths(const std::string& lines);
+/// Tells the ranks of all groups that they have parted. Returns whether this one knew, or is being woken.
+bool declare(const std::string& verdict);
+/// Whether the group has every rank that this one knows of.
+bool spansJob(const Place& place);
+void raiseIfParted(Place& place);
+/// The same, after asking the stores. For when a rank has gone, which may have left a verdict.
+void raiseIfDeclared(const Axis& axis);
+
+/// While one exists, this thread waits for other ranks of the group. A verdict aborts `work`, if given.
+class Waiting {
+ public:
+  explicit Waiting(const c10d::ProcessGroup& group, c10d::Work* work = nullptr);
+  ~Waiting();
+  Waiting(const Waiting&) = delete;
+  Waiting& operator=(const Waiting&) = delete;
+
+  void raiseIfParted() const;
+
+ private:
+  std::shared_ptr<Place> place_;
+  c10d::Work* work_;
+};
+
+/// In this scope, the thread's calls of c10d are not the program's.
+class OwnCalls {
+ public:
+  OwnCalls() { ++open; }
+  ~OwnCalls() { --open; }
+  OwnCalls(const OwnCalls&) = delete;
+  OwnCalls& operator=(const OwnCalls&) = delete;
+
+  static bool isOpen() { return open > 0; }
+
+ private:
+  static inline thread_local int open = 0;
+};
+
+/// From now on, the program's collectives are counted. In program_calls.cpp.
+void countProgramCalls();
+
+}  // namespace shardwright::watch

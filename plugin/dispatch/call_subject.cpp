@@ -1,0 +1,112 @@
+#include "plugin/dispatch/call_subject.h"
+
+#include "plugin/comm/recording.h"
+#include "plugin/dispatch/checked_call.h"
+#include "plugin/layout/error.h"
+#include "plugin/training/model_calls.h"
+#include "plugin/training/replica_hashes.h"
+#include "plugin/training/shared_random.h"
+
+namespace shardwright {
+
+struct Uncompared {
+  /// The operator that took the first of them.
+  const char* op;
+  /// Empty once they have been compared.
+  std::vector<Tensor> tensors;
+};
+
+namespace {
+
+using UncomparedPtr = std::shared_ptr<Uncompared>;
+
+// A sum of losses over many steps keeps only the latest.
+constexpr size_t kMaxUncompared = 16;
+
+bool isData(const Invocation::Slot& slot) {
+  return slot.value == nullptr && !slot.written && !slot.tensor.unsafeGetTensorImpl()->is_wrapped_number();
+}
+
+void compareNow(Uncompared& plain, const Mesh& mesh) {
+  if (plain.tensors.empty()) return;
+  requireAlike(std::exchange(plain.tensors, {}),
+               {mesh, text("a plain tensor that ", plain.op, " took beside a model's")},
+               "A plain tensor counts as replicated. If each rank has its own batch or labels, join them "
+               "with sw.from_local(batch, mesh, \"S0\"); otherwise give all ranks the same data.");
+}
+
+// One rank alone may compute on whole tensors, to log a metric say. So there the comparison is put off until
+// backward, and is returned.
+UncomparedPtr compareOrPutOff(const Invocation& invocation) {
+  const Traits& traits = invocation.traits;
+  const bool tracked = at::GradMode::is_enabled() && std::ranges::any_of(invocation.slots, [](const auto& slot) {
+                         return slot.tensor.requires_grad();
+                       });
+  // An optimizer's lists mix plain and sharded parameters, and the model's next call looks into what is loaded.
+  if (!tracked && (invocation.whole || traits.writes || std::string_view(traits.name).starts_with("aten::_foreach")))
+    return nullptr;
+  Uncompared plain{traits.name};
+  for (const auto& slot : invocation.slots) {
+    if (slot.value == nullptr) {
+      if (isData(slot) && (tracked || slot.tensor.numel() > 1) && !isUnread(invocation, slot))
+        plain.tensors.push_back(slot.tensor.tensor_data());
+    } else if (const UncomparedPtr& earlier = slot.value->record().provenance.uncompared;
+               tracked && earlier && !earlier->tensors.empty()) {
+      plain.op = earlier->op;
+      plain.tensors.insert(plain.tensors.end(), earlier->tensors.begin(), earlier->tensors.end());
+    }
+  }
+  if (plain.tensors.size() > kMaxUncompared)
+    plain.tensors.erase(plain.tensors.begin(), plain.tensors.end() - kMaxUncompared);
+  if (!invocation.whole) compareNow(plain, *invocation.mesh);
+  return plain.tensors.empty() ? nullptr : std::make_shared<Uncompared>(std::move(plain));
+}
+
+void noteWrites(const Invocation& invocation, const UncomparedPtr& uncompared) {
+  const bool fed = std::ranges::any_of(invocation.slots, [&](const auto& slot) {
+    return isData(slot) && slot.tensor.dim() > 0 && slot.element < 0;
+  });
+  for (const auto& slot : invocation.slots) {
+    if (!slot.written || slot.value == nullptr) continue;
+    Record& record = slot.value->record();
+    if (record.weight == Weight::Parameter) noteEdit(record, *invocation.mesh, fed);
+    if (uncompared) record.provenance.uncompared = uncompared;
+  }
+}
+
+}  // namespace
+
+CallSubject::CallSubject(const Invocation& invocation) {
+  if (Subject::current() != nullptr) return;
+  const Traits& traits = invocation.traits;
+  Provenance results{.maker = traits.digest};
+  uint64_t label = traits.digest, size = 0, parameter = 0;
+  bool plain = false, putOff = false;
+  for (const auto& slot : invocation.slots) {
+    plain |= isData(slot);
+    if (slot.value == nullptr) continue;
+    const Record& record = slot.value->record();
+    const Provenance& own = record.provenance;
+    label = mixed(label, own.source + own.maker);
+    size = mixed(size + slot.value->offset(), slot.tensor.numel());
+    results.source = std::max(results.source, own.source);
+    if (record.weight == Weight::Parameter) parameter = std::max(parameter, own.source);
+    putOff |= own.uncompared != nullptr;
+  }
+  if (parameter != 0) results.source = parameter;
+
+  if (traits.keepsGradients && invocation.slots[0].value != nullptr && internals::isInBackward())
+    results = invocation.slots[0].value->record().provenance;
+  if (putOff && internals::isInBackward()) {
+    for (const auto& slot : invocation.slots)
+      if (slot.value != nullptr && slot.value->record().provenance.uncompared)
+        compareNow(*slot.value->record().provenance.uncompared, *invocation.mesh);
+  }
+  followsModel_ = results.isOfModel() && (plain || putOff || traits.seeded) && !SharedRandom::isOpen() &&
+                  !isRecording() && !isVirtual(*invocation.mesh) && !internals::isInBackward();
+  if (followsModel_ && !traits.isView) results.uncompared = compareOrPutOff(invocation);
+  if (traits.writes) noteWrites(invocation, results.uncompared);
+  subject_.emplace(label, static_cast<int64_t>(size), std::move(results));
+}
+
+}  // namespace shardwright

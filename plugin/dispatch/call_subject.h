@@ -1,0 +1,22 @@
+// What a call of the program's tells the checks that keep ranks together.
+#pragma once
+
+#include "plugin/dispatch/invocation.h"
+
+namespace shardwright {
+
+/// Names the call's collectives and results for lockstep.h, and notes its writes to parameters. Where a plain
+/// tensor meets a model's outside the model's call, it has the ranks compare that. Calls within it do nothing.
+class CallSubject {
+ public:
+  explicit CallSubject(const Invocation& invocation);
+
+  /// Whether the call goes on with a model's tensors outside the model, where nothing was compared before.
+  bool followsModel() const { return followsModel_; }
+
+ private:
+  std::optional<Subject> subject_;
+  bool followsModel_ = false;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,90 @@
+"""The scope of a model's call, and the calls that begin at its backbone instead."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._compat.torch_private import forward_hooks, forward_pre_hooks
+from .._core.ops import ops
+from .._core.tensors import is_sharded
+from .._core.walker import tensors_in
+from .arguments import named_arguments, positional_names
+from .blocks import CONTAINERS, listed_blocks
+from .review import review_of
+
+
+class Scopes:
+    """In a scope all ranks draw the first rank's numbers, and operators trust the plain tensors they meet."""
+
+    anywhere = 0
+
+    def __init__(self, on_accelerator: bool) -> None:
+        self.on_accelerator, self.open = on_accelerator, 0
+
+    def enter(self, mesh: str) -> None:
+        """The ranks must just have been compared."""
+        ops.enter_shared_random(mesh, False)
+        self.open += 1
+        Scopes.anywhere += 1
+        if self.on_accelerator:
+            ops.begin_call()
+
+    def leave(self) -> None:
+        if self.open:
+            self.open -= 1
+            Scopes.anywhere -= 1
+            ops.leave_shared_random()
+            if self.on_accelerator:
+                ops.end_call()
+
+
+def numbers_among(arguments: list[tuple[str, Any]]) -> list[tuple[str, object]]:
+    return [(name, value) for name, value in arguments if isinstance(value, int | float)]
+
+
+class Backbone:
+    """Hooks for a submodule that holds the blocks. Programs call that directly, to apply a head of their own.
+    Its arguments are then compared once, which spares each of its operators doing so."""
+
+    def __init__(self, module: nn.Module, mesh: str, on_accelerator: bool) -> None:
+        self.mesh, self.positional, self.scopes = mesh, positional_names(module), Scopes(on_accelerator)
+        module.register_forward_pre_hook(self.before, with_kwargs=True, prepend=True)
+        module.register_forward_hook(self.after, always_call=True)
+
+    def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if torch.compiler.is_compiling() or Scopes.anywhere:
+            return
+        arguments = named_arguments(self.positional, (args, kwargs))
+        plain = [(name, t) for name, value in arguments for t in tensors_in(value) if not is_sharded(t)]
+        review_of(module).compare(module, self.mesh, plain, numbers_among(arguments))
+        self.scopes.enter(self.mesh)
+
+    def after(self, *_: object) -> None:
+        if not torch.compiler.is_compiling():
+            self.scopes.leave()
+
+
+def remove_hooks(module: nn.Module, owner: type) -> None:
+    """Those that are methods of such an object."""
+    for hooks in (forward_pre_hooks(module), forward_hooks(module)):
+        for key, hook in list(hooks.items()):
+            if isinstance(getattr(hook, "__self__", None), owner):
+                del hooks[key]
+
+
+def watch_backbones(model: nn.Module, mesh: str, on_accelerator: bool) -> None:
+    for module in model.modules():
+        remove_hooks(module, Backbone)
+    if not isinstance(model, torch.jit.ScriptModule) and not ops.is_virtual(mesh):
+        for module in _around(model, set(listed_blocks(model))):
+            Backbone(module, mesh, on_accelerator)
+
+
+def _around(module: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Module]:
+    for child in module.children():
+        if child not in blocks and not isinstance(child, torch.jit.ScriptModule) and not blocks.isdisjoint(child.modules()):
+            if not isinstance(child, CONTAINERS):
+                yield child
+            yield from _around(child, blocks)

@@ -1,0 +1,133 @@
+"""Comparing the ranks at each call of a model: its arguments, and what has happened to its parameters."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from .._compat.torch_private import own_modules, own_parameters, versions
+from .._core.errors import InputError
+from .._core.ops import ops
+from .._core.tensors import is_sharded
+
+REVIEW = "_shardwright_review"
+#: Parameters that are filled from plain tensors before every call, as from master weights, are compared
+#: only at the first few, since that waits for the device.
+FED_CALLS = 2
+
+Named = Sequence[tuple[str, Tensor]]
+
+
+class Review:
+    """What one module looked like at its last call. It holds no reference to that module."""
+
+    #: Counts the submodules and parameters that any module has been given.
+    registrations = 0
+
+    def __init__(self) -> None:
+        self.tables: list[dict[str, object]] = []
+        self.structure = (-1, 0)
+        #: Parameters that came after sw.parallelize, such as LoRA's. They are plain, and count as replicated.
+        self.late: dict[str, Tensor] = {}
+        self.unseen: list[str] = []
+        self.late_versions: list[int] = []
+        self.edits, self.fed, self.fed_calls = 0, 0, 0
+        self.due = self.first = True
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Review, ()
+
+    def compare(self, model: nn.Module, mesh: str, plain: Named, numbers: Sequence[tuple[str, object]]) -> None:
+        """In a steady loop this is one small exchange between the hosts."""
+        if self.structure != (Review.registrations, sum(map(len, self.tables))):
+            self._survey(model)
+        edits, fed = ops.edits_on(mesh)
+        self.fed_calls = self.fed_calls + 1 if fed != self.fed else 0
+        late_versions = versions(list(self.late.values())) if self.late else []
+        changes = edits - self.edits + sum(late_versions) - sum(self.late_versions)
+        due = self.due or self.unseen or 0 < self.fed_calls <= FED_CALLS
+        facts = [*numbers, ("the training mode", model.training), ("the grad mode", torch.is_grad_enabled())]
+        first, self.first = self.first, False
+        unlike, lately, due = ops.compare_call(
+            mesh, [tensor for _, tensor in plain], str(dict(facts).values()), -1 if due else changes, first
+        )
+        if unlike:
+            _name_difference(mesh, plain, facts, lately)
+        if due:
+            self.due = True
+            self._compare_parameters(model, mesh, late_versions)
+            self.due = False
+            late_versions = versions(list(self.late.values()))
+        self.edits, self.fed, self.late_versions = edits, fed, late_versions
+
+    def _survey(self, model: nn.Module) -> None:
+        self.tables = [table(module) for module in model.modules() for table in (own_modules, own_parameters)]
+        self.structure = Review.registrations, sum(map(len, self.tables))
+        late: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if not is_sharded(p)}
+        known = {id(p): version for p, version in zip(self.late.values(), self.late_versions, strict=False)}
+        waiting = {id(self.late[name]) for name in self.unseen}
+        self.unseen = [name for name, p in late.items() if id(p) not in known or id(p) in waiting]
+        self.late, self.late_versions = late, [known.get(id(p), 0) for p in late.values()]
+
+    def _compare_parameters(self, model: nn.Module, mesh: str, late_versions: list[int]) -> None:
+        named = list(model.named_parameters())
+        forms = [f"{name}: {ops.describe(p)}{' (new)' * (name in self.unseen)}" for name, p in named]
+        if (k := ops.first_difference(forms, mesh)) >= 0:
+            raise InputError(
+                f"the ranks' models differ; this one has {forms[k] if k < len(forms) else 'fewer parameters'}. "
+                "Add, remove and convert layers on all ranks alike."
+            )
+        sharded = [(name, p) for name, p in named if is_sharded(p) and ops.mesh_of(p) == mesh]
+        if (k := ops.first_spoiled([p for _, p in sharded], mesh)) >= 0:
+            _refuse_written(sharded[k][0])
+        old = [
+            (name, now - before)
+            for name, now, before in zip(self.late, late_versions, self.late_versions, strict=True)
+            if name not in self.unseen
+        ]
+        if ops.first_difference(list(map(str, old)), mesh) >= 0:
+            values = [ops.fingerprint(self.late[name]) for name, _ in old]
+            if (k := ops.first_difference(values, mesh)) >= 0:
+                _refuse_written(old[k][0])
+        for name in self.unseen:
+            ops.take_first_ranks(self.late[name], mesh)
+        self.unseen = []
+
+
+def review_of(module: nn.Module) -> Review:
+    review: Review = vars(module).get(REVIEW) or vars(module).setdefault(REVIEW, Review())
+    return review
+
+
+def note_registration(*_: object) -> None:
+    if not torch.compiler.is_dynamo_compiling():
+        Review.registrations += 1
+
+
+def _refuse_written(name: str) -> None:
+    raise InputError(
+        f"{name} differs between ranks, since they have not all written the same to it. Load or change "
+        "weights on every rank alike, or before sw.parallelize, which spreads the first rank's."
+    )
+
+
+def _name_difference(mesh: str, plain: Named, facts: Sequence[tuple[str, object]], lately: str) -> None:
+    """Returns if the values are equal after all, and only lay on unlike devices."""
+    entries = [*facts, *((name, ops.fingerprint(tensor)) for name, tensor in plain)]
+    k = ops.first_difference([str(value) for _, value in entries], mesh)
+    if 0 <= k < len(facts):
+        raise InputError(
+            f"{facts[k][0]} differs between ranks, which have taken different paths or were given unlike "
+            f"numbers: here it is {facts[k][1]}. Call the model in the same way on every rank."
+        )
+    if k >= 0 or lately:
+        fault = (
+            f"an argument of a recent call differed between ranks {lately}"
+            if k < 0
+            else f"{entries[k][0] if k < len(entries) else 'a tensor'} differs between ranks"
+        )
+        raise InputError(
+            f"{fault}, but a plain tensor counts as replicated. If each rank has its own batch, pass inputs= "
+            'to sw.parallelize, such as inputs="S0", and call the model itself, or give a submodule '
+            'sw.from_local(batch, mesh, "S0"); otherwise give all ranks the same data.'
+        )
