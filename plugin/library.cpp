@@ -1,9 +1,9 @@
 // torch.ops.shardwright.*: what Python, TorchScript and C++ call. A mesh is passed by its name.
 #include <ATen/core/LegacyTypeDispatch.h>
 
+#include "plugin/comm/agree.h"
 #include "plugin/comm/backends/crowding.h"
 #include "plugin/comm/check.h"
-#include "plugin/comm/agree.h"
 #include "plugin/comm/group.h"
 #include "plugin/comm/traffic.h"
 #include "plugin/comm/watch.h"
@@ -49,13 +49,13 @@ const Mesh& meshOfTensor(const Tensor& tensor) {
 }
 
 // For moving a sharded tensor, or for making one of a plain tensor on `mesh`.
-Subject subjectOf(const Tensor& tensor, const Mesh* mesh = nullptr, const std::string& placements = "") {
+Subject subjectOf(const Tensor& tensor, const Mesh* mesh = nullptr, const std::string& form = "") {
   if (isSharded(tensor)) {
     const Provenance& own = valueOf(tensor).record().provenance;
-    return {own.source + own.maker, static_cast<int64_t>(mixed(valueOf(tensor).offset(), tensor.numel())), own};
+    return {own.source + own.maker, static_cast<int64_t>(mixed(valueOf(tensor).offset(), tensor.numel())),
+            own};
   }
-  const uint64_t form = mixed(std::hash<std::string>()(placements), tensor.dim());
-  return {0, 0, mesh != nullptr ? Provenance::ofInput(*mesh, form) : Provenance()};
+  return {0, 0, mesh != nullptr ? Provenance::ofInput(*mesh, std::hash<std::string>()(form)) : Provenance()};
 }
 
 Tensor shardOn(const Tensor& tensor, const std::string& mesh, const std::string& placements) {
@@ -82,7 +82,8 @@ Tensor fromLocalOn(const Tensor& piece, const std::string& meshName, const std::
                    const std::string& name) {
   const traffic::Cause cause("shardwright::from_local");
   const Mesh& mesh = Mesh::named(meshName);
-  const Piece joined = shape ? Piece{piece, parseLayout(placements, mesh, *shape)} : join(piece, mesh, placements, {name, pad});
+  const Piece joined = shape ? Piece{piece, parseLayout(placements, mesh, *shape)}
+                             : join(piece, mesh, placements, {name, pad});
   const Subject subject = subjectOf(piece, &mesh, shapeText(*joined.layout));
   return fromLocal(joined.data, joined.layout);
 }
@@ -240,7 +241,7 @@ TORCH_LIBRARY(shardwright, m) {
         });
   m.def(conservative("enter_shared_random(str mesh, bool compare) -> ()"),
         [](const std::string& mesh, bool compare) {
-          const traffic::Cause cause("shardwright::shared_random");
+          const traffic::Cause cause("shardwright::call");
           randomScopes().push_back(std::make_unique<SharedRandom>(Mesh::named(mesh), std::nullopt, compare));
         });
   m.def(conservative("leave_shared_random() -> ()"), leaveSharedRandom);

@@ -19,8 +19,8 @@ void readEnvironment();
 double enter(std::optional<double> timeoutSeconds);
 void leave(double timeoutSeconds);
 
-/// Such as " at train.py:31": the innermost Python line outside PyTorch and this package, and the user's own if
-/// that is in a library.
+/// Such as " at train.py:31": the innermost Python line outside PyTorch and this package, and the user's own
+/// if that is in a library.
 std::string sourceLine();
 /// One line for each distinct text, with the ranks of the axis that have it.
 std::string byRanks(const Axis& axis, const std::vector<std::string>& texts);

@@ -112,8 +112,9 @@ bool communicate(const Axis& axis, std::string_view kind, int64_t bytes, size_t 
   const auto group = c10d::resolve_process_group(axis.group);
   const char* cause = traffic::currentCause();
   namingFailure(kind, axis, cause, [&] {
- const watch::OwnCalls own;
- work = start(*group); });
+    const watch::OwnCalls own;
+    work = start(*group);
+  });
   if (!work) return true;
   Deferral::then(
       [started = std::make_shared<Started>(std::move(work), group, axis), axis, kind = std::string(kind),
@@ -183,7 +184,9 @@ at::Tensor Group::allToAll(const at::Tensor& input, std::vector<int64_t> send, s
   const auto start = [&](c10d::ProcessGroup& group) {
     return Transport::of(axis_).allToAll(group, to, from, receive, send, isAsync(axis_));
   };
-  if (!communicate(axis_, kind, to.numel() - receive[axis_.coordinate], kind == "all_reduce" ? from.nbytes() : 0, start)) output.zero_();
+  if (!communicate(axis_, kind, to.numel() - receive[axis_.coordinate],
+                   kind == "all_reduce" ? from.nbytes() : 0, start))
+    output.zero_();
   return offWire(output, input);
 }
 
@@ -208,8 +211,8 @@ std::vector<int64_t> Group::meet(const std::vector<int64_t>& numbers) const {
 at::Tensor Group::broadcast(const at::Tensor& buffer, int root) const {
   const at::Tensor wire = onWire(buffer, axis_);
   std::vector<at::Tensor> tensors{bytesOf(wire)};
-  communicate(axis_, "broadcast", axis_.coordinate == root ? 0 : tensors[0].numel(), mixed(buffer.nbytes(), root),
-              [&](c10d::ProcessGroup& group) {
+  communicate(axis_, "broadcast", axis_.coordinate == root ? 0 : tensors[0].numel(),
+              mixed(buffer.nbytes(), root), [&](c10d::ProcessGroup& group) {
                 auto options = optionsFor<c10d::BroadcastOptions>(axis_);
                 options.rootRank = root;
                 return group.broadcast(tensors, options);
@@ -231,7 +234,8 @@ at::Tensor Group::reduceScatter(const at::Tensor& input) const {
   const auto start = [&](c10d::ProcessGroup& group) {
     return group._reduce_scatter_base(output, source, optionsFor<c10d::ReduceScatterOptions>(axis_));
   };
-  if (!communicate(axis_, "reduce_scatter", output.nbytes() * (axis_.size - 1), output.nbytes(), start)) output.zero_();
+  if (!communicate(axis_, "reduce_scatter", output.nbytes() * (axis_.size - 1), output.nbytes(), start))
+    output.zero_();
   return offWire(output, input);
 }
 

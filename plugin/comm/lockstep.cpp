@@ -61,7 +61,8 @@ int64_t wordOf(const std::string& note, size_t index) {
       check::byRanks(axis, steps) + (alike ? "\n  but they came with different tensors" : ""));
   // The job can go on only if all its ranks raise here, and none has started anything: a rank that is ahead
   // has a collective without a partner, and a bucket has taken its gradients.
-  if (!sameTurn || !watch::spansJob(place) || Deferral::isOpen() || (Subject::current() != nullptr && Subject::current()->label() == kBucketLabel)) {
+  if (!sameTurn || !watch::spansJob(place) || Deferral::isOpen() ||
+      (Subject::current() != nullptr && Subject::current()->label() == kBucketLabel)) {
     watch::declare(verdict);
     watch::raiseIfParted(place);
   }

@@ -21,8 +21,8 @@ void countAndCall(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch
 }  // namespace
 
 void countProgramCalls() {
-  auto* const library = new torch::Library(torch::Library::IMPL, "c10d", c10::DispatchKey::BackendSelect,
-                                           __FILE__, __LINE__);
+  auto* const library =
+      new torch::Library(torch::Library::IMPL, "c10d", c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
   for (const char* name :
        {"_allgather_base_", "_reduce_scatter_base_", "allgather_", "allgather_coalesced_",
         "allgather_into_tensor_coalesced_", "allreduce_", "allreduce_coalesced_", "alltoall_",

@@ -53,7 +53,8 @@ struct Standing {
     out << beat << ' ' << rank << ' ' << aligned;
     for (const auto& [series, tally] : tallies)
       out << ' ' << std::quoted(series.group) << ' ' << series.first << ' ' << series.second << ' '
-          << tally.count << ' ' << tally.met << ' ' << tally.meets << ' ' << tally.ordered << ' ' << std::quoted(tally.last);
+          << tally.count << ' ' << tally.met << ' ' << tally.meets << ' ' << tally.ordered << ' '
+          << std::quoted(tally.last);
     return out.str();
   }
 
@@ -62,8 +63,8 @@ struct Standing {
     Standing result;
     in >> result.beat >> result.rank >> result.aligned;
     Series series;
-    for (Tally tally; in >> std::quoted(series.group) >> series.first >> series.second >> tally.count >> tally.met >>
-                      tally.meets >> tally.ordered >> std::quoted(tally.last);)
+    for (Tally tally; in >> std::quoted(series.group) >> series.first >> series.second >> tally.count >>
+                      tally.met >> tally.meets >> tally.ordered >> std::quoted(tally.last);)
       result.tallies[series] = tally;
     return result;
   }

@@ -10,7 +10,7 @@
 #include "plugin/comm/agree.h"
 #include "plugin/comm/traffic.h"
 #include "plugin/layout/error.h"
-#include "plugin/torch_internals.h"
+#include "plugin/rules/call.h"
 
 namespace shardwright::watch {
 namespace {
@@ -70,7 +70,7 @@ Tally& counted(const Series& series) {
   Tally& tally = books.tallies[series];
   ++books.calls;
   ++tally.count;
-  tally.ordered = std::this_thread::get_id() == books.program || internals::isInBackward();
+  tally.ordered = std::this_thread::get_id() == books.program || inBackward();
   return tally;
 }
 
@@ -98,13 +98,15 @@ class Standstill {
     if (const auto verdict = noteIn(*store, kVerdictKey)) return announce(*verdict);
     const Standing mine = standingAt(place);
     store->set(standingKey(place.coordinate), mine.text());
-    for (const int peer : {(place.coordinate + 1) % place.size, (place.coordinate + place.size - 1) % place.size}) {
+    for (const int peer :
+         {(place.coordinate + 1) % place.size, (place.coordinate + place.size - 1) % place.size}) {
       const Standing theirs = Standing::read(noteIn(*store, standingKey(peer)).value_or(""));
       const auto [seen, isFirst] = beats_.try_emplace({place.name, peer}, theirs.beat);
       const bool fresh = !isFirst && std::exchange(seen->second, theirs.beat) != theirs.beat;
       const auto shares = [&](const Series& series) {
         if (series.first >= 0)
-          return series == Series{place.name, std::min(peer, place.coordinate), std::max(peer, place.coordinate)};
+          return series ==
+                 Series{place.name, std::min(peer, place.coordinate), std::max(peer, place.coordinate)};
         const auto next = theirs.tallies.lower_bound({series.group, Series::kProgram, Series::kProgram});
         const bool known = next != theirs.tallies.end() && next->first.group == series.group;
         return series.group == place.name || (known && isAlive(series.group));
@@ -273,7 +275,8 @@ void raiseIfParted(Place& place) {
   const std::string verdict = place.verdict;
   std::vector<c10::intrusive_ptr<c10d::ProcessGroup>> stuck;
   for (const auto& [address, other] : books.places)
-    if (!other->verdict.empty() && std::exchange(other->onStreams, false)) stuck.push_back(other->group.lock());
+    if (!other->verdict.empty() && std::exchange(other->onStreams, false))
+      stuck.push_back(other->group.lock());
   lock.unlock();
   // A collective without a partner would hold up its stream, and with that the end of the process.
   for (const auto& group : stuck)

@@ -39,11 +39,13 @@ void compareNow(Uncompared& plain, const Mesh& mesh) {
 // backward, and is returned.
 UncomparedPtr compareOrPutOff(const Invocation& invocation) {
   const Traits& traits = invocation.traits;
-  const bool tracked = at::GradMode::is_enabled() && std::ranges::any_of(invocation.slots, [](const auto& slot) {
-                         return slot.tensor.requires_grad();
-                       });
-  // An optimizer's lists mix plain and sharded parameters, and the model's next call looks into what is loaded.
-  if (!tracked && (invocation.whole || traits.writes || std::string_view(traits.name).starts_with("aten::_foreach")))
+  const bool tracked =
+      at::GradMode::is_enabled() &&
+      std::ranges::any_of(invocation.slots, [](const auto& slot) { return slot.tensor.requires_grad(); });
+  // An optimizer's lists mix plain and sharded parameters, and the model's next call looks into what is
+  // loaded.
+  if (!tracked &&
+      (invocation.whole || traits.writes || std::string_view(traits.name).starts_with("aten::_foreach")))
     return nullptr;
   Uncompared plain{traits.name};
   for (const auto& slot : invocation.slots) {
@@ -95,15 +97,15 @@ CallSubject::CallSubject(const Invocation& invocation) {
   }
   if (parameter != 0) results.source = parameter;
 
-  if (traits.keepsGradients && invocation.slots[0].value != nullptr && internals::isInBackward())
+  if (traits.keepsGradients && invocation.slots[0].value != nullptr && inBackward())
     results = invocation.slots[0].value->record().provenance;
-  if (putOff && internals::isInBackward()) {
+  if (putOff && inBackward()) {
     for (const auto& slot : invocation.slots)
       if (slot.value != nullptr && slot.value->record().provenance.uncompared)
         compareNow(*slot.value->record().provenance.uncompared, *invocation.mesh);
   }
   followsModel_ = results.isOfModel() && (plain || putOff || traits.seeded) && !SharedRandom::isOpen() &&
-                  !isRecording() && !isVirtual(*invocation.mesh) && !internals::isInBackward();
+                  !isRecording() && !isVirtual(*invocation.mesh) && !inBackward();
   if (followsModel_ && !traits.isView) results.uncompared = compareOrPutOff(invocation);
   if (traits.writes) noteWrites(invocation, results.uncompared);
   subject_.emplace(label, static_cast<int64_t>(size), std::move(results));

@@ -6,7 +6,8 @@
 namespace shardwright {
 
 /// Names the call's collectives and results for lockstep.h, and notes its writes to parameters. Where a plain
-/// tensor meets a model's outside the model's call, it has the ranks compare that. Calls within it do nothing.
+/// tensor meets a model's outside the model's call, it has the ranks compare that. Calls within it do
+/// nothing.
 class CallSubject {
  public:
   explicit CallSubject(const Invocation& invocation);

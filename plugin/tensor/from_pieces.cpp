@@ -53,7 +53,8 @@ Piece join(const Tensor& piece, const Mesh& mesh, const std::string& placements,
   std::string words = support::lower(placements);
   std::erase(words, ' ');
   const unsigned axes = options.compare ? replicatedAxes(words, mesh) : 0;
-  ReplicaHash hash(axes != 0 ? at::TensorList(piece) : at::TensorList(), {mesh, options.name, axes, true, options.first});
+  ReplicaHash hash(axes != 0 ? at::TensorList(piece) : at::TensorList(),
+                   {mesh, options.name, axes, true, options.first});
   Shape report{piece.dim(), static_cast<int64_t>(piece.scalar_type()), hashOf(words),
                static_cast<int64_t>(piece.device().type())};
   report.insert(report.end(), piece.sizes().begin(), piece.sizes().end());

@@ -14,7 +14,7 @@
 namespace shardwright {
 namespace {
 
-constexpr const char* kCallCause = "shardwright::shared_random";
+constexpr const char* kCallCause = "shardwright::call";
 
 struct EditCounts {
   int64_t all = 0, fed = 0;
@@ -32,7 +32,7 @@ Shape editsOn(const std::string& mesh) {
 // `changes` counts what has happened to the parameters, and is negative if they need a look in any case.
 // Returns whether the arguments may differ, two ranks whose values do, and whether that look is due.
 std::tuple<bool, std::string, bool> compareModelCall(const std::string& name, at::TensorList tensors,
-                                                const std::string& facts, int64_t changes, bool first) {
+                                                     const std::string& facts, int64_t changes, bool first) {
   enum : uint8_t { kSeeds, kForm, kChanges };
   const traffic::Cause cause(kCallCause);
   const Mesh& mesh = Mesh::named(name);
@@ -82,8 +82,10 @@ int64_t firstSpoiled(at::TensorList parameters, const std::string& name) {
   const std::vector<Shape> reports = fromAllRanks(report, mesh);
   int64_t found = -1;
   for (size_t k = 0; k < parameters.size(); ++k) {
-    const auto [least, most] = std::ranges::minmax(reports | std::views::transform([&](const Shape& other) { return other[k * kFields + kCount]; }));
-    const auto feeders = std::ranges::count(reports, 1, [&](const Shape& other) { return other[k * kFields + kFed]; });
+    const auto [least, most] = std::ranges::minmax(
+        reports | std::views::transform([&](const Shape& other) { return other[k * kFields + kCount]; }));
+    const auto feeders =
+        std::ranges::count(reports, 1, [&](const Shape& other) { return other[k * kFields + kFed]; });
     Record::Edits& edits = valueOf(parameters[k]).record().edits;
     const bool uneven = least != most || (edits.spoiled && feeders < std::ssize(reports));
     const bool spoiled = (uneven && layoutOf(parameters[k])->hasSplit()) ||
@@ -92,6 +94,18 @@ int64_t firstSpoiled(at::TensorList parameters, const std::string& name) {
     if (spoiled && found < 0) found = static_cast<int64_t>(k);
   }
   return found;
+}
+
+void takeFirstRanks(const Tensor& parameter, const std::string& name) {
+  const traffic::Cause cause(kCallCause);
+  const Mesh& mesh = Mesh::named(name);
+  const at::NoGradGuard noGrad;
+  if (!ranksAgree(hashNow(parameter), mesh)) parameter.copy_(fromFirstRank(parameter.detach(), mesh));
+}
+
+void finishComparisons(const std::string& step) {
+  const traffic::Cause cause(step.c_str());
+  ReplicaHash::finishAll();
 }
 
 }  // namespace
@@ -107,9 +121,12 @@ void noteEdit(Record& parameter, const Mesh& mesh, bool fed) {
 
 TORCH_LIBRARY_FRAGMENT(shardwright, m) {
   m.def(conservative("edits_on(str mesh) -> int[]"), editsOn);
-  m.def(conservative("compare_call(str mesh, Tensor[] tensors, str facts, int changes, bool first) -> (bool, str, bool)"),
+  m.def(conservative("compare_call(str mesh, Tensor[] tensors, str facts, int changes, bool first) -> (bool, "
+                     "str, bool)"),
         compareModelCall);
   m.def(conservative("first_spoiled(Tensor[] parameters, str mesh) -> int"), firstSpoiled);
+  m.def(conservative("take_first_ranks(Tensor parameter, str mesh) -> ()"), takeFirstRanks);
+  m.def(conservative("finish_comparisons(str step) -> ()"), finishComparisons);
 }
 
 }  // namespace shardwright

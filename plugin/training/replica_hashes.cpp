@@ -15,6 +15,7 @@
 #include "plugin/comm/subject.h"
 #include "plugin/layout/assemble.h"
 #include "plugin/layout/error.h"
+#include "plugin/torch_internals.h"
 
 namespace shardwright {
 namespace {
@@ -36,8 +37,9 @@ struct Aside {
 };
 
 bool hasPlainMemory(const Tensor& tensor) {
-  constexpr c10::DispatchKeySet kWrappers({kShardedKey, c10::DispatchKey::Python, c10::DispatchKey::Functionalize,
-                                           c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::FuncTorchGradWrapper});
+  constexpr c10::DispatchKeySet kWrappers(
+      {kShardedKey, c10::DispatchKey::Python, c10::DispatchKey::Functionalize,
+       c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::FuncTorchGradWrapper});
   return !tensor.key_set().has_any(kWrappers) && tensor.layout() == at::kStrided && !tensor.is_meta() &&
          !tensor.is_nested() && !tensor.is_quantized() && tensor.numel() > 0;
 }
@@ -135,7 +137,8 @@ std::optional<std::string> ReplicaHash::unlike(const std::vector<Shape>& reports
   const auto field = [&](size_t rank, HashField k) { return reports[rank][position_ + k]; };
   if (series_ != nullptr) {
     series_->agreed = field(0, kArrived);
-    for (size_t r = 0; r < reports.size(); ++r) series_->agreed = std::min(series_->agreed, field(r, kArrived));
+    for (size_t r = 0; r < reports.size(); ++r)
+      series_->agreed = std::min(series_->agreed, field(r, kArrived));
   }
   const std::vector<Coordinates> ranks = mesh_.everywhere();
   for (size_t r = 0; r < ranks.size(); ++r) {
@@ -175,7 +178,8 @@ void requireAlike(at::TensorList tensors, const Likeness& likeness, std::string_
   hash.appendTo(report);
   const std::vector<Shape> reports = fromAllRanks(report, likeness.mesh);
   if (const auto ranks = hash.unlike(reports))
-    refuse(likeness.name, hash.isLate() ? " has lately differed" : " differs", " between ranks ", *ranks, ". ", remedy);
+    refuse(likeness.name, hash.isLate() ? " has lately differed" : " differs", " between ranks ", *ranks,
+           ". ", remedy);
   if (std::ranges::any_of(reports, [&](const Shape& other) { return other[0] != report[0]; }))
     refuse(likeness.name, " differs in size between ranks. ", remedy);
 }

@@ -57,7 +57,8 @@ class ReplicaHash {
   size_t position_ = 0;
 };
 
-/// Raises on all ranks unless they have the same tensors: "`likeness.name` differs between ranks... `remedy`".
+/// Raises on all ranks unless they have the same tensors: "`likeness.name` differs between ranks...
+/// `remedy`".
 void requireAlike(at::TensorList tensors, const Likeness& likeness, std::string_view remedy);
 
 /// An exact hash that is computed where the tensor lies. It waits for that device.

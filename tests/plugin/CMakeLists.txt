@@ -1,2 +1,2 @@
 shardwright_sanitized(sanitized_layout LIKE shardwright_layout)
-shardwright_gtest(layout_tests SOURCES split_test.cpp layout_test.cpp LIBRARIES sanitized_layout)
+shardwright_gtest(layout_tests SOURCES split_test.cpp layout_test.cpp lockstep_test.cpp LIBRARIES sanitized_layout)

@@ -52,7 +52,8 @@ struct Messages final : c10d::Work {
 };
 
 // Each list has a tensor for every rank.
-WorkPtr postMessages(c10d::ProcessGroup& group, at::TensorList incoming, at::TensorList outgoing, int tag = kMessageTag) {
+WorkPtr postMessages(c10d::ProcessGroup& group, at::TensorList incoming, at::TensorList outgoing,
+                     int tag = kMessageTag) {
   c10d::Backend& gloo = *group.getBackend(at::kCPU);
   const int ranks = gloo.getSize(), me = gloo.getRank();
   const auto messages = c10::make_intrusive<Messages>(group);

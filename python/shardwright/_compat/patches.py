@@ -13,8 +13,12 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 
+from .._model.review import note_registration
 from . import dcp, training, wrappers, writers
 from . import tensor_methods as methods
 
@@ -95,6 +99,20 @@ PATCHES = (
         "One hook refuses DDP and `DataParallel` around a parallelized model, and follows peft's wrappers.",
     ),
     Patch(
+        "torch.nn.modules.module:register_module_parameter_registration_hook",
+        "One hook tells a parallelized model that it may have a new parameter.",
+    ),
+    Patch(
+        "torch.distributed:distributed_c10d",
+        "A kernel at the key `BackendSelect` counts the program's own collectives, to tell a rank that waits "
+        "in one from a rank that is slow.",
+    ),
+    Patch(
+        "transformers.trainer:Trainer.__init__",
+        "On several ranks it refuses a parallelized model, whose loss is the whole batch's already.",
+        _around(wrappers.refusing_trainer),
+    ),
+    Patch(
         f"{FSDP}.fully_sharded_data_parallel:FullyShardedDataParallel.__init__",
         "It refuses a parallelized model, whose gradients are summed already.",
         _around(functools.partial(wrappers.refusing, "FSDP")),
@@ -152,7 +170,8 @@ PATCHES = (
     ),
     Patch(
         "torch.nn:Module.register_forward_pre_hook",
-        "Hooks around `forward`, and a wrapper of `generate`, place the inputs. Scripting is refused.",
+        "Hooks on the model and its backbone, and a wrapper of `generate`, place and compare the inputs. "
+        "Scripting is refused.",
         when="by `sw.parallelize`, on that model",
     ),
     Patch(
@@ -240,6 +259,7 @@ def apply() -> None:
             _patch(module)
     sys.meta_path.insert(0, _Finder())
     register_module_module_registration_hook(wrappers.on_wrapping)
+    register_module_parameter_registration_hook(note_registration)
 
 
 def _define_mesh(*args: Any) -> Any:

@@ -134,6 +134,7 @@ def has_saved_tensors_hooks() -> bool:
 
 #: The module's own tables, by name or by a hook's handle. A write to one changes the module, unchecked.
 own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+own_modules: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 forward_pre_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_pre_hooks")
 forward_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_hooks")

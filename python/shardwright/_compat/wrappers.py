@@ -8,6 +8,7 @@ from torch import nn
 
 from .._core.errors import InputError
 from .._core.tensors import is_ours
+from .._model.review import note_registration
 from .._model.state import ParallelState
 from .tensor_methods import Method
 
@@ -47,15 +48,26 @@ def refusing(wrapper: str, original: Method, /, self: Any, *args: Any, **kwargs:
     original(self, *args, **kwargs)
 
 
+def refusing_trainer(original: Method, /, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    """On several ranks it takes each rank's loss for that of its own batch, even where it wraps nothing."""
+    original(trainer, *args, **kwargs)
+    if trainer.args.world_size > 1 and any(map(is_ours, trainer.model.parameters())):
+        raise InputError(
+            "this model is parallelized already, but Trainer would divide batches and add up losses over the "
+            f"ranks once more. {INSTEAD}"
+        )
+
+
 def on_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     """Runs whenever a module gets a submodule. DDP takes its own before it sends anything."""
     if child is None or torch.compiler.is_dynamo_compiling():
         return
+    note_registration()
     for kind in DATA_PARALLEL:
         if isinstance(parent, kind):
             _refuse_parallelized(child, kind.__name__)
     # peft's tuners call the model's forward directly, past the hooks that join and check its inputs.
     tuner = getattr(sys.modules.get("peft.tuners.tuners_utils"), "BaseTuner", ())
     if isinstance(parent, tuner) and (state := ParallelState.of(child)):
-        state.checked = False
+        state.called = False
         state.attach(parent)

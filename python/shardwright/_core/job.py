@@ -58,6 +58,8 @@ class Job:
         in_step = threading.current_thread() is threading.main_thread()
         if in_step and self.size > 1 and (members := group or dist.group.WORLD):
             ops.check_arrival(step, members.group_name, self.rank, self.size)
+            if members is dist.group.WORLD:
+                ops.finish_comparisons(step)
 
     @property
     def device(self) -> torch.device:

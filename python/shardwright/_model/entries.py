@@ -12,7 +12,7 @@ from .._core.tensors import is_sharded
 from .._core.walker import tensors_in
 from .arguments import named_arguments, positional_names
 from .blocks import CONTAINERS, listed_blocks
-from .review import review_of
+from .review import compare_call
 
 
 class Scopes:
@@ -21,27 +21,25 @@ class Scopes:
     anywhere = 0
 
     def __init__(self, on_accelerator: bool) -> None:
-        self.on_accelerator, self.open = on_accelerator, 0
+        self.on_accelerator = on_accelerator
+        self.sharing: list[bool] = []
 
-    def enter(self, mesh: str) -> None:
-        """The ranks must just have been compared."""
-        ops.enter_shared_random(mesh, False)
-        self.open += 1
+    def enter(self, mesh: str, shares: bool = True) -> None:
+        """The ranks must just have been compared, unless an enclosing scope shares their numbers."""
+        if shares:
+            ops.enter_shared_random(mesh, False)
+        self.sharing.append(shares)
         Scopes.anywhere += 1
         if self.on_accelerator:
             ops.begin_call()
 
     def leave(self) -> None:
-        if self.open:
-            self.open -= 1
+        if self.sharing:
             Scopes.anywhere -= 1
-            ops.leave_shared_random()
+            if self.sharing.pop():
+                ops.leave_shared_random()
             if self.on_accelerator:
                 ops.end_call()
-
-
-def numbers_among(arguments: list[tuple[str, Any]]) -> list[tuple[str, object]]:
-    return [(name, value) for name, value in arguments if isinstance(value, int | float)]
 
 
 class Backbone:
@@ -58,7 +56,7 @@ class Backbone:
             return
         arguments = named_arguments(self.positional, (args, kwargs))
         plain = [(name, t) for name, value in arguments for t in tensors_in(value) if not is_sharded(t)]
-        review_of(module).compare(module, self.mesh, plain, numbers_among(arguments))
+        compare_call(module, self.mesh, plain, arguments)
         self.scopes.enter(self.mesh)
 
     def after(self, *_: object) -> None:
@@ -84,7 +82,11 @@ def watch_backbones(model: nn.Module, mesh: str, on_accelerator: bool) -> None:
 
 def _around(module: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Module]:
     for child in module.children():
-        if child not in blocks and not isinstance(child, torch.jit.ScriptModule) and not blocks.isdisjoint(child.modules()):
+        if (
+            child not in blocks
+            and not isinstance(child, torch.jit.ScriptModule)
+            and not blocks.isdisjoint(child.modules())
+        ):
             if not isinstance(child, CONTAINERS):
                 yield child
             yield from _around(child, blocks)

@@ -1,6 +1,6 @@
-"""Joining the ranks' pieces of a model's inputs, and checking that plain ones are replicas."""
+"""Joining the ranks' pieces of a model's inputs."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from .._core.errors import InputError
 from .._core.ops import ops
 from .._core.placements import Placements, PlacementsLike
 from .._core.tensors import is_sharded
-from .._core.walker import map_tensors, tensors_in
+from .._core.walker import map_tensors
 from .arguments import parameters_of
 
 ANY_NAME = "*"
@@ -42,11 +42,20 @@ class InputRules:
             for name in sorted({*self.placements, *self.pad} - {ANY_NAME, *known}):
                 raise InputError(f"forward has no argument {name!r}. Use one of {', '.join(known)}.")
 
-    def joined(self, mesh: str, name: str, value: object, first_call: bool, pads: bool = True) -> Any:
-        """The argument on the mesh's device, and with whole tensors where the rank passed its pieces."""
-        placements = self.placements.get(name, self.placements.get(ANY_NAME))
-        if placements is None and not self.on_accelerator:
+    def joined(
+        self,
+        mesh: str,
+        plain: list[tuple[str, Tensor]],
+        name: str,
+        value: object,
+        first_call: bool,
+        pads: bool = True,
+    ) -> Any:
+        """The argument on the mesh's device, and with whole tensors where the rank passed its pieces. Its
+        tensors that stay plain are added to `plain`, as they were passed."""
+        if value is None or isinstance(value, int | float | str):
             return value
+        placements = self.placements.get(name, self.placements.get(ANY_NAME))
         if placements is not None and isinstance(value, PackedSequence):
             raise InputError(
                 f"{name} is a PackedSequence, whose pieces form no tensor. "
@@ -55,37 +64,11 @@ class InputRules:
         pad = self.pad.get(name, self.pad.get(ANY_NAME)) if pads else None
 
         def join(piece: Tensor) -> Tensor:
-            if placements is None or is_sharded(piece) or (piece.dim() == 0 and name not in self.placements):
+            if is_sharded(piece):
+                return piece
+            if placements is None or (piece.dim() == 0 and name not in self.placements):
+                plain.append((name, piece))
                 return ops.move_input(piece, mesh) if self.on_accelerator else piece
             return ops.join_input(piece, mesh, str(placements), pad, name, first_call)
 
         return map_tensors(join, value)
-
-
-def check_replicas(arguments: Iterable[tuple[str, object]], mesh: str) -> None:
-    if name := _first_unlike(arguments, mesh):
-        raise InputError(
-            f"{name} differs between ranks, but a plain tensor counts as replicated. If each rank has its "
-            'own batch, pass inputs= to sw.parallelize, such as inputs="S0"; otherwise give all ranks the '
-            "same data."
-        )
-
-
-def check_late_parameters(model: nn.Module, mesh: str) -> None:
-    """Parameters added after parallelize, such as LoRA's, are plain and so count as replicated."""
-    if not all(map(is_sharded, model.parameters())) and (
-        name := _first_unlike(model.named_parameters(), mesh)
-    ):
-        raise InputError(
-            f"{name} was added after sw.parallelize and differs between ranks. Seed all ranks alike before "
-            "adding it, or call sw.parallelize again."
-        )
-
-
-def _first_unlike(values: Iterable[tuple[str, object]], mesh: str) -> str | None:
-    """The name of the first value with a plain tensor that is not the same on all ranks."""
-    plain = [
-        (name, tensor) for name, value in values for tensor in tensors_in(value) if not is_sharded(tensor)
-    ]
-    k = ops.first_difference([ops.fingerprint(tensor) for _, tensor in plain], mesh)
-    return None if k < 0 else plain[k][0] if k < len(plain) else "a tensor"

@@ -21,6 +21,7 @@ from .._plan.spec import Plan, PlanSpec
 from .blank import allocate_blanks, named_tensors, require_filled
 from .bundles import Bundles
 from .construct import rebuild_buffers
+from .entries import watch_backbones
 from .inputs import InputRules
 from .state import ParallelState, mark_planned, name_modules, parallelized_models
 from .sync_norms import unsynchronize
@@ -94,6 +95,7 @@ def parallelize(
     state.blank = bool(blanks) and not is_virtual(mesh)
     state.bundles = Bundles(model, equal_replicas)
     state.attach(model)
+    watch_backbones(model, name, rules.on_accelerator)
     parallelized_models.add(model)
     return model
 

@@ -10,7 +10,8 @@ from .._core.errors import InputError
 from .._core.ops import ops
 from .._core.tensors import is_sharded
 
-REVIEW = "_shardwright_review"
+#: An attribute of a module that is called. A pipeline calls it on two meshes.
+REVIEWS = "_shardwright_reviews"
 #: Parameters that are filled from plain tensors before every call, as from master weights, are compared
 #: only at the first few, since that waits for the device.
 FED_CALLS = 2
@@ -37,7 +38,9 @@ class Review:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Review, ()
 
-    def compare(self, model: nn.Module, mesh: str, plain: Named, numbers: Sequence[tuple[str, object]]) -> None:
+    def compare(
+        self, model: nn.Module, mesh: str, plain: Named, numbers: Sequence[tuple[str, object]]
+    ) -> None:
         """In a steady loop this is one small exchange between the hosts."""
         if self.structure != (Review.registrations, sum(map(len, self.tables))):
             self._survey(model)
@@ -45,11 +48,11 @@ class Review:
         self.fed_calls = self.fed_calls + 1 if fed != self.fed else 0
         late_versions = versions(list(self.late.values())) if self.late else []
         changes = edits - self.edits + sum(late_versions) - sum(self.late_versions)
-        due = self.due or self.unseen or 0 < self.fed_calls <= FED_CALLS
+        asks = self.due or self.unseen or 0 < self.fed_calls <= FED_CALLS
         facts = [*numbers, ("the training mode", model.training), ("the grad mode", torch.is_grad_enabled())]
         first, self.first = self.first, False
         unlike, lately, due = ops.compare_call(
-            mesh, [tensor for _, tensor in plain], str(dict(facts).values()), -1 if due else changes, first
+            mesh, [tensor for _, tensor in plain], str(dict(facts).values()), -1 if asks else changes, first
         )
         if unlike:
             _name_difference(mesh, plain, facts, lately)
@@ -63,19 +66,21 @@ class Review:
     def _survey(self, model: nn.Module) -> None:
         self.tables = [table(module) for module in model.modules() for table in (own_modules, own_parameters)]
         self.structure = Review.registrations, sum(map(len, self.tables))
-        late: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if not is_sharded(p)}
+        late: dict[str, Tensor] = {
+            name: p for name, p in model.named_parameters() if type(p) is nn.Parameter and not is_sharded(p)
+        }
         known = {id(p): version for p, version in zip(self.late.values(), self.late_versions, strict=False)}
         waiting = {id(self.late[name]) for name in self.unseen}
         self.unseen = [name for name, p in late.items() if id(p) not in known or id(p) in waiting]
         self.late, self.late_versions = late, [known.get(id(p), 0) for p in late.values()]
 
     def _compare_parameters(self, model: nn.Module, mesh: str, late_versions: list[int]) -> None:
-        named = list(model.named_parameters())
+        named = [(name, p) for name, p in model.named_parameters() if not nn.parameter.is_lazy(p)]
         forms = [f"{name}: {ops.describe(p)}{' (new)' * (name in self.unseen)}" for name, p in named]
         if (k := ops.first_difference(forms, mesh)) >= 0:
+            own = forms[k] if k < len(forms) else "fewer parameters"
             raise InputError(
-                f"the ranks' models differ; this one has {forms[k] if k < len(forms) else 'fewer parameters'}. "
-                "Add, remove and convert layers on all ranks alike."
+                f"the ranks' models differ; this one has {own}. Change the model on all ranks alike."
             )
         sharded = [(name, p) for name, p in named if is_sharded(p) and ops.mesh_of(p) == mesh]
         if (k := ops.first_spoiled([p for _, p in sharded], mesh)) >= 0:
@@ -94,9 +99,13 @@ class Review:
         self.unseen = []
 
 
-def review_of(module: nn.Module) -> Review:
-    review: Review = vars(module).get(REVIEW) or vars(module).setdefault(REVIEW, Review())
-    return review
+def compare_call(module: nn.Module, mesh: str, plain: Named, arguments: Sequence[tuple[str, object]]) -> None:
+    """`plain` are the tensors among the named arguments that all ranks must pass alike."""
+    reviews: dict[str, Review] = vars(module).setdefault(REVIEWS, {})
+    if mesh not in reviews:
+        reviews[mesh] = Review()
+    numbers = [(name, value) for name, value in arguments if isinstance(value, int | float)]
+    reviews[mesh].compare(module, mesh, plain, numbers)
 
 
 def note_registration(*_: object) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._compat.torch_private import disable_dynamo, forward_hooks, forward_pre_hooks, is_tracing
+from .._compat.torch_private import disable_dynamo, is_tracing
 from .._core.errors import InputError
 from .._core.mesh import meshes
 from .._core.ops import ops, outside_graphs
@@ -20,7 +20,9 @@ from .._plan.spec import PlanSpec
 from .arguments import Arguments, map_named, named_arguments, positional_names
 from .blank import require_filled
 from .bundles import Bundles
-from .inputs import InputRules, check_late_parameters, check_replicas
+from .entries import Scopes, remove_hooks
+from .inputs import InputRules
+from .review import compare_call
 from .sync_norms import unsynchronize
 
 if TYPE_CHECKING:
@@ -48,10 +50,9 @@ class ParallelState:
         #: Parameters that the plan does not name, which sw.compile may lay out.
         self.unplanned = WeakIdKeyDictionary()
         self.blank = False  #: whether tensors from the meta device may still lack values
-        self.checked = False  #: whether a call has compared the ranks' plain tensors
+        self.called = False
         self.generating = False
-        self.drew = True  #: whether the last call drew random numbers
-        self.open_scopes = 0
+        self.scopes = Scopes(rules.on_accelerator)
 
     @staticmethod
     def of(model: nn.Module) -> "ParallelState | None":
@@ -62,10 +63,7 @@ class ParallelState:
 
     def attach(self, model: nn.Module) -> None:
         """The hooks hold the state themselves, since tools that rebuild a module copy only its hooks."""
-        for hooks in (forward_pre_hooks(model), forward_hooks(model)):
-            for key, hook in list(hooks.items()):
-                if isinstance(getattr(hook, "__self__", None), ParallelState):
-                    del hooks[key]
+        remove_hooks(model, ParallelState)
         # TorchScript modules hide these methods, but run the hooks.
         nn.Module.register_forward_pre_hook(model, self.before, with_kwargs=True, prepend=True)
         nn.Module.register_forward_hook(model, self.after, always_call=True)
@@ -76,37 +74,44 @@ class ParallelState:
             vars(model)["generate"] = functools.partial(self.generate, model)
 
     def generate(self, model: Any, /, *args: object, **kwargs: object) -> object:
-        """The prompt is joined once. What the loop makes of it for each call is then nobody's piece."""
-        if not self.generating:
-            first = getattr(model, "main_input_name", "input_ids")
-            # The prompt's mask has the prompt's rows, whether or not inputs= names it.
-            names = {"inputs": first, "attention_mask": first}
-            join = functools.partial(self.rules.joined, self.mesh, first_call=not self.checked, pads=False)
-            args = (*(join(first, value) for value in args[:1]), *args[1:])
-            kwargs = {name: join(names.get(name, name), value) for name, value in kwargs.items()}
-            check_replicas([*((first, value) for value in args), *kwargs.items()], self.mesh)
-        outer, self.generating = self.generating, True
+        """The prompt is joined and compared once. What the loop makes of it is then nobody's piece."""
+        if self.generating:
+            return type(model).generate(model, *args, **kwargs)
+        first = getattr(model, "main_input_name", "input_ids")
+        # The prompt's mask has the prompt's rows, whether or not inputs= names it.
+        names = {"inputs": first, "attention_mask": first}
+        plain: list[tuple[str, Tensor]] = []
+        join = functools.partial(self.rules.joined, self.mesh, plain, first_call=not self.called, pads=False)
+        args = (*(join(first, value) for value in args[:1]), *args[1:])
+        kwargs = {name: join(names.get(name, name), value) for name, value in kwargs.items()}
+        self._check(model, plain, list(kwargs.items()))
+        whole = Scopes(False)
+        whole.enter(self.mesh)
+        self.generating = True
         try:
             return type(model).generate(model, *args, **kwargs)
         finally:
-            self.generating = outer
+            self.generating = False
+            whole.leave()
 
     def prepare(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        """Joins the ranks' pieces of the arguments, and at the first call checks them and the model."""
-        arguments = args, kwargs
-        if not self.generating:
-            join = functools.partial(self.rules.joined, self.mesh, first_call=not self.checked)
-            arguments = map_named(self.positional, arguments, join)
+        """Joins the ranks' pieces of the arguments, and checks the others and the model."""
+        if self.generating:
+            return args, kwargs
+        plain: list[tuple[str, Tensor]] = []
+        join = functools.partial(self.rules.joined, self.mesh, plain, first_call=not self.called)
+        arguments = map_named(self.positional, (args, kwargs), join)
+        self._check(model, plain, named_arguments(self.positional, arguments))
+        return arguments
+
+    def _check(self, model: nn.Module, plain: list[tuple[str, Tensor]], named: list[tuple[str, Any]]) -> None:
         if self.blank:
             require_filled(model, self.mesh)
             self.blank = False
-        if not self.checked:
-            check_replicas(named_arguments(self.positional, arguments), self.mesh)
-            check_late_parameters(model, self.mesh)
-            if self.mesh in meshes:
-                unsynchronize(model, meshes[self.mesh])
-            self.checked = True
-        return arguments
+        if not self.called and self.mesh in meshes:
+            unsynchronize(model, meshes[self.mesh])
+        compare_call(model, self.mesh, plain, named)
+        self.called = True
 
     def placed(self, name: str, value: object) -> object:
         """An argument, with its tensors where the plan has them."""
@@ -135,20 +140,12 @@ class ParallelState:
         arguments = self.prepare(model, args, kwargs)
         if self.bundles:
             self.bundles.declare()
-        # Comparing generators is a collective, which inference can do without unless it draws numbers.
-        ops.enter_shared_random(self.mesh, model.training or self.drew)
-        self.open_scopes += 1
-        if self.rules.on_accelerator:
-            ops.begin_call()
+        self.scopes.enter(self.mesh, shares=not self.generating)
         return map_named(self.positional, arguments, self.placed) if self.spec.inputs else arguments
 
     @disable_dynamo
     def after(self, *_: object) -> None:
-        if self.open_scopes:
-            self.open_scopes -= 1
-            self.drew = ops.leave_shared_random()
-            if self.rules.on_accelerator:
-                ops.end_call()
+        self.scopes.leave()
 
 
 def _refuse_capture() -> None:

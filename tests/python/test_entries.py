@@ -1,0 +1,171 @@
+"""What the ranks must have alike is compared at every call of a model, and through every way into it."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import shardwright as sw
+
+TENSOR_PARALLEL = {"*.0.weight": "S0", "*.0.bias": "S0", "*.2.weight": "S1"}
+DIFFERS = r"differ(s|ed) between ranks"
+
+
+class Body(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 6)) for _ in range(2)
+        )
+
+    def forward(self, x, scale=1):
+        for block in self.blocks:
+            x = block(x) * scale
+        return x
+
+
+class Headed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = Body(), nn.Linear(6, 4)
+
+    def forward(self, x, scale=1, noisy=False):
+        return self.head(self.body(x + torch.randn(x.shape).to(x.device) if noisy else x, scale)).tanh()
+
+
+def pair(mesh, plan, **options):
+    torch.manual_seed(0)
+    one = Headed()
+    return sw.parallelize(copy.deepcopy(one), mesh, plan, **options), one
+
+
+def batch(seed, device="cpu"):
+    return torch.randn(4, 6, generator=torch.Generator().manual_seed(seed)).to(device)
+
+
+def assert_same(model, one, **options):
+    torch.testing.assert_close(sw.full(model(batch(0), **options)).cpu(), one(batch(0), **options))
+
+
+def test_a_later_call_with_unlike_arguments_is_refused_and_the_job_goes_on(mesh):
+    model, one = pair(mesh, TENSOR_PARALLEL)
+    rank = dist.get_rank()
+    for _ in range(3):
+        assert_same(model, one)
+    for call, cause in (
+        (lambda: model(batch(rank)), "x differs"),
+        (lambda: model(batch(0)[: 2 + rank]), "x differs"),
+        (lambda: model(batch(0), scale=1 + rank), "scale differs"),
+        (lambda: model.train(rank == 0)(batch(0)), "the training mode differs"),
+    ):
+        with pytest.raises(sw.InputError, match=cause):
+            call()
+        assert_same(model.train(), one)
+
+
+@pytest.mark.parametrize("plan", [{}, {"*": "F0"}, TENSOR_PARALLEL], ids=["whole", "stored", "split"])
+def test_each_way_into_the_model_notices_a_ranks_own_batch(mesh, plan):
+    model, one = pair(mesh, plan)
+    own, common = (batch(seed, mesh.device_type) for seed in (dist.get_rank(), 0))
+    for entry in (model.forward, model.body, model.body.blocks[1], model.head):
+        with pytest.raises(RuntimeError, match=DIFFERS):
+            entry(own).tanh().sum().backward()
+    for loss in (lambda y: (y - own[:, :4]).square().sum(), lambda y: y.sum() / own.max()):
+        with pytest.raises(RuntimeError, match=DIFFERS):
+            loss(model(common)).backward()
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+    model.head(model.body(common)).mul(common[:, :4]).sum().backward()
+    one.head(one.body(batch(0))).mul(batch(0)[:, :4]).sum().backward()
+    for ours, theirs in zip(model.parameters(), one.parameters(), strict=True):
+        torch.testing.assert_close(sw.full(ours.grad).cpu(), theirs.grad)
+
+
+def test_a_ranks_own_labels_as_an_index_are_refused_by_the_operator(mesh):
+    model, _ = pair(mesh, {}, inputs="S0")
+    labels = torch.full((4, 1), dist.get_rank(), device=mesh.device_type)
+    with torch.no_grad(), pytest.raises(RuntimeError, match=r"aten::gather.*sw.from_local"):
+        model(batch(0)).gather(1, labels)
+
+
+@pytest.mark.gpu_only
+def test_batches_on_gpus_may_differ_by_rounding_but_a_late_difference_stops_a_save(mesh, tmp_path):
+    model, _ = pair(mesh, TENSOR_PARALLEL)
+    for step in range(6):
+        model(batch(step, "cuda") * (1 + 1e-4 * dist.get_rank() * bool(step)))
+    model(batch(dist.get_rank(), "cuda"))
+    with pytest.raises(RuntimeError, match="differed between ranks 0 and 1 in a recent call"):
+        sw.save({"model": model}, tmp_path)
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("plan", [{}, {"*": "F0"}], ids=["whole", "stored"])
+def test_weights_that_one_rank_loads_are_refused_until_all_do(mesh, plan):
+    model, one = pair(mesh, plan)
+    assert_same(model, one)
+    one.load_state_dict({name: 2 * value for name, value in one.state_dict().items()})
+    if dist.get_rank() == 1:
+        model.load_state_dict(one.state_dict())
+    for _ in range(2):
+        with pytest.raises(sw.InputError, match=r"body.blocks.0.0.weight differs between ranks"):
+            model(batch(0))
+    model.load_state_dict(one.state_dict())
+    assert_same(model, one)
+
+
+def test_weights_that_each_rank_loads_differently_are_refused(mesh):
+    model, one = pair(mesh, {})
+    assert_same(model, one)
+    model.head.load_state_dict({"weight": batch(dist.get_rank()), "bias": one.head.bias})
+    with pytest.raises(sw.InputError, match=r"head.weight differs"):
+        model(batch(0))
+
+
+def test_a_layer_that_is_added_later_takes_the_first_ranks_values(mesh):
+    model, one = pair(mesh, TENSOR_PARALLEL)
+    layers = []
+    for seed in (0, dist.get_rank()):
+        torch.manual_seed(seed)
+        layers.append(nn.Linear(6, 6))
+    assert_same(model, one)
+    one.body.blocks.insert(0, layers[0])
+    model.body.blocks.insert(0, layers[1].to(mesh.device_type))
+    assert_same(model, one)
+    if dist.get_rank() == 0:
+        nn.init.zeros_(layers[1].bias)
+    with pytest.raises(sw.InputError, match=r"body.blocks.0.bias differs"):
+        model(batch(0))
+
+
+def test_a_layer_that_one_rank_adds_is_refused(mesh):
+    model, _ = pair(mesh, {})
+    model(batch(0))
+    if dist.get_rank() == 0:
+        model.extra = nn.Linear(2, 2)
+    with pytest.raises(sw.InputError, match="the ranks' models differ"):
+        model(batch(0))
+
+
+def test_ranks_that_are_seeded_apart_at_any_time_draw_the_first_ranks_numbers(mesh):
+    model, one = pair(mesh, TENSOR_PARALLEL)
+    output = model.eval()(batch(0))
+    torch.manual_seed(0)
+    wanted = one(batch(0), noisy=True)
+    torch.manual_seed(0)
+    noise = torch.rand(4, 4, device=mesh.device_type)
+    torch.manual_seed(dist.get_rank())
+    torch.testing.assert_close(sw.full(torch.rand_like(output)), noise)
+    torch.manual_seed(dist.get_rank())
+    torch.testing.assert_close(sw.full(model(batch(0), noisy=True)).cpu(), wanted)
+
+
+@pytest.mark.cpu_only
+def test_trainer_is_refused_even_for_evaluation(mesh, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("accelerate")
+    model, _ = pair(mesh, {}, inputs="S0")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(sw.InputError, match="Trainer would divide"):
+        patch.setattr(transformers.TrainingArguments, "world_size", 2)
+        transformers.Trainer(model, transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[]))
