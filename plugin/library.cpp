@@ -85,7 +85,7 @@ Tensor fromLocalOn(const Tensor& piece, const std::string& meshName, const std::
   const Piece joined = shape ? Piece{piece, parseLayout(placements, mesh, *shape)}
                              : join(piece, mesh, placements, {name, pad});
   const Subject subject = subjectOf(piece, &mesh, shapeText(*joined.layout));
-  return fromLocal(joined.data, joined.layout);
+  return exposed(fromLocal(joined.data, joined.layout));
 }
 
 Tensor onDeviceOf(const Tensor& tensor, const Mesh& mesh) {
@@ -176,7 +176,8 @@ TORCH_LIBRARY(shardwright, m) {
       joinInput);
   m.def(conservative("move_input(Tensor tensor, str mesh) -> Tensor"),
         [](const Tensor& tensor, const std::string& mesh) { return onDeviceOf(tensor, Mesh::named(mesh)); });
-  m.def(conservative("local(Tensor tensor) -> Tensor"), [](const Tensor& tensor) { return local(tensor); });
+  m.def(conservative("local(Tensor tensor) -> Tensor"),
+        [](const Tensor& tensor) { return local(exposed(tensor)); });
   m.def(conservative("full(Tensor tensor) -> Tensor"), [](const Tensor& tensor) {
     const traffic::Cause cause("shardwright::full");
     if (isStandIn(tensor)) return tensor.clone();

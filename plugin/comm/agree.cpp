@@ -1,4 +1,6 @@
 #include "plugin/comm/agree.h"
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
 
@@ -168,6 +170,17 @@ Tensor fromFirstHost(const Tensor& tensor, const Mesh& mesh) {
                                        : throughStore(values, axis, 1, "broadcast");
   }
   return values.view(tensor.sizes());
+}
+
+// The sum of the words, each scrambled with its position, in arithmetic that wraps around.
+Tensor hashOnDevice(const Tensor& piece) {
+  constexpr auto kOdd = static_cast<int64_t>(0x9E3779B97F4A7C15U);
+  const at::AutoDispatchBelowADInplaceOrView belowAutograd;
+  Tensor words = flat(piece).as_strided({piece.numel()}, {1}).view(at::kByte);
+  if (words.numel() % 4 == 0 && words.storage_offset() % 4 == 0) words = words.view(at::kInt);
+  const Tensor hashes = at::arange(words.numel(), words.options().dtype(at::kLong));
+  hashes.mul_(kOdd).add_(words).mul_(kOdd);
+  return hashes.bitwise_xor_(hashes.bitwise_right_shift(29)).mul_(kOdd).sum();
 }
 
 int64_t checksum(const Tensor& tensor) {

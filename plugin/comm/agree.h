@@ -44,6 +44,8 @@ struct Absence : std::runtime_error {
 Notes swapNotes(const Axis& axis, const std::string& topic, const std::string& note,
                 std::chrono::milliseconds limit = std::chrono::milliseconds::max());
 
+/// A hash that stays on the tensor's device, so that nothing waits for it.
+at::Tensor hashOnDevice(const at::Tensor& piece);
 /// A hash of a plain tensor's elements, in row-major order. It waits for the tensor's device.
 int64_t checksum(const at::Tensor& tensor);
 

@@ -61,6 +61,13 @@ void reshapeInPlace(Invocation& invocation) {
   invocation.finish({self});
 }
 
+// Such a kernel sees only the pieces, and autograd must learn that the tensors themselves have changed.
+void countVersions(const Invocation& invocation) {
+  for (const Invocation::Slot& slot : invocation.slots)
+    if (slot.written && slot.element >= 0 && !slot.tensor.is_inference())
+      slot.tensor.unsafeGetTensorImpl()->bump_version();
+}
+
 bool runKernel(Invocation& invocation) {
   const Entry* entry = invocation.traits.entry;
   if (entry == nullptr || !entry->kernel || (invocation.whole && !entry->kernelTakesWhole)) return false;
@@ -92,6 +99,7 @@ Invocation::Invocation(const Traits& of, Stack& onStack)
   for (const Slot& slot : slots) {
     watchGradient(slot.tensor);
     if (slot.value == nullptr) continue;
+    if (slot.value->isDetached()) slot.value->noticeRawWrites();
     const Layout& layout = *slot.value->piece().layout;
     whole &= layout.isWhole();
     pending |= layout.hasPending();
@@ -163,6 +171,7 @@ void dispatch(const c10::OperatorHandle& op, Stack* stack) {
     watch::noteError(error.what_without_backtrace());
     throw;
   }
+  if (traits.countsOwnVersions) countVersions(invocation);
 }
 
 }  // namespace shardwright

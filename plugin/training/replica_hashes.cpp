@@ -44,14 +44,6 @@ bool hasPlainMemory(const Tensor& tensor) {
          !tensor.is_nested() && !tensor.is_quantized() && tensor.numel() > 0;
 }
 
-// The sum of the words, each times an odd number of its own, in arithmetic that wraps around.
-Tensor hashOnDevice(const Tensor& piece) {
-  Tensor words = flat(piece).as_strided({piece.numel()}, {1}).view(at::kByte);
-  if (words.numel() % 4 == 0)
-    words = (words.storage_offset() % 4 == 0 ? words : words.clone()).view(at::kInt);
-  return at::arange(1, 2 * words.numel() + 1, 2, words.options().dtype(at::kLong)).mul_(words).sum();
-}
-
 // A hash, or else the norm and a projection, which change only a little if the values do.
 Tensor sketchOnDevice(const Tensor& piece, bool exact) {
   if (exact || !piece.is_floating_point()) return hashOnDevice(piece);

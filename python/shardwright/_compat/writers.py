@@ -5,7 +5,7 @@ import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -20,9 +20,17 @@ from .._core.job import Job, progress, refusal, some
 from .._core.mesh import meshes
 from .._core.ops import ops
 from .._core.tensors import full, is_ours, is_sharded
+from .._model.blank import lacks_values, unfilled_text
 from .dcp import OURS, Offsets, blocks, unfilled, write_items
 from .tensor_methods import Method
-from .torch_private import flat_state, state_dict_stager, tensor_without_data, tree_leaves
+from .torch_private import (
+    flat_state,
+    state_dict_stager,
+    tensor_without_data,
+    tree_flatten,
+    tree_leaves,
+    tree_unflatten,
+)
 
 
 class Snapshot(Tensor):
@@ -88,6 +96,11 @@ def keep_first_replica(original: Method, /, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs)
     given = call.arguments
     alone = given.get("no_dist") or not given.get("use_collectives", True) or not dist.is_initialized()
+    if not alone and not meshes and any(isinstance(v, Snapshot) for v in tree_leaves(given["state_dict"])):
+        # A process that only writes. It cannot compare, since its peers may not have this patch.
+        planner = given["planner"] = given.get("planner") or DefaultSavePlanner()
+        planner.dedup_save_to_lowest_rank = True
+        return original(*call.args, **call.kwargs)
     if alone or not meshes or (job := Job("dcp.save", given.get("process_group"))).size == 1:
         return original(*args, **kwargs)
     values: dict[str, Any] = {}
@@ -116,7 +129,7 @@ def stage_tensor(original: Method, stager: Any, tensor: Tensor, *args: Any, **kw
     if not _in_background():
         ops.settle(tensor)
     parts = {at: part.to("cpu", copy=True) for at, part in blocks(tensor).items()}
-    return Snapshot(tensor.shape, tensor.dtype, parts, ops.is_blank(tensor))
+    return Snapshot(tensor.shape, tensor.dtype, parts, lacks_values(tensor))
 
 
 def stage_state(original: Method, stager: Any, state_dict: Any) -> Any:
@@ -165,24 +178,47 @@ def _sharded(state: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def _gathered(job: Job, state: Mapping[str, Any], keeps: bool = True) -> dict[str, Any]:
-    """Sharded tensors become whole ones on the CPU, one at a time. Ties stay."""
+    """Sharded tensors become whole ones on the CPU."""
     sharded = _sharded(state)
     with job.together():
-        if blank := [key for key, tensor in sharded.items() if ops.is_blank(tensor) or lacks_memory(tensor)]:
-            raise refusal(f"{some(blank)} has no values yet. Initialise or load the model, on a real mesh.")
-    replicas.warn("save_pretrained", replicas.compare(job, state))
+        if blank := [key for key, tensor in sharded.items() if lacks_memory(tensor) or lacks_values(tensor)]:
+            raise refusal(unfilled_text(some(blank)))
+    replicas.warn(job.step, replicas.compare(job, state))
+    return {**state, **_wholes(sharded, Tensor.cpu if keeps else lambda _: None)}
+
+
+def _wholes(sharded: Mapping[str, Tensor], keep: Callable[[Tensor], Tensor | None]) -> dict[str, Any]:
+    """Gathers one tensor at a time. Ties stay."""
     wholes: dict[object, Tensor | None] = {}
-    result = dict(state)
+    result = {}
     with progress("gathering", sum(tensor.nbytes for tensor in sharded.values())) as advance:
         for key, tensor in sharded.items():
             # A state_dict has a tied parameter as two aliases of one storage, which holds no data.
             place = (tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
             if place not in wholes:
-                whole = full(tensor.detach())
-                wholes[place] = whole.cpu() if keeps else None
+                wholes[place] = keep(full(tensor.detach()))
             result[key] = wholes[place]
             advance(tensor.nbytes)
     return result
+
+
+def gather_full_state(original: Method, state: dict[str, Any], options: Any) -> Any:
+    """For get_model_state_dict and its kin. Only the ranks of the tensors' meshes need to take part."""
+    if not options.full_state_dict or not any(map(is_ours, leaves := tree_leaves(state))):
+        return original(state, options)
+    sharded = _sharded(flat_state(state))
+    blank = [key for key, tensor in sharded.items() if lacks_values(tensor)]
+    for mesh in dict.fromkeys(map(ops.mesh_of, sharded.values())):
+        if ops.first_difference([str(bool(blank))], mesh) >= 0 or blank:
+            raise unfilled(some(blank) or "a piece on another rank")
+
+    def keep(whole: Tensor) -> Tensor | None:
+        if not options.cpu_offload:
+            return whole
+        return None if dist.is_initialized() and dist.get_rank() else whole.cpu()
+
+    by_id = {id(sharded[key]): whole for key, whole in _wholes(sharded, keep).items()}
+    return original(tree_unflatten([by_id.get(id(v), v) for v in leaves], tree_flatten(state)[1]), options)
 
 
 def gather_model(original: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
