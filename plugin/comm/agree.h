@@ -8,7 +8,18 @@
 
 #include "plugin/layout/layout.h"
 
+namespace c10d {
+class ProcessGroup;
+}
+
 namespace shardwright {
+
+/// The axis as its group carries host tensors, if it does.
+Axis betweenHosts(Axis axis);
+/// Whether this rank is in a process group of that name.
+bool isAlive(const std::string& group);
+/// Whether this process only plays one rank of a job that has no others.
+bool isRehearsal(const c10d::ProcessGroup& group);
 
 /// Every rank's numbers, in the mesh's row-major order. All ranks pass equally many.
 std::vector<Shape> fromAllRanks(const Shape& numbers, const Mesh& mesh);
@@ -33,6 +44,8 @@ struct Absence : std::runtime_error {
 Notes swapNotes(const Axis& axis, const std::string& topic, const std::string& note,
                 std::chrono::milliseconds limit = std::chrono::milliseconds::max());
 
+/// A hash that stays on the tensor's device, so that nothing waits for it.
+at::Tensor hashOnDevice(const at::Tensor& piece);
 /// A hash of a plain tensor's elements, in row-major order. It waits for the tensor's device.
 int64_t checksum(const at::Tensor& tensor);
 

@@ -4,9 +4,7 @@
 // the next gather. Instead, a piece that the program has seen is hashed, and compared before a copy is
 // reused. Only the comparison waits for a GPU. It is made at most once in a model's call, unless the piece
 // was handed out during that call, and never in backward.
-#include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/ops/arange.h>
-
+#include "plugin/comm/agree.h"
 #include "plugin/comm/recording.h"
 #include "plugin/tensor/value.h"
 #include "plugin/training/graph_replays.h"
@@ -38,17 +36,6 @@ bool canHashNow(const Tensor& piece) {
          !streams::isCapturing(piece.device());
 }
 
-// The sum of the words, each scrambled with its position, in arithmetic that wraps around.
-Tensor hashOfMemory(const Tensor& piece) {
-  constexpr auto kOdd = static_cast<int64_t>(0x9E3779B97F4A7C15U);
-  const at::AutoDispatchBelowADInplaceOrView belowAutograd;
-  Tensor words = flat(piece).as_strided({piece.numel()}, {1}).view(at::kByte);
-  if (words.numel() % 4 == 0 && words.storage_offset() % 4 == 0) words = words.view(at::kInt);
-  const Tensor mixed = at::arange(words.numel(), words.options().dtype(at::kLong));
-  mixed.mul_(kOdd).add_(words).mul_(kOdd);
-  return mixed.bitwise_xor_(mixed.bitwise_right_shift(29)).mul_(kOdd).sum();
-}
-
 // A parameter is used at every step, so it is watched only while the program holds an alias.
 bool hasOnlyGathers(const Record& record) {
   return record.weight == Weight::Parameter && !record.hasDetachedViews;
@@ -64,7 +51,7 @@ void Value::expose() {
   exposure.hashedIn = 0;
   const Tensor& piece = root_->piece().data;
   if (shared.copiedAt == shared.stamp() && !exposure.knows(shared) && canHashNow(piece))
-    exposure.keep(hashOfMemory(piece), shared);
+    exposure.keep(hashOnDevice(piece), shared);
 }
 
 void Value::compareMemory() {
@@ -75,7 +62,7 @@ void Value::compareMemory() {
   const uint64_t call = replays::openCall();
   const bool known = exposure.knows(shared);
   if (known && (inBackward() || (call != 0 && exposure.hashedIn == call && exposure.givenIn != call))) return;
-  Tensor now = hashOfMemory(piece);
+  Tensor now = hashOnDevice(piece);
   if (known && !now.equal(exposure.hash)) ++shared.writes;
   exposure.keep(std::move(now), shared);
   if (hasOnlyGathers(shared) && holdsBufferAlone()) shared.exposure.reset();

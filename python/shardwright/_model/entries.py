@@ -1,0 +1,92 @@
+"""The scope of a model's call, and the calls that begin at its backbone instead."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._compat.torch_private import forward_hooks, forward_pre_hooks
+from .._core.ops import ops
+from .._core.tensors import is_sharded
+from .._core.walker import tensors_in
+from .arguments import named_arguments, positional_names
+from .blocks import CONTAINERS, listed_blocks
+from .review import compare_call
+
+
+class Scopes:
+    """In a scope all ranks draw the first rank's numbers, and operators trust the plain tensors they meet."""
+
+    anywhere = 0
+
+    def __init__(self, on_accelerator: bool) -> None:
+        self.on_accelerator = on_accelerator
+        self.sharing: list[bool] = []
+
+    def enter(self, mesh: str, shares: bool = True) -> None:
+        """The ranks must just have been compared, unless an enclosing scope shares their numbers."""
+        if shares:
+            ops.enter_shared_random(mesh, False)
+        self.sharing.append(shares)
+        Scopes.anywhere += 1
+        if self.on_accelerator:
+            ops.begin_call()
+
+    def leave(self) -> None:
+        if self.sharing:
+            Scopes.anywhere -= 1
+            if self.sharing.pop():
+                ops.leave_shared_random()
+            if self.on_accelerator:
+                ops.end_call()
+
+
+class Backbone:
+    """Hooks for a submodule that holds the blocks. Programs call that directly, to apply a head of their own.
+    Its arguments are then compared once, which spares each of its operators doing so."""
+
+    def __init__(self, module: nn.Module, mesh: str, on_accelerator: bool) -> None:
+        self.mesh, self.positional, self.scopes = mesh, positional_names(module), Scopes(on_accelerator)
+        module.register_forward_pre_hook(self.before, with_kwargs=True, prepend=True)
+        module.register_forward_hook(self.after, always_call=True)
+
+    def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if torch.compiler.is_compiling() or Scopes.anywhere:
+            return
+        arguments = named_arguments(self.positional, (args, kwargs))
+        plain = [(name, t) for name, value in arguments for t in tensors_in(value) if not is_sharded(t)]
+        compare_call(module, self.mesh, plain, arguments)
+        self.scopes.enter(self.mesh)
+
+    def after(self, *_: object) -> None:
+        if not torch.compiler.is_compiling():
+            self.scopes.leave()
+
+
+def remove_hooks(module: nn.Module, owner: type) -> None:
+    """Those that are methods of such an object."""
+    for hooks in (forward_pre_hooks(module), forward_hooks(module)):
+        for key, hook in list(hooks.items()):
+            if isinstance(getattr(hook, "__self__", None), owner):
+                del hooks[key]
+
+
+def watch_backbones(model: nn.Module, mesh: str, on_accelerator: bool) -> None:
+    for module in model.modules():
+        remove_hooks(module, Backbone)
+    if not isinstance(model, torch.jit.ScriptModule) and not ops.is_virtual(mesh):
+        for module in _around(model, set(listed_blocks(model))):
+            Backbone(module, mesh, on_accelerator)
+
+
+def _around(module: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Module]:
+    for child in module.children():
+        if (
+            child not in blocks
+            and not isinstance(child, torch.jit.ScriptModule)
+            and not blocks.isdisjoint(child.modules())
+        ):
+            if not isinstance(child, CONTAINERS):
+                yield child
+            yield from _around(child, blocks)
