@@ -31,11 +31,12 @@ def parse_options():
     parser = argparse.ArgumentParser("python -m fuzz", description=__doc__)
     add = parser.add_argument
     add("--mesh", default="2", help="sizes of the axes, such as 3 or 2x2 (default: 2)")
-    add("--seeds", default="0:1000", help="FIRST:END, one program for each (default: 0:1000)")
+    add("--seeds", default="0:1000", help="FIRST:END or single seeds, with commas between (default: 0:1000)")
     add("--seconds", type=float, default=math.inf, help="start no program after this long")
     add("--shrink-seconds", type=float, default=10, help="time to minimise one failure (default: 10)")
     add("--compile", action="store_true", help="run the ranks' program under sw.compile, three times")
     add("--special", action="store_true", help="inputs hold infinities, zeros and NaN")
+    add("--core", type=int, help="keep all processes on this core, which saves a third of their CPU time")
     add("--skip", help="leave out programs whose text matches this regular expression")
     add("--out", type=Path, help="append each minimised failure to this file, as a line of JSON")
     add("--replay", type=Path, help="run the programs for this mesh in such a file, in place of seeds")
@@ -46,7 +47,8 @@ def programs_for(options, shape):
     if options.replay:
         programs = (p for p in map(json.loads, options.replay.read_text().splitlines()) if p["mesh"] == shape)
     else:
-        seeds = range(*map(int, options.seeds.split(":")))
+        bounds = [[int(number) for number in part.split(":")] for part in options.seeds.split(",")]
+        seeds = (seed for pair in bounds for seed in (range(*pair) if len(pair) > 1 else pair))
         programs = (write(seed, shape, options.special, options.compile) for seed in seeds)
     return (p for p in programs if p["lines"] and not (options.skip and re.search(options.skip, shown(p))))
 
@@ -79,12 +81,15 @@ def warm_up():
 
 def main():
     options = parse_options()
+    if options.core is not None:
+        os.sched_setaffinity(0, [options.core])
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     warm_up()
     gc.freeze()  # A collection would walk all of torch's objects, and copy them in each rank.
     shape = [int(size) for size in options.mesh.split("x")]
-    counts, known, failed, last = collections.Counter(), collections.Counter(), [], None
+    counts, accidents, known = collections.Counter(), collections.Counter(), collections.Counter()
+    failed, last = [], None
     deadline = time.monotonic() + options.seconds
     with contextlib.closing(Workers(shape)) as workers:
         for written in programs_for(options, shape):
@@ -92,13 +97,15 @@ def main():
                 break
             program, verdict = judge_as_written(written, workers.run)
             counts[verdict[0]] += 1
+            if verdict[0] == "accident":
+                accidents[verdict[1]] += 1
             last = program["seed"]
             if verdict[0] not in HARMLESS:
                 failed.append(last)
                 report(program, verdict, workers, known, options)
     asked = {"mesh": options.mesh, "compile": options.compile, "special": options.special}
     found = {"last_seed": last, "programs": counts.total(), "failed": len(failed), "kinds": counts}
-    print(json.dumps(asked | found | {"failed_seeds": failed}))
+    print(json.dumps(asked | found | {"accidents": accidents, "failed_seeds": failed}))
     return int(bool(failed))
 
 

@@ -2,12 +2,13 @@
 
 import warnings
 
+from fuzz.accidents import accident_behind
 from fuzz.comparing import difference, is_single_precision
 from fuzz.programs import mentions
 from fuzz.running import attempt
 
 # Verdicts that are no failure.
-HARMLESS = ("ok", "invalid", "ill-conditioned")
+HARMLESS = ("ok", "invalid", "ill-conditioned", "accident")
 # Without these, a program on multiples of a half is exact, so its ties must fall as on one device.
 INEXACT = [
     *("tanh", "soft", "exp", "norm", "mean", "var", "std", "sin", "/", "sigmoid", "log", "gelu", "pool"),
@@ -46,12 +47,15 @@ def judge(program, on_ranks):
         return "raises", outcomes[0][1]
     single = is_single_precision(program, expected)
     tolerance = 2e-4 if single else 1e-8
+    verdict = "ok", ""
     for _, got in outcomes:
         if found := difference(expected, got, tolerance):
-            return (
-                ("ill-conditioned", "") if is_ill_conditioned(program, expected, single, tolerance) else found
-            )
-    return "ok", ""
+            if is_ill_conditioned(program, expected, single, tolerance):
+                return "ill-conditioned", ""
+            if not (accident := accident_behind(program, expected, got, tolerance)):
+                return found
+            verdict = "accident", accident
+    return verdict
 
 
 def judge_as_written(program, on_ranks):

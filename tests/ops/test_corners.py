@@ -1,0 +1,96 @@
+"""Infinities, zeros, empty pieces and odd arguments."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import shardwright as sw
+from support import assert_same, check, randn
+
+SCALINGS = [
+    "y / 2",
+    "y / 0",
+    "y / 0.0",
+    "y * 3.0",
+    "y * inf",
+    "y * 1e308 * 0.5 > inf",
+    "y / counts",
+    "y / counts.long()",
+    "y / counts[1]",
+    "(1 / counts) * y",
+    "y.clone().div_(0)",
+    "y.clone().mul_(-inf)",
+    "torch.ops.aten.div.Scalar(y, 0)",
+    "torch.ops.aten.mul.Scalar(y, inf)",
+    "torch.add(y, y, alpha=inf).abs()",
+]
+
+
+@pytest.mark.mesh((3,))
+def test_a_pending_sum_meets_zero_and_infinity_as_one_number(mesh):
+    counts = torch.tensor([2.0, 0, 1, 0], dtype=torch.float64, device=mesh.device_type)
+    for text in SCALINGS:
+        scale = eval(f"lambda y: {text}", {"torch": torch, "inf": math.inf, "counts": counts})
+        check(
+            lambda x, w, scale=scale: scale(x @ w), mesh, (randn(5, 6), "S1"), (randn(6, 4), "S0"), grad=False
+        )
+
+
+def test_a_pending_gradient_meets_zero_as_one_number(mesh):
+    check(
+        lambda x, w: (x / 0).nan_to_num(0, 1, 1) @ w + (x * math.inf) @ w,
+        mesh,
+        (randn(5, 6), "R"),
+        (randn(6, 4), "S1"),
+    )
+
+
+def test_numbers_and_masks_leave_a_sum_pending(mesh):
+    y = sw.shard(randn(4, 4).to(mesh.device_type), mesh, "P")
+    mask = torch.ones(4, dtype=torch.bool, device=mesh.device_type)
+    assert sw.placements((y * 0.5 / 3 * mask * 0).add(y, alpha=2)) == "P"
+
+
+@pytest.mark.mesh((3,))
+@pytest.mark.parametrize("values", [(), (1,), (1, 3), (2, 1)])
+def test_a_rank_without_indices_accumulates_nothing(mesh, values):
+    def program(table, index, value):
+        return table.index_put((index,), value, True), table.clone().index_put_((index,), value, True)
+
+    check(program, mesh, (randn(4, 3), "R"), (torch.tensor([2, 2]), "S0"), (randn(*values), "R"))
+
+
+def test_circular_padding_repeats_what_cropping_leaves(mesh):
+    x = randn(1, 2, 3).to(mesh.device_type)
+    for amounts, order in (([-1, 3], [1, 2, 1, 2, 1]), ([3, -1], [1, 0, 1, 0, 1])):
+        assert_same(F.pad(sw.shard(x, mesh, "S2"), amounts, "circular"), x[..., order])
+    with pytest.raises(RuntimeError, match="nothing to repeat"):
+        F.pad(sw.shard(x, mesh, "S2"), [-3, 1], "circular")
+
+
+@pytest.mark.cpu_only
+@pytest.mark.mesh((3,))
+def test_transposed_convolutions(mesh):
+    check(F.conv_transpose1d, mesh, (randn(2, 3, 3), "R"), (randn(3, 3, 2).permute(1, 2, 0), "S0"))
+    weight = randn(2, 2, 3)
+    weight[0, 0, 0] = math.inf
+    check(F.conv_transpose1d, mesh, (randn(1, 2, 7), "S2"), (weight, "R"), grad=False)
+
+
+@pytest.mark.cpu_only
+def test_a_convolution_without_input_channels(mesh):
+    check(F.conv2d, mesh, (randn(6, 0, 1, 1), "S3"), (randn(2, 0, 1, 1), "R"), (randn(2), "R"))
+
+
+def test_complex_running_sums_keep_an_infinity(mesh):
+    x = torch.complex(torch.tensor([math.inf, 1, 2, 3]), torch.ones(4))
+    check(lambda x: torch.view_as_real(x.cumsum(0)), mesh, (x, "S0"), grad=False)
+
+
+@pytest.mark.cpu_only
+def test_all_ranks_may_pickle_into_one_file(mesh, tmp_path):
+    whole = randn(300, 40)
+    torch.save({"x": sw.shard(whole, mesh, "S0")}, tmp_path / "x.pt")
+    assert torch.equal(torch.load(tmp_path / "x.pt")["x"], whole)
