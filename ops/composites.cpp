@@ -30,6 +30,8 @@ Tensor padCircularly(const Tensor& self, at::IntArrayRef amounts) {
         result.slice(dim, std::max<int64_t>(-before, 0), self.size(dim) - std::max<int64_t>(-after, 0));
     // Where the other end is cropped, what is kept may have to go round more than once.
     const int64_t length = kept.size(dim);
+    if (checked.numel() == 0 && length == 0)
+      return self.flatten().slice(0, 0, 0).reshape(checked.sizes()).clone();
     TORCH_CHECK(length > 0 || std::max(before, after) <= 0,
                 "[shardwright] this circular padding crops all of dim ", dim,
                 ", so there is nothing to repeat. Crop less.");

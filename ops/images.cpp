@@ -18,7 +18,7 @@ std::function<void(Rule&)> batchedOver(int64_t count) {
 void shufflePixels(Rule& r) {
   const bool up = r.call().given("upscale_factor");
   const int64_t side = r.call().integer(1);
-  if (!r.require(r.dims(0) >= 3 && side > 0)) return;
+  if (!r.require(r.dims(0) >= 3 && side > 0 && r.call().tensor(0).numel() > 0)) return;
   const Dims batch = r.factors(r.dims(0) - 3), f = r.factors(3);
   const Dims deep = batch + Dims{f[0].times(side * side), f[1], f[2]};
   const Dims wide = batch + Dims{f[0], f[1].times(side), f[2].times(side)};

@@ -1,7 +1,7 @@
 // Operators whose result has the dim that they work along: softmax, running totals, top-k and sorting.
 #include <ATen/ops/addcmul.h>
-#include <ATen/ops/view_as_real.h>
 #include "ops/common/statistics.h"
+#include "plugin/comm/sums.h"
 
 namespace shardwright {
 namespace {
@@ -52,12 +52,6 @@ Stack softmaxBackwardOnPieces(const Local& local, const Line& line) {
   return {at::addcmul_out(result, terms, logarithmic ? result : output, total, -1).to(local.resultType)};
 }
 
-// A complex add_ multiplies by 1 + 0i first, which makes NaN beside an infinity.
-Tensor addParts(const Tensor& sum, const Tensor& term) {
-  sum.is_complex() ? at::view_as_real(sum).add_(at::view_as_real(term)) : sum.add_(term);
-  return sum;
-}
-
 // Each rank scans its own range, and then takes in the totals of the ranges before it.
 Stack scanOnPieces(const Local& local, const Line& line) {
   const std::string name = baseName(local.op);
@@ -72,7 +66,7 @@ Stack scanOnPieces(const Local& local, const Line& line) {
     if (local.indices(line.dim, shares.ranks[k]).hull().begin < start) earlier.append({k, k + 1});
   if (earlier.empty()) return {result};
   const Tensor totals = shares.values.index_select(0, indexTensor(earlier, result.device()));
-  if (name.starts_with("cumsum")) return {addParts(result, totals.sum(0, false, result.scalar_type()))};
+  if (name.starts_with("cumsum")) return {addTerm(result, totals.sum(0, false, result.scalar_type()))};
   if (name.starts_with("cumprod")) return {result.mul_(totals.prod(0, false, result.scalar_type()))};
   return {result.logaddexp(totals.logsumexp(0))};
 }

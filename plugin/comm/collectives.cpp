@@ -2,6 +2,7 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/zeros.h>
+#include "plugin/comm/sums.h"
 
 #include <ATen/OpMathType.h>
 #include <ATen/core/LegacyTypeDispatch.h>
@@ -76,7 +77,7 @@ Tensor sumWhole(const Tensor& tensor, const Axis& axis, SumType sumType, Memory 
     std::vector<int64_t> counts(2, mine.numel());
     counts[axis.coordinate] = 0;
     Tensor sum = Group(axis).allToAll(mine, counts, counts, "all_reduce");
-    Deferral::then([sum, mine] { sum.add_(mine); });
+    Deferral::then([sum, mine] { addTerm(sum, mine); });
     return sum;
   }
   if (backendSums)

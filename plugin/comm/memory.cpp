@@ -8,6 +8,8 @@
 
 #include "plugin/comm/streams.h"
 
+#include "plugin/comm/sums.h"
+
 namespace shardwright {
 namespace {
 
@@ -33,7 +35,7 @@ void putFrom(size_t dim, const Tensor& tensor, const Box& positions, const Tenso
   };
   while (dim < positions.size() && !scattered(dim)) ++dim;
   if (dim == positions.size()) {
-    add ? tensor.add_(values) : tensor.copy_(values);
+    add ? addTerm(tensor, values) : tensor.copy_(values);
     return;
   }
   const auto d = static_cast<int64_t>(dim);
@@ -41,7 +43,7 @@ void putFrom(size_t dim, const Tensor& tensor, const Box& positions, const Tenso
   for (size_t later = dim + 1; later < positions.size(); ++later) last &= !scattered(later);
   if (const Tensor comb = last ? combView(tensor, d, positions[dim]) : Tensor(); comb.defined()) {
     const Tensor source = values.unflatten(d, comb.sizes().slice(d, 2));
-    add ? comb.add_(source) : comb.copy_(source);
+    add ? addTerm(comb, source) : comb.copy_(source);
     return;
   }
   if (last && positions[dim].ranges().size() > kFewRanges) {

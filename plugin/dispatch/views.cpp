@@ -1,4 +1,6 @@
 // Running a view operator.
+#include <ATen/EmptyTensor.h>
+
 #include "plugin/dispatch/cache.h"
 #include "plugin/tensor/ghost.h"
 
@@ -9,15 +11,30 @@ ViewPlanPtr makePlan(const Invocation& invocation, Value& source) {
   const Tensor& self = invocation.slots[0].tensor;
   const Entry& entry = *invocation.traits.entry;
   Call call = invocation.call();
-  if (entry.viewsStorage) {
-    TORCH_CHECK(source.piece().data.dtype() == self.dtype(), "[shardwright] ", invocation.traits.name,
-                " cannot address a view whose dtype differs from its base's. Call .clone() on it first.");
-    if (!call.given("storage_offset")) call["storage_offset"] = self.storage_offset();
-  }
+  if (entry.viewsStorage && !call.given("storage_offset")) call["storage_offset"] = self.storage_offset();
   const LayoutPtr& layout = source.piece().layout;
   call[0] = ghostOf(layout->shape(), source.strides(), source.offset(), self.scalar_type(),
                     self.storage().nbytes());
   return planView(entry, call, layout, source.isIrregular(), invocation.hint);
+}
+
+// All the memory that `self` is a view of, taken for the same kind of numbers as `self` takes it.
+ValuePtr storageOf(const Tensor& self) {
+  Value& root = valueOf(self).root();
+  if (readsAlike(root.piece().data, self)) return share(root);
+  Tensor all = wrap(share(root), &self);
+  if (all.is_conj()) all = all._conj();
+  if (all.is_neg()) all = all._neg_view();
+  if (all.dtype() != self.dtype()) {
+    // A wider element starts at a multiple of its size.
+    const int64_t unit = std::max<int64_t>(self.element_size() / all.element_size(), 1);
+    const auto span = static_cast<int64_t>(at::detail::computeStorageNbytes(all.sizes(), all.strides(), 1));
+    const int64_t first = ceilDiv(root.offset(), unit) * unit, end = (root.offset() + span) / unit * unit;
+    all = all.as_strided({std::max<int64_t>(end - first, 0)}, {1}, first).view(self.scalar_type());
+  }
+  if (self.is_conj()) all = all._conj();
+  if (self.is_neg()) all = all._neg_view();
+  return share(valueOf(all));
 }
 
 }  // namespace
@@ -26,7 +43,8 @@ void runView(Invocation& invocation) {
   const Traits& traits = invocation.traits;
   const Tensor& self = invocation.slots[0].tensor;
   const bool ofStorage = traits.entry->viewsStorage;
-  Value& source = ofStorage ? valueOf(self).root() : valueOf(self);
+  const ValuePtr storage = ofStorage ? storageOf(self) : ValuePtr();
+  Value& source = ofStorage ? *storage : valueOf(self);
 
   thread_local PlanCache<ViewPlan> cache;
   const auto make = [&] { return makePlan(invocation, source); };

@@ -2,7 +2,7 @@
 
 import warnings
 
-from fuzz.accidents import accident_behind
+from fuzz.accidents import accident_behind, refuses_an_accident
 from fuzz.comparing import difference, is_single_precision
 from fuzz.programs import mentions
 from fuzz.running import attempt
@@ -44,7 +44,8 @@ def judge(program, on_ranks):
         refused = states == {"raised"} or program["compile"] is not None
         return ("ok", "") if refused else ("accepts", expected[:80])
     if states == {"raised"}:
-        return "raises", outcomes[0][1]
+        error = outcomes[0][1]
+        return ("accident", "UnwrittenMemory") if refuses_an_accident(program, error) else ("raises", error)
     single = is_single_precision(program, expected)
     tolerance = 2e-4 if single else 1e-8
     verdict = "ok", ""

@@ -94,3 +94,34 @@ def test_all_ranks_may_pickle_into_one_file(mesh, tmp_path):
     whole = randn(300, 40)
     torch.save({"x": sw.shard(whole, mesh, "S0")}, tmp_path / "x.pt")
     assert torch.equal(torch.load(tmp_path / "x.pt")["x"], whole)
+
+
+@pytest.mark.cpu_only  # NCCL adds the parts by itself.
+@pytest.mark.mesh((2,), (3,))
+def test_complex_pending_sums_keep_an_infinity(mesh):
+    x = torch.complex(torch.tensor([math.inf, 1, -math.inf]), torch.ones(3))
+    for placements in ("R", "S0"):
+        assert torch.equal(sw.full(sw.reshard(sw.shard(x, mesh, "P"), placements)), x)
+
+
+@pytest.mark.cpu_only
+def test_a_ring_passes_over_keys_whose_scores_are_all_minus_infinity(mesh):
+    query, key, value = randn(1, 1, 4, 2).abs(), randn(1, 1, 4, 2), randn(1, 1, 4, 2)
+    key[:, :, 2:, 0] = -math.inf
+    check(F.scaled_dot_product_attention, mesh, (query, "S2"), (key, "S2"), (value, "S2"), grad=False)
+
+
+@pytest.mark.cpu_only
+def test_shuffling_no_pixels(mesh):
+    check(lambda x: F.pixel_unshuffle(x, 2), mesh, (randn(1, 6, 8, 0), "S2"), grad=False)
+
+
+@pytest.mark.parametrize("view", ["torch.view_as_complex(x)", "z.conj()", "z.conj().imag", "z.real[1:]"])
+def test_strides_may_address_a_view_of_another_kind(mesh, view):
+    def program(x, z):
+        part = eval(view, {"torch": torch, "x": x, "z": z}).as_strided([2, 2], [3, 1])
+        return part.mul_(2).resolve_conj().resolve_neg(), x, z
+
+    z = torch.complex(randn(4, 3), randn(4, 3))
+    for placements in ("R", "S0", "P"):
+        check(program, mesh, (randn(4, 3, 2), placements), (z, placements), grad=False)
