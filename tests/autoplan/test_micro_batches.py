@@ -8,7 +8,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from plans import mesh_of
+from plans import Transformer, mesh_of, tokens
 from tiny import transformer
 from torch import nn
 from torch.nn import functional as F
@@ -204,6 +204,12 @@ def test_with_other_parallelism(mesh, axis):
         model, reference = pair(Net(CUT[name]), mesh, plan, **options)
         for rows in (8, 3):
             assert_steps_alike(model, reference, [t[:rows] for t in batch_of()], own=own)
+
+
+def test_attention_over_a_split_sequence_is_cut(mesh):
+    model, batch = Transformer(depth=1), tokens()
+    plan = sw.plan(model, mesh, batch, inputs="S1", pinned={"*": "F0"}, micro_batches=2)
+    assert_steps_alike(*pair(model, mesh, plan), batch)
 
 
 def test_an_argument_that_is_as_long_as_the_batch_by_chance(mesh):

@@ -56,9 +56,9 @@ _SHARDED_KEY = _dispatch_key_parse("CustomRNGKeyId")
 _FIRST_USE_KEY = _dispatch_key_parse("TESTING_ONLY_GenericWrapper")
 
 
-def seeing_first_uses() -> Any:
-    """A scope for a dispatch mode that calls operators of its own, which the plugin may not have met yet."""
-    return torch._C._SetExcludeDispatchKeyGuard(_FIRST_USE_KEY, False)
+def plugin_above_autograd(is_on: bool) -> Any:
+    """A scope with or without it. It is off in a dispatch mode, where new operators would go unnoticed."""
+    return torch._C._SetExcludeDispatchKeyGuard(_FIRST_USE_KEY, not is_on)
 
 
 def has_sharded_key(tensor: Tensor) -> bool:

@@ -9,11 +9,12 @@ import torch
 from torch import nn
 
 from ..._core.errors import PREFIX, InputError
+from ..._core.ops import ops
 from ..._core.walker import tensors_in
 from ..._model.arguments import Arguments
 from ..._model.blocks import find_blocks
 from ..._model.state import ParallelState
-from .facts import Findings
+from .facts import Fault, Findings
 from .pieces import batch_size, choices_to_cut, piece_count, piece_of
 from .trial import trial
 
@@ -74,7 +75,7 @@ def _try_choices(model: nn.Module, state: ParallelState, arguments: Arguments) -
     run = functools.partial(trial, model, {name: model.get_submodule(name) for name in found}, arguments)
     failures = []
     for cut in choices_to_cut(arguments):
-        failures.append(cutting := Cutting(cut, run(cut), found))
+        failures.append(cutting := Cutting(cut, _agreed(run(cut), state.mesh), found))
         if cutting.findings.fault is None:
             return cutting
         if state.spec.micro_batches == 1 and cutting.findings.handovers is not None:
@@ -82,9 +83,18 @@ def _try_choices(model: nn.Module, state: ParallelState, arguments: Arguments) -
     # A choice that the model can run on tells more than one that makes it raise.
     best = next((failure for failure in failures if failure.findings.handovers is not None), failures[0])
     if state.pipeline and best.findings.handovers is None:
-        handovers = run([False] * len(best.cut)).handovers
+        handovers = _agreed(run([False] * len(best.cut)), state.mesh).handovers
         return best._replace(findings=best.findings._replace(handovers=handovers))
     return best
+
+
+def _agreed(findings: Findings, mesh: str) -> Findings:
+    """Code that works on a rank's own piece may show each rank other operators."""
+    blamed = findings.fault and [findings.fault.argument]
+    outline = blamed, findings.handovers is None, findings.surveys, [*findings.changes.values()]
+    if ops.first_difference([repr(outline)], mesh) >= 0:
+        return Findings(Fault("the model runs other operators on each rank"))
+    return findings
 
 
 def _kind_of_call(model: nn.Module, arguments: Arguments) -> object:

@@ -58,7 +58,7 @@ class FirstRun(Watcher):
 
     def operator(self, op: Any, args: Any, kwargs: Any) -> Any:
         place, values = self.place(op), bound(op, args, kwargs)
-        sources = [self.sources.get(t, (False, None)) for t in flat_tensors(list(values.values()))]
+        sources = [self.sources.setdefault(t, (False, None)) for t in flat_tensors(list(values.values()))]
         self.blamed = next((name for _, name in sources if name), None)
         check_indices(op, values)
         result = op(*args, **kwargs)

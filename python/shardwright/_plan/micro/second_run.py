@@ -76,6 +76,8 @@ class SecondRun(Watcher):
         own: Fact | None = self.facts.get(tensor)
         if own is None and self.first.sources.get(tensor, (False,))[0]:
             self.stop("the model keeps values of one call for the next")
+        elif own is None and tensor not in self.first.sources:
+            own = _faulty(Fact(), "a tensor is made by code that shows no operators, such as cuDNN's RNN")
         own = own or Fact(late=tensor.requires_grad)
         if (written := self.memory(tensor).written) is None or written is own:
             return own
@@ -125,6 +127,8 @@ class SecondRun(Watcher):
         place, values, name = self.place(op), bound(op, args, kwargs), name_of(op)
         self.known.add(place)
         operands, written = flat_tensors(list(values.values())), written_by(op, args, kwargs)
+        if name == "lift_fresh":
+            self.facts[operands[0]] = Fact()
         facts = {id(tensor): self.fact(tensor) for tensor in operands}
         check_indices(op, values)
         result = op(*args, **kwargs)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..._compat.torch_private import plugin_above_autograd
 from ..._core.errors import PREFIX
 from ..._core.walker import tensors_in
 from ..._model.arguments import Arguments, require_loss
@@ -18,10 +19,12 @@ from .facts import Fault, Findings, joined
 from .first_run import SAMPLES, FirstRun, forget
 from .pieces import batch_size, map_cut, tensor_names
 from .second_run import SecondRun
-from .watch import Watcher, flat_tensors
+from .watch import flat_tensors
 
 #: These hand values to Python with no operator.
 EXPORTS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+#: Above autograd, the plugin would trade these calls' splits, with other operators on each rank.
+ATTENTIONS = (nn.functional.scaled_dot_product_attention, nn.functional.multi_head_attention_forward)
 #: The plugin's operators that change only where a tensor lies.
 MOVES = ("shard", "reshard", "full")
 
@@ -29,7 +32,7 @@ MOVES = ("shard", "reshard", "full")
 class _AboveOperators(TorchFunctionMode):
     """Sees the calls whose operators would tell too little, or the wrong thing."""
 
-    def __init__(self, run: Watcher) -> None:
+    def __init__(self, run: FirstRun | SecondRun) -> None:
         super().__init__()
         self.run = run
 
@@ -37,7 +40,14 @@ class _AboveOperators(TorchFunctionMode):
         self, function: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         run, kwargs = self.run, kwargs or {}
-        if not isinstance(run, SecondRun) or run.pauses or not run.pushed:
+        if run.pauses or not run.pushed:
+            return function(*args, **kwargs)
+        if function in ATTENTIONS:
+            with plugin_above_autograd(False):
+                return function(*args, **kwargs)
+        if str(getattr(function, "__module__", "")).endswith("ops.shardwright"):
+            return self.of_plugin(function, args, kwargs)
+        if not isinstance(run, SecondRun):
             return function(*args, **kwargs)
         if function in EXPORTS:
             run.note_read(function.__name__, [run.fact(args[0])], is_truth=False)
@@ -46,13 +56,18 @@ class _AboveOperators(TorchFunctionMode):
             result = function(*args, **kwargs)
             run.fault = fault
             return result
-        if not str(getattr(function, "__module__", "")).endswith("ops.shardwright"):
-            return function(*args, **kwargs)
-        name = function.__name__.partition(".")[0]
+        return function(*args, **kwargs)
+
+    def of_plugin(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        run, name = self.run, function.__name__.partition(".")[0]
         if name == "fused_linear":
             return function(*args, **kwargs)
         with run.paused():
             result = function(*args, **kwargs)
+        if isinstance(run, FirstRun):
+            for tensor in flat_tensors(args):
+                run.sources.setdefault(tensor, (False, None))
+            return result
         facts = [run.fact(tensor) for tensor in flat_tensors([*args, *kwargs.values()])]
         if name in MOVES:
             run.facts[result], run.memories[result] = facts[0], run.memory(args[0])
@@ -82,7 +97,8 @@ def trial(
         torch.set_autocast_cache_enabled(False)
         torch.clear_autocast_cache()
         scopes.enter_context(torch.autograd.graph.saved_tensors_hooks(forget, _no_backward))
-        for run, rows in zip((first, second), SAMPLES, strict=True):
+        runs: tuple[FirstRun | SecondRun, ...] = first, second
+        for run, rows in zip(runs, SAMPLES, strict=True):
             sample = map_cut(arguments, cut, lambda t, rows=rows: _rows_of(t, rows), Tensor.clone)  # type: ignore[misc]
             try:
                 taps = watching_taps(blocks if run is second else {}, second.note_tap)

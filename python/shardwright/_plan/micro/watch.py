@@ -13,8 +13,8 @@ from ..._compat.torch_private import (
     TorchDispatchMode,
     current_dispatch_mode,
     forward_pre_hooks,
+    plugin_above_autograd,
     schema_of,
-    seeing_first_uses,
 )
 from ..._model.arguments import Arguments
 from ..._model.state import ParallelState
@@ -93,7 +93,7 @@ class Watcher(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.pauses or func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs or {})
-        with seeing_first_uses():
+        with plugin_above_autograd(True):
             return self.operator(func, args, kwargs or {})
 
     def place(self, op: Any) -> Place:
