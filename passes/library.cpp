@@ -117,7 +117,11 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
              return step->random && SharedRandom::isNeeded(step->mesh()) ? step->mesh().name : std::string();
            })
       .def("input_pieces", &CompiledFunction::inputPieces)
-      .def("wrap_outputs", &CompiledFunction::wrapOutputs)
+      .def("wrap_outputs",
+           [](const StepPtr& step, const Tensors& inputs, Tensors results) {
+             const Subject subject = step->subjectOf(inputs, false);
+             return step->wrapOutputs(inputs, std::move(results));
+           })
       .def("cotangent_pieces", &CompiledFunction::cotangentPieces)
       .def("wrap_gradients", &CompiledFunction::wrapGradients)
       .def("run",
@@ -133,6 +137,8 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
   m.class_<SavedRank>("SavedRank")
       .def(torch::init<StepPtr, Tensors, Shape, Shape>())
       .def("run", &SavedRank::run)
+      .def("save_id", &SavedRank::saveId)
+      .def("from_all_ranks", &SavedRank::ofAllRanks)
       .def_pickle([](const c10::intrusive_ptr<SavedRank>& saved) { return saved->state(); },
                   [](SavedRank::State state) { return c10::make_intrusive<SavedRank>(std::move(state)); });
 

@@ -162,7 +162,10 @@ std::string CompiledFunction::layOut(const Tensors& inputs, const Shape& free, b
 
 MaybeTensors CompiledFunction::endForward(const Tensors& outputs) {
   Recorder& recording = recorder();
+  if (!std::ranges::all_of(standIns_, &Tensor::is_leaf))
+    recording.cannotRecord("it writes values that need a gradient to an input");
   auto sharing = countByMemory(outputs);
+  const auto ofInputs = countByMemory(standIns_);
   for (const Tensor& output : outputs) {
     Form& form = outputs_.emplace_back();
     if (!output.has_storage() || output.layout() != at::kStrided) refuse("an output is no dense tensor");
@@ -170,6 +173,9 @@ MaybeTensors CompiledFunction::endForward(const Tensors& outputs) {
         std::ranges::find_if(standIns_, [&](const Tensor& input) { return input.is_same(output); });
     if (same != standIns_.end() && !output.requires_grad())
       form.input = static_cast<int>(same - standIns_.begin());
+    // The rank's graph would not show a view whose piece is a copy.
+    if (form.input == kNone && ofInputs.contains(memoryId(output)))
+      recording.cannotRecord("an output is a view of an input");
     form.sharesMemory = sharing[memoryId(output)] > 1;
     if (!output.requires_grad()) constantOutputs.push_back(std::ssize(outputs_) - 1);
     Tensor piece = output;
@@ -349,7 +355,10 @@ std::string CompiledFunction::finish(std::string refusal, const std::vector<std:
     giveOwnMemory(graph, refusal);
   }
   abandon();
-  const std::vector<Shape> verdicts = fromAllRanks({refusal.empty() ? 0 : 1, random}, *collectiveMesh_);
+  static std::atomic<int64_t> finished{0};
+  const std::vector<Shape> verdicts =
+      fromAllRanks({refusal.empty() ? 0 : 1, random, ++finished}, *collectiveMesh_);
+  label_ = static_cast<uint64_t>(verdicts[0][2]);
   for (const Shape& verdict : verdicts) {
     if (refusal.empty() && verdict[0] != 0) refusal = "another rank cannot record it";
     random |= verdict[1] != 0;

@@ -5,6 +5,7 @@
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/library.h>
 
+#include "passes/capture/invent.h"
 #include "plugin/layout/error.h"
 #include "plugin/tensor/tensor.h"
 
@@ -153,8 +154,8 @@ int Recorder::valueFor(const Tensor& tensor) {
   return value;
 }
 
-void Recorder::run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack) {
-  running_ = true;
+void Recorder::run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack, bool invented) {
+  running_ = !invented;
   op.redispatchBoxed(keys, &stack);
   running_ = false;
 }
@@ -278,29 +279,34 @@ void Recorder::record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, S
     node.args.push_back(
         argumentFor(isIgnored(schema, arguments, k) ? IValue() : arguments[k], schema.arguments()[k]));
   bool varies = node.isRandom() || node.isOpaque() || node.isCollective();
+  bool invented = isCustom(node);
   const bool clones = copiesIntoBlank(node, arguments);
   std::vector<std::tuple<Tensor, Shape, int>> writes;
   forEachOperand([&](const Tensor& tensor, size_t k) {
     if (node.writes(k)) writes.emplace_back(tensor, placeOf(tensor), valueFor(tensor));
     if (readsOnlyShape(node)) return;
     varies |= memoryOf(tensor)->varies;
+    invented |= memoryOf(tensor)->invented;
     if (!node.isView()) fillIfBlank(tensor, overwrites(node, k));
     if (node.writes(k)) prepareWrite(tensor);
   });
 
-  run(op, keys, stack);
+  isCustom(node) ? inventResults(op, stack) : run(op, keys, stack, invented);
 
   if (clones) {
     // Passes can see through a clone, but not through a write.
     const Tensor& copy = arguments[0].toTensor();
     memories_.erase(copy.storage().unsafeGetStorageImpl());
-    return append(makeNode("aten::clone", {node.args[1]}, {define(copy, varies)}));
+    append(makeNode("aten::clone", {node.args[1]}, {define(copy, varies)}));
+    memoryOf(copy)->invented = invented;
+    return;
   }
   check(node, arguments, stack.data() + first, varies);
   for (const auto& [tensor, place, value] : writes) {
     Memory* memory = memoryOf(tensor);
     if (memory == nullptr) continue;
     memory->varies |= varies;
+    memory->invented |= invented;
     if (placeOf(tensor) == place) continue;
     if (memory->outside) cannotRecord("it resizes an argument or a buffer");
     memory->views.erase(place);
@@ -317,6 +323,7 @@ void Recorder::record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, S
         fresh = false;
       }
       node.results.push_back(fresh ? define(result, varies) : kNone);
+      if (fresh) memoryOf(result)->invented |= invented;
       if (fresh && leavesBlank(node) && !isSharded(result))
         memoryOf(result)->blank = static_cast<int>(graph_.nodes.size());
     });

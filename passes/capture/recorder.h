@@ -9,7 +9,7 @@
 namespace shardwright::passes {
 
 /// A tensor is known by its storage and its place in it, which survive autograd's shallow copies. A recording
-/// leaves no trace: what it writes to its inputs is undone when it ends.
+/// leaves no trace: what it writes to its inputs is undone when it ends, and custom operators do not run.
 class Recorder final {
  public:
   enum class Level : uint8_t {
@@ -44,6 +44,8 @@ class Recorder final {
     std::map<Shape, int> views;
     /// Its contents depend on the inputs or on chance.
     bool varies = false;
+    /// They follow from the made-up results of a custom operator.
+    bool invented = false;
     /// It belongs to the caller, and `saved` tells whether its first contents have been put aside.
     bool outside = false, saved = false;
     /// The at::empty that made it, until an operator touches it.
@@ -59,7 +61,7 @@ class Recorder final {
   void fillIfBlank(const Tensor& tensor, bool overwritten);
   void prepareWrite(const Tensor& tensor);
   void check(const Node& node, const Stack& arguments, const IValue* results, bool varies);
-  void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack);
+  void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack, bool invented = false);
   void append(Node node);
 
   Level level_;
@@ -68,7 +70,7 @@ class Recorder final {
   std::vector<std::pair<Tensor, Tensor>> undo_;
   std::string refusal_;
   bool backward_ = false;
-  /// Stays set if a kernel raises.
+  /// Stays set if a kernel raises on true values.
   bool running_ = false;
 };
 

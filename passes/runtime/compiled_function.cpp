@@ -15,6 +15,13 @@ namespace {
 
 bool exists(const std::optional<Tensor>& tensor) { return tensor && tensor->defined(); }
 
+Tensors existing(const MaybeTensors& tensors) {
+  Tensors found;
+  for (const std::optional<Tensor>& tensor : tensors)
+    if (exists(tensor)) found.push_back(*tensor);
+  return found;
+}
+
 }  // namespace
 
 int64_t signatureOf(const Tensors& inputs) {
@@ -49,6 +56,13 @@ int64_t signatureOf(const Tensors& inputs) {
 const Executor& CompiledFunction::executor() const {
   if (!executor_) refuse("this step has no graph. Record it first.");
   return *executor_;
+}
+
+Subject CompiledFunction::subjectOf(const Tensors& operands, bool backward) const {
+  Provenance results{.maker = mixed(label_, backward ? 1 : 0)};
+  for (const Tensor& operand : operands)
+    if (isSharded(operand)) results.source = std::max(results.source, valueOf(operand).record().provenance.source);
+  return {mixed(results.maker, results.source), 0, results};
 }
 
 Tensor CompiledFunction::KeptCopy::fetch(const Tensor& parameter) const {
@@ -102,6 +116,7 @@ std::tuple<Tensors, Tensors> CompiledFunction::wrapOutputs(const Tensors& inputs
 }
 
 std::tuple<Tensors, Tensors> CompiledFunction::forward(const Tensors& inputs) const {
+  const Subject subject = subjectOf(inputs, false);
   std::optional<SharedRandom> shared;
   if (random && SharedRandom::isNeeded(*mesh_)) shared.emplace(*mesh_);
   Tensors pieces = ownPieces(inputs);
@@ -158,6 +173,7 @@ MaybeTensors CompiledFunction::wrapGradients(const Tensors& results) const {
 }
 
 MaybeTensors CompiledFunction::backward(Tensors saved, const MaybeTensors& gradients) const {
+  const Subject subject = subjectOf(existing(gradients), true);
   std::ranges::move(cotangentPieces(gradients), std::back_inserter(saved));
   return wrapGradients(executor().backward(std::move(saved)));
 }
@@ -165,6 +181,8 @@ MaybeTensors CompiledFunction::backward(Tensors saved, const MaybeTensors& gradi
 BackwardRun::BackwardRun(c10::intrusive_ptr<CompiledFunction> step, Tensors saved,
                          const MaybeTensors& gradients)
     : step_(std::move(step)) {
+  const Subject subject = step_->subjectOf(existing(gradients), true);
+  provenance_ = Subject::ofResults();
   std::ranges::move(step_->cotangentPieces(gradients), std::back_inserter(saved));
   progress_ = step_->executor().beginBackward(std::move(saved));
 }
@@ -173,6 +191,7 @@ Tensors BackwardRun::next() {
   const Portion& portion = step_->portions.at(done_++);
   const std::vector<int>& values = step_->executor().graph().gradients;
   collectGradients();
+  const Subject subject(mixed(provenance_.maker, provenance_.source), 0, provenance_);
   step_->executor().advance(progress_, portion.end);
   Tensors gradients;
   for (const int64_t k : portion.inputs)

@@ -52,6 +52,9 @@ class CompiledFunction final : public torch::CustomClassHolder {
   MaybeTensors wrapGradients(const Tensors& results) const;
   Tensor wrapGradient(size_t input, const Tensor& piece) const;
 
+  /// For the scope in which a part runs on these inputs or cotangents.
+  Subject subjectOf(const Tensors& operands, bool backward) const;
+
   const Executor& executor() const;
   const Mesh& mesh() const { return *mesh_; }
   /// The mesh that the collectives use, which is another one if the function placed them by hand.
@@ -104,6 +107,8 @@ class CompiledFunction final : public torch::CustomClassHolder {
 
   const Mesh* mesh_;
   const Mesh* collectiveMesh_;
+  /// Names this step, alike on all ranks.
+  uint64_t label_ = 0;
   /// Around collectives on another mesh than the inputs', nothing says that plain tensors are replicated.
   bool byHand_ = false;
   std::vector<Form> inputs_, outputs_, cotangents_, gradients_, expected_;
@@ -127,6 +132,7 @@ class BackwardRun final : public torch::CustomClassHolder {
  private:
   c10::intrusive_ptr<CompiledFunction> step_;
   Executor::Progress progress_;
+  Provenance provenance_;
   size_t done_ = 0;
 };
 

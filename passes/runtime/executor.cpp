@@ -3,8 +3,10 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 
 #include "plugin/comm/collectives.h"
+#include "plugin/comm/memory.h"
 #include "plugin/comm/traffic.h"
 #include "plugin/layout/error.h"
+#include "plugin/layout/notation.h"
 
 namespace shardwright::passes {
 namespace {
@@ -20,6 +22,15 @@ bool isSpare(const Tensor& tensor) {
          tensor.storage().use_count() == 1 && tensor.is_contiguous();
 }
 
+// The graph knows a custom operator's results only from its fake kernel.
+Tensor asPromised(const Tensor& result, const Type& type, const Node& node) {
+  if (!result.defined() || result.scalar_type() != type.dtype || result.sizes() != at::IntArrayRef(type.sizes))
+    refuse(node.op.operator_name(), " did not return the ", c10::getDtypeNames(type.dtype).first,
+           shapeText(type.sizes), " that its fake kernel describes. Correct that; torch.library.opcheck tries it.");
+  return hasStrides(result, type.strides) ? result
+                                          : result.new_empty_strided(type.sizes, type.strides).copy_(result);
+}
+
 }  // namespace
 
 Executor::Executor(Graph graph) : graph_(std::move(graph)), dying_(graph_.nodes.size()) {
@@ -32,6 +43,7 @@ Executor::Executor(Graph graph) : graph_(std::move(graph)), dying_(graph_.nodes.
   };
   for (const Node& node : graph_.nodes) {
     waits_.push_back(node.is("shardwright::wait"));
+    opaque_.push_back(node.isOpaque() && !node.isView());
     if (node.backward) {
       node.forEachUse(save);
       continue;
@@ -103,7 +115,8 @@ void Executor::advance(Progress& progress, size_t end) const {
       size_t k = 0;
       for (const IValue& result : stack)
         forEachResult(result, [&](const Tensor& tensor) {
-          if (k < node.results.size() && node.results[k] != kNone) values[node.results[k]] = tensor;
+          if (const int value = k < node.results.size() ? node.results[k] : kNone; value != kNone)
+            values[value] = opaque_[n] ? asPromised(tensor, graph_.types[value], node) : tensor;
           ++k;
         });
     }

@@ -4,6 +4,7 @@
 
 #include "plugin/comm/recording.h"
 #include "plugin/training/bundle.h"
+#include "plugin/training/graph_replays.h"
 
 namespace shardwright {
 namespace {
@@ -77,6 +78,7 @@ Value::Value(ValuePtr source, ViewPlanPtr plan, size_t output, Tensor copy)
       output_(output),
       copy_(std::move(copy)) {
   derive();
+  if (copy_.defined() && !copy_.is_cpu()) replays::noteCopy(*root_, true);
 }
 
 void Value::release_resources() {
@@ -107,6 +109,7 @@ void Value::refresh() {
   plan_ = planOn(source.layout);
   copy_ = plan_->read ? plan_->read(narrowedPiece(*plan_, source)) : Tensor();
   derive();
+  if (copy_.defined() && !copy_.is_cpu()) replays::noteCopy(*root_, false);
 }
 
 LayoutPtr Value::layout() {

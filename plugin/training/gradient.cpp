@@ -141,6 +141,12 @@ void rememberLayout(const Tensor& tensor, bool atSource) {
     conformIn(node->tensor_pre_hooks(), slot, false)->layout = valueOf(tensor).lastLayout();
 }
 
+bool hasUsersHooks(torch::autograd::Node& node) {
+  const auto isUsers = [](const auto& hook) { return dynamic_cast<Conform*>(hook.get()) == nullptr; };
+  return std::ranges::any_of(node.tensor_pre_hooks(), isUsers) || !node.retains_grad_hooks().empty() ||
+         !node.pre_hooks().empty() || !node.post_hooks().empty();
+}
+
 LayoutPtr gradientHint(uint32_t input) {
   if (const DryRun* dry = DryRun::open()) return dry->hints.at(input);
   const auto node = torch::autograd::get_current_node();

@@ -17,6 +17,9 @@ void rememberLayout(const Tensor& tensor, bool atSource = false);
 /// The `F` axis along which a gradient could be scattered in a bucket, or -1.
 int bucketAxis(const Layout& now, const Layout& wanted);
 
+/// Whether the program has put a hook on the node or on its tensors, or has asked to retain their gradients.
+bool hasUsersHooks(torch::autograd::Node& node);
+
 /// Inside a backward formula, the layout that was left for the forward operator's input; else null.
 LayoutPtr gradientHint(uint32_t input = 0);
 

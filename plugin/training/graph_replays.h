@@ -4,6 +4,11 @@
 
 #include <c10/core/Device.h>
 
+namespace shardwright {
+class Value;
+struct Mesh;
+}  // namespace shardwright
+
 namespace shardwright::replays {
 
 /// Equal at two moments only if no capture can have begun or ended between them, and no graph been replayed.
@@ -11,5 +16,11 @@ uint64_t era(c10::Device device);
 
 void beginCall();
 void endCall();
+
+/// A view of `root` has just read other ranks' data into a copy, which a capture or a replay will outdate.
+/// That of a view that `isNew` in a capture is kept up to date by that graph.
+void noteCopy(Value& root, bool isNew);
+/// The ranks of the mesh draw the same random numbers now. A graph that is being captured remembers that.
+void noteSharing(const Mesh& mesh);
 
 }  // namespace shardwright::replays

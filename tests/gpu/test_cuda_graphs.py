@@ -89,3 +89,48 @@ def test_a_pending_result_is_summed_anew_after_each_replay(mesh):
         graph.replay()
         assert_same(result, single(x))
         assert_same(fixed, want)
+
+
+def test_views_that_hold_other_ranks_data_follow_replays(mesh):
+    single, graphs = torch.arange(12.0, device="cuda").view(4, 3), [torch.cuda.CUDAGraph() for _ in range(2)]
+    x = sw.shard(single, mesh, "S0")
+    read, unread = x.unfold(0, 3, 1), x[3, 0]
+    with torch.cuda.graph(graphs[0]):
+        result, inside = read * 2, x[0, 1]
+    with torch.cuda.graph(graphs[1]):
+        x.add_(1)
+    assert_same(read, single.unfold(0, 3, 1))
+    for _ in range(2):
+        for graph in graphs:
+            graph.replay()
+        assert_same(result, single.unfold(0, 3, 1) * 2)
+        single.add_(1)
+        for got, want in ((read, single.unfold(0, 3, 1)), (unread, single[3, 0]), (inside, single[0, 1])):
+            assert_same(got, want)
+
+
+def test_a_replay_draws_the_first_ranks_numbers(mesh):
+    single = torch.nn.Sequential(torch.nn.Dropout(0.5), MLP(torch.nn.Dropout(0.5))).cuda().requires_grad_(False)
+    model = sw.parallelize(copy.deepcopy(single), mesh, {f"1.{name}": p for name, p in MLP_PLAN.items()})
+    x, rank, graphs = torch.randn(4, 6, device="cuda"), mesh.get_rank(), [torch.cuda.CUDAGraph() for _ in range(3)]
+    model(x)
+    with torch.cuda.graph(graphs[0]):
+        result = model(x)
+    with torch.cuda.graph(graphs[1]):
+        model(x), torch.rand_like(x)
+    with torch.cuda.graph(graphs[2]):
+        model.eval()(x)
+        noise = torch.rand_like(x)
+
+    torch.cuda.manual_seed(5)
+    wanted = [single(x) for _ in range(2)]
+    torch.cuda.manual_seed(5 + rank)
+    for want in wanted:
+        graphs[0].replay()
+        assert_same(result, want)
+    with pytest.raises(RuntimeError, match="different seeds"):
+        graphs[1].replay()
+    torch.cuda.manual_seed(rank)
+    graphs[2].replay()
+    torch.cuda.manual_seed(rank)
+    assert_same(noise, torch.rand_like(x))

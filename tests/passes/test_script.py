@@ -244,9 +244,9 @@ def test_a_saved_rank_has_a_version(tmp_path):
             data = source.read(name)
             # The state is a tuple that starts with the version, as a one-byte integer, and the mesh's name.
             target.writestr(
-                name, data.replace(b"(K\x01X", b"(K\x02X", 1) if name.endswith("/data.pkl") else data
+                name, data.replace(b"(K\x02X", b"(K\x03X", 1) if name.endswith("/data.pkl") else data
             )
-    with pytest.raises((RuntimeError, ValueError), match="saved in format 2"):
+    with pytest.raises((RuntimeError, ValueError), match="saved in format 3"):
         jit_load(tmp_path / "later.pt")
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from . import dcp, training, wrappers, writers
+from . import cuda_graphs, dcp, training, wrappers, writers
 from . import tensor_methods as methods
 
 FIRST_MESH = "from the first mesh on"
@@ -139,6 +139,14 @@ PATCHES = (
         "Sharded adapters are gathered for `save_pretrained`, so every rank must call that.",
         _around(writers.gather_adapters),
     ),
+    *(
+        Patch(
+            f"torch.cuda:CUDAGraph.{method.__name__}",
+            "Views of sharded tensors follow a replay's writes, and a replay draws the first rank's numbers.",
+            _around(method),
+        )
+        for method in (cuda_graphs.capture_begin, cuda_graphs.capture_end, cuda_graphs.replay)
+    ),
     Patch("sys:meta_path", "A finder patches the modules of this table that are imported later."),
     Patch(
         "torch._C:_jit_override_can_fuse_on_gpu",
@@ -166,8 +174,8 @@ PATCHES = (
         when="during a call of what `sw.compile` returned",
     ),
     Patch(
-        "torch._dynamo:config.ignore_logging_functions",
-        "A logger's notices do not end the graph. A log filter hides torch 2.11's complaint about that.",
+        "torch._dynamo.variables.misc:LoggingLoggerVariable.call_method",
+        "A logger's notices do not end the graph. They are logged once it has run.",
         when="during a call of what `sw.compile` returned",
     ),
     *(

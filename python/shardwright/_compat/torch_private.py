@@ -10,7 +10,6 @@ take seconds, so the functions that need them import them.
 
 import contextlib
 import datetime
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
@@ -104,6 +103,10 @@ def is_under_dispatch_mode() -> bool:
 def is_tracing() -> bool:
     """Whether torch.jit.trace is recording. Unlike torch.jit.is_tracing, Dynamo does not answer for it."""
     return bool(torch._C._get_tracing_state())
+
+
+#: A number of its own for each backward pass, or -1 outside one.
+backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id
 
 
 def has_saved_tensors_hooks() -> bool:
@@ -207,27 +210,45 @@ def forget_compiled(function: Callable[..., Any]) -> None:
     remove_from_cache(function)
 
 
-def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """torch 2.11 cannot put ignored logging functions into its metrics, and logs a traceback each time."""
-    return not (record.exc_info and record.exc_info[0] is TypeError)
+#: The methods of a logger that models call from forward. transformers adds the last two.
+_NOTICES = ("debug", "info", "warning", "info_once", "warning_once")
+
+
+def _log_after_graph(original: Any, logger: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """Has Dynamo make a logger's call once the graph has run, where it would otherwise end the graph."""
+    from torch._dynamo.source import GlobalSource
+    from torch._dynamo.variables.constant import ConstantVariable
+    from torch._dynamo.variables.misc import DebuggingVariable
+
+    # Of the subgraphs, only a checkpoint's is sure to run, and none can hand out a tensor.
+    tracer, fixed = tx.output.current_tracer, list(kwargs.values())
+    while tracer.parent is not None and "checkpoint" in str(tracer.source_target):
+        tracer, fixed = tracer.parent, [*args, *kwargs.values()]
+    movable = tracer.parent is None and all(value.is_python_constant() for value in fixed)
+    if name not in _NOTICES or logger.source is None or not movable:
+        return original(logger, tx, name, args, kwargs)
+    options = {key: value.as_python_constant() for key, value in kwargs.items()}
+    log = disable_dynamo(lambda real, *values: getattr(real, name)(*values, **options))
+    call = DebuggingVariable(log, source=GlobalSource(tx.output.install_global("__notice", log)))
+    tx.output.root_tx.debug_locals.append((call, [logger, *args]))
+    return ConstantVariable.create(None)
 
 
 @contextlib.contextmanager
-def dynamo_settings(ignored_loggers: set[Any]) -> Iterator[None]:
-    """Dynamo passes over these logging functions, and notices a hook that is added after the first call."""
-    from torch._dynamo import config, metrics_context
+def dynamo_settings() -> Iterator[None]:
+    """Dynamo goes on past a logger's notices, and sees a hook that is added after the first call."""
+    from torch._dynamo import config
+    from torch._dynamo.variables.misc import LoggingLoggerVariable
 
-    ignored = config.ignore_logging_functions
-    added = ignored_loggers - ignored
-    ignored.update(added)
+    loggers: Any = LoggingLoggerVariable
+    original = loggers.call_method
+    loggers.call_method = lambda *arguments: _log_after_graph(original, *arguments)
     skipped, config.skip_nnmodule_hook_guards = config.skip_nnmodule_hook_guards, False
-    metrics_context.log.addFilter(_is_worth_logging)
     try:
         yield
     finally:
-        metrics_context.log.removeFilter(_is_worth_logging)
         config.skip_nnmodule_hook_guards = skipped
-        ignored.difference_update(added)
+        loggers.call_method = original
 
 
 def trace_on_fakes(function: Callable[..., Any], inputs: Sequence[Tensor]) -> torch.fx.GraphModule:

@@ -30,7 +30,7 @@ def compile(model: Model, fullgraph: bool = ..., **options: bool) -> Model: ...
 def compile(model: Any, fullgraph: bool = False, **options: bool) -> Any:
     """Turns a model's forward and backward into one optimized graph for each rank.
 
-    The first call with new shapes or layouts compiles, so all ranks must meet those at the same call.
+    The first call with new shapes or layouts compiles.
 
     Args:
         model: A module, a function, an exported program or a TorchScript module. Parallelize it first.

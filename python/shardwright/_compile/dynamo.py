@@ -2,14 +2,13 @@
 
 import collections
 import itertools
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._compat.torch_private import HigherOrderOperator, dynamo_errors, dynamo_settings, forget_compiled
+from .._compat.torch_private import HigherOrderOperator, OpOverload, dynamo_errors, dynamo_settings, forget_compiled
 from .._core.walker import tensors_in
 from .._inspect.traffic import without_module_hooks
 from .function import Compilation, StraightLine
@@ -33,16 +32,13 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
 
     run, in_pieces = afresh(), False
     captures: collections.Counter[str] = collections.Counter()
-    # Models log notices from forward, which would otherwise end the graph.
-    names = ("debug", "info", "warning", "info_once", "warning_once")
-    notices = {getattr(logging.Logger, name) for name in names if hasattr(logging.Logger, name)}
 
     def capture(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if run is forward:
             return forward(*args, **kwargs)
         known = len(compilation.functions)
         try:
-            with dynamo_settings(notices), without_module_hooks():
+            with dynamo_settings(), without_module_hooks():
                 return run(*args, **kwargs)
         finally:
             if len(compilation.functions) > known:
@@ -91,12 +87,13 @@ def as_in_eager(graph: torch.fx.GraphModule) -> torch.fx.GraphModule:
         "tag_activation_checkpoint": _checkpoint,
         "cond": _cond,
         "while_loop": _while_loop,
+        "prims::fma": _fma,
     }
     for module in graph.modules():
         if not isinstance(module, torch.fx.GraphModule):
             continue
         for node in module.graph.nodes:
-            if isinstance(node.target, HigherOrderOperator) and node.target.name() in plain:
+            if isinstance(node.target, HigherOrderOperator | OpOverload) and node.target.name() in plain:
                 node.target = plain[node.target.name()]
         module.recompile()
     return graph
@@ -118,6 +115,11 @@ def _checkpoint(body: Forward, *args: Any, preserve_rng_state: bool | None = Non
 
     keep = preserve_rng_state is not False
     return checkpoint(run, *itertools.compress(args, tracked), use_reentrant=False, preserve_rng_state=keep)
+
+
+def _fma(first: Any, second: Any, addend: Any) -> Any:
+    """What Dynamo makes of addcmul_. Its own has no sharding rule, and no backward for complex numbers."""
+    return first * second + addend
 
 
 def _cond(predicate: Any, if_true: Forward, if_false: Forward, operands: Sequence[Any]) -> Any:

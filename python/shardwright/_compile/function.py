@@ -1,6 +1,7 @@
 """A straight-line function of tensors: recorded once for each signature, and then replayed."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,21 +9,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._compat.torch_private import TreeSpec, has_saved_tensors_hooks, tree_flatten, tree_unflatten, versions
+from .._compat.torch_private import TreeSpec, has_saved_tensors_hooks, tree_flatten, tree_unflatten
 from .._core.errors import cause_of
 from .._core.ops import ops
 from .._core.placements import Placements
 from .._core.tensors import full, is_sharded
 from .._model.state import mark_planned, unplanned_among
 from .inductor import InductorStep
-from .portions import Portions
+from .lineage import Lineage
+from .replay import replay
+from .rerun import DEVICES, autocast, autocast_state, gradients_of
 
 MAX_VARIANTS = 16
-#: How often one signature is recorded again because backward came with other gradients.
-MAX_RETRIES = 2
 #: The options that are no passes over a rank's graph, with their defaults.
 SWITCHES = {"propagate": True, "reduce_gradients": False, "inductor": False, "verbose": False}
-DEVICES = ("cpu", "cuda")
 
 
 class Pass(NamedTuple):
@@ -93,10 +93,13 @@ class Variant:
     def __init__(self, step: Any, refusal: str, leaves: list[Any], tree: TreeSpec | None) -> None:
         self.step = self.runner = step
         self.refusal, self.tree = refusal, tree
-        #: The results that are no tensors; Ellipsis stands for one that is.
-        self.leaves = [... if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        #: The results that are no tensors.
+        self.leaves = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        #: For each output of the graph, its positions among the results.
+        self.places = _places_of_tensors(leaves)
+        self.lineage = Lineage([] if refusal else [leaves[places[0]] for places in self.places])
         self.written, self.reread, self.constant_outputs, self.random, self.log = step.facts()
-        self.differentiable = len(self.constant_outputs) < self.leaves.count(...)
+        self.differentiable = len(self.constant_outputs) < len(self.places)
         self.portions: list[list[int]] = step.portions()
         self.stale = False
         self.retries = 0
@@ -128,16 +131,21 @@ class StraightLine:
             return result
 
         if variant.differentiable:
-            portions = Portions(variant.portions)
-            outputs = Replay.apply(self, variant, args, portions, portions.chain(inputs), *inputs)
+            outputs = replay(variant, functools.partial(self.outputs_of, variant, args), inputs)
         else:
             outputs = variant.runner.forward(inputs)[0]
         if self.compilation.on_replay:
             self.compilation.on_replay(variant.step, inputs, outputs)
-        remaining = iter(outputs)
-        return tree_unflatten(
-            [next(remaining) if leaf is ... else leaf for leaf in variant.leaves], variant.tree
-        )
+        leaves = variant.leaves.copy()
+        for output, places in zip(outputs, variant.places, strict=True):
+            for place in places:
+                leaves[place] = output
+        return tree_unflatten(leaves, variant.tree)
+
+    def outputs_of(self, variant: Variant, args: Sequence[Any], tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Those of the variant's graph, but from eager code."""
+        leaves, _ = self.run_on(args, tensors)
+        return [leaves[places[0]] for places in variant.places]
 
     def run_on(self, args: Sequence[Any], tensors: Sequence[Tensor]) -> tuple[list[Any], TreeSpec]:
         remaining = iter(tensors)
@@ -179,13 +187,13 @@ class StraightLine:
         # A saved rank holds its pieces of the parameters, not their gathered copies.
         if not self.compilation.on_replay:
             step.take_kept_copies(inputs)
-        modes = (torch.is_grad_enabled(), _autocast_state())
+        modes = (torch.is_grad_enabled(), autocast_state())
         leaves, tree = self.run_on(args, stand_ins)
-        if modes != (torch.is_grad_enabled(), _autocast_state()):
+        if modes != (torch.is_grad_enabled(), autocast_state()):
             raise ValueError("it leaves grad mode or autocast changed")
         if not all(isinstance(leaf, Tensor | int | float | str | None) for leaf in leaves):
             raise ValueError("it returns an object that is neither a tensor nor a number")
-        outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        outputs = [leaves[places[0]] for places in _places_of_tensors(leaves)]
         if self.compilation.on_replay:
             outputs = [full(output) for output in outputs]
         cotangents = step.end_forward(outputs)
@@ -196,8 +204,8 @@ class StraightLine:
                         lambda gradient: None if gradient is None else ops.settle(gradient)
                     )
             # The recorder listens on this thread only.
-            with torch.autograd.set_multithreading_enabled(False), _autocast([(False, None)] * len(DEVICES)):
-                step.end_backward(_gradients(outputs, stand_ins, cotangents, False))
+            with torch.autograd.set_multithreading_enabled(False), autocast([(False, None)] * len(DEVICES)):
+                step.end_backward(gradients_of(outputs, stand_ins, cotangents, False))
         return leaves, tree
 
     def lay_out(self, args: Sequence[Any], inputs: list[Tensor]) -> None:
@@ -222,82 +230,12 @@ class StraightLine:
         mark_planned(inputs)
 
 
-class Replay(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        line: StraightLine,
-        variant: Variant,
-        args: Sequence[Any],
-        portions: Portions,
-        link: Tensor | None,
-        *inputs: Tensor,
-    ) -> Any:
-        ctx.line, ctx.variant, ctx.args, ctx.autocast = line, variant, args, _autocast_state()
-        ctx.portions, ctx.link = portions, None if link is None else link.detach()
-        ctx.inputs = list(inputs)
-        for k in variant.written:
-            ctx.inputs[k] = inputs[k].clone()
-        ctx.versions = versions(ctx.inputs)
-        ctx.generators = _generator_states() if variant.random else []
-        outputs, saved = variant.runner.forward(inputs)
-        # Autograd then reports a write to any tensor whose memory backward reads.
-        visible = [*inputs, *outputs]
-        ctx.save_for_backward(*(visible[k] for k in variant.reread), *saved)
-        ctx.mark_non_differentiable(*(outputs[k] for k in variant.constant_outputs))
-        ctx.set_materialize_grads(False)
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        variant: Variant = ctx.variant
-        saved = ctx.saved_tensors[len(variant.reread) :]
-        mismatch = variant.step.mismatch(gradients)
-        variant.stale |= mismatch > 0 and variant.retries < MAX_RETRIES
-        unused, count = (None, None, None, None, ctx.link), len(ctx.inputs)
-        if mismatch == 2 or torch.is_grad_enabled():
-            found = _differentiate_eagerly(ctx, gradients)
-            if not variant.portions:
-                return *unused, *found
-            # Other cotangents may reach an input that has no portion.
-            later = {k for group in variant.portions[1:] for k in group}
-            ctx.portions.start(iter([[found[k] for k in group] for group in variant.portions]), count)
-            return *unused, *(None if k in later else gradient for k, gradient in enumerate(found))
-        variant.runner.hand_over(saved)
-        del saved
-        ctx.maybe_clear_saved_tensors()
-        if not variant.portions:
-            return *unused, *variant.runner.backward(gradients)
-        return *unused, *ctx.portions.start(iter(variant.step.begin_backward(gradients).next, None), count)
-
-
-def _differentiate_eagerly(ctx: Any, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """Runs the function again, for a double backward or for gradients that the graph does not expect."""
-    if versions(ctx.inputs) != ctx.versions:
-        raise RuntimeError(
-            "[shardwright] an input of a compiled model was changed in place before its backward. "
-            "Change it after backward, or pass a clone."
-        )
-    twice = torch.is_grad_enabled()
-    gpus = [generator.device.index for generator, _ in ctx.generators if generator.device.type == "cuda"]
-    with torch.random.fork_rng(gpus), torch.enable_grad(), _autocast(ctx.autocast):
-        for generator, state in ctx.generators:
-            generator.set_state(state)
-        inputs = [x.clone() if k in ctx.variant.written else x.view_as(x) for k, x in enumerate(ctx.inputs)]
-        leaves, _ = ctx.line.run_on(ctx.args, inputs)
-    return _gradients([leaf for leaf in leaves if isinstance(leaf, Tensor)], inputs, gradients, twice)
-
-
-def _gradients(
-    outputs: Sequence[Tensor], inputs: Sequence[Tensor], cotangents: Sequence[Tensor | None], twice: bool
-) -> list[Tensor | None]:
-    pairs = [(y, dy) for y, dy in zip(outputs, cotangents, strict=True) if dy is not None and y.requires_grad]
-    tracked = [x for x in inputs if x.requires_grad]
-    if not pairs or not tracked:
-        return [None] * len(inputs)
-    roots, seeds = zip(*pairs, strict=True)
-    found = iter(torch.autograd.grad(roots, tracked, seeds, create_graph=twice, allow_unused=True))
-    return [next(found) if x.requires_grad else None for x in inputs]
+def _places_of_tensors(leaves: list[Any]) -> list[list[int]]:
+    places: dict[int, list[int]] = {}
+    for k, leaf in enumerate(leaves):
+        if isinstance(leaf, Tensor):
+            places.setdefault(id(leaf), []).append(k)
+    return list(places.values())
 
 
 @contextlib.contextmanager
@@ -305,28 +243,8 @@ def _rehearsal() -> Iterator[None]:
     """Keeps a run that does not count from the caller's modes, and from hooks that count saved tensors."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
-        stack.enter_context(_autocast(_autocast_state()))
+        stack.enter_context(autocast(autocast_state()))
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         if has_saved_tensors_hooks():
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved))
         yield
-
-
-def _autocast_state() -> list[tuple[bool, torch.dtype | None]]:
-    return [(torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in DEVICES]
-
-
-@contextlib.contextmanager
-def _autocast(state: Sequence[tuple[bool, torch.dtype | None]]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for device, (enabled, dtype) in zip(DEVICES, state, strict=True):
-            if device == "cpu" or torch.cuda.is_initialized():
-                stack.enter_context(torch.autocast(device, dtype, enabled))
-        yield
-
-
-def _generator_states() -> list[tuple[torch.Generator, Tensor]]:
-    generators = [torch.default_generator]
-    if torch.cuda.is_initialized():
-        generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
-    return [(generator, generator.get_state()) for generator in generators]

@@ -30,6 +30,12 @@ class Portions:
         first = dict(zip(self.groups[0], next(results), strict=True))
         return [first.get(k) for k in range(count)]
 
+    def start_with(self, gradients: Gradients) -> Gradients:
+        """The same for all inputs' gradients at once, which may reach an input that has no portion."""
+        self.remaining = iter([[gradients[k] for k in group] for group in self.groups[1:]])
+        later = {k for group in self.groups[1:] for k in group}
+        return [None if k in later else gradient for k, gradient in enumerate(gradients)]
+
 
 class _Portion(torch.autograd.Function):
     @staticmethod
