@@ -5,13 +5,13 @@ import warnings
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from .._checkpoint import replicas
 from .._compile.dynamo import as_in_eager
-from .._core.ops import ops
-from .._core.tensors import is_ours, is_sharded
+from .._core.tensors import is_ours
+from .._model.moments import place_moments
 from .tensor_methods import Method
 from .torch_private import convert_tensors, rnn_weights
 
@@ -33,12 +33,7 @@ def flatten_parameters(original: Method, rnn: nn.RNNBase) -> None:
 def load_optimizer(original: Method, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     """PyTorch's only hook for all optimizers runs at each step, which would then pay for this loop."""
     original(optimizer, state_dict)
-    for parameter, moments in optimizer.state.items():
-        for name, value in moments.items() if is_ours(parameter) else ():
-            if not isinstance(value, Tensor) or value.dim() == 0 or value.shape != parameter.shape:
-                continue
-            if not is_sharded(value) or ops.placements(value) != ops.placements(parameter):
-                moments[name] = ops.shard(value, ops.mesh_of(parameter), ops.placements(parameter))
+    place_moments(optimizer)
 
 
 def note_optimizer(original: Method, optimizer: Optimizer) -> Any:

@@ -14,6 +14,7 @@ from .._core.errors import cause_of
 from .._core.ops import ops
 from .._core.placements import Placements
 from .._core.tensors import full, is_sharded
+from .._model.moments import optimizers_of, place_moments
 from .._model.state import mark_planned, unplanned_among
 from .inductor import InductorStep
 from .lineage import Lineage
@@ -216,6 +217,7 @@ class StraightLine:
         ]
         if not free or not any(Placements.of(parameter).has_split for parameter in parameters):
             return
+        before = [Placements.of(parameter) for parameter in parameters]
         step = torch.classes.shardwright.Step(inputs)
         try:
             with _rehearsal(), torch.no_grad():
@@ -228,6 +230,11 @@ class StraightLine:
         finally:
             step.abandon()
         mark_planned(inputs)
+        moved = [p for p, old in zip(parameters, before, strict=True) if Placements.of(p) != old]
+        # Only a replicated axis has become split, so this sends nothing, and any order will do.
+        for optimizer in optimizers_of(moved) if moved else ():
+            with torch.inference_mode(False):
+                place_moments(optimizer)
 
 
 def _places_of_tensors(leaves: list[Any]) -> list[list[int]]:
