@@ -16,6 +16,8 @@ uint64_t era(c10::Device device);
 
 void beginCall();
 void endCall();
+/// A number for the model's call that is under way, or 0 outside any.
+uint64_t openCall();
 
 /// A view of `root` has just read other ranks' data into a copy, which a capture or a replay will outdate.
 /// That of a view that `isNew` in a capture is kept up to date by that graph.
