@@ -7,7 +7,6 @@
 #include "passes/runtime/saved.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/notation.h"
-#include "plugin/training/shared_random.h"
 
 namespace shardwright::passes {
 namespace {
@@ -113,9 +112,10 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
              return c10::make_intrusive<BackwardRun>(step, std::exchange(handedOver(), {}), gradients);
            })
       .def("mesh_to_share_random",
-           [](const StepPtr& step) {
-             return step->random && SharedRandom::isNeeded(step->mesh()) ? step->mesh().name : std::string();
+           [](const StepPtr& step, const Tensors& inputs) {
+             return step->sharesRandom(inputs) ? step->mesh().name : std::string();
            })
+      .def("compare_inputs", &CompiledFunction::compareInputs)
       .def("input_pieces", &CompiledFunction::inputPieces)
       .def("wrap_outputs",
            [](const StepPtr& step, const Tensors& inputs, Tensors results) {

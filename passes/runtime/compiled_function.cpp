@@ -8,6 +8,7 @@
 #include "plugin/training/buckets.h"
 #include "plugin/training/gathered_parameters.h"
 #include "plugin/training/parameter_history.h"
+#include "plugin/training/replica_hashes.h"
 #include "plugin/training/shared_random.h"
 
 namespace shardwright::passes {
@@ -20,6 +21,14 @@ Tensors existing(const MaybeTensors& tensors) {
   for (const std::optional<Tensor>& tensor : tensors)
     if (exists(tensor)) found.push_back(*tensor);
   return found;
+}
+
+// Within a model's call, the ranks have compared their batches and generators already.
+bool takesModelsOutsideIt(const Tensors& inputs, const Mesh& mesh) {
+  return !SharedRandom::isOpen() && !inBackward() && !isVirtual(mesh) &&
+         std::ranges::any_of(inputs, [](const Tensor& input) {
+           return isSharded(input) && valueOf(input).record().provenance.isOfModel();
+         });
 }
 
 }  // namespace
@@ -70,6 +79,25 @@ Tensor CompiledFunction::KeptCopy::fetch(const Tensor& parameter) const {
   return gatheredCopy(valueOf(parameter), layout, dtype);
 }
 
+bool CompiledFunction::sharesRandom(const Tensors& inputs) const {
+  return random && (SharedRandom::isNeeded(*mesh_) || takesModelsOutsideIt(inputs, *mesh_));
+}
+
+// Without gradients, one rank alone may compute on whole tensors, and an update may mix in plain state.
+void CompiledFunction::compareInputs(const Tensors& inputs) const {
+  if (byHand_ || !takesModelsOutsideIt(inputs, *mesh_)) return;
+  const bool tracked = !cotangents_.empty();
+  const auto isWhole = [](const Form& form) { return !form.layout || form.layout->isWhole(); };
+  if (!tracked && (!written.empty() || std::ranges::all_of(inputs_, isWhole))) return;
+  Tensors plain;
+  for (const Tensor& input : inputs)
+    if (!isSharded(input)) plain.push_back(input.tensor_data());
+  if (plain.empty()) return;
+  requireAlike(plain, {*mesh_, "a plain tensor that a compiled function took beside a model's"},
+               "A plain tensor counts as replicated. If each rank has its own batch or labels, join them with "
+               "sw.from_local(batch, mesh, \"S0\"); otherwise give all ranks the same data.");
+}
+
 Tensors CompiledFunction::inputPieces(const Tensors& inputs) const {
   Tensors pieces = ownPieces(inputs);
   for (const KeptCopy& copy : kept_) pieces.push_back(copy.fetch(inputs[copy.input]));
@@ -117,8 +145,9 @@ std::tuple<Tensors, Tensors> CompiledFunction::wrapOutputs(const Tensors& inputs
 
 std::tuple<Tensors, Tensors> CompiledFunction::forward(const Tensors& inputs) const {
   const Subject subject = subjectOf(inputs, false);
+  compareInputs(inputs);
   std::optional<SharedRandom> shared;
-  if (random && SharedRandom::isNeeded(*mesh_)) shared.emplace(*mesh_);
+  if (sharesRandom(inputs)) shared.emplace(*mesh_);
   Tensors pieces = ownPieces(inputs);
   pieces.resize(inputs.size() + kept_.size());
   Executor::Progress progress = executor().beginForward(std::move(pieces));

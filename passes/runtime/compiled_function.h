@@ -55,6 +55,11 @@ class CompiledFunction final : public torch::CustomClassHolder {
   /// For the scope in which a part runs on these inputs or cotangents.
   Subject subjectOf(const Tensors& operands, bool backward) const;
 
+  /// Refuses plain inputs that differ between ranks, where they meet a model's tensors outside its call.
+  void compareInputs(const Tensors& inputs) const;
+  /// Whether the ranks must compare their generators before the forward part draws from them.
+  bool sharesRandom(const Tensors& inputs) const;
+
   const Executor& executor() const;
   const Mesh& mesh() const { return *mesh_; }
   /// The mesh that the collectives use, which is another one if the function placed them by hand.

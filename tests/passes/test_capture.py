@@ -123,3 +123,12 @@ def test_a_users_own_torch_compile_repeats_a_checkpoints_dropout(mesh):
     model = sw.parallelize(copy.deepcopy(reference), mesh, MLP_PLAN)
     torch.compiler.reset()
     same_step(reference, torch.compile(model), batch(mesh))
+
+
+def test_a_compiled_loss_compares_its_labels_between_ranks(mesh):
+    model, x = sw.parallelize(MLP().to(mesh.device_type), mesh, MLP_PLAN), batch(mesh)
+    loss = sw.compile(lambda y, labels: (y - labels).square().mean(), fullgraph=True)
+    loss(model(x), x).backward()
+    with pytest.raises(RuntimeError, match="a compiled function took beside a model's"):
+        for _ in range(8):
+            loss(model(x), x + mesh.get_rank()).item()

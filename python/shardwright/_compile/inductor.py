@@ -23,7 +23,8 @@ class InductorStep:
         self.saved: list[Tensor] = []
 
     def forward(self, inputs: Sequence[Tensor]) -> Any:
-        mesh = self.step.mesh_to_share_random()
+        self.step.compare_inputs(inputs)
+        mesh = self.step.mesh_to_share_random(inputs)
         if mesh:
             ops.enter_shared_random(mesh, True)
         try:
