@@ -4,14 +4,9 @@
 #include <torch/csrc/jit/passes/dead_code_elimination.h>
 #include <torch/csrc/jit/passes/inliner.h>
 
-#include <map>
-#include <mutex>
-
-#include "plugin/comm/group.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/layout.h"
 #include "plugin/operators.h"
-#include "plugin/training/replica_hashes.h"
 
 namespace shardwright::passes::script {
 namespace {
@@ -215,34 +210,10 @@ void promoteScript(const c10::OperatorHandle& /*op*/, jit::Stack* stack) {
   given = module._ivalue();
 }
 
-// A series of comparisons outlasts the call, and so must its mesh.
-const Mesh& meshOfAxis(const Axis& axis) {
-  static std::mutex mutex;
-  static auto* const meshes = new std::map<std::string, Mesh>;
-  const std::string name = text(axis.group, " on ", axis.device);
-  const std::lock_guard lock(mutex);
-  return meshes->try_emplace(name, Mesh{name, {axis}}).first->second;
-}
-
-// The coming sum would count the bias once per rank. Its gradient comes from bias_gradient.
-std::optional<at::Tensor> addendOn(const Axis& axis, const at::Tensor& bias, const at::Tensor& weight) {
-  if (!isVirtual(axis))
-    requireAlike({bias.tensor_data()}, {meshOfAxis(axis), "a bias that sw.compile has moved across a sum"},
-                 "Keep it equal on all ranks, or pass promote_linear=False.");
-  return axis.coordinate == 0 ? std::optional(bias.detach().to(weight.scalar_type())) : std::nullopt;
-}
-
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(shardwright, m) {
   m.def("promote_script(Any module) -> Any", torch::CppFunction::makeFromBoxedFunction<&promoteScript>());
-  m.def(conservative("addend(Tensor bias, Tensor weight, str mesh, str axis) -> Tensor?"),
-        [](const at::Tensor& bias, const at::Tensor& weight, const std::string& mesh,
-           const std::string& axis) { return addendOn(axisOf(mesh, axis), bias, weight); });
-  m.def(conservative("addend.group(Tensor bias, Tensor weight, str group) -> Tensor?"),
-        [](const at::Tensor& bias, const at::Tensor& weight, const std::string& group) {
-          return addendOn(Group::asAxis(group, bias.device().is_cpu() ? "cpu" : "cuda"), bias, weight);
-        });
 }
 
 }  // namespace shardwright::passes::script

@@ -159,11 +159,13 @@ def test_a_moved_bias_that_differs_between_ranks_is_refused(mesh):
     for kind, arguments in ((Megatron, (1, True)), (Functional, ())):
         script, x = jit_script(kind(mesh).to(mesh.device_type)), torch.ones(4, 6, device=mesh.device_type)
         compiled = sw.compile(script)
-        script.bias.data.add_(dist.get_rank())
-        # On GPUs the ranks compare without waiting, and so a few calls late.
-        with pytest.raises(RuntimeError, match="promote_linear=False"), optimized_execution(False):
-            for _ in range(8):
-                compiled(x, *arguments).cpu()
+        with optimized_execution(False), torch.no_grad():
+            compiled(x, *arguments)
+            # On GPUs the ranks compare without waiting, and so a few steps late.
+            with pytest.raises(RuntimeError, match="promote_linear=False"):
+                for _ in range(8):
+                    script.bias.add_(1 + dist.get_rank())
+                    compiled(x, *arguments).cpu()
 
 
 class Spellings(Megatron):
