@@ -40,8 +40,9 @@ void inventResults(const c10::OperatorHandle& op, Stack& stack) {
       for (const auto& [own, real] : operands)
         if (own.is_same(form)) return real;
       // Ones can be divided by and drawn from, and zero is an index of any table.
-      return at::empty_strided(form.sizes(), form.strides(),
-                               form.options().device(form.is_meta() ? device.value_or(at::kCPU) : form.device()))
+      return at::empty_strided(
+                 form.sizes(), form.strides(),
+                 form.options().device(form.is_meta() ? device.value_or(at::kCPU) : form.device()))
           .fill_(form.is_floating_point() ? 1 : 0);
     });
     stack.push_back(std::move(result));

@@ -70,7 +70,8 @@ const Executor& CompiledFunction::executor() const {
 Subject CompiledFunction::subjectOf(const Tensors& operands, bool backward) const {
   Provenance results{.maker = mixed(label_, backward ? 1 : 0)};
   for (const Tensor& operand : operands)
-    if (isSharded(operand)) results.source = std::max(results.source, valueOf(operand).record().provenance.source);
+    if (isSharded(operand))
+      results.source = std::max(results.source, valueOf(operand).record().provenance.source);
   return {mixed(results.maker, results.source), 0, results};
 }
 
@@ -93,9 +94,10 @@ void CompiledFunction::compareInputs(const Tensors& inputs) const {
   for (const Tensor& input : inputs)
     if (!isSharded(input)) plain.push_back(input.tensor_data());
   if (plain.empty()) return;
-  requireAlike(plain, {*mesh_, "a plain tensor that a compiled function took beside a model's"},
-               "A plain tensor counts as replicated. If each rank has its own batch or labels, join them with "
-               "sw.from_local(batch, mesh, \"S0\"); otherwise give all ranks the same data.");
+  requireAlike(
+      plain, {*mesh_, "a plain tensor that a compiled function took beside a model's"},
+      "A plain tensor counts as replicated. If each rank has its own batch or labels, join them with "
+      "sw.from_local(batch, mesh, \"S0\"); otherwise give all ranks the same data.");
 }
 
 Tensors CompiledFunction::inputPieces(const Tensors& inputs) const {

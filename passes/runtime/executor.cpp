@@ -24,9 +24,11 @@ bool isSpare(const Tensor& tensor) {
 
 // The graph knows a custom operator's results only from its fake kernel.
 Tensor asPromised(const Tensor& result, const Type& type, const Node& node) {
-  if (!result.defined() || result.scalar_type() != type.dtype || result.sizes() != at::IntArrayRef(type.sizes))
+  if (!result.defined() || result.scalar_type() != type.dtype ||
+      result.sizes() != at::IntArrayRef(type.sizes))
     refuse(node.op.operator_name(), " did not return the ", c10::getDtypeNames(type.dtype).first,
-           shapeText(type.sizes), " that its fake kernel describes. Correct that; torch.library.opcheck tries it.");
+           shapeText(type.sizes),
+           " that its fake kernel describes. Correct that; torch.library.opcheck tries it.");
   return hasStrides(result, type.strides) ? result
                                           : result.new_empty_strided(type.sizes, type.strides).copy_(result);
 }

@@ -163,8 +163,9 @@ Tensors SavedRank::run(const Tensors& arguments) const {
   // At every run, since a rank may hold several modules, or load a newer one at any time.
   if (const Shape ids = communicates_ ? ofAllRanks(saveId()) : Shape();
       std::ranges::count(ids, saveId()) != std::ssize(ids))
-    refuse("the ranks' modules come from different calls of sw.save_rank, and would compute a mixture of "
-           "them. Give every rank its file of one save.");
+    refuse(
+        "the ranks' modules come from different calls of sw.save_rank, and would compute a mixture of "
+        "them. Give every rank its file of one save.");
   return executor_.forward(std::move(pieces));
 }
 

@@ -8,8 +8,8 @@ namespace shardwright::passes {
 class SavedRank final : public torch::CustomClassHolder {
  public:
   static constexpr int64_t kVersion = 2;
-  /// The version, the mesh's name (empty for none), the rank's coordinates, the graph, and its constants. From
-  /// version 2 on, the graph comes after two lines: a checksum of all the rest, and the save's id.
+  /// The version, the mesh's name (empty for none), the rank's coordinates, the graph, and its constants.
+  /// From version 2 on, the graph comes after two lines: a checksum of all the rest, and the save's id.
   using State = std::tuple<int64_t, std::string, Shape, std::string, Tensors>;
 
   /// `arguments` and `results` list, in order, the step's inputs and outputs that the caller passes and gets.

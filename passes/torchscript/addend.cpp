@@ -32,7 +32,8 @@ void compareBias(const at::Tensor& bias, const Axis& axis) {
   if (!compared->contains(bias.unsafeGetTensorImpl()))
     std::erase_if(*compared, [](const auto& entry) { return entry.second.tensor.expired(); });
   ComparedBias& last =
-      compared->try_emplace(bias.unsafeGetTensorImpl(), decltype(ComparedBias::tensor)(bias.getIntrusivePtr()))
+      compared
+          ->try_emplace(bias.unsafeGetTensorImpl(), decltype(ComparedBias::tensor)(bias.getIntrusivePtr()))
           .first->second;
   const at::Tensor values = bias.tensor_data();
   const int64_t stamp = bias.is_cpu() ? checksum(values) : bias.is_inference() ? 0 : bias._version();
@@ -41,7 +42,8 @@ void compareBias(const at::Tensor& bias, const Axis& axis) {
   last.stamp.reset();
   const std::string name = text(axis.group, " of ", axis.size, " on ", axis.device);
   const Mesh& mesh = meshes->try_emplace(name, Mesh{name, {axis}, membersOf(axis)}).first->second;
-  requireAlike({values}, {.mesh = mesh, .name = "a bias that sw.compile has moved across a sum", .exact = true},
+  requireAlike({values},
+               {.mesh = mesh, .name = "a bias that sw.compile has moved across a sum", .exact = true},
                "Keep it equal on all ranks, or pass promote_linear=False.");
   last.stamp = stamp;
   last.calls = 0;
@@ -61,7 +63,8 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
            const std::string& axis) { return addendOn(axisOf(mesh, axis), bias, weight); });
   m.def(conservative("addend.group(Tensor bias, Tensor weight, str group) -> Tensor?"),
         [](const at::Tensor& bias, const at::Tensor& weight, const std::string& group) {
-          return addendOn(Group::asAxis(group, c10::DeviceTypeName(bias.device().type(), true)), bias, weight);
+          return addendOn(Group::asAxis(group, c10::DeviceTypeName(bias.device().type(), true)), bias,
+                          weight);
         });
 }
 

@@ -109,9 +109,10 @@ class GraphWatch final : public torch::CustomClassHolder {
     const traffic::Cause cause("shardwright::shared_random");
     for (const Mesh* mesh : draws_.meshes) {
       if (draws_.own && !ranksAgree(generatorDigest(), *mesh))
-        refuse("this CUDA graph draws random numbers both for a parallelized model and for each rank alone, "
-               "but the ranks' GPUs have different seeds. Seed them alike, or draw each rank's own numbers "
-               "outside the graph.");
+        refuse(
+            "this CUDA graph draws random numbers both for a parallelized model and for each rank alone, "
+            "but the ranks' GPUs have different seeds. Seed them alike, or draw each rank's own numbers "
+            "outside the graph.");
       scopes_.push_back(std::make_unique<SharedRandom>(*mesh));
     }
     before_ = generatorDigest();
@@ -119,14 +120,16 @@ class GraphWatch final : public torch::CustomClassHolder {
 
   void afterReplay(bool ran) {
     // A kernel may draw without an operator that says so. Only a replay shows that none does.
-    if (ran && !draws_.meshes.empty() && !draws_.shared && generatorDigest() == before_) draws_.meshes.clear();
+    if (ran && !draws_.meshes.empty() && !draws_.shared && generatorDigest() == before_)
+      draws_.meshes.clear();
     while (!scopes_.empty()) scopes_.pop_back();
     outdateCopies(number_);
   }
 
  private:
   int64_t generatorDigest() const {
-    at::Generator generator = at::globalContext().defaultGenerator(at::Device(draws_.meshes[0]->axes[0].device));
+    at::Generator generator =
+        at::globalContext().defaultGenerator(at::Device(draws_.meshes[0]->axes[0].device));
     const std::lock_guard lock(generator.mutex());
     return checksum(generator.get_state());
   }

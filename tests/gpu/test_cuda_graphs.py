@@ -110,9 +110,15 @@ def test_views_that_hold_other_ranks_data_follow_replays(mesh):
 
 
 def test_a_replay_draws_the_first_ranks_numbers(mesh):
-    single = torch.nn.Sequential(torch.nn.Dropout(0.5), MLP(torch.nn.Dropout(0.5))).cuda().requires_grad_(False)
+    single = (
+        torch.nn.Sequential(torch.nn.Dropout(0.5), MLP(torch.nn.Dropout(0.5))).cuda().requires_grad_(False)
+    )
     model = sw.parallelize(copy.deepcopy(single), mesh, {f"1.{name}": p for name, p in MLP_PLAN.items()})
-    x, rank, graphs = torch.randn(4, 6, device="cuda"), mesh.get_rank(), [torch.cuda.CUDAGraph() for _ in range(3)]
+    x, rank, graphs = (
+        torch.randn(4, 6, device="cuda"),
+        mesh.get_rank(),
+        [torch.cuda.CUDAGraph() for _ in range(3)],
+    )
     model(x)
     with torch.cuda.graph(graphs[0]):
         result = model(x)

@@ -8,7 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat.torch_private import HigherOrderOperator, OpOverload, dynamo_errors, dynamo_settings, forget_compiled
+from .._compat.torch_private import (
+    HigherOrderOperator,
+    OpOverload,
+    dynamo_errors,
+    dynamo_settings,
+    forget_compiled,
+)
 from .._core.walker import tensors_in
 from .._inspect.traffic import without_module_hooks
 from .function import Compilation, StraightLine

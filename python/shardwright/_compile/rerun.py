@@ -75,7 +75,9 @@ class Rerun:
         with contextlib.ExitStack() as hooks:
             for k in cut:
                 node: Any = outputs[k].grad_fn
-                hooks.enter_context(node.register_prehook(functools.partial(_put, outputs[k].output_nr, seeds[k])))
+                hooks.enter_context(
+                    node.register_prehook(functools.partial(_put, outputs[k].output_nr, seeds[k]))
+                )
             return gradients_of(outputs, targets, seeds, torch.is_grad_enabled(), retain)
 
 
@@ -97,7 +99,11 @@ class _StandIn(torch.autograd.Function):
 
 
 def gradients_of(
-    outputs: Sequence[Tensor], inputs: Sequence[Tensor], cotangents: Gradients, twice: bool, retain: bool = False
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    cotangents: Gradients,
+    twice: bool,
+    retain: bool = False,
 ) -> list[Tensor | None]:
     pairs = [(y, dy) for y, dy in zip(outputs, cotangents, strict=True) if dy is not None and y.requires_grad]
     tracked = [x for x in inputs if x.requires_grad]
