@@ -8,12 +8,28 @@
 #include "plugin/training/buckets.h"
 #include "plugin/training/gathered_parameters.h"
 #include "plugin/training/parameter_history.h"
+#include "plugin/training/replica_hashes.h"
 #include "plugin/training/shared_random.h"
 
 namespace shardwright::passes {
 namespace {
 
 bool exists(const std::optional<Tensor>& tensor) { return tensor && tensor->defined(); }
+
+Tensors existing(const MaybeTensors& tensors) {
+  Tensors found;
+  for (const std::optional<Tensor>& tensor : tensors)
+    if (exists(tensor)) found.push_back(*tensor);
+  return found;
+}
+
+// Within a model's call, the ranks have compared their batches and generators already.
+bool takesModelsOutsideIt(const Tensors& inputs, const Mesh& mesh) {
+  return !SharedRandom::isOpen() && !inBackward() && !isVirtual(mesh) &&
+         std::ranges::any_of(inputs, [](const Tensor& input) {
+           return isSharded(input) && valueOf(input).record().provenance.isOfModel();
+         });
+}
 
 }  // namespace
 
@@ -51,9 +67,37 @@ const Executor& CompiledFunction::executor() const {
   return *executor_;
 }
 
+Subject CompiledFunction::subjectOf(const Tensors& operands, bool backward) const {
+  Provenance results{.maker = mixed(label_, backward ? 1 : 0)};
+  for (const Tensor& operand : operands)
+    if (isSharded(operand))
+      results.source = std::max(results.source, valueOf(operand).record().provenance.source);
+  return {mixed(results.maker, results.source), 0, results};
+}
+
 Tensor CompiledFunction::KeptCopy::fetch(const Tensor& parameter) const {
   const traffic::Cause cause("shardwright::compile");
   return gatheredCopy(valueOf(parameter), layout, dtype);
+}
+
+bool CompiledFunction::sharesRandom(const Tensors& inputs) const {
+  return random && (SharedRandom::isNeeded(*mesh_) || takesModelsOutsideIt(inputs, *mesh_));
+}
+
+// Without gradients, one rank alone may compute on whole tensors, and an update may mix in plain state.
+void CompiledFunction::compareInputs(const Tensors& inputs) const {
+  if (byHand_ || !takesModelsOutsideIt(inputs, *mesh_)) return;
+  const bool tracked = !cotangents_.empty();
+  const auto isWhole = [](const Form& form) { return !form.layout || form.layout->isWhole(); };
+  if (!tracked && (!written.empty() || std::ranges::all_of(inputs_, isWhole))) return;
+  Tensors plain;
+  for (const Tensor& input : inputs)
+    if (!isSharded(input)) plain.push_back(input.tensor_data());
+  if (plain.empty()) return;
+  requireAlike(
+      plain, {*mesh_, "a plain tensor that a compiled function took beside a model's"},
+      "A plain tensor counts as replicated. If each rank has its own batch or labels, join them with "
+      "sw.from_local(batch, mesh, \"S0\"); otherwise give all ranks the same data.");
 }
 
 Tensors CompiledFunction::inputPieces(const Tensors& inputs) const {
@@ -102,8 +146,10 @@ std::tuple<Tensors, Tensors> CompiledFunction::wrapOutputs(const Tensors& inputs
 }
 
 std::tuple<Tensors, Tensors> CompiledFunction::forward(const Tensors& inputs) const {
+  const Subject subject = subjectOf(inputs, false);
+  compareInputs(inputs);
   std::optional<SharedRandom> shared;
-  if (random && SharedRandom::isNeeded(*mesh_)) shared.emplace(*mesh_);
+  if (sharesRandom(inputs)) shared.emplace(*mesh_);
   Tensors pieces = ownPieces(inputs);
   pieces.resize(inputs.size() + kept_.size());
   Executor::Progress progress = executor().beginForward(std::move(pieces));
@@ -158,6 +204,7 @@ MaybeTensors CompiledFunction::wrapGradients(const Tensors& results) const {
 }
 
 MaybeTensors CompiledFunction::backward(Tensors saved, const MaybeTensors& gradients) const {
+  const Subject subject = subjectOf(existing(gradients), true);
   std::ranges::move(cotangentPieces(gradients), std::back_inserter(saved));
   return wrapGradients(executor().backward(std::move(saved)));
 }
@@ -165,6 +212,8 @@ MaybeTensors CompiledFunction::backward(Tensors saved, const MaybeTensors& gradi
 BackwardRun::BackwardRun(c10::intrusive_ptr<CompiledFunction> step, Tensors saved,
                          const MaybeTensors& gradients)
     : step_(std::move(step)) {
+  const Subject subject = step_->subjectOf(existing(gradients), true);
+  provenance_ = Subject::ofResults();
   std::ranges::move(step_->cotangentPieces(gradients), std::back_inserter(saved));
   progress_ = step_->executor().beginBackward(std::move(saved));
 }
@@ -173,6 +222,7 @@ Tensors BackwardRun::next() {
   const Portion& portion = step_->portions.at(done_++);
   const std::vector<int>& values = step_->executor().graph().gradients;
   collectGradients();
+  const Subject subject(mixed(provenance_.maker, provenance_.source), 0, provenance_);
   step_->executor().advance(progress_, portion.end);
   Tensors gradients;
   for (const int64_t k : portion.inputs)

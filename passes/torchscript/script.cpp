@@ -4,7 +4,6 @@
 #include <torch/csrc/jit/passes/dead_code_elimination.h>
 #include <torch/csrc/jit/passes/inliner.h>
 
-#include "plugin/comm/group.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/layout.h"
 #include "plugin/operators.h"
@@ -211,22 +210,10 @@ void promoteScript(const c10::OperatorHandle& /*op*/, jit::Stack* stack) {
   given = module._ivalue();
 }
 
-// The coming sum would count the bias once per rank. Its gradient comes from bias_gradient.
-std::optional<at::Tensor> addendAt(int coordinate, const at::Tensor& bias, const at::Tensor& weight) {
-  return coordinate == 0 ? std::optional(bias.detach().to(weight.scalar_type())) : std::nullopt;
-}
-
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(shardwright, m) {
   m.def("promote_script(Any module) -> Any", torch::CppFunction::makeFromBoxedFunction<&promoteScript>());
-  m.def(conservative("addend(Tensor bias, Tensor weight, str mesh, str axis) -> Tensor?"),
-        [](const at::Tensor& bias, const at::Tensor& weight, const std::string& mesh,
-           const std::string& axis) { return addendAt(axisOf(mesh, axis).coordinate, bias, weight); });
-  m.def(conservative("addend.group(Tensor bias, Tensor weight, str group) -> Tensor?"),
-        [](const at::Tensor& bias, const at::Tensor& weight, const std::string& group) {
-          return addendAt(Group::asAxis(group, "cpu").coordinate, bias, weight);
-        });
 }
 
 }  // namespace shardwright::passes::script

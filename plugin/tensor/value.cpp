@@ -4,6 +4,7 @@
 
 #include "plugin/comm/recording.h"
 #include "plugin/training/bundle.h"
+#include "plugin/training/graph_replays.h"
 
 namespace shardwright {
 namespace {
@@ -79,6 +80,7 @@ Value::Value(ValuePtr source, ViewPlanPtr plan, size_t output, Tensor copy)
   source_->shorten();
   depth_ = source_->depth_ + 1;
   derive();
+  if (copy_.defined() && !copy_.is_cpu()) replays::noteCopy(*root_, true);
 }
 
 void Value::release_resources() {
@@ -114,6 +116,7 @@ void Value::refresh() {
   plan_ = planOn(source.layout);
   copy_ = plan_->read ? plan_->read(narrowedPiece(*plan_, source)) : Tensor();
   derive();
+  if (copy_.defined() && !copy_.is_cpu()) replays::noteCopy(*root_, false);
 }
 
 LayoutPtr Value::layout() {

@@ -8,6 +8,7 @@
 #include "plugin/comm/agree.h"
 #include "plugin/comm/streams.h"
 #include "plugin/comm/subject.h"
+#include "plugin/training/graph_replays.h"
 
 namespace shardwright {
 namespace {
@@ -61,6 +62,7 @@ SharedRandom::SharedRandom(const Mesh& mesh, const std::optional<at::Generator>&
     setState(generators[k], first);
   }
   ++openScopes;
+  replays::noteSharing(mesh);
 }
 
 SharedRandom::~SharedRandom() {

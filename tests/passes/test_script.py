@@ -155,6 +155,19 @@ def test_pytorchs_functional_collectives_are_promoted_too(mesh):
         same_step(reference, compiled, x)
 
 
+def test_a_moved_bias_that_differs_between_ranks_is_refused(mesh):
+    for kind, arguments in ((Megatron, (1, True)), (Functional, ())):
+        script, x = jit_script(kind(mesh).to(mesh.device_type)), torch.ones(4, 6, device=mesh.device_type)
+        compiled = sw.compile(script)
+        with optimized_execution(False), torch.no_grad():
+            compiled(x, *arguments)
+            # On GPUs the ranks compare without waiting, and so a few steps late.
+            with pytest.raises(RuntimeError, match="promote_linear=False"):
+                for _ in range(8):
+                    script.bias.add_(1 + dist.get_rank())
+                    compiled(x, *arguments).cpu()
+
+
 class Spellings(Megatron):
     """Only the first sum can be promoted."""
 
@@ -244,9 +257,9 @@ def test_a_saved_rank_has_a_version(tmp_path):
             data = source.read(name)
             # The state is a tuple that starts with the version, as a one-byte integer, and the mesh's name.
             target.writestr(
-                name, data.replace(b"(K\x01X", b"(K\x02X", 1) if name.endswith("/data.pkl") else data
+                name, data.replace(b"(K\x02X", b"(K\x03X", 1) if name.endswith("/data.pkl") else data
             )
-    with pytest.raises((RuntimeError, ValueError), match="saved in format 2"):
+    with pytest.raises((RuntimeError, ValueError), match="saved in format 3"):
         jit_load(tmp_path / "later.pt")
 
 
