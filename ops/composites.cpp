@@ -12,6 +12,7 @@
 #include <torch/library.h>
 
 #include "ops/common/support.h"
+#include "plugin/training/gradient.h"
 #include "plugin/tensor/api.h"
 
 namespace shardwright {
@@ -75,8 +76,10 @@ struct OneSidedTransform : torch::autograd::Function<OneSidedTransform> {
 
 Tensor transformReal(const Tensor& self, at::IntArrayRef dims, int64_t normalization, bool onesided) {
   if (onesided && !dims.empty() && self.requires_grad() && at::GradMode::is_enabled() &&
-      !self._fw_grad(0).defined() && valueOf(self).layout()->hasSplit())
+      !self._fw_grad(0).defined() && valueOf(self).layout()->hasSplit()) {
+    watchGradient(self);
     return OneSidedTransform::apply(self, dims.vec(), normalization);
+  }
   const c10::impl::ExcludeDispatchKeyGuard once(kFirstUseKey);
   return at::_fft_r2c(self, dims, normalization, onesided);
 }

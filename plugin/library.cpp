@@ -15,6 +15,7 @@
 #include "plugin/training/bundle.h"
 #include "plugin/training/gathered_parameters.h"
 #include "plugin/training/graph_replays.h"
+#include "plugin/training/model_calls.h"
 #include "plugin/training/parameter_history.h"
 #include "plugin/training/shared_random.h"
 
@@ -48,20 +49,22 @@ const Mesh& meshOfTensor(const Tensor& tensor) {
   return valueOf(tensor).lastLayout()->mesh();
 }
 
-// For moving a sharded tensor, or for making one of a plain tensor on `mesh`.
-Subject subjectOf(const Tensor& tensor, const Mesh* mesh = nullptr, const std::string& form = "") {
+// For moving a sharded tensor, or for laying a plain one out.
+Subject subjectOf(const Tensor& tensor, const Layout* layout = nullptr) {
   if (isSharded(tensor)) {
     const Provenance& own = valueOf(tensor).record().provenance;
     return {own.source + own.maker, static_cast<int64_t>(mixed(valueOf(tensor).offset(), tensor.numel())),
             own};
   }
-  return {0, 0, mesh != nullptr ? Provenance::ofInput(*mesh, std::hash<std::string>()(form)) : Provenance()};
+  if (layout == nullptr || layout->isWhole()) return {0, 0};
+  const uint64_t form = std::hash<std::string>()(shapeText(*layout) + placementsText(*layout));
+  return {0, 0, Provenance::ofInput(layout->mesh(), form)};
 }
 
 Tensor shardOn(const Tensor& tensor, const std::string& mesh, const std::string& placements) {
   const traffic::Cause cause("shardwright::shard");
   const LayoutPtr layout = parseLayout(placements, Mesh::named(mesh), tensor.sizes().vec());
-  const Subject subject = subjectOf(tensor, &layout->mesh(), shapeText(*layout));
+  const Subject subject = subjectOf(tensor, layout.get());
   return shard(tensor, layout);
 }
 
@@ -84,7 +87,7 @@ Tensor fromLocalOn(const Tensor& piece, const std::string& meshName, const std::
   const Mesh& mesh = Mesh::named(meshName);
   const Piece joined = shape ? Piece{piece, parseLayout(placements, mesh, *shape)}
                              : join(piece, mesh, placements, {name, pad});
-  const Subject subject = subjectOf(piece, &mesh, shapeText(*joined.layout));
+  const Subject subject = subjectOf(piece, joined.layout.get());
   return exposed(fromLocal(joined.data, joined.layout));
 }
 
@@ -176,13 +179,15 @@ TORCH_LIBRARY(shardwright, m) {
       joinInput);
   m.def(conservative("move_input(Tensor tensor, str mesh) -> Tensor"),
         [](const Tensor& tensor, const std::string& mesh) { return onDeviceOf(tensor, Mesh::named(mesh)); });
-  m.def(conservative("local(Tensor tensor) -> Tensor"),
-        [](const Tensor& tensor) { return local(exposed(tensor)); });
+  m.def(conservative("local(Tensor tensor) -> Tensor"), [](const Tensor& tensor) {
+    watchRawEdits(tensor);
+    return comparingGradient(local(exposed(tensor)), tensor, false);
+  });
   m.def(conservative("full(Tensor tensor) -> Tensor"), [](const Tensor& tensor) {
     const traffic::Cause cause("shardwright::full");
     if (isStandIn(tensor)) return tensor.clone();
     const Subject subject = subjectOf(tensor);
-    return full(tensor);
+    return comparingGradient(full(tensor), tensor, true);
   });
   m.def(conservative("all_to_all(Tensor rows, str mesh, str axis, int[] counts) -> (Tensor, int[])"),
         [](const Tensor& rows, const std::string& name, const std::string& axis, const Shape& counts) {

@@ -26,6 +26,8 @@ bool onlyAccumulates(const at::Tensor& leaf) {
   return wish != wishes->end() && wish->second.needed_ && !wish->second.captures_;
 }
 
+bool isInGraphTask() { return torch::autograd::get_current_graph_task_id() >= 0; }
+
 void refuseAccess(c10::StorageImpl& storage, const char* message) {
   storage.release_data_and_set_meta_custom_data_ptr_error_msg_(message);
 }

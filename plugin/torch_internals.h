@@ -57,6 +57,9 @@ std::optional<GradientEdge> gradientEdgeOf(const at::Tensor& tensor);
 /// addition to `.grad` will see a leaf's gradient, in which case a bucket may deliver it later.
 bool onlyAccumulates(const at::Tensor& leaf);
 
+/// The engine's `get_current_graph_task_id` tells whether this thread runs a backward pass or its callbacks.
+bool isInGraphTask();
+
 /// `StorageImpl::release_data_and_set_meta_custom_data_ptr_error_msg_` makes a storage without data raise our
 /// message when it is read.
 void refuseAccess(c10::StorageImpl& storage, const char* message);

@@ -320,10 +320,6 @@ const StepCost& Simulator::run(Candidate& candidate) {
     cost_.inputBytes += static_cast<double>(candidate.inputs[k]->numel()) * elementBytes;
     if (candidate.inputs[k]->hasSplit()) cost_.inputBytes += pieceBytes(*candidate.inputs[k], elementBytes);
   }
-  // Each call of a model begins by comparing a digest of the ranks' generators.
-  double ranks = 1;
-  for (const Axis& axis : mesh_.axes) ranks *= axis.size;
-  cost_.segments[0].forward.traffic += sizeof(int64_t) * (ranks - 1);
   for (const Event& event : structure_.events) {
     switch (event.kind) {
       case Event::Kind::Operator:

@@ -177,7 +177,8 @@ Tensor hashOnDevice(const Tensor& piece) {
   constexpr auto kOdd = static_cast<int64_t>(0x9E3779B97F4A7C15U);
   const at::AutoDispatchBelowADInplaceOrView belowAutograd;
   Tensor words = flat(piece).as_strided({piece.numel()}, {1}).view(at::kByte);
-  if (words.numel() % 4 == 0 && words.storage_offset() % 4 == 0) words = words.view(at::kInt);
+  if (words.numel() % 4 == 0)
+    words = (words.storage_offset() % 4 == 0 ? words : words.clone()).view(at::kInt);
   const Tensor hashes = at::arange(words.numel(), words.options().dtype(at::kLong));
   hashes.mul_(kOdd).add_(words).mul_(kOdd);
   return hashes.bitwise_xor_(hashes.bitwise_right_shift(29)).mul_(kOdd).sum();

@@ -9,7 +9,7 @@ namespace {
 
 struct Serials {
   uint64_t parameters = 0;
-  std::array<uint32_t, 256> inputs{};
+  std::array<uint16_t, 4096> inputs{};
 };
 
 std::mutex serialsMutex;

@@ -14,6 +14,8 @@ struct Uncompared;
 /// of a loop, however long the chain of operators grows.
 struct Provenance {
   static constexpr uint64_t kOfModel = uint64_t{1} << 63;
+  /// The maker of a parameter's gradient, however autograd has put that together.
+  static constexpr uint64_t kGradient = 1;
 
   /// The last parameter that has entered them, or else a tensor that the program has sharded.
   uint64_t source = 0;
@@ -26,7 +28,8 @@ struct Provenance {
 
   /// For the mesh's next parameter.
   static Provenance ofParameter(const Mesh& mesh);
-  /// For its next tensor of that form. Forms count apart, so a spare tensor on one rank seldom matters.
+  /// For its next tensor of that shape and layout. Those count apart, so that a spare tensor on one rank
+  /// seldom matters.
   static Provenance ofInput(const Mesh& mesh, uint64_t form);
   /// Counts a mesh's inputs from the start again. For a place where its ranks have just met.
   static void restartInputs(const Mesh& mesh);

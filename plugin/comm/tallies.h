@@ -39,8 +39,8 @@ struct Standing {
   /// It differs from the last, which shows that the rank is alive and not one of an earlier launch.
   int64_t beat = 0;
   int64_t rank = 0;
-  /// Whether the tallies count from the group's first meeting.
-  bool aligned = false;
+  /// The group's meetings that have ended well. The tallies of other series count from the last.
+  int64_t meetings = 0;
   std::map<Series, Tally> tallies;
 
   Tally of(const Series& series) const {
@@ -50,7 +50,7 @@ struct Standing {
 
   std::string text() const {
     std::ostringstream out;
-    out << beat << ' ' << rank << ' ' << aligned;
+    out << beat << ' ' << rank << ' ' << meetings;
     for (const auto& [series, tally] : tallies)
       out << ' ' << std::quoted(series.group) << ' ' << series.first << ' ' << series.second << ' '
           << tally.count << ' ' << tally.met << ' ' << tally.meets << ' ' << tally.ordered << ' '
@@ -61,7 +61,7 @@ struct Standing {
   static Standing read(const std::string& text) {
     std::istringstream in(text);
     Standing result;
-    in >> result.beat >> result.rank >> result.aligned;
+    in >> result.beat >> result.rank >> result.meetings;
     Series series;
     for (Tally tally; in >> std::quoted(series.group) >> series.first >> series.second >> tally.count >>
                       tally.met >> tally.meets >> tally.ordered >> std::quoted(tally.last);)
@@ -86,7 +86,7 @@ std::optional<std::pair<std::string, std::string>> conflict(const Standing& mine
   // One waits for the hosts to meet, where the other has started a collective without that.
   const Tally own = mine.of({group}), other = theirs.of({group});
   if (own.meets && other.count >= own.count && other.met < own.count) return std::pair(own.last, other.last);
-  if (mine.aligned != theirs.aligned) return std::nullopt;
+  if (mine.meetings != theirs.meetings) return std::nullopt;
   // Each has begun a call that the other has still to come to.
   const auto myLead = leadOf(mine, theirs, shares), theirLead = leadOf(theirs, mine, shares);
   return myLead && theirLead ? std::optional(std::pair(*myLead, *theirLead)) : std::nullopt;

@@ -10,7 +10,7 @@
 #include "plugin/comm/agree.h"
 #include "plugin/comm/traffic.h"
 #include "plugin/layout/error.h"
-#include "plugin/rules/call.h"
+#include "plugin/torch_internals.h"
 
 namespace shardwright::watch {
 namespace {
@@ -61,16 +61,20 @@ std::vector<PlacePtr> openPlaces() {
   return places;
 }
 
+// A message may be sent before a meeting and received after it, so those count from the first.
 void setOrigins(Place& place) {
-  for (const auto& [series, tally] : books.tallies) place.origins[series] = tally.count;
+  for (const auto& [series, tally] : books.tallies)
+    if (series.first < 0 || place.meetings <= 1) place.origins[series] = tally.count;
   place.origins.erase({place.name});
 }
+
+bool isProgramsThread() { return std::this_thread::get_id() == books.program || internals::isInGraphTask(); }
 
 Tally& counted(const Series& series) {
   Tally& tally = books.tallies[series];
   ++books.calls;
   ++tally.count;
-  tally.ordered = std::this_thread::get_id() == books.program || inBackward();
+  tally.ordered = isProgramsThread();
   return tally;
 }
 
@@ -80,7 +84,7 @@ std::string withError(const std::string& step) {
 
 Standing standingAt(const Place& place) {
   const std::lock_guard lock(books.mutex);
-  Standing standing{Clock::now().time_since_epoch().count(), place.rank, place.aligned, books.tallies};
+  Standing standing{Clock::now().time_since_epoch().count(), place.rank, place.meetings, books.tallies};
   for (auto& [series, tally] : standing.tallies) {
     if (const auto origin = place.origins.find(series); origin != place.origins.end())
       tally.count -= origin->second;
@@ -215,7 +219,8 @@ void noteAgreement(Place& place) {
   const std::lock_guard lock(books.mutex);
   books.tallies[{place.name}].meets = false;
   books.error.clear();
-  if (!std::exchange(place.aligned, true)) setOrigins(place);
+  ++place.meetings;
+  setOrigins(place);
 }
 
 void noteMessage(const Axis& axis, int peer) {
@@ -227,7 +232,7 @@ void noteMessage(const Axis& axis, int peer) {
 
 void noteProgramCall(const std::string& group, const std::string& call) {
   const std::lock_guard lock(books.mutex);
-  if (std::this_thread::get_id() == books.program)
+  if (isProgramsThread())
     counted({group, Series::kProgram, Series::kProgram}).last.assign("the program's own ").append(call);
 }
 

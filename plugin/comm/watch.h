@@ -26,9 +26,9 @@ struct Place {
   int coordinate = 0, size = 1;
   int64_t rank = 0;
   bool onStreams = false;
-  /// Ranks may begin to count at different points, so other series count from this group's first meeting.
+  /// Ranks may begin to count at different points, so other series count from this group's last meeting.
   std::map<Series, int64_t> origins;
-  bool aligned = false;
+  int64_t meetings = 0;
 };
 
 /// Begins to watch the axis's group, if it has not. Null where no other process takes part.

@@ -1,5 +1,7 @@
 #include "plugin/dispatch/call_subject.h"
 
+#include <span>
+
 #include "plugin/comm/recording.h"
 #include "plugin/dispatch/checked_call.h"
 #include "plugin/layout/error.h"
@@ -12,6 +14,8 @@ namespace shardwright {
 struct Uncompared {
   /// The operator that took the first of them.
   const char* op;
+  /// The parameter that had last entered its other operands.
+  uint64_t source;
   /// Empty once they have been compared.
   std::vector<Tensor> tensors;
 };
@@ -30,14 +34,16 @@ bool isData(const Invocation::Slot& slot) {
 void compareNow(Uncompared& plain, const Mesh& mesh) {
   if (plain.tensors.empty()) return;
   requireAlike(std::exchange(plain.tensors, {}),
-               {mesh, text("a plain tensor that ", plain.op, " took beside a model's")},
+               {.mesh = mesh,
+                .name = text("a plain tensor that ", plain.op, " took beside a model's"),
+                .site = plain.source},
                "A plain tensor counts as replicated. If each rank has its own batch or labels, join them "
                "with sw.from_local(batch, mesh, \"S0\"); otherwise give all ranks the same data.");
 }
 
 // One rank alone may compute on whole tensors, to log a metric say. So there the comparison is put off until
 // backward, and is returned.
-UncomparedPtr compareOrPutOff(const Invocation& invocation) {
+UncomparedPtr compareOrPutOff(const Invocation& invocation, uint64_t source) {
   const Traits& traits = invocation.traits;
   const bool tracked =
       at::GradMode::is_enabled() &&
@@ -47,7 +53,7 @@ UncomparedPtr compareOrPutOff(const Invocation& invocation) {
   if (!tracked &&
       (invocation.whole || traits.writes || std::string_view(traits.name).starts_with("aten::_foreach")))
     return nullptr;
-  Uncompared plain{traits.name};
+  Uncompared plain{traits.name, source};
   for (const auto& slot : invocation.slots) {
     if (slot.value == nullptr) {
       if (isData(slot) && (tracked || slot.tensor.numel() > 1) && !isUnread(invocation, slot))
@@ -64,14 +70,39 @@ UncomparedPtr compareOrPutOff(const Invocation& invocation) {
   return plain.tensors.empty() ? nullptr : std::make_shared<Uncompared>(std::move(plain));
 }
 
+// A model's call looks for such parameters itself.
+void requireValues(const Invocation& invocation) {
+  for (const auto& slot : invocation.slots)
+    if (slot.value != nullptr && isBlank(slot.value->record()) && !isUnread(invocation, slot))
+      refuse(invocation.traits.name,
+             " reads a parameter that nothing has filled since the model left the meta device. Call "
+             "sw.initialize, sw.load_pretrained or sw.load first.");
+}
+
+double logSumOfScalars(const Invocation& invocation) {
+  double sum = 0;
+  const auto add = [&](const IValue& value) {
+    if (value.isDouble() && std::isnormal(value.toDouble())) sum += std::log(std::abs(value.toDouble()));
+  };
+  for (const IValue& argument : std::span(invocation.stack).subspan(invocation.first)) {
+    add(argument);
+    if (argument.isList() && !argument.isTensorList()) std::ranges::for_each(argument.toListRef(), add);
+  }
+  return sum;
+}
+
 void noteWrites(const Invocation& invocation, const UncomparedPtr& uncompared) {
   const bool fed = std::ranges::any_of(invocation.slots, [&](const auto& slot) {
     return isData(slot) && slot.tensor.dim() > 0 && slot.element < 0;
   });
+  std::optional<double> scalars;
   for (const auto& slot : invocation.slots) {
     if (!slot.written || slot.value == nullptr) continue;
     Record& record = slot.value->record();
-    if (record.weight == Weight::Parameter) noteEdit(record, *invocation.mesh, fed);
+    if (record.weight == Weight::Parameter) {
+      if (!scalars) scalars = logSumOfScalars(invocation);
+      noteEdit(record, *invocation.mesh, fed, *scalars);
+    }
     if (uncompared) record.provenance.uncompared = uncompared;
   }
 }
@@ -106,7 +137,8 @@ CallSubject::CallSubject(const Invocation& invocation) {
   }
   followsModel_ = results.isOfModel() && (plain || putOff || traits.seeded) && !SharedRandom::isOpen() &&
                   !isRecording() && !isVirtual(*invocation.mesh) && !inBackward();
-  if (followsModel_ && !traits.isView) results.uncompared = compareOrPutOff(invocation);
+  if (followsModel_ && plain && !traits.writes) requireValues(invocation);
+  if (followsModel_ && !traits.isView) results.uncompared = compareOrPutOff(invocation, results.source);
   if (traits.writes) noteWrites(invocation, results.uncompared);
   subject_.emplace(label, static_cast<int64_t>(size), std::move(results));
 }

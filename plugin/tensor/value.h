@@ -68,6 +68,7 @@ struct Record {
   /// the values were a plain tensor's, and is `spoiled` if the ranks were found to differ.
   struct Edits {
     uint32_t count = 0;
+    double scalars = 0;
     bool fed = false, spoiled = false;
   } edits;
 

@@ -124,6 +124,7 @@ class BackwardPass {
     if (writesBefore == valueOf(parameter.grad()).record().writes) return;
     if (!writesBefore) makeRoot(parameter.grad());
     Value& gradient = valueOf(parameter.grad());
+    gradient.record().provenance = {valueOf(parameter).record().provenance.source, Provenance::kGradient};
     captured_ |= streams::isCapturing(parameter.device());
     const bool last =
         countPass(stateOf(valueOf(parameter)), writesBefore, gradient.record().writes) || captured_;

@@ -5,8 +5,11 @@
 
 #include "plugin/comm/agree.h"
 #include "plugin/comm/lockstep.h"
+#include "plugin/comm/recording.h"
 #include "plugin/comm/traffic.h"
+#include "plugin/layout/error.h"
 #include "plugin/operators.h"
+#include "plugin/rules/call.h"
 #include "plugin/tensor/tensor.h"
 #include "plugin/training/replica_hashes.h"
 #include "plugin/training/shared_random.h"
@@ -16,16 +19,48 @@ namespace {
 
 constexpr const char* kCallCause = "shardwright::call";
 
+// Ranks may derive a scalar from replicas, which agree only up to rounding.
+constexpr double kScalarTolerance = 0.02;
+
 struct EditCounts {
   int64_t all = 0, fed = 0;
+  /// Parameters whose pieces the program has had, with the count of its writes to them.
+  std::map<const Value*, std::pair<c10::weak_intrusive_ptr<Value>, uint32_t>> handedOut;
 };
 std::mutex editsMutex;
 auto* const editCounts = new std::map<const Mesh*, EditCounts>;
 
+uint32_t rawWritesOf(const Record& record) {
+  return record.rawWrites.enabled() ? record.rawWrites.current_version() : 0;
+}
+
 Shape editsOn(const std::string& mesh) {
   const Mesh* key = &Mesh::named(mesh);
   const std::lock_guard lock(editsMutex);
-  return {(*editCounts)[key].all, (*editCounts)[key].fed};
+  EditCounts& counts = (*editCounts)[key];
+  std::erase_if(counts.handedOut, [](const auto& entry) { return entry.second.first.expired(); });
+  for (auto& [weak, seen] : std::views::values(counts.handedOut)) {
+    const ValuePtr root = weak.lock();
+    if (!root || std::exchange(seen, rawWritesOf(root->record())) == rawWritesOf(root->record())) continue;
+    // A rank may skip an empty piece, so only replicas can be held to it.
+    if (replicatedAxes(*root->lastLayout()) == 0) continue;
+    root->record().edits.fed = true;
+    ++counts.all;
+    ++counts.fed;
+  }
+  return {counts.all, counts.fed};
+}
+
+// The pieces of the arguments that the program has sharded itself, by the axes on which they are replicas.
+std::map<unsigned, std::vector<Tensor>> replicasAmong(at::TensorList tensors, const Mesh& mesh) {
+  std::map<unsigned, std::vector<Tensor>> pieces;
+  for (const Tensor& tensor : tensors) {
+    if (!isSharded(tensor) || valueOf(tensor).record().provenance.isOfModel()) continue;
+    const Layout& layout = *valueOf(tensor).layout();
+    const unsigned axes = &layout.mesh() == &mesh ? replicatedAxes(layout) : 0;
+    if (axes != 0 && valueOf(tensor).isReadable()) pieces[axes].push_back(pieceOf(tensor));
+  }
+  return pieces;
 }
 
 // All of it takes one exchange. `facts` must be equal on all ranks, as must the plain ones among `tensors`.
@@ -35,6 +70,7 @@ std::tuple<bool, std::string, bool> compareModelCall(const std::string& name, at
                                                      const std::string& facts, int64_t changes, bool first) {
   enum : uint8_t { kSeeds, kForm, kChanges };
   const traffic::Cause cause(kCallCause);
+  const traffic::Diversion unlogged;
   const Mesh& mesh = Mesh::named(name);
   uint64_t form = std::hash<std::string>()(facts);
   for (const Tensor& tensor : tensors) {
@@ -45,6 +81,10 @@ std::tuple<bool, std::string, bool> compareModelCall(const std::string& name, at
   Shape report{static_cast<int64_t>(SharedRandom::digest(mesh)), static_cast<int64_t>(form), changes};
   ReplicaHash hash(tensors, {.mesh = mesh, .name = "an argument of the model", .restart = first});
   hash.appendTo(report);
+  std::vector<ReplicaHash> replicas;
+  for (const auto& [axes, pieces] : replicasAmong(tensors, mesh))
+    replicas.emplace_back(pieces, Likeness{mesh, "a sharded argument of the model", axes, false, first})
+        .appendTo(report);
   const std::vector<Shape> reports = fromAllRanks(report, mesh);
   lockstep::restart(mesh);
   const auto differs = [&](size_t k) {
@@ -52,44 +92,52 @@ std::tuple<bool, std::string, bool> compareModelCall(const std::string& name, at
   };
   SharedRandom::noteSeeds(mesh, differs(kSeeds));
   const std::optional<std::string> ranks = hash.unlike(reports);
+  for (const ReplicaHash& replica : replicas)
+    if (const auto twins = replica.unlike(reports))
+      refuse("a sharded argument of the model ", replica.isLate() ? "has lately differed" : "differs",
+             " between ranks ", *twins,
+             ", which hold replicas of it. Give sw.shard the same tensor on all ranks, or join each rank's "
+             "own batch with sw.from_local(batch, mesh, \"S0\").");
   return {ranks || differs(kForm), ranks && hash.isLate() ? *ranks : "", changes < 0 || differs(kChanges)};
 }
 
-bool replicasDiffer(const Tensor& parameter, const Mesh& mesh) {
-  const Layout& layout = *layoutOf(parameter);
-  bool replicated = false;
-  for (int a = 0; a < mesh.rank(); ++a) replicated |= layout[a].isWhole() && mesh.axes[a].size > 1;
-  if (!replicated) return false;
-  const std::vector<Shape> hashes = fromAllRanks({hashNow(pieceOf(parameter))}, mesh);
-  return std::ranges::any_of(mesh.everywhere(), [&](const Coordinates& at) {
-    Coordinates first = at;
-    for (int a = 0; a < mesh.rank(); ++a) first[a] = layout[a].isWhole() ? 0 : first[a];
-    return hashes[mesh.position(at)] != hashes[mesh.position(first)];
-  });
+bool replicasDiffer(const Tensor& parameter, const Mesh& mesh, bool exact) {
+  const unsigned axes = replicatedAxes(*layoutOf(parameter));
+  if (axes == 0) return false;
+  ReplicaHash hash({pieceOf(parameter)}, {mesh, "a parameter", axes, exact, true});
+  Shape report;
+  hash.appendTo(report);
+  return hash.unlike(fromAllRanks(report, mesh)).has_value();
 }
 
 // The position of the first parameter that the ranks have written to in unlike ways, or -1. Such a one stays
 // spoiled until its replicas are equal again or, if it is split, until all ranks have overwritten it.
 int64_t firstSpoiled(at::TensorList parameters, const std::string& name) {
-  enum : uint8_t { kCount, kFed, kFields };
+  enum : uint8_t { kCount, kScalars, kFed, kFields };
   const traffic::Cause cause(kCallCause);
+  const traffic::Diversion unlogged;
   const Mesh& mesh = Mesh::named(name);
   Shape report;
   for (const Tensor& parameter : parameters) {
     const Record::Edits& edits = valueOf(parameter).record().edits;
-    report.insert(report.end(), {edits.count, edits.fed ? 1 : 0});
+    report.insert(report.end(),
+                  {edits.count, std::llround(edits.scalars / kScalarTolerance), edits.fed ? 1 : 0});
   }
   const std::vector<Shape> reports = fromAllRanks(report, mesh);
   int64_t found = -1;
   for (size_t k = 0; k < parameters.size(); ++k) {
-    const auto [least, most] = std::ranges::minmax(
-        reports | std::views::transform([&](const Shape& other) { return other[k * kFields + kCount]; }));
+    const auto spread = [&](size_t field) {
+      const auto [least, most] = std::ranges::minmax(
+          reports | std::views::transform([&](const Shape& other) { return other[k * kFields + field]; }));
+      return most - least;
+    };
     const auto feeders =
         std::ranges::count(reports, 1, [&](const Shape& other) { return other[k * kFields + kFed]; });
     Record::Edits& edits = valueOf(parameters[k]).record().edits;
-    const bool uneven = least != most || (edits.spoiled && feeders < std::ssize(reports));
+    const bool allFed = feeders == std::ssize(reports);
+    const bool uneven = spread(kCount) > 0 || spread(kScalars) > 1 || (edits.spoiled && !allFed);
     const bool spoiled = (uneven && layoutOf(parameters[k])->hasSplit()) ||
-                         ((uneven || feeders > 0) && replicasDiffer(parameters[k], mesh));
+                         ((uneven || feeders > 0) && replicasDiffer(parameters[k], mesh, uneven || !allFed));
     edits = {.spoiled = spoiled};
     if (spoiled && found < 0) found = static_cast<int64_t>(k);
   }
@@ -105,18 +153,48 @@ void takeFirstRanks(const Tensor& parameter, const std::string& name) {
 
 void finishComparisons(const std::string& step) {
   const traffic::Cause cause(step.c_str());
+  const traffic::Diversion unlogged;
   ReplicaHash::finishAll();
 }
 
 }  // namespace
 
-void noteEdit(Record& parameter, const Mesh& mesh, bool fed) {
+void noteEdit(Record& parameter, const Mesh& mesh, bool fed, double scalars) {
   ++parameter.edits.count;
+  parameter.edits.scalars += scalars;
   parameter.edits.fed |= fed;
   const std::lock_guard lock(editsMutex);
   EditCounts& counts = (*editCounts)[&mesh];
-  ++counts.all;
+  counts.all += 1 + static_cast<uint16_t>(std::llround(scalars / kScalarTolerance));
   counts.fed += fed ? 1 : 0;
+}
+
+void watchRawEdits(const Tensor& tensor) {
+  if (!isSharded(tensor) || valueOf(tensor).record().weight != Weight::Parameter) return;
+  Value& root = valueOf(tensor).root();
+  const std::lock_guard lock(editsMutex);
+  (*editCounts)[&root.lastLayout()->mesh()].handedOut.try_emplace(&root, share(root),
+                                                                  rawWritesOf(root.record()));
+}
+
+Tensor comparingGradient(Tensor plain, const Tensor& source, bool isWhole) {
+  if (!isSharded(source) || !plain.requires_grad() || !valueOf(source).record().provenance.isOfModel() ||
+      SharedRandom::isOpen() || isRecording() || inBackward())
+    return plain;
+  const Layout& layout = *valueOf(source).lastLayout();
+  const unsigned axes = isWhole ? ~0U : replicatedAxes(layout);
+  if (axes == 0 || isVirtual(layout.mesh())) return plain;
+  const char* name =
+      isWhole ? "the gradient of what sw.full returned" : "the gradient of what sw.local returned";
+  const Likeness likeness{
+      .mesh = layout.mesh(), .name = name, .axes = axes, .site = valueOf(source).record().provenance.source};
+  plain.register_hook([likeness](const Tensor& gradient) {
+    if (gradient.defined())
+      requireAlike({gradient}, likeness,
+                   "Ranks with the same output must compute the same loss. If each has its own labels, join "
+                   "them with sw.from_local(labels, mesh, \"S0\"), and leave the output sharded.");
+  });
+  return plain;
 }
 
 TORCH_LIBRARY_FRAGMENT(shardwright, m) {

@@ -5,7 +5,14 @@
 
 namespace shardwright {
 
-/// An operator has written to this parameter. It is `fed` if the values were a plain tensor's.
-void noteEdit(Record& parameter, const Mesh& mesh, bool fed);
+/// An operator has written to this parameter. It is `fed` if the values were a plain tensor's. `scalars` sums
+/// the logarithms of its numbers, such as a learning rate.
+void noteEdit(Record& parameter, const Mesh& mesh, bool fed, double scalars);
+/// Call when the program gets a tensor's piece. If that is a parameter's, writes to it count as edits.
+void watchRawEdits(const Tensor& tensor);
+
+/// Returns `plain`, which is all of `source` or this rank's piece of it. If a loss outside the model is made
+/// of it, the ranks that hold the same values compare its gradient.
+Tensor comparingGradient(Tensor plain, const Tensor& source, bool isWhole);
 
 }  // namespace shardwright

@@ -1,6 +1,7 @@
 #include "plugin/training/replica_hashes.h"
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/stack.h>
 
 #include <c10/core/Event.h>
@@ -13,6 +14,7 @@
 #include "plugin/comm/recording.h"
 #include "plugin/comm/streams.h"
 #include "plugin/comm/subject.h"
+#include "plugin/comm/traffic.h"
 #include "plugin/layout/assemble.h"
 #include "plugin/layout/error.h"
 #include "plugin/torch_internals.h"
@@ -26,6 +28,7 @@ enum HashField : uint8_t { kExactHash, kRoughHash, kSlack, kArrived };
 constexpr double kRoughShare = 0.02;
 // A mask's lowest number would otherwise overflow the norm.
 constexpr double kLargestSketched = 1e9;
+constexpr int64_t kMostCopied = 1 << 22, kMostBytesFetched = 1 << 18;
 
 std::mutex seriesMutex;
 
@@ -44,11 +47,24 @@ bool hasPlainMemory(const Tensor& tensor) {
          !tensor.is_nested() && !tensor.is_quantized() && tensor.numel() > 0;
 }
 
-// A hash, or else the norm and a projection, which change only a little if the values do.
+// A few bytes as they are, which takes no kernel. Otherwise a hash, or else the norm and a projection, which
+// change only a little if the values do.
 Tensor sketchOnDevice(const Tensor& piece, bool exact) {
-  if (exact || !piece.is_floating_point()) return hashOnDevice(piece);
+  if (exact || !piece.is_floating_point())
+    return piece.nbytes() > kMostBytesFetched ? hashOnDevice(piece)
+                                              : flat(piece).as_strided({piece.numel()}, {1}).view(at::kByte);
+  const auto waves = [](const Tensor& like) {
+    return at::arange(like.size(-1), like.options().dtype(at::kFloat)).sin_();
+  };
+  if (piece.numel() > kMostCopied && piece.dim() > 1 && piece.is_contiguous()) {
+    // Logits leave no room for copies of them.
+    const Tensor rows = piece.flatten(0, -2).mv(waves(piece).to(piece.dtype())).to(at::kFloat);
+    const Tensor norm =
+        at::linalg_vector_norm(piece, 2, {}, false, c10::promoteTypes(piece.scalar_type(), at::kFloat));
+    return at::stack({norm.to(at::kFloat), waves(rows).dot(rows)});
+  }
   const Tensor values = flat(piece).to(at::kFloat).clamp(-kLargestSketched, kLargestSketched);
-  return at::stack({values.norm(), at::arange(values.numel(), values.options()).sin_().mul_(values).sum()});
+  return at::stack({values.norm(), waves(values).mul_(values).sum()});
 }
 
 }  // namespace
@@ -82,15 +98,16 @@ ReplicaHash::ReplicaHash(at::TensorList pieces, const Likeness& likeness)
   }
   if (onDevice.empty()) return;
   const std::lock_guard lock(seriesMutex);
-  Series& series = allSeries()[text(mesh_.name, axes_, likeness.name)];
+  Series& series = allSeries()[text(mesh_.name, axes_, likeness.name, likeness.site)];
   if (likeness.restart || series.mesh == nullptr) series = {&mesh_, likeness.name, axes_};
-  if (series.calls < kWaitingCalls) {
+  series_ = &series;
+  late_ = series.calls >= kWaitingCalls;
+  if (!late_) {
     ++series.calls;
     for (const Tensor& piece : onDevice) add(sketchOnDevice(piece, likeness.exact).cpu());
     return;
   }
 
-  series_ = &series;
   addEarlier(series, std::exchange(series.agreed, 0));
   while (series.arrived < std::ssize(series.sketches) && series.sketches[series.arrived].second.query())
     ++series.arrived;
@@ -104,13 +121,14 @@ ReplicaHash::ReplicaHash(at::TensorList pieces, const Likeness& likeness)
 
 void ReplicaHash::add(const Tensor& sketch) {
   if (!sketch.is_floating_point()) {
-    exact_ = mixed(exact_, *sketch.const_data_ptr<int64_t>());
+    exact_ = mixed(exact_, checksum(sketch));
     return;
   }
   const double norm = sketch.const_data_ptr<float>()[0], projection = sketch.const_data_ptr<float>()[1];
   // The signs alternate, so that two batches which have changed places do not cancel.
   const double sign = ++slack_ % 2 == 0 ? -1 : 1;
-  if (norm > 0) rough_ += sign * (std::log(norm) + projection / norm) / kRoughShare;
+  const double share = (std::log(norm) + projection / norm) / kRoughShare;
+  if (std::isfinite(share)) rough_ += sign * share;
   exact_ = mixed(exact_, norm > 0 ? 1 : 0);
 }
 
@@ -121,13 +139,13 @@ void ReplicaHash::addEarlier(Series& series, int64_t calls) {
 
 void ReplicaHash::appendTo(Shape& report) {
   position_ = report.size();
-  report.insert(report.end(), {static_cast<int64_t>(exact_), std::llround(rough_), slack_,
-                               series_ != nullptr ? series_->arrived : 0});
+  report.insert(report.end(),
+                {static_cast<int64_t>(exact_), std::llround(rough_), slack_, late_ ? series_->arrived : 0});
 }
 
 std::optional<std::string> ReplicaHash::unlike(const std::vector<Shape>& reports) const {
   const auto field = [&](size_t rank, HashField k) { return reports[rank][position_ + k]; };
-  if (series_ != nullptr) {
+  if (late_) {
     series_->agreed = field(0, kArrived);
     for (size_t r = 0; r < reports.size(); ++r)
       series_->agreed = std::min(series_->agreed, field(r, kArrived));
@@ -140,7 +158,7 @@ std::optional<std::string> ReplicaHash::unlike(const std::vector<Shape>& reports
     if (field(r, kExactHash) == field(twin, kExactHash) &&
         std::abs(field(r, kRoughHash) - field(twin, kRoughHash)) <= 2 * field(r, kSlack))
       continue;
-    // The calls since then would each raise again.
+    // The calls since then would each raise again, and the next ones may be mistaken too.
     if (series_ != nullptr) *series_ = {};
     return text(rankText(mesh_, first), " and ", rankText(mesh_, ranks[r]));
   }
@@ -164,9 +182,11 @@ void ReplicaHash::finishAll() {
 }
 
 void requireAlike(at::TensorList tensors, const Likeness& likeness, std::string_view remedy) {
+  const traffic::Diversion unlogged;
   ReplicaHash hash(tensors, likeness);
   Shape report{0};
-  for (const Tensor& tensor : tensors) report[0] = static_cast<int64_t>(mixed(report[0], tensor.numel()));
+  if (likeness.axes == ~0U)
+    for (const Tensor& tensor : tensors) report[0] = static_cast<int64_t>(mixed(report[0], tensor.numel()));
   hash.appendTo(report);
   const std::vector<Shape> reports = fromAllRanks(report, likeness.mesh);
   if (const auto ranks = hash.unlike(reports))
@@ -174,6 +194,13 @@ void requireAlike(at::TensorList tensors, const Likeness& likeness, std::string_
            ". ", remedy);
   if (std::ranges::any_of(reports, [&](const Shape& other) { return other[0] != report[0]; }))
     refuse(likeness.name, " differs in size between ranks. ", remedy);
+}
+
+unsigned replicatedAxes(const Layout& layout) {
+  unsigned axes = 0;
+  for (int a = 0; a < layout.mesh().rank(); ++a)
+    if (layout[a].isWhole() && layout.mesh().axes[a].size > 1) axes |= 1U << a;
+  return axes;
 }
 
 int64_t hashNow(const Tensor& tensor) {

@@ -12,7 +12,7 @@
 
 namespace shardwright {
 
-/// What is compared, and how. Calls with one mesh and `name` form a series.
+/// What is compared, and how. Calls with one mesh, `name` and `site` form a series.
 struct Likeness {
   const Mesh& mesh;
   std::string name;
@@ -22,6 +22,8 @@ struct Likeness {
   bool exact = false;
   /// The series begins anew.
   bool restart = false;
+  /// Tells places in the program apart, and is equal on all ranks.
+  uint64_t site = 0;
 };
 
 /// One rank's side of one comparison. All ranks make them in the same order.
@@ -35,7 +37,7 @@ class ReplicaHash {
   /// Takes all ranks' reports. Returns two ranks that differ, as in "0 and 1", or nothing.
   std::optional<std::string> unlike(const std::vector<Shape>& reports) const;
   /// Whether that speaks of earlier calls' pieces too.
-  bool isLate() const { return series_ != nullptr; }
+  bool isLate() const { return late_; }
 
   /// Waits for the hashes that are still under way, and raises if they differ. For all ranks of the job.
   static void finishAll();
@@ -50,6 +52,7 @@ class ReplicaHash {
   const Mesh& mesh_;
   unsigned axes_;
   Series* series_ = nullptr;
+  bool late_ = false;
   uint64_t exact_ = 0;
   /// A sum over floating tensors, to which rounding may add up to `slack_`.
   double rough_ = 0;
@@ -60,6 +63,9 @@ class ReplicaHash {
 /// Raises on all ranks unless they have the same tensors: "`likeness.name` differs between ranks...
 /// `remedy`".
 void requireAlike(at::TensorList tensors, const Likeness& likeness, std::string_view remedy);
+
+/// A bit for each axis along which several ranks hold the same piece.
+unsigned replicatedAxes(const Layout& layout);
 
 /// An exact hash that is computed where the tensor lies. It waits for that device.
 int64_t hashNow(const at::Tensor& tensor);

@@ -223,8 +223,9 @@ def by_document(m, z, y, ends):
     return (z.sum((1, 2)) * (document == 0)).mean()
 
 
-@pytest.mark.parametrize("loss", [by_document, lambda m, z, y, flat: entropy(z, flat)], ids=["ends", "flat"])
-def test_an_argument_that_cannot_be_cut_is_refused_by_its_name(mesh, loss):
+@pytest.mark.parametrize("extra", ["ends", "flat"])
+def test_an_argument_that_cannot_be_cut_is_refused_by_its_name(mesh, extra):
+    loss = by_document if extra == "ends" else lambda m, z, y, flat: entropy(z, flat)
     model, _ = pair(Net(loss), *on_axis(mesh, "pp"))
     x, y = (t.to(mesh.device_type) for t in batch_of())
     with pytest.raises(ValueError, match=r"extra cannot be cut .* micro_batches=1"):

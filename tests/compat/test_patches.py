@@ -29,7 +29,8 @@ def test_the_target_exists_and_is_patched(patch):
         assert found is patches.applied[patch.target].function
         assert any(patch.target.rpartition(".")[2] in source for source in sources)
     else:
-        assert (found is patches.applied.get(patch.target)) == bool(patch.replace)
+        replaced = any(row.replace for row in patches.PATCHES if row.target == patch.target)
+        assert (found is patches.applied.get(patch.target)) == replaced
 
 
 def test_a_library_that_has_moved_a_target_still_imports_and_warns(tmp_path, monkeypatch):

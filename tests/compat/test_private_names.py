@@ -18,10 +18,10 @@ from shardwright._compat import torch_private as private
 
 SOURCE = Path(__file__).parents[2] / "python"
 PRIVATE = re.compile(r"_(?!shardwright)[A-Za-z]\w*")
-#: Of named tuples, and of transformers.
+#: Of named tuples, pickle and transformers.
 NOT_TORCHS = {
-    *("_asdict", "_fields", "_make", "_replace"),
-    *("_hf_peft_config_loaded", "_keys_to_ignore_on_load_missing"),
+    *("_asdict", "_fields", "_make", "_replace", "_Unpickler"),
+    *("_from_config", "_hf_peft_config_loaded", "_keys_to_ignore_on_load_missing"),
 }
 
 

@@ -80,17 +80,14 @@ def distance(got, want):
 
 
 @functools.cache
-def one_device(name, micro_batches):
+def one_device(name):
     """The run in float32, and how far from it bfloat16 is on one device."""
 
     def run(dtype):
         model, batch = fresh(name, dtype)
-        parts = [
-            {k: t.cuda().chunk(micro_batches)[m] for k, t in batch.items()} for m in range(micro_batches)
-        ]
 
         def step(model):
-            loss = sum(model(**part).loss.float() for part in parts) / micro_batches
+            loss = model(**{key: tensor.cuda() for key, tensor in batch.items()}).loss.float()
             loss.backward()
             return loss
 
@@ -100,8 +97,8 @@ def one_device(name, micro_batches):
     return exact, torch.stack(list(map(distance, run(torch.bfloat16), exact))).amax(0)
 
 
-def assert_trains_alike(name, model, batch, micro_batches=1):
-    exact, rounding = one_device(name, micro_batches)
+def assert_trains_alike(name, model, batch):
+    exact, rounding = one_device(name)
     history = train(model, lambda model: sw.step(model, **batch), compiles=True)
     labels = ["loss", *dict(model.named_parameters())]
     for number, (got, want) in enumerate(zip(history, exact, strict=True)):
@@ -117,7 +114,7 @@ def own_part(batch, mesh, inputs):
 def train_a_pipeline(mesh, name):
     mesh, (model, batch) = mesh_of("cuda", pp=mesh.size()), fresh(name)
     sw.parallelize(model, mesh, sw.plan(copy.deepcopy(model), mesh, kwargs=batch, micro_batches=4))
-    assert_trains_alike(name, model, batch, 4)
+    assert_trains_alike(name, model, batch)
 
 
 def train_on_one_axis(mesh, name, strategy):

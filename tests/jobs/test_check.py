@@ -55,7 +55,7 @@ def test_a_replicated_model_fed_different_batches(mesh):
     model = sw.parallelize(torch.nn.Linear(3, 3), mesh)
     model(torch.ones(2, 3))
     with sw.check_ranks(), pytest.raises(RuntimeError, match="should be replicated"):
-        model(torch.full((2, 3), float(dist.get_rank())))
+        torch.nn.functional.linear(torch.full((2, 3), float(dist.get_rank())), model.weight)
 
 
 def test_a_rank_that_never_comes(mesh):

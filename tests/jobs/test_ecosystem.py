@@ -172,14 +172,16 @@ def test_to_empty_keeps_rebuilt_buffers_and_fills_nothing(mesh):
         model(torch.ones(1, 2, dtype=torch.int64, device=mesh.device_type))
 
 
-def test_adapters_from_different_seeds_are_refused(mesh):
+def test_adapters_from_different_seeds_take_the_first_ranks_values(mesh):
     peft = pytest.importorskip("peft")
-    model, _, ids = pair(mesh)
+    model, reference, ids = pair(mesh)
     model(ids)
-    torch.manual_seed(dist.get_rank())
-    model = peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="CAUSAL_LM"))
-    with pytest.raises(ValueError, match=r"lora_A.default.weight was added after sw.parallelize and differs"):
-        model(input_ids=ids)
+    outputs = []
+    for base, seed in ((reference, 0), (model, dist.get_rank())):
+        torch.manual_seed(seed)
+        adapted = peft.get_peft_model(base, peft.LoraConfig(r=2, init_lora_weights=False))
+        outputs.append(sw.full(adapted(input_ids=ids).logits))
+    torch.testing.assert_close(*outputs)
 
 
 def test_the_profiler_shows_a_collectives_cause(mesh):

@@ -55,6 +55,9 @@ def test_tensors_that_the_program_shards_are_told_apart(mesh):
 
 def test_what_one_rank_may_do_alone_stays_allowed(mesh):
     model, _ = twin_layers(mesh, plan={"0.*": "S0", "1.weight": "S1"})
+    if dist.get_rank() == 0:
+        sw.shard(torch.ones(4, device=mesh.device_type), mesh, "R")
+    assert sw.shard(torch.ones(4, device=mesh.device_type), mesh, "S0").sum().item() == 4
     kept, labels = [], torch.zeros(2, 6, device=mesh.device_type)
     if dist.get_rank() == 0:  # Autograd then copies this rank's gradients, and takes over the other's.
         for parameter in model.parameters():

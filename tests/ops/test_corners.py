@@ -93,6 +93,7 @@ def test_complex_running_sums_keep_an_infinity(mesh):
 def test_all_ranks_may_pickle_into_one_file(mesh, tmp_path):
     whole = randn(300, 40)
     torch.save({"x": sw.shard(whole, mesh, "S0")}, tmp_path / "x.pt")
+    torch.distributed.barrier()
     assert torch.equal(torch.load(tmp_path / "x.pt")["x"], whole)
 
 

@@ -21,7 +21,7 @@ def keeping(model, mesh, **options):
 
 def gathered_bytes(log):
     """Without the few that ranks exchange to compare their generators."""
-    return sum(e.bytes for e in log if e.kind == "all_gather" and e.op != "shardwright::call")
+    return sum(e.bytes for e in log if e.kind == "all_gather")
 
 
 @pytest.mark.parametrize("autocast", [False, True])

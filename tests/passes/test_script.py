@@ -157,6 +157,7 @@ def test_pytorchs_functional_collectives_are_promoted_too(mesh):
 
 def test_a_moved_bias_that_differs_between_ranks_is_refused(mesh):
     for kind, arguments in ((Megatron, (1, True)), (Functional, ())):
+        torch.manual_seed(0)
         script, x = jit_script(kind(mesh).to(mesh.device_type)), torch.ones(4, 6, device=mesh.device_type)
         compiled = sw.compile(script)
         with optimized_execution(False), torch.no_grad():

@@ -58,6 +58,9 @@ def test_a_later_call_with_unlike_arguments_is_refused_and_the_job_goes_on(mesh)
         (lambda: model(batch(rank)), "x differs"),
         (lambda: model(batch(0)[: 2 + rank]), "x differs"),
         (lambda: model(batch(0), scale=1 + rank), "scale differs"),
+        (lambda: model(batch(rank).numpy()), "x differs"),
+        (lambda: model(batch(rank).tolist()), "x differs"),
+        (lambda: model(["text", str(rank)]), "x differs"),
         (lambda: model.train(rank == 0)(batch(0)), "the training mode differs"),
     ):
         with pytest.raises(sw.InputError, match=cause):
@@ -72,7 +75,12 @@ def test_each_way_into_the_model_notices_a_ranks_own_batch(mesh, plan):
     for entry in (model.forward, model.body, model.body.blocks[1], model.head):
         with pytest.raises(RuntimeError, match=DIFFERS):
             entry(own).tanh().sum().backward()
-    for loss in (lambda y: (y - own[:, :4]).square().sum(), lambda y: y.sum() / own.max()):
+    for loss in (
+        lambda y: (y - own[:, :4]).square().sum(),
+        lambda y: y.sum() / own.max(),
+        lambda y: (sw.full(y) - own[:, :4]).square().sum(),
+        lambda y: (sw.local(y) - own[:, :4]).square().sum(),
+    ):
         with pytest.raises(RuntimeError, match=DIFFERS):
             loss(model(common)).backward()
     assert all(parameter.grad is None for parameter in model.parameters())
@@ -81,6 +89,22 @@ def test_each_way_into_the_model_notices_a_ranks_own_batch(mesh, plan):
     one.head(one.body(batch(0))).mul(batch(0)[:, :4]).sum().backward()
     for ours, theirs in zip(model.parameters(), one.parameters(), strict=True):
         torch.testing.assert_close(sw.full(ours.grad).cpu(), theirs.grad)
+
+
+@pytest.mark.mesh((2, 2))
+def test_replicas_in_a_batch_that_the_program_has_sharded_are_compared(mesh):
+    model, one = pair(mesh, {})
+    with pytest.raises(RuntimeError, match=DIFFERS):
+        model(sw.shard(batch(dist.get_rank(), mesh.device_type), mesh, "S0,R"))
+    output = model(sw.shard(batch(0, mesh.device_type), mesh, "S0,R"))
+    torch.testing.assert_close(sw.full(output).cpu(), one(batch(0)))
+
+
+def test_a_submodule_that_nothing_has_filled_is_refused(mesh):
+    with torch.device("meta"):
+        model = sw.parallelize(Headed(), mesh)
+    with pytest.raises(RuntimeError, match="nothing has filled"):
+        model.head(batch(0, mesh.device_type))
 
 
 def test_a_ranks_own_labels_as_an_index_are_refused_by_the_operator(mesh):
@@ -96,7 +120,7 @@ def test_batches_on_gpus_may_differ_by_rounding_but_a_late_difference_stops_a_sa
     for step in range(6):
         model(batch(step, "cuda") * (1 + 1e-4 * dist.get_rank() * bool(step)))
     model(batch(dist.get_rank(), "cuda"))
-    with pytest.raises(RuntimeError, match="differed between ranks 0 and 1 in a recent call"):
+    with pytest.raises(RuntimeError, match="differed between ranks .* in a recent call"):
         sw.save({"model": model}, tmp_path)
     assert not any(tmp_path.iterdir())
 
@@ -120,6 +144,33 @@ def test_weights_that_each_rank_loads_differently_are_refused(mesh):
     assert_same(model, one)
     model.head.load_state_dict({"weight": batch(dist.get_rank()), "bias": one.head.bias})
     with pytest.raises(sw.InputError, match=r"head.weight differs"):
+        model(batch(0))
+
+
+def test_a_replica_that_one_rank_writes_through_its_piece_is_refused(mesh):
+    model, one = pair(mesh, {})
+    pieces = [sw.local(model.head.bias.detach()), one.head.bias.detach()]
+    for _ in range(4):
+        for piece in pieces:
+            piece.add_(1)
+        assert_same(model, one)
+    if dist.get_rank() == 0:
+        pieces[0].add_(1)
+    with pytest.raises(sw.InputError, match=r"head.bias differs"):
+        model(batch(0))
+
+
+@pytest.mark.parametrize("plan", [{}, {"*": "F0"}], ids=["whole", "stored"])
+@pytest.mark.parametrize("options", [{"foreach": False}, {"foreach": True}, {"fused": True}], ids=str)
+def test_a_learning_rate_that_one_rank_changes_is_refused(mesh, plan, options):
+    model, _ = pair(mesh, plan)
+    optimizer = torch.optim.AdamW(model.parameters(), **options)
+    for step in range(3):
+        model(batch(0)).sum().backward()
+        if (step, dist.get_rank()) == (2, 0):
+            optimizer.param_groups[0]["lr"] *= 0.9
+        optimizer.step()
+    with pytest.raises(sw.InputError, match="with one learning rate"):
         model(batch(0))
 
 

@@ -8,11 +8,10 @@ from torch import nn
 
 from .._compat.torch_private import forward_hooks, forward_pre_hooks
 from .._core.ops import ops
-from .._core.tensors import is_sharded
 from .._core.walker import tensors_in
 from .arguments import named_arguments, positional_names
 from .blocks import CONTAINERS, listed_blocks
-from .review import compare_call
+from .review import REVIEWS, compare_call
 
 
 class Scopes:
@@ -55,8 +54,8 @@ class Backbone:
         if torch.compiler.is_compiling() or Scopes.anywhere:
             return
         arguments = named_arguments(self.positional, (args, kwargs))
-        plain = [(name, t) for name, value in arguments for t in tensors_in(value) if not is_sharded(t)]
-        compare_call(module, self.mesh, plain, arguments)
+        given = [(name, t) for name, value in arguments for t in tensors_in(value)]
+        compare_call(module, self.mesh, given, arguments)
         self.scopes.enter(self.mesh)
 
     def after(self, *_: object) -> None:
@@ -75,6 +74,7 @@ def remove_hooks(module: nn.Module, owner: type) -> None:
 def watch_backbones(model: nn.Module, mesh: str, on_accelerator: bool) -> None:
     for module in model.modules():
         remove_hooks(module, Backbone)
+        vars(module).pop(REVIEWS, None)
     if not isinstance(model, torch.jit.ScriptModule) and not ops.is_virtual(mesh):
         for module in _around(model, set(listed_blocks(model))):
             Backbone(module, mesh, on_accelerator)

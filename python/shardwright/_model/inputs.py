@@ -45,14 +45,14 @@ class InputRules:
     def joined(
         self,
         mesh: str,
-        plain: list[tuple[str, Tensor]],
+        given: list[tuple[str, Tensor]],
         name: str,
         value: object,
         first_call: bool,
         pads: bool = True,
     ) -> Any:
         """The argument on the mesh's device, and with whole tensors where the rank passed its pieces. Its
-        tensors that stay plain are added to `plain`, as they were passed."""
+        tensors that are not joined are added to `given`, as they were passed."""
         if value is None or isinstance(value, int | float | str):
             return value
         placements = self.placements.get(name, self.placements.get(ANY_NAME))
@@ -64,10 +64,8 @@ class InputRules:
         pad = self.pad.get(name, self.pad.get(ANY_NAME)) if pads else None
 
         def join(piece: Tensor) -> Tensor:
-            if is_sharded(piece):
-                return piece
-            if placements is None or (piece.dim() == 0 and name not in self.placements):
-                plain.append((name, piece))
+            if is_sharded(piece) or placements is None or (piece.dim() == 0 and name not in self.placements):
+                given.append((name, piece))
                 return ops.move_input(piece, mesh) if self.on_accelerator else piece
             return ops.join_input(piece, mesh, str(placements), pad, name, first_call)
 

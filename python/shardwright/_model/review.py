@@ -1,6 +1,8 @@
 """Comparing the ranks at each call of a model: its arguments, and what has happened to its parameters."""
 
+import zlib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -39,7 +41,7 @@ class Review:
         return Review, ()
 
     def compare(
-        self, model: nn.Module, mesh: str, plain: Named, numbers: Sequence[tuple[str, object]]
+        self, model: nn.Module, mesh: str, given: Named, data: Sequence[tuple[str, object]]
     ) -> None:
         """In a steady loop this is one small exchange between the hosts."""
         if self.structure != (Review.registrations, sum(map(len, self.tables))):
@@ -49,13 +51,13 @@ class Review:
         late_versions = versions(list(self.late.values())) if self.late else []
         changes = edits - self.edits + sum(late_versions) - sum(self.late_versions)
         asks = self.due or self.unseen or 0 < self.fed_calls <= FED_CALLS
-        facts = [*numbers, ("the training mode", model.training), ("the grad mode", torch.is_grad_enabled())]
+        facts = [*data, ("the training mode", model.training), ("the grad mode", torch.is_grad_enabled())]
         first, self.first = self.first, False
         unlike, lately, due = ops.compare_call(
-            mesh, [tensor for _, tensor in plain], str(dict(facts).values()), -1 if asks else changes, first
+            mesh, [tensor for _, tensor in given], str(dict(facts).values()), -1 if asks else changes, first
         )
         if unlike:
-            _name_difference(mesh, plain, facts, lately)
+            _name_difference(mesh, given, facts, lately)
         if due:
             self.due = True
             self._compare_parameters(model, mesh, late_versions)
@@ -99,13 +101,31 @@ class Review:
         self.unseen = []
 
 
-def compare_call(module: nn.Module, mesh: str, plain: Named, arguments: Sequence[tuple[str, object]]) -> None:
-    """`plain` are the tensors among the named arguments that all ranks must pass alike."""
+def compare_call(module: nn.Module, mesh: str, given: Named, arguments: Sequence[tuple[str, object]]) -> None:
+    """`given` are the tensors among the named arguments that `inputs=` has not joined, and so compared."""
     reviews: dict[str, Review] = vars(module).setdefault(REVIEWS, {})
     if mesh not in reviews:
         reviews[mesh] = Review()
-    numbers = [(name, value) for name, value in arguments if isinstance(value, int | float)]
-    reviews[mesh].compare(module, mesh, plain, numbers)
+    # Beside tensors, text is taken for a label, such as a device's name or a sample's.
+    has_text = not any(isinstance(value, Tensor) for _, value in arguments)
+    data = [(name, found) for name, value in arguments if (found := _data_in(value, has_text)) is not None]
+    reviews[mesh].compare(module, mesh, given, data)
+
+
+def _data_in(value: Any, has_text: bool) -> object:
+    """A short form of the values that the model could make a tensor of, or None."""
+    if isinstance(value, int | float):
+        return value
+    if isinstance(value, list | tuple | dict):
+        parts = (_data_in(part, has_text) for part in (value.values() if isinstance(value, dict) else value))
+        content = repr(found).encode() if (found := [part for part in parts if part is not None]) else None
+    elif isinstance(value, str | bytes):
+        content = repr(value).encode() if has_text else None
+    elif not isinstance(value, Tensor) and (array := getattr(value, "__array_interface__", None)):
+        content = None if "O" in array["typestr"] else value.tobytes()
+    else:
+        content = None
+    return None if content is None else f"a {type(value).__name__} with checksum {zlib.crc32(content)}"
 
 
 def note_registration(*_: object) -> None:
@@ -116,18 +136,19 @@ def note_registration(*_: object) -> None:
 def _refuse_written(name: str) -> None:
     raise InputError(
         f"{name} differs between ranks, since they have not all written the same to it. Load or change "
-        "weights on every rank alike, or before sw.parallelize, which spreads the first rank's."
+        "weights on every rank alike, with one learning rate, or before sw.parallelize, which spreads the "
+        "first rank's."
     )
 
 
-def _name_difference(mesh: str, plain: Named, facts: Sequence[tuple[str, object]], lately: str) -> None:
+def _name_difference(mesh: str, given: Named, facts: Sequence[tuple[str, object]], lately: str) -> None:
     """Returns if the values are equal after all, and only lay on unlike devices."""
-    entries = [*facts, *((name, ops.fingerprint(tensor)) for name, tensor in plain)]
+    entries = [*facts, *((name, (ops.describe if is_sharded(t) else ops.fingerprint)(t)) for name, t in given)]
     k = ops.first_difference([str(value) for _, value in entries], mesh)
     if 0 <= k < len(facts):
         raise InputError(
             f"{facts[k][0]} differs between ranks, which have taken different paths or were given unlike "
-            f"numbers: here it is {facts[k][1]}. Call the model in the same way on every rank."
+            f"data: here it is {facts[k][1]}. Call the model in the same way on every rank."
         )
     if k >= 0 or lately:
         fault = (

@@ -80,11 +80,11 @@ class ParallelState:
         first = getattr(model, "main_input_name", "input_ids")
         # The prompt's mask has the prompt's rows, whether or not inputs= names it.
         names = {"inputs": first, "attention_mask": first}
-        plain: list[tuple[str, Tensor]] = []
-        join = functools.partial(self.rules.joined, self.mesh, plain, first_call=not self.called, pads=False)
+        given: list[tuple[str, Tensor]] = []
+        join = functools.partial(self.rules.joined, self.mesh, given, first_call=not self.called, pads=False)
         args = (*(join(first, value) for value in args[:1]), *args[1:])
         kwargs = {name: join(names.get(name, name), value) for name, value in kwargs.items()}
-        self._check(model, plain, list(kwargs.items()))
+        self._check(model, given, list(kwargs.items()))
         whole = Scopes(False)
         whole.enter(self.mesh)
         self.generating = True
@@ -98,19 +98,19 @@ class ParallelState:
         """Joins the ranks' pieces of the arguments, and checks the others and the model."""
         if self.generating:
             return args, kwargs
-        plain: list[tuple[str, Tensor]] = []
-        join = functools.partial(self.rules.joined, self.mesh, plain, first_call=not self.called)
+        given: list[tuple[str, Tensor]] = []
+        join = functools.partial(self.rules.joined, self.mesh, given, first_call=not self.called)
         arguments = map_named(self.positional, (args, kwargs), join)
-        self._check(model, plain, named_arguments(self.positional, arguments))
+        self._check(model, given, named_arguments(self.positional, arguments))
         return arguments
 
-    def _check(self, model: nn.Module, plain: list[tuple[str, Tensor]], named: list[tuple[str, Any]]) -> None:
+    def _check(self, model: nn.Module, given: list[tuple[str, Tensor]], named: list[tuple[str, Any]]) -> None:
         if self.blank:
             require_filled(model, self.mesh)
             self.blank = False
         if not self.called and self.mesh in meshes:
             unsynchronize(model, meshes[self.mesh])
-        compare_call(model, self.mesh, plain, named)
+        compare_call(model, self.mesh, given, named)
         self.called = True
 
     def placed(self, name: str, value: object) -> object:

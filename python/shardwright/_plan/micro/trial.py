@@ -45,7 +45,7 @@ class _AboveOperators(TorchFunctionMode):
         if function in ATTENTIONS:
             with plugin_above_autograd(False):
                 return function(*args, **kwargs)
-        if str(getattr(function, "__module__", "")).endswith("ops.shardwright"):
+        if str(getattr(function, "__module__", "")).endswith(".shardwright"):
             return self.of_plugin(function, args, kwargs)
         if not isinstance(run, SecondRun):
             return function(*args, **kwargs)
