@@ -52,7 +52,7 @@ const Mesh& meshOfTensor(const Tensor& tensor) {
 // For moving a sharded tensor, or for laying a plain one out.
 Subject subjectOf(const Tensor& tensor, const Layout* layout = nullptr) {
   if (isSharded(tensor)) {
-    const Provenance& own = valueOf(tensor).record().provenance;
+    const Provenance& own = valueOf(tensor).record().provenance.use();
     return {own.source + own.maker, static_cast<int64_t>(mixed(valueOf(tensor).offset(), tensor.numel())),
             own};
   }
@@ -243,6 +243,7 @@ TORCH_LIBRARY(shardwright, m) {
   m.def(conservative("first_difference(str[] texts, str mesh) -> int"),
         [](const Strings& texts, const std::string& mesh) {
           const traffic::Cause cause("shardwright::parallelize");
+          const traffic::Diversion unlogged;
           return firstDifference(texts, Mesh::named(mesh));
         });
   m.def(conservative("enter_shared_random(str mesh, bool compare) -> ()"),

@@ -71,7 +71,7 @@ Subject CompiledFunction::subjectOf(const Tensors& operands, bool backward) cons
   Provenance results{.maker = mixed(label_, backward ? 1 : 0)};
   for (const Tensor& operand : operands)
     if (isSharded(operand))
-      results.source = std::max(results.source, valueOf(operand).record().provenance.source);
+      results.source = std::max(results.source, valueOf(operand).record().provenance.use().source);
   return {mixed(results.maker, results.source), 0, results};
 }
 

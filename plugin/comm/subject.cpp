@@ -17,6 +17,11 @@ auto* const serials = new std::map<const Mesh*, Serials>;
 
 }  // namespace
 
+Ticket::~Ticket() {
+  const std::lock_guard lock(serialsMutex);
+  if (!used && counter == number) --counter;
+}
+
 Provenance Provenance::ofParameter(const Mesh& mesh) {
   const std::lock_guard lock(serialsMutex);
   return {kOfModel + (*serials)[&mesh].parameters++};
@@ -25,7 +30,9 @@ Provenance Provenance::ofParameter(const Mesh& mesh) {
 Provenance Provenance::ofInput(const Mesh& mesh, uint64_t form) {
   const std::lock_guard lock(serialsMutex);
   auto& counts = (*serials)[&mesh].inputs;
-  return {mixed(form, ++counts[form % counts.size()]) % kOfModel};
+  uint16_t& counter = counts[form % counts.size()];
+  const std::shared_ptr<Ticket> ticket(new Ticket{counter, ++counter});
+  return {.source = mixed(form, counter) % kOfModel, .ticket = ticket};
 }
 
 void Provenance::restartInputs(const Mesh& mesh) {
@@ -35,7 +42,7 @@ void Provenance::restartInputs(const Mesh& mesh) {
 
 void Provenance::restartAll() {
   const std::lock_guard lock(serialsMutex);
-  serials->clear();
+  for (auto& [mesh, own] : *serials) own = {};
 }
 
 }  // namespace shardwright

@@ -10,6 +10,15 @@ namespace shardwright {
 struct Mesh;
 struct Uncompared;
 
+/// The number of a tensor that the program has sharded. One rank alone may make a tensor just for its piece,
+/// so the number is given back if nothing has used it.
+struct Ticket {
+  uint16_t& counter;
+  uint16_t number;
+  bool used = false;
+  ~Ticket();
+};
+
 /// Where a tensor's values come from, in numbers that are equal on all ranks. They come again at every step
 /// of a loop, however long the chain of operators grows.
 struct Provenance {
@@ -24,12 +33,18 @@ struct Provenance {
   /// Plain tensors that have entered them, and that the ranks will compare if backward comes this way.
   std::shared_ptr<Uncompared> uncompared;
 
+  std::shared_ptr<Ticket> ticket;
+
+  /// Call when they enter an operator.
+  const Provenance& use() const {
+    if (ticket) ticket->used = true;
+    return *this;
+  }
   bool isOfModel() const { return source >= kOfModel; }
 
   /// For the mesh's next parameter.
   static Provenance ofParameter(const Mesh& mesh);
-  /// For its next tensor of that shape and layout. Those count apart, so that a spare tensor on one rank
-  /// seldom matters.
+  /// For its next tensor of that shape and layout. Those count apart.
   static Provenance ofInput(const Mesh& mesh, uint64_t form);
   /// Counts a mesh's inputs from the start again. For a place where its ranks have just met.
   static void restartInputs(const Mesh& mesh);

@@ -119,7 +119,7 @@ CallSubject::CallSubject(const Invocation& invocation) {
     plain |= isData(slot);
     if (slot.value == nullptr) continue;
     const Record& record = slot.value->record();
-    const Provenance& own = record.provenance;
+    const Provenance& own = record.provenance.use();
     label = mixed(label, own.source + own.maker);
     size = mixed(size + slot.value->offset(), slot.tensor.numel());
     results.source = std::max(results.source, own.source);

@@ -77,7 +77,9 @@ def test_gpt2_in_bfloat16_with_all_its_dropouts(mesh, plan, inputs, rows, compil
             losses.append(network(input_ids=batch, labels=batch).loss)
             losses[-1].backward()
     assert_same(*losses, tolerance=2e-3)
-    assert_same_gradients(model, single, 5e-3)
+    # Rounding moves a gradient by a hundredth of its norm, and another mask by far more.
+    for (name, got), want in zip(model.named_parameters(), single.parameters(), strict=True):
+        assert (sw.full(got.grad) - want.grad).norm() <= 0.02 * want.grad.norm(), name
 
 
 def test_under_autocast_sums_travel_in_half_precision(mesh):
