@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import functools
+import itertools
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import shardwright as sw
+from shardwright._plan.pipeline.schedule import Pipeline
 from support import assert_same
 
 pytestmark = pytest.mark.sends
@@ -107,6 +110,7 @@ UNCUT = {
     "read_count": lambda m, z, y, _: each(z, y).sum() / max(int(y.ge(0).sum()), 1),
     "selected_length": lambda m, z, y, _: (own := z[y >= 0]).sum() / max(len(own), 1),
     "fixed_size": lambda m, z, y, _: z.reshape(ROWS, -1).square().sum(1).sqrt().mean(),
+    "unseen_branch": lambda m, z, y, _: z.square().sum() / (len(z) if y.lt(0).all(1).any() else 1),
     "own_function": lambda m, z, y, _: OwnMean.apply(z.square()),
 }
 
@@ -244,6 +248,36 @@ def test_a_loss_that_changes_between_steps(mesh, axis):
         for own in (model, reference):
             own.share, own.skipped = share, skipped
         assert_steps_alike(model, reference, batch_of())
+
+
+def test_a_later_micro_batch_that_strays_or_raises_leaves_no_gradient(mesh):
+    def loss(m, z, y, _):
+        return entropy(z, y) + (z.mean() * 0 if next(m.strays) else 0)
+
+    model, reference = pair(Net(loss), *on_axis(mesh, "dp"))
+    model.strays = reference.strays = itertools.repeat(False)
+    assert_steps_alike(model, reference, batch_of())
+    model.strays = iter([False, True, *[False] * 6])
+    assert_steps_alike(model, reference, batch_of())
+
+    def fail(*_):
+        if next(calls) == 2:
+            raise KeyError("a bad row")
+
+    model.strays, calls = reference.strays, itertools.count()
+    with model.head.register_forward_hook(fail), pytest.raises(KeyError):
+        sw.step(model, *(t.to(mesh.device_type) for t in batch_of()))
+    assert_steps_alike(model, reference, batch_of())
+
+
+def test_a_stage_raises_the_models_own_error():
+    def schedule(*_, **__):
+        raise RuntimeError("[Stage 1] failed to run forward") from KeyError("a bad row")
+
+    pipeline = Pipeline(mock.Mock(count=2))
+    pipeline.here, pipeline.device = 0, "cpu"
+    with pytest.raises(KeyError, match="a bad row"):
+        pipeline._run(schedule, mock.MagicMock())
 
 
 def test_under_autocast_the_batch_is_cut_and_every_weight_learns(mesh):

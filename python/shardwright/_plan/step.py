@@ -2,11 +2,12 @@
 
 import contextlib
 import warnings
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
-from .._core.errors import PREFIX, InputError
+from .._core.errors import PREFIX
 from .._core.tensors import full
 from .._core.walker import map_tensors
 from .._model.arguments import Arguments, require_loss
@@ -72,19 +73,38 @@ def _attempt(
         pieces = cutting.pieces(state, arguments) if cuts else [arguments]
         return staged.step(model, state, pieces, cutting.findings, taps)
 
-    # What made an input may take only one backward pass.
+    # What made an input may take only one backward pass, and only of a whole step.
     leaves: dict[Tensor, Tensor] = {}
     detached = map_tensors(
-        lambda t: leaves.setdefault(t, t.detach().requires_grad_()) if t.grad_fn else t, arguments
+        lambda t: leaves.setdefault(t, t.detach().requires_grad_()) if t.requires_grad else t, arguments
     )
     pieces = cutting.pieces(state, detached) if cuts else [detached]
     loss = (
         _backward(model(*pieces[0][0], **pieces[0][1]), 1)
         if len(pieces) == 1
-        else _in_turn(model, cutting, pieces)
+        else _all_or_nothing(model, lambda: _in_turn(model, cutting, pieces))
     )
+    if loss is None:
+        return None
     if reached := {tensor: leaf.grad for tensor, leaf in leaves.items() if leaf.grad is not None}:
         torch.autograd.backward(list(reached), list(reached.values()))
+    return loss
+
+
+def _all_or_nothing(model: nn.Module, run: Callable[[], Tensor | None]) -> Tensor | None:
+    """If `run` raises or returns None, the gradients stay as they were."""
+    earlier, loss = {parameter: parameter.grad for parameter in model.parameters()}, None
+    try:
+        for parameter in earlier:
+            parameter.grad = None
+        loss = run()
+    finally:
+        with torch.no_grad():
+            for parameter, gradient in earlier.items():
+                if loss is None or parameter.grad is None:
+                    parameter.grad = gradient
+                elif gradient is not None:
+                    parameter.grad = gradient.add_(parameter.grad)
     return loss
 
 
@@ -107,11 +127,6 @@ def _in_turn(model: nn.Module, cutting: Cutting, pieces: list[Arguments]) -> Ten
                     sums.run(model, index)
         for index, (args, kwargs) in enumerate(pieces):
             output = sums.run(model, index) if watches else model(*args, **kwargs)
-            if sums.strayed and index and torch.is_grad_enabled():
-                raise InputError(
-                    f"the model computes its loss in another way for micro-batch {index} than for the first, "
-                    "so the gradients are incomplete. Zero them, and plan with micro_batches=1."
-                )
             if sums.strayed:
                 return None
             losses.append(_backward(output, len(pieces)))

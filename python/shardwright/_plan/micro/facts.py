@@ -96,3 +96,5 @@ class Findings(NamedTuple):
     surveys: bool = False
     #: None if the trial did not get to the loss.
     handovers: frozenset[Handover] | None = None
+    #: What Python's branches on the batch read after the last block. The trial knows only those ways.
+    truths: Mapping[Place, bool] = types.MappingProxyType({})

@@ -61,6 +61,7 @@ class SecondRun(Watcher):
         self.fixed: dict[Place, str] = {}
         #: What Python's branches depend on.
         self.branches: list[Fact] = []
+        self.truths: dict[Place, bool] = {}
         self.fault: Fault | None = None
         self.unrepeatable: Place | None = None
         #: A length has depended on values; and it was the same in both runs, so its uses do not show.
@@ -97,6 +98,7 @@ class SecondRun(Watcher):
         self.fault = self.fault or Fault(cause)
 
     def leave_block(self, name: str, output: object) -> None:
+        self.truths.clear()
         for tensor in tensors_in(output):
             if not all(origin.is_parameter for origin in self.fact(tensor).origins):
                 self.hand_over(tensor, Handover(name, is_output=True))
@@ -137,6 +139,8 @@ class SecondRun(Watcher):
             self.unrepeatable = place
         if name in READS:
             self.note_read(place, list(facts.values()), isinstance(result, bool))
+            if isinstance(result, bool) and self.branches[-1].summary:
+                self.truths[place] = result
         if name == "_grouped_mm" and values["offs"] is not None:
             # The groups' ends only say which of this micro-batch's rows go to which expert.
             ends = facts[id(values["offs"])]
@@ -303,9 +307,8 @@ class SecondRun(Watcher):
             self.stop(f"the loss needs two passes, but {self.unrepeatable} draws from a generator of its own")
         expected = frozenset(place for place in changes if place in fact.places and not place.block)
         fault = self.fault or fact.fault
-        return Findings(
-            fault, changes, expected, frozenset(self.known), surveys, fact.handovers | fact.origins
-        )
+        handovers = fact.handovers | fact.origins
+        return Findings(fault, changes, expected, frozenset(self.known), surveys, handovers, self.truths)
 
 
 def _faulty(fact: Fact, cause: str) -> Fact:

@@ -37,7 +37,7 @@ class Sums(Watcher):
     def __init__(self, findings: Findings, pieces: Sequence[Arguments]) -> None:
         super().__init__()
         self.findings, self.pieces, self.count = findings, pieces, len(pieces)
-        self.ops = {place.op for place in findings.changes}
+        self.ops = {place.op for place in (*findings.changes, *findings.truths)}
         self.blocks = {place.block for place in findings.changes}
         self.ahead = {
             place
@@ -91,10 +91,10 @@ class Sums(Watcher):
 
     def operator(self, op: Any, args: Any, kwargs: Any) -> Any:
         self.scale_gradients()
-        change = None
+        change = truth = None
         if op in self.ops or _reduces(op):
             self.passed.add(place := self.place(op))
-            change = self.findings.changes.get(place)
+            change, truth = self.findings.changes.get(place), self.findings.truths.get(place)
             # Masks are built in several ways, depending on whether any row is padded.
             if place not in self.findings.known and _reduces(op):
                 self.strayed |= self.past_first_block or any(t.requires_grad for t in flat_tensors(args))
@@ -115,6 +115,7 @@ class Sums(Watcher):
                 {name: values[name] for name in kwargs},
             )
         result = op(*args, **kwargs)
+        self.strayed |= truth is not None and result != truth
         if factor != 1:  # Autograd has saved the micro-batch's number.
             self.unscaled.append((result, 1 / factor if name_of(op) == "div" else factor))
         if self.tape and not self.block:

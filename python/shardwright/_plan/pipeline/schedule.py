@@ -122,6 +122,11 @@ class Pipeline:
             # The stages take their micro-batches themselves; the schedule only counts them.
             counter = torch.zeros(len(running.batches), device=self.device)
             schedule(*((counter,) if self.here == 0 else ()), target=counter, losses=losses)
+        except RuntimeError as error:
+            # torch puts a list of the stage's inputs in the place of the model's own error.
+            if error.__cause__ is not None and "failed to run forward" in str(error):
+                raise error.__cause__ from error.__cause__.__cause__
+            raise
         finally:
             self.running = None
         return losses
