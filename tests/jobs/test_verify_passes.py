@@ -162,6 +162,15 @@ def test_a_pipeline_with_recomputation(mesh, dropout):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.filterwarnings("ignore:.*runs the batch uncut")
+def test_a_planned_step_with_running_statistics_is_compared(mesh):
+    torch.manual_seed(0)
+    model, batch = ConvNet(), (torch.randn(4, 3, 4, 4), torch.arange(4))
+    sw.parallelize(model, mesh, sw.plan(model, mesh, batch, micro_batches=2))
+    assert not passes(model, *batch).unchecked
+
+
+@pytest.mark.cpu_only
 def test_compiled_and_scripted_parts(mesh):
     torch.manual_seed(0)
     scripted = script_module(nn.Sequential(nn.Linear(6, 4), nn.Tanh()))

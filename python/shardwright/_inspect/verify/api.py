@@ -62,10 +62,8 @@ def verify(model: nn.Module, /, *args: object, **kwargs: object) -> Verification
                 findings += shortcut.compiled(model)
             state = ParallelState.of(model)
             if state and (state.pipeline or state.spec.micro_batches > 1) and trace.has_loss:
-                if trace.depends_on_cuts:
-                    unchecked.append(
-                        "sw.step, whose micro-batches draw their own numbers and keep their own statistics"
-                    )
+                if trace.draws:
+                    unchecked.append("sw.step, whose micro-batches draw their own random numbers")
                 else:
                     try:
                         findings += shortcut.planned(model)

@@ -45,8 +45,8 @@ class Trace:
     #: The modules whose attention ran without its dropout.
     undropped: set[str] = dataclasses.field(default_factory=set)
     has_loss: bool = False
-    #: Whether it drew random numbers or took a batch's statistics, which micro-batches do for themselves.
-    depends_on_cuts: bool = False
+    #: Whether it drew random numbers, which micro-batches do for themselves.
+    draws: bool = False
 
     def precision_of(self, module: str) -> Precision:
         return self.precision.get(module, Precision())
@@ -95,7 +95,7 @@ class Recording(Borders):
                 trace.summed[name] = coarsest(types)
                 for hook in self.step.hooks[name] if parameter.requires_grad else ():
                     parameter.register_hook(hook)
-            before = self._lasting_state()
+            before = self._generators()
             try:
                 with self.watching(parameters):
                     output = self.forward()
@@ -104,7 +104,7 @@ class Recording(Borders):
                         for name, buffer in dense_buffers(self.step.model):
                             trace.values["buffer", name] = self.shelf.keep(buffer)
                     self.backward(output)
-                trace.depends_on_cuts |= self._lasting_state() != before or bool(trace.undropped)
+                trace.draws = bool(trace.undropped) or not all(map(torch.equal, before, self._generators()))
             finally:
                 for piece, original in self.originals:
                     piece.data.copy_(original)
@@ -116,10 +116,6 @@ class Recording(Borders):
         self.ranks.require_room(self.shelf)
         self._agree()
         return trace
-
-    def _lasting_state(self) -> list[str]:
-        tensors = [*self._generators(), *(buffer for _, buffer in dense_buffers(self.step.model))]
-        return [ops.fingerprint(local(tensor.detach())) for tensor in tensors]
 
     def _generators(self) -> list[Tensor]:
         on_gpu = self.ranks.grid.device_type == "cuda"
@@ -135,7 +131,7 @@ class Recording(Borders):
         trace.written = self.ranks.merged(trace.written, operator.or_)
         trace.talkers = self.ranks.merged(trace.talkers, operator.or_)
         trace.undropped = self.ranks.merged(trace.undropped, operator.or_)
-        trace.depends_on_cuts = self.ranks.merged(trace.depends_on_cuts, max)
+        trace.draws = self.ranks.merged(trace.draws, max)
         trace.values, trace.gradients = map(self.ranks.survey, (trace.values, trace.gradients))
 
     def _note(self, module: str, precision: Precision) -> None:
@@ -181,7 +177,6 @@ class Recording(Borders):
                     self.originals.append((piece, piece.clone()))
         if _communicates(name, function):
             self.trace.talkers.add(self.map_key if self.in_map else self.module)
-        self.trace.depends_on_cuts |= name == "batch_norm" and bool(kwargs.get("training"))
         ours = namespace_of(function).endswith(".shardwright")
         if ours and name == "local" and not self.in_map:
             self.frames[-1].by_hand = True
