@@ -155,7 +155,10 @@ Stack batchNormOnPieces(const Local& local, const Span& line) {
                                  perChannel(local, "bias", input.dim()));
   const double count = line.count(local, input), momentum = local.real("momentum");
   const auto update = [&](Arg arg, const Tensor& value) {
-    if (local.given(arg)) local.tensor(arg).lerp_(value.view(-1).to(local.tensor(arg).dtype()), momentum);
+    if (!local.given(arg)) return;
+    // Unlike lerp, this keeps an infinity.
+    const Tensor running = local.tensor(arg);
+    running.copy_(value.view(-1).mul(momentum).add_(running, 1 - momentum));
   };
   update("running_mean", n.mean);
   update("running_var", n.variance.mul(count / (count - 1)));
@@ -217,9 +220,11 @@ Stack groupNormAcross(const Local& local, const Dims& dims, bool backward) {
   for (IValue& value : pieces.args) mapTensors(value, pieceOf);
   Stack results = groupNormOnPieces(pieces, dims, backward);
   const Shape small = backward ? Shape{input.size(1)} : Shape{input.size(0), local.integer("group")};
+  // One device's result lies in the memory format that is nearest to the input's order.
+  const Tensor like = at::empty(input.sizes(), at::device(at::kMeta), input.suggest_memory_format());
   for (size_t k = 0; k < results.size(); ++k)
     mapTensors(results[k], [&](const Tensor& piece) {
-      return wrap(piece, local.layout(k, k == 0 ? input.sizes().vec() : small), input.strides());
+      return wrap(piece, local.layout(k, k == 0 ? input.sizes().vec() : small), like.strides());
     });
   return results;
 }

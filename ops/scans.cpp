@@ -18,7 +18,8 @@ Line alongOneDim(Rule& r) {
   r.out(dims);
   if (count == 0) return {};
   r.setKind(dims[position], Kind::Exchange);
-  r.require(r.call().tensor(0).size(position) > 0);
+  const Tensor self = r.call().tensor(0);
+  r.require(self.size(position) > 0 && (self.numel() > 0 || self.is_floating_point()));
   return {position, dims[position]};
 }
 
@@ -108,7 +109,8 @@ void top(Rule& r) {
   const Tensor self = r.call().tensor(0);
   const int64_t dim = r.call().dim("dim", self.dim());
   // Unsorted results come in an order that only the operator itself can reproduce.
-  if (!splitsDim(self, dim) || 2 * r.call().integer("k") > self.size(dim) || !r.call().flag("sorted"))
+  if (!splitsDim(self, dim) || self.numel() == 0 || 2 * r.call().integer("k") > self.size(dim) ||
+      !r.call().flag("sorted"))
     return wholeAlongDim(r);
   const Dims dims = factorsOf(r, 0);
   r.setKind(dims[dim], Kind::Exchange);

@@ -242,7 +242,7 @@ TORCH_LIBRARY(shardwright, m) {
         [](const Tensor& tensor) { return fingerprint(tensor); });
   m.def(conservative("first_difference(str[] texts, str mesh) -> int"),
         [](const Strings& texts, const std::string& mesh) {
-          const traffic::Cause cause("shardwright::parallelize");
+          const traffic::Cause cause("shardwright::compare");
           const traffic::Diversion unlogged;
           return firstDifference(texts, Mesh::named(mesh));
         });

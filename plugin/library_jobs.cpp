@@ -5,6 +5,7 @@
 #include "plugin/comm/check.h"
 #include "plugin/comm/group.h"
 #include "plugin/comm/traffic.h"
+#include "plugin/comm/watch.h"
 #include "plugin/io/file_blocks.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/notation.h"
@@ -103,6 +104,7 @@ std::vector<Tensor> bytesOfAllRanks(const Tensor& bytes, const std::string& grou
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(shardwright, m) {
+  m.def(conservative("note_exit() -> ()"), watch::noteExit);
   m.def(conservative("blank_parameter(Tensor like, str mesh, str placements, Device device, ScalarType? "
                      "reduce_dtype=None, ScalarType? gather_dtype=None) -> Tensor"),
         blankParameter);

@@ -178,6 +178,15 @@ Stack draw(const Call& call, bool readsFirst) {
   return results;
 }
 
+// Which numbers an element gets depends on the strides, and a whole view that lies in a copy has others.
+std::optional<Stack> drawUnlessPlain(const Call& call, bool readsFirst) {
+  const bool plain = std::ranges::all_of(call.args, [](const IValue& value) {
+    if (!value.isTensor() || !isSharded(value.toTensor())) return true;
+    return layoutOf(value.toTensor())->isWhole() && !valueOf(value.toTensor()).isDetached();
+  });
+  return plain ? std::nullopt : std::optional(draw(call, readsFirst));
+}
+
 // As on one device, the winners of a race in which each class has an exponential clock.
 std::optional<Stack> race(const Call& call) {
   const Tensor self = call.tensor(0);
@@ -198,12 +207,14 @@ SHARDWRIGHT_RULES(random) {
   kernel(
       {"bernoulli_", "bernoulli.p", "bernoulli.Tensor", "normal_", "normal_functional", "uniform", "random",
        "exponential", "cauchy", "log_normal", "geometric", "rand_like", "randn_like", "randint_like"},
-      [](const Call& call) { return draw(call, false); })
-      .declares(elementwise);
+      [](const Call& call) { return drawUnlessPlain(call, false); })
+      .declares(elementwise)
+      .evenIfWhole();
   kernel({"bernoulli.", "normal.Tensor_float", "normal.float_Tensor", "normal.Tensor_Tensor",
           "native_dropout", "_fused_dropout"},
-         [](const Call& call) { return draw(call, true); })
-      .declares(elementwise);
+         [](const Call& call) { return drawUnlessPlain(call, true); })
+      .declares(elementwise)
+      .evenIfWhole();
 }
 
 }  // namespace

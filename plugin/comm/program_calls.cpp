@@ -1,7 +1,8 @@
-// A rank that waits in the program's own dist.barrier() will never come to our collective. To tell it from a
-// slow one, c10d's operators are counted on their way through the dispatcher.
+// A rank that waits in the program's own dist.barrier() will never come to our collective, and NCCL would
+// pair the two. So c10d's operators are followed on their way through the dispatcher.
 #include <torch/library.h>
 
+#include "plugin/comm/lockstep.h"
 #include "plugin/comm/watch.h"
 
 namespace shardwright::watch {
@@ -9,9 +10,17 @@ namespace {
 
 void countAndCall(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
-  if (const auto index = OwnCalls::isOpen() ? std::nullopt : schema.argumentIndexWithName("process_group")) {
-    const auto group =
-        torch::jit::peek(*stack, *index, schema.arguments().size()).toCustomClass<c10d::ProcessGroup>();
+  const auto argument = [&](const char* name) {
+    const auto index = schema.argumentIndexWithName(name);
+    return index ? torch::jit::peek(*stack, *index, schema.arguments().size()) : c10::IValue();
+  };
+  // A rank may begin an asynchronous call earlier than the others, and go on.
+  if (const c10::IValue async = argument("async_op");
+      !OwnCalls::isOpen() && !(async.isBool() && async.toBool())) {
+    const auto group = argument("process_group").toCustomClass<c10d::ProcessGroup>();
+    // A monitored barrier has a timeout of its own, which a meeting would not keep.
+    const std::optional<Axis> shared = async.isBool() ? axisOnStreams(*group) : std::nullopt;
+    if (shared) lockstep::precede(*shared, "the program's own " + schema.name(), 0);
     if (!group->getDeviceTypes().empty()) noteProgramCall(group->getGroupName(), schema.name());
   }
   constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);

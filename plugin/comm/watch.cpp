@@ -20,6 +20,7 @@ using Seconds = std::chrono::duration<double>;
 using PlacePtr = std::shared_ptr<Place>;
 
 constexpr const char* kVerdictKey = "shardwright/verdict";
+constexpr const char* kEndedKey = "shardwright/ended";
 constexpr Seconds kTick(0.25), kFirstNotice(60);
 // A rank asks its neighbours after a second of standing still, and a second more for each so many ranks, as
 // all share one store. The longer it stands, the more seldom it asks.
@@ -36,6 +37,7 @@ struct Books {
   std::string error;
   std::thread::id program;
   pid_t process = 0;
+  std::atomic<bool> ended = false;
   /// Held while the thread uses a store, and from the exit on.
   std::timed_mutex asking;
 }& books = *new Books;
@@ -93,13 +95,29 @@ Standing standingAt(const Place& place) {
   return standing;
 }
 
+// The error, if a rank has ended before a collective that this one has begun.
+std::optional<std::string> leftBehind(const Place& place, c10d::Store& store) {
+  const std::optional<std::string> note = noteIn(store, kEndedKey);
+  if (!note) return std::nullopt;
+  const Standing mine = standingAt(place), theirs = Standing::read(*note);
+  const Tally own = mine.of({place.name});
+  if (mine.meetings != theirs.meetings || own.count <= theirs.of({place.name}).count) return std::nullopt;
+  return differentPaths(text("\n  rank ", mine.rank, ": ", own.last, "\n  rank ", theirs.rank,
+                             ": has ended, after ", theirs.of({place.name}).last));
+}
+
+std::optional<std::string> verdictIn(const Place& place, c10d::Store& store) {
+  const std::optional<std::string> declared = noteIn(store, kVerdictKey);
+  return declared ? declared : leftBehind(place, store);
+}
+
 // One spell in which this rank begins no call.
 class Standstill {
  public:
   void ask(const Place& place, Seconds lasted) {
     const auto store = storeOf(place);
     if (!store) return;
-    if (const auto verdict = noteIn(*store, kVerdictKey)) return announce(*verdict);
+    if (const auto verdict = verdictIn(place, *store)) return announce(*verdict);
     const Standing mine = standingAt(place);
     store->set(standingKey(place.coordinate), mine.text());
     for (const int peer :
@@ -190,7 +208,8 @@ PlacePtr placeOn(const Axis& axis) {
   place->coordinate = axis.coordinate;
   place->size = axis.size;
   place->rank = members[axis.coordinate];
-  group->getStore()->deleteKey(kVerdictKey);  // A launch that is restarted may keep its store.
+  // A launch that is restarted may keep its store.
+  for (const char* key : {kVerdictKey, kEndedKey}) group->getStore()->deleteKey(key);
 
   const std::lock_guard lock(books.mutex);
   std::erase_if(books.places, [](const auto& entry) { return entry.second->group.expired(); });
@@ -205,7 +224,7 @@ int64_t noteTurn(Place& place, const Axis& axis, std::string_view kind, bool mee
   raiseIfParted(place);
   const std::string_view cause = traffic::currentCause();
   const std::lock_guard lock(books.mutex);
-  place.onStreams |= axis.backend.onStreams;
+  if (axis.backend.onStreams && !place.onStreams) place.onStreams = axis;
   Tally& tally = counted({place.name});
   tally.meets = meets;
   if (meets) tally.met = tally.count;
@@ -228,6 +247,24 @@ void noteMessage(const Axis& axis, int peer) {
   const std::lock_guard lock(books.mutex);
   counted({axis.group, std::min(peer, axis.coordinate), std::max(peer, axis.coordinate)}).last =
       "a message of the pipeline";
+}
+
+std::optional<Axis> axisOnStreams(const c10d::ProcessGroup& group) {
+  const std::lock_guard lock(books.mutex);
+  const auto found = books.places.find(&group);
+  return found != books.places.end() && isProgramsThread() ? found->second->onStreams : std::nullopt;
+}
+
+void noteExit() {
+  if (books.process != getpid() || books.ended.exchange(true)) return;
+  for (const PlacePtr& place : openPlaces()) {
+    try {
+      // A rank that never met the others may have no store left to tell.
+      if (const auto store = place->meetings > 0 ? storeOf(*place) : nullptr)
+        store->set(kEndedKey, standingAt(*place).text());
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the store has gone with another rank
+    }
+  }
 }
 
 void noteProgramCall(const std::string& group, const std::string& call) {
@@ -280,7 +317,7 @@ void raiseIfParted(Place& place) {
   const std::string verdict = place.verdict;
   std::vector<c10::intrusive_ptr<c10d::ProcessGroup>> stuck;
   for (const auto& [address, other] : books.places)
-    if (!other->verdict.empty() && std::exchange(other->onStreams, false))
+    if (!other->verdict.empty() && std::exchange(other->onStreams, std::nullopt))
       stuck.push_back(other->group.lock());
   lock.unlock();
   // A collective without a partner would hold up its stream, and with that the end of the process.
@@ -296,7 +333,7 @@ void raiseIfDeclared(const Axis& axis) {
     place = placeOn(axis);
     for (const PlacePtr& other : openPlaces())
       if (const auto store = storeOf(*other))
-        if (const auto verdict = noteIn(*store, kVerdictKey)) declare(*verdict);
+        if (const auto verdict = verdictIn(*other, *store)) declare(*verdict);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the caller has an error of its own
   }
   if (place) raiseIfParted(*place);

@@ -25,7 +25,8 @@ struct Place {
   std::string name, verdict;
   int coordinate = 0, size = 1;
   int64_t rank = 0;
-  bool onStreams = false;
+  /// Set once a collective of ours has run on the group's streams.
+  std::optional<Axis> onStreams;
   /// Ranks may begin to count at different points, so other series count from this group's last meeting.
   std::map<Series, int64_t> origins;
   int64_t meetings = 0;
@@ -40,10 +41,14 @@ int64_t noteTurn(Place& place, const Axis& axis, std::string_view kind, bool mee
 void noteAgreement(Place& place);
 /// Counts a message to or from that rank of the axis.
 void noteMessage(const Axis& axis, int peer);
+/// The group as an axis, if the program's thread is calling, and its collectives share streams with ours.
+std::optional<Axis> axisOnStreams(const c10d::ProcessGroup& group);
 /// Counts a collective that the program has called itself.
 void noteProgramCall(const std::string& group, const std::string& call);
 /// An operator has raised this, which may explain why this rank goes another way.
 void noteError(std::string_view message);
+/// Tells the others that this rank will begin no more calls.
+void noteExit();
 /// The last collective or meeting, in words.
 std::string lastStep(const Place& place);
 

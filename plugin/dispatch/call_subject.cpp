@@ -31,18 +31,31 @@ bool isData(const Invocation::Slot& slot) {
   return slot.value == nullptr && !slot.written && !slot.tensor.unsafeGetTensorImpl()->is_wrapped_number();
 }
 
+// A Python number that scales a loss, as a count of tokens does.
+bool scalesLoss(const Invocation& invocation) {
+  const auto& slots = invocation.slots;
+  return invocation.traits.scales && slots.size() == 2 && slots[0].tensor.requires_grad() &&
+         slots[0].tensor.numel() == 1 && slots[1].tensor.unsafeGetTensorImpl()->is_wrapped_number();
+}
+
 void compareNow(Uncompared& plain, const Mesh& mesh) {
   if (plain.tensors.empty()) return;
+  const bool isNumber = std::ranges::all_of(
+      plain.tensors, [](const Tensor& tensor) { return tensor.unsafeGetTensorImpl()->is_wrapped_number(); });
   requireAlike(std::exchange(plain.tensors, {}),
                {.mesh = mesh,
-                .name = text("a plain tensor that ", plain.op, " took beside a model's"),
+                .name = text(isNumber ? "a number" : "a plain tensor", " that ", plain.op,
+                             " took beside a model's tensor"),
                 .site = plain.source},
-               "A plain tensor counts as replicated. If each rank has its own batch or labels, join them "
-               "with sw.from_local(batch, mesh, \"S0\"); otherwise give all ranks the same data.");
+               isNumber
+                   ? "The loss is the whole batch's, so scale it alike on all ranks: by the whole batch's "
+                     "count, not by a rank's own."
+                   : "A plain tensor counts as replicated. If each rank has its own batch or labels, join "
+                     "them with sw.from_local(batch, mesh, \"S0\"); otherwise give all ranks the same data.");
 }
 
 // One rank alone may compute on whole tensors, to log a metric say. So there the comparison is put off until
-// backward, and is returned.
+// backward, and is returned. That may come even without grad mode, as for a custom autograd function.
 UncomparedPtr compareOrPutOff(const Invocation& invocation, uint64_t source) {
   const Traits& traits = invocation.traits;
   const bool tracked =
@@ -50,8 +63,7 @@ UncomparedPtr compareOrPutOff(const Invocation& invocation, uint64_t source) {
       std::ranges::any_of(invocation.slots, [](const auto& slot) { return slot.tensor.requires_grad(); });
   // An optimizer's lists mix plain and sharded parameters, and the model's next call looks into what is
   // loaded.
-  if (!tracked &&
-      (invocation.whole || traits.writes || std::string_view(traits.name).starts_with("aten::_foreach")))
+  if (!tracked && (traits.writes || std::string_view(traits.name).starts_with("aten::_foreach")))
     return nullptr;
   Uncompared plain{traits.name, source};
   for (const auto& slot : invocation.slots) {
@@ -59,14 +71,15 @@ UncomparedPtr compareOrPutOff(const Invocation& invocation, uint64_t source) {
       if (isData(slot) && (tracked || slot.tensor.numel() > 1) && !isUnread(invocation, slot))
         plain.tensors.push_back(slot.tensor.tensor_data());
     } else if (const UncomparedPtr& earlier = slot.value->record().provenance.uncompared;
-               tracked && earlier && !earlier->tensors.empty()) {
+               (tracked || invocation.whole) && earlier && !earlier->tensors.empty()) {
       plain.op = earlier->op;
       plain.tensors.insert(plain.tensors.end(), earlier->tensors.begin(), earlier->tensors.end());
     }
   }
+  if (!invocation.whole) compareNow(plain, *invocation.mesh);
+  if (scalesLoss(invocation)) plain.tensors.push_back(invocation.slots[1].tensor);
   if (plain.tensors.size() > kMaxUncompared)
     plain.tensors.erase(plain.tensors.begin(), plain.tensors.end() - kMaxUncompared);
-  if (!invocation.whole) compareNow(plain, *invocation.mesh);
   return plain.tensors.empty() ? nullptr : std::make_shared<Uncompared>(std::move(plain));
 }
 
@@ -135,8 +148,8 @@ CallSubject::CallSubject(const Invocation& invocation) {
       if (slot.value != nullptr && slot.value->record().provenance.uncompared)
         compareNow(*slot.value->record().provenance.uncompared, *invocation.mesh);
   }
-  followsModel_ = results.isOfModel() && (plain || putOff || traits.seeded) && !SharedRandom::isOpen() &&
-                  !isRecording() && !isVirtual(*invocation.mesh) && !inBackward();
+  followsModel_ = results.isOfModel() && (plain || putOff || traits.seeded || scalesLoss(invocation)) &&
+                  !SharedRandom::isOpen() && !isRecording() && !isVirtual(*invocation.mesh) && !inBackward();
   if (followsModel_ && plain && !traits.writes) requireValues(invocation);
   if (followsModel_ && !traits.isView) results.uncompared = compareOrPutOff(invocation, results.source);
   if (traits.writes) noteWrites(invocation, results.uncompared);

@@ -29,6 +29,8 @@ struct Traits {
   bool reshapesInPlace = false;
   /// Autograd calls it, or does without, depending on who else holds a gradient. That may differ by rank.
   bool keepsGradients = false;
+  /// It multiplies or divides its first operand by its second.
+  bool scales = false;
 
   /// Operators outside ATen can be defined again under the same name.
   std::optional<c10::FunctionSchema> definition;

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/stack.h>
+#include <ATen/ops/tensor.h>
 
 #include <c10/core/Event.h>
 
@@ -90,7 +91,11 @@ ReplicaHash::ReplicaHash(at::TensorList pieces, const Likeness& likeness)
   std::vector<Tensor> onDevice;
   for (const Tensor& piece : pieces) {
     if (!hasPlainMemory(piece)) continue;
-    if (piece.is_cpu()) {
+    if (piece.unsafeGetTensorImpl()->is_wrapped_number()) {
+      // It may come from .item() on a replica, so rounding is allowed for.
+      const float number = piece.item().toComplexFloat().real();
+      add(at::tensor({std::abs(number), number}));
+    } else if (piece.is_cpu()) {
       exact_ = mixed(exact_, checksum(piece));
     } else if (!streams::isCapturing(piece.device())) {
       onDevice.push_back(piece);
@@ -99,7 +104,8 @@ ReplicaHash::ReplicaHash(at::TensorList pieces, const Likeness& likeness)
   if (onDevice.empty()) return;
   const std::lock_guard lock(seriesMutex);
   Series& series = allSeries()[text(mesh_.name, axes_, likeness.name, likeness.site)];
-  if (likeness.restart || series.mesh == nullptr) series = {&mesh_, likeness.name, axes_};
+  if (series.mesh == nullptr) series = {&mesh_, likeness.name, axes_};
+  if (likeness.restart) series.calls = 0;
   series_ = &series;
   late_ = series.calls >= kWaitingCalls;
   if (!late_) {

@@ -20,7 +20,7 @@ struct Likeness {
   unsigned axes = ~0U;
   /// If not, floating tensors on an accelerator may differ by rounding, as results of its kernels do.
   bool exact = false;
-  /// The series begins anew.
+  /// It counts as the first call of its series.
   bool restart = false;
   /// Tells places in the program apart, and is equal on all ranks.
   uint64_t site = 0;

@@ -53,15 +53,69 @@ class UnwrittenMemory(OtherFormulas):
         return result
 
 
-class KindOfNonFinite(OtherFormulas):
-    """Such a kernel's result is not finite either way, but may be NaN or an infinity."""
+class OwnStorage(OtherFormulas):
+    """slice_scatter and its kin copy their operand's whole storage, and an empty out= grows into its base."""
+
+    def run(self, operator, name, args, kwargs):
+        if (out := kwargs.get("out")) is not None and out.numel() == 0:
+            out.set_()
+        result = operator(*args, **kwargs)
+        return result.clone() if name in ("slice_scatter", "select_scatter", "diagonal_scatter") else result
+
+
+class ReplayedViews(OtherFormulas):
+    """After a write to its base, as_strided of a view may or may not pass gradients outside that view."""
+
+    def __enter__(self):
+        self.replaying = torch.autograd._force_original_view_tracking(True)
+        self.replaying.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self.replaying.__exit__(*error)
+        return super().__exit__(*error)
+
+
+class SignOfZero(OtherFormulas):
+    """Whether a zero that has gone through a sum is negative depends on the kernel that adds."""
+
+    def run(self, operator, name, args, kwargs):
+        if name in ("atan2", "div", "reciprocal", "rsqrt", "copysign", "signbit"):
+            floats = [isinstance(x, torch.Tensor) and x.is_floating_point() for x in args]
+            args = [x.masked_fill(x == 0, self.value) if f else x for x, f in zip(args, floats, strict=True)]
+        return operator(*args, **kwargs)
+
+
+class PaddingTimesInfinity(OtherFormulas):
+    """A convolution's NaN may come only from a product with padding, which another algorithm leaves out."""
 
     def run(self, operator, name, args, kwargs):
         results = operator(*args, **kwargs)
-        for result in tree_leaves(results) if REARRANGED.fullmatch(name) else ():
-            if result is not None:
-                result.masked_fill_(~result.isfinite(), self.value)
+        if name.startswith("convolution") and any(args[4 if name == "convolution" else 5]):
+            for result in filter(torch.is_tensor, tree_leaves(results)):
+                result.masked_fill_(result.isnan(), self.value)
         return results
+
+
+class KindOfNonFinite(OtherFormulas):
+    """Such a kernel's result is not finite either way, but may be NaN or an infinity.
+
+    A whole number as the value is a seed, which picks a kind for each element.
+    """
+
+    def run(self, operator, name, args, kwargs):
+        results = operator(*args, **kwargs)
+        statistics = args[3:5] if name == "native_batch_norm" and args[5] else ()
+        for result in tree_leaves((results, statistics)) if REARRANGED.fullmatch(name) else ():
+            if result is not None:
+                result.copy_(result.where(result.isfinite(), self.kinds_for(result)))
+        return results
+
+    def kinds_for(self, result):
+        if isinstance(self.value, float):
+            return self.value
+        picks = torch.randint(2, result.shape, generator=torch.Generator().manual_seed(self.value))
+        return (picks - 0.5) * math.inf
 
 
 class UndefinedScores(OtherFormulas):
@@ -109,7 +163,7 @@ def accident_behind(program, expected, got, tolerance):
     if any(where is True for where in left.values()):
         return None
     # These have one other answer, which the ranks must give.
-    for decision in (OtherFormulas(), DenseGradient()):
+    for decision in (OtherFormulas(), DenseGradient(), OwnStorage(), ReplayedViews()):
         if other := arrays_under(decision, program):
             still = differing(other, got, tolerance)
             left = {name: where & still[name] for name, where in left.items() if name in still}
@@ -118,7 +172,9 @@ def accident_behind(program, expected, got, tolerance):
     usual = arrays_under(OtherFormulas(), program)
     decisions = [
         *map(UnwrittenMemory, [0.75, -1e6, math.nan]),
-        *map(KindOfNonFinite, NON_FINITE),
+        *map(SignOfZero, [0.0, -0.0]),
+        *map(KindOfNonFinite, [*NON_FINITE, *range(12)]),
+        PaddingTimesInfinity(0.75),
         *map(UndefinedScores, [*NON_FINITE, 0.0, 0.75, -1e6]),
     ]
     for decision in decisions if usual else ():
@@ -131,10 +187,18 @@ def accident_behind(program, expected, got, tolerance):
     return None
 
 
-def refuses_an_accident(program, error):
-    """Whether the ranks refuse a padding that has only unwritten memory to repeat, on one device too."""
-    if "nothing to repeat" not in error:
-        return False
+def accident_refused(program, error):
+    """The name of the accident without which one device would raise too, or None."""
+    if "out of bounds for storage" in error and arrays_under(OwnStorage(), program) is None:
+        return "OwnStorage"
+    # A write through .data hides from autograd that backward will read other values than forward made.
+    honest = program | {"lines": [text.replace(".data", ".detach()") for text in program["lines"]]}
+    if "modified by an inplace" in error and "modified by an inplace" in str(attempt(honest)[1]):
+        return "HiddenWrite"
+    return "UnwrittenMemory" if "nothing to repeat" in error and pads_with_unwritten(program) else None
+
+
+def pads_with_unwritten(program):
     statements = max(k for k, text in enumerate(program["lines"], 1) if "circular" in text)
     made = [text.split(" =")[0] for text in program["lines"] if "circular" in text]
     padding = program | {"lines": program["lines"][:statements], "outs": made, "backward": None}

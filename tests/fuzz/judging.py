@@ -2,13 +2,18 @@
 
 import warnings
 
-from fuzz.accidents import accident_behind, refuses_an_accident
+from fuzz.accidents import accident_behind, accident_refused
 from fuzz.comparing import difference, is_single_precision
 from fuzz.programs import mentions
 from fuzz.running import attempt
 
 # Verdicts that are no failure.
-HARMLESS = ("ok", "invalid", "ill-conditioned", "accident")
+HARMLESS = ("ok", "invalid", "ill-conditioned", "accident", "refused")
+# The writes that docs/reference/compile.md says are refused.
+LIMITS_OF_COMPILING = (
+    "was changed in place before its backward",
+    "This view was created inside a custom Function",
+)
 # Without these, a program on multiples of a half is exact, so its ties must fall as on one device.
 INEXACT = [
     *("tanh", "soft", "exp", "norm", "mean", "var", "std", "sin", "/", "sigmoid", "log", "gelu", "pool"),
@@ -45,7 +50,9 @@ def judge(program, on_ranks):
         return ("ok", "") if refused else ("accepts", expected[:80])
     if states == {"raised"}:
         error = outcomes[0][1]
-        return ("accident", "UnwrittenMemory") if refuses_an_accident(program, error) else ("raises", error)
+        if program["compile"] is not None and any(limit in error for limit in LIMITS_OF_COMPILING):
+            return "refused", error
+        return ("accident", name) if (name := accident_refused(program, error)) else ("raises", error)
     single = is_single_precision(program, expected)
     tolerance = 2e-4 if single else 1e-8
     verdict = "ok", ""

@@ -55,6 +55,29 @@ def test_circular_padding_reads_unwritten_memory():
         assert 99 in F.pad(torch.zeros(1, 2, 2), [2, -1], "circular")
 
 
+def test_results_that_reach_into_their_operands_storage():
+    x = torch.arange(6.0)
+    assert x[:2].slice_scatter(torch.zeros(1), 0, 0, 1).as_strided([1], [1], 5) == 5
+    torch.ones(3, out=x[:0])
+    assert x.tolist() == [1, 1, 1, 3, 4, 5]
+
+
+def test_strides_past_a_view_have_gradients_only_after_a_write():
+    def past(x, writes):
+        view = x[:1].as_strided([2], [1])
+        with torch.no_grad():
+            x.mul_(1) if writes else None
+        return view
+
+    assert gradient(lambda x: past(x, False), [1, 2]).tolist() == [1, 0]
+    assert gradient(lambda x: past(x, True), [1, 2]).tolist() == [1, 1]
+
+
+def test_the_sign_of_a_sum_of_zeros_depends_on_the_kernel():
+    zeros = torch.tensor([-0.0, -0.0])
+    assert zeros.sum().signbit() != (zeros[0] + zeros[1]).signbit()
+
+
 def test_layer_norms_gradient_is_nan_or_infinite_by_arrangement():
     weight, incoming = torch.tensor([INF, 1, 1, 1], dtype=torch.float64), torch.tensor([1.0, 2, 3, 5])
     fused = gradient(lambda x: F.layer_norm(x, [4], weight) * incoming, [1, 2, 4, 8])

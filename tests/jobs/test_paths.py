@@ -1,10 +1,13 @@
 """Ranks that go different ways, with no check turned on."""
 
+import atexit
 import itertools
+import os
 
 import pytest
 import torch
 import torch.distributed as dist
+from ranks import job
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -156,3 +159,28 @@ def test_a_steady_step_has_no_more_meetings_than_its_call_of_the_model(mesh):
     assert first > 6
     assert steady == 1
     assert 1 < longer <= 4
+
+
+@pytest.mark.gpu_only
+@pytest.mark.sends
+@pytest.mark.mesh((2,), pool="paths")
+def test_the_programs_own_sum_is_not_paired_with_one_of_ours_on_nccl(mesh):
+    own = fresh(mesh)
+    x, flag = sw.shard(torch.ones(4, device="cuda"), own, "S0"), torch.ones((), device="cuda")
+    with pytest.raises(RuntimeError, match=f"(?s){PARTED}.*rank 1: the program's own c10d::allreduce"):
+        for step in range(4):
+            dist.all_reduce(flag, group=own.get_group()) if (step, dist.get_rank()) == (3, 1) else x.sum()
+            torch.cuda.synchronize()
+    assert flag.item() == 1
+
+
+def end_early(mesh):
+    model = sw.parallelize(nn.Linear(4, 4), sw.mesh(dp=2), inputs="S0")
+    for _ in range(3 - dist.get_rank()):
+        model(torch.ones(2, 4)).sum().backward()
+    atexit._run_exitfuncs()
+    os._exit(0)
+
+
+def test_a_rank_that_has_ended_is_named():
+    assert "rank 1: has ended, after all_reduce over dp" in "\n".join(job(end_early, 2))

@@ -126,3 +126,28 @@ def test_strides_may_address_a_view_of_another_kind(mesh, view):
     z = torch.complex(randn(4, 3), randn(4, 3))
     for placements in ("R", "S0", "P"):
         check(program, mesh, (randn(4, 3, 2), placements), (z, placements), grad=False)
+
+
+@pytest.mark.cpu_only
+def test_empty_tensors_have_a_top_and_a_softmax(mesh):
+    check(lambda x: x.topk(0, 0), mesh, (randn(0, 2), "S0"), grad=False)
+    check(lambda x: x.softmax(1), mesh, (torch.zeros(0, 3, dtype=torch.int64), "S1"), grad=False)
+
+
+def test_running_statistics_keep_an_infinity(mesh):
+    def program(x, mean, variance):
+        return F.batch_norm(x, mean, variance, training=True), mean, variance
+
+    infinite = torch.tensor([math.inf, 1], dtype=torch.float64)
+    check(program, mesh, (randn(6, 2), "S0"), (-infinite, "R"), (infinite, "R"), grad=False)
+
+
+def test_a_view_that_lies_in_a_copy_draws_by_its_own_strides(mesh):
+    check(lambda x: x[:, 1].normal_(), mesh, (randn(5, 3, 7), "S1"), grad=False)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("order", [(1, 0, 2, 3), (0, 3, 1, 2), (3, 2, 1, 0)])
+def test_a_group_norm_has_one_devices_strides(mesh, order):
+    x = randn(4, 4, 4, 4).permute(order)
+    assert F.group_norm(sw.shard(x, mesh, "S3"), 2).stride() == F.group_norm(x, 2).stride()

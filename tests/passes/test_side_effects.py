@@ -5,7 +5,7 @@ import logging
 
 import pytest
 import torch
-from compiled import MLP, MLP_PLAN, pair, same_step
+from compiled import MLP, pair, same_step
 from torch.utils.checkpoint import checkpoint
 
 import shardwright as sw

@@ -1,6 +1,7 @@
 """What the ranks must have alike is compared at every call of a model, and through every way into it."""
 
 import copy
+import types
 
 import pytest
 import torch
@@ -35,6 +36,17 @@ class Headed(nn.Module):
         return self.head(self.body(x + torch.randn(x.shape).to(x.device) if noisy else x, scale)).tanh()
 
 
+class Weighted(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, y, weights):
+        ctx.weights = weights
+        return (y.float() * weights).sum()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.weights, None
+
+
 def pair(mesh, plan, **options):
     torch.manual_seed(0)
     one = Headed()
@@ -61,6 +73,7 @@ def test_a_later_call_with_unlike_arguments_is_refused_and_the_job_goes_on(mesh)
         (lambda: model(batch(rank).numpy()), "x differs"),
         (lambda: model(batch(rank).tolist()), "x differs"),
         (lambda: model(["text", str(rank)]), "x differs"),
+        (lambda: model(types.SimpleNamespace(rows=batch(rank))), "x differs"),
         (lambda: model.train(rank == 0)(batch(0)), "the training mode differs"),
     ):
         with pytest.raises(sw.InputError, match=cause):
@@ -80,6 +93,8 @@ def test_each_way_into_the_model_notices_a_ranks_own_batch(mesh, plan):
         lambda y: y.sum() / own.max(),
         lambda y: (sw.full(y) - own[:, :4]).square().sum(),
         lambda y: (sw.local(y) - own[:, :4]).square().sum(),
+        lambda y: Weighted.apply(y, own[:, :4]),
+        lambda y: y.sum() / (7 + dist.get_rank()),
     ):
         with pytest.raises(RuntimeError, match=DIFFERS):
             loss(model(common)).backward()
@@ -89,6 +104,17 @@ def test_each_way_into_the_model_notices_a_ranks_own_batch(mesh, plan):
     one.head(one.body(batch(0))).mul(batch(0)[:, :4]).sum().backward()
     for ours, theirs in zip(model.parameters(), one.parameters(), strict=True):
         torch.testing.assert_close(sw.full(ours.grad).cpu(), theirs.grad)
+
+
+def test_notes_beside_a_batch_and_the_order_of_keywords_may_differ(mesh):
+    class Sum(nn.Linear):
+        def forward(self, x, y, **notes):
+            return super().forward(x - 2 * y)
+
+    model, rank = sw.parallelize(Sum(6, 2), mesh), dist.get_rank()
+    items = [("x", batch(0)), ("y", batch(1)), ("index", [rank]), ("name", str(rank))]
+    got = model(**dict(items[::-1] if rank else items))
+    torch.testing.assert_close(sw.full(got), sw.full(model(batch(0), batch(1))))
 
 
 @pytest.mark.mesh((2, 2))
@@ -120,7 +146,8 @@ def test_batches_on_gpus_may_differ_by_rounding_but_a_late_difference_stops_a_sa
     for step in range(6):
         model(batch(step, "cuda") * (1 + 1e-4 * dist.get_rank() * bool(step)))
     model(batch(dist.get_rank(), "cuda"))
-    with pytest.raises(RuntimeError, match="differed between ranks .* in a recent call"):
+    pair(mesh, {})[0](batch(0, "cuda"))
+    with pytest.raises(RuntimeError, match=r"differed between ranks .* in a recent call"):
         sw.save({"model": model}, tmp_path)
     assert not any(tmp_path.iterdir())
 

@@ -99,8 +99,9 @@ def as_in_eager(graph: torch.fx.GraphModule) -> torch.fx.GraphModule:
         if not isinstance(module, torch.fx.GraphModule):
             continue
         for node in module.graph.nodes:
-            if isinstance(node.target, HigherOrderOperator | OpOverload) and node.target.name() in plain:
-                node.target = plain[node.target.name()]
+            target: Any = node.target
+            if isinstance(node.target, HigherOrderOperator | OpOverload) and target.name() in plain:
+                node.target = plain[target.name()]
         module.recompile()
     return graph
 

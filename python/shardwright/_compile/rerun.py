@@ -51,7 +51,7 @@ class Rerun:
         return self.ends
 
     def to_inputs(self, gradients: Gradients, cut: Collection[int]) -> Gradients:
-        """The inputs' gradients. Those given for the outputs in `cut` are complete: nothing is added to them."""
+        """The inputs' gradients. Those given for the outputs in `cut` are complete already."""
         inputs, _ = self.run()
         try:
             return self.differentiate(gradients, inputs, cut, torch.is_grad_enabled())
@@ -59,7 +59,7 @@ class Rerun:
             self.ends = None
 
     def to_outputs(self, start: int, gradient: Tensor, wanted: list[int]) -> Gradients:
-        """What the output `start` adds to the gradients of the `wanted` ones, by ways that pass none of them."""
+        """What the output `start` adds to the `wanted` ones' gradients, by ways that pass none of them."""
         _, outputs = self.run()
         gradients = [gradient if k == start else None for k in range(len(outputs))]
         return self.differentiate(gradients, [outputs[k] for k in wanted], wanted, True)

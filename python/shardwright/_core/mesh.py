@@ -1,5 +1,6 @@
 """Making meshes, and telling the plugin about them."""
 
+import atexit
 import datetime
 import math
 import os
@@ -143,6 +144,8 @@ def mesh_name(mesh: DeviceMesh) -> str:
     if "_shardwright_name" not in vars(mesh):
         vars(mesh)["_shardwright_name"] = _define(mesh)
         meshes[vars(mesh)["_shardwright_name"]] = mesh
+        if len(meshes) == 1:
+            atexit.register(ops.note_exit)
     return str(vars(mesh)["_shardwright_name"])
 
 

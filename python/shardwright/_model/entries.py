@@ -55,7 +55,7 @@ class Backbone:
             return
         arguments = named_arguments(self.positional, (args, kwargs))
         given = [(name, t) for name, value in arguments for t in tensors_in(value)]
-        compare_call(module, self.mesh, given, arguments)
+        compare_call(module, self.mesh, given, arguments, self.positional)
         self.scopes.enter(self.mesh)
 
     def after(self, *_: object) -> None:

@@ -1,6 +1,7 @@
 """An optimizer's state for a sharded parameter lies where the parameter does."""
 
 import gc
+from collections.abc import Sequence
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -18,7 +19,7 @@ def place_moments(optimizer: Optimizer) -> None:
                 moments[name] = ops.shard(value, ops.mesh_of(parameter), ops.placements(parameter))
 
 
-def optimizers_of(parameters: list[Tensor]) -> list[Optimizer]:
+def optimizers_of(parameters: Sequence[Tensor]) -> list[Optimizer]:
     """Those with a state for one of them. A parameter does not know its optimizers, so this is a search."""
     optimizers = [found for found in gc.get_objects() if issubclass(type(found), Optimizer)]
     return [own for own in optimizers if any(p in vars(own).get("state", ()) for p in parameters)]

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from .._compat.torch_private import own_modules, own_parameters, versions
 from .._core.errors import InputError
 from .._core.ops import ops
 from .._core.tensors import is_sharded
+from .._core.walker import tensors_in
 
 #: An attribute of a module that is called. A pipeline calls it on two meshes.
 REVIEWS = "_shardwright_reviews"
@@ -40,9 +42,7 @@ class Review:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Review, ()
 
-    def compare(
-        self, model: nn.Module, mesh: str, given: Named, data: Sequence[tuple[str, object]]
-    ) -> None:
+    def compare(self, model: nn.Module, mesh: str, given: Named, data: Sequence[tuple[str, object]]) -> None:
         """In a steady loop this is one small exchange between the hosts."""
         if self.structure != (Review.registrations, sum(map(len, self.tables))):
             self._survey(model)
@@ -101,15 +101,29 @@ class Review:
         self.unseen = []
 
 
-def compare_call(module: nn.Module, mesh: str, given: Named, arguments: Sequence[tuple[str, object]]) -> None:
-    """`given` are the tensors among the named arguments that `inputs=` has not joined, and so compared."""
+def compare_call(
+    module: nn.Module,
+    mesh: str,
+    given: Named,
+    arguments: Sequence[tuple[str, object]],
+    declared: Sequence[str],
+) -> None:
+    """`given` are the tensors among the named arguments that `inputs=` has not joined, and so compared.
+    `declared` are the names that `forward` has for its own."""
     reviews: dict[str, Review] = vars(module).setdefault(REVIEWS, {})
     if mesh not in reviews:
         reviews[mesh] = Review()
-    # Beside tensors, text is taken for a label, such as a device's name or a sample's.
-    has_text = not any(isinstance(value, Tensor) for _, value in arguments)
-    data = [(name, found) for name, value in arguments if (found := _data_in(value, has_text)) is not None]
-    reviews[mesh].compare(module, mesh, given, data)
+    # Beside tensors, text and what falls to **kwargs are taken for notes, such as the names of samples.
+    alone = not any(isinstance(value, Tensor) for _, value in arguments)
+    data, given = [], list(given)
+    for name, value in arguments:
+        if value is None or isinstance(value, Tensor):
+            continue
+        if isinstance(value, int | float) or alone or name in declared:
+            data += [] if (found := _data_in(value, alone)) is None else [(name, found)]
+        if not isinstance(value, nn.Module | type) and not tensors_in(value):
+            given += [(name, t) for t in getattr(value, "__dict__", {}).values() if isinstance(t, Tensor)]
+    reviews[mesh].compare(module, mesh, sorted(given, key=itemgetter(0)), sorted(data, key=itemgetter(0)))
 
 
 def _data_in(value: Any, has_text: bool) -> object:
@@ -143,7 +157,10 @@ def _refuse_written(name: str) -> None:
 
 def _name_difference(mesh: str, given: Named, facts: Sequence[tuple[str, object]], lately: str) -> None:
     """Returns if the values are equal after all, and only lay on unlike devices."""
-    entries = [*facts, *((name, (ops.describe if is_sharded(t) else ops.fingerprint)(t)) for name, t in given)]
+    entries = [
+        *facts,
+        *((name, (ops.describe if is_sharded(t) else ops.fingerprint)(t)) for name, t in given),
+    ]
     k = ops.first_difference([str(value) for _, value in entries], mesh)
     if 0 <= k < len(facts):
         raise InputError(

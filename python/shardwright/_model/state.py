@@ -110,7 +110,7 @@ class ParallelState:
             self.blank = False
         if not self.called and self.mesh in meshes:
             unsynchronize(model, meshes[self.mesh])
-        compare_call(model, self.mesh, given, named)
+        compare_call(model, self.mesh, given, named, self.positional)
         self.called = True
 
     def placed(self, name: str, value: object) -> object:

@@ -195,10 +195,12 @@ def _capture_micro_batch(
             errors.append(error)
     capture_step(model, arguments, device)  # An error that the whole batch has too is the model's own.
     tensors = zip(tensor_names(model, arguments), tensors_in(arguments), choices[0], strict=True)
-    whole = ", ".join(name for name, tensor, cut in tensors if tensor.dim() and not cut)
+    named = named_arguments(positional_names(model), arguments)
+    lists = [name for name, value in named if isinstance(value, list | tuple) and not tensors_in(value)]
+    whole = ", ".join([*(name for name, tensor, cut in tensors if tensor.dim() and not cut), *lists])
     raise InputError(
         f"the model fails on a micro-batch of {batch // count} rows{whole and f', with {whole} left uncut'}: "
-        f"{str(errors[0]).rstrip('.')}. Give each argument that describes the rows one entry for each row "
+        f"{str(errors[0]).rstrip('.')}. Make each argument that describes the rows a tensor with the rows "
         "along dim 0, or pass micro_batches=1."
     )
 
