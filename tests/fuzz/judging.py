@@ -9,10 +9,11 @@ from fuzz.running import attempt
 
 # Verdicts that are no failure.
 HARMLESS = ("ok", "invalid", "ill-conditioned", "accident", "refused")
-# The writes that docs/reference/compile.md says are refused.
+# What docs/reference/compile.md says is refused.
 LIMITS_OF_COMPILING = (
     "was changed in place before its backward",
     "This view was created inside a custom Function",
+    "out of bounds for storage",
 )
 # Without these, a program on multiples of a half is exact, so its ties must fall as on one device.
 INEXACT = [

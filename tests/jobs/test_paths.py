@@ -163,15 +163,14 @@ def test_a_steady_step_has_no_more_meetings_than_its_call_of_the_model(mesh):
 
 @pytest.mark.gpu_only
 @pytest.mark.sends
-@pytest.mark.mesh((2,), pool="paths")
-def test_the_programs_own_sum_is_not_paired_with_one_of_ours_on_nccl(mesh):
+def test_the_programs_own_sum_on_nccl_waits_for_a_meeting_too(mesh):
     own = fresh(mesh)
     x, flag = sw.shard(torch.ones(4, device="cuda"), own, "S0"), torch.ones((), device="cuda")
+    assert x.sum().item() == 4
     with pytest.raises(RuntimeError, match=f"(?s){PARTED}.*rank 1: the program's own c10d::allreduce"):
-        for step in range(4):
-            dist.all_reduce(flag, group=own.get_group()) if (step, dist.get_rank()) == (3, 1) else x.sum()
-            torch.cuda.synchronize()
-    assert flag.item() == 1
+        dist.all_reduce(flag, group=own.get_group()) if dist.get_rank() else x.mean()
+    dist.all_reduce(flag, group=own.get_group())
+    assert flag.item() == 2
 
 
 def end_early(mesh):
