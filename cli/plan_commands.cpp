@@ -154,7 +154,10 @@ int estimateCommand(Arguments arguments) {
   const Hardware hardware = readHardware(options, named ? &source.at("gpu") : nullptr);
   options.requireAllUsed("on a run, whose file gives it");
   std::string summary = summarizeTraining(run.model, hardware, run.plans[0].ranks);
-  for (const std::string& assumption : run.assumptions) summary += cat("Assumed   ", assumption, "\n");
+  for (const std::string& assumption : run.assumptions) {
+    summary += cat("Assumed   ", assumption, "\n");
+    if (style != Style::kReport) warn(cat("assumed ", assumption, "."));
+  }
   showEstimate(bestOfRun(run, hardware), hardware.memoryBytes, summary, style);
   return 0;
 }

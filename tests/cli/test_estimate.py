@@ -115,3 +115,11 @@ def test_the_optimizer_sets_what_a_parameter_costs(shell, options, per_parameter
 
 def test_a_run_says_what_it_assumed(shell):
     assert "\nAssumed   " in shell.run("estimate", shell.write("run.json", RUN | {"precision": "fp16"}))
+
+
+@pytest.mark.parametrize("key", ["recompute", "precision"])
+def test_a_null_is_never_filled_in_silence(shell, key):
+    assert not shell.start("estimate", shell.write("run.json", RUN), "--json").stderr
+    name = shell.write("run.json", RUN | {key: None})
+    assert f"null key: {key}" in shell.run("estimate", name)
+    assert f"null key: {key}" in shell.start("estimate", name, "--json").stderr

@@ -153,8 +153,8 @@ Run readRun(const Json& json) {
       {"dp", "tp", "pp", "cp", "ulysses", "heads", "kv_heads", "gated", "tied", "dropout", "attention"});
   const Transformer shape = readShape(json, assumptions);
   std::vector<std::string> open;
-  for (const std::string_view key : {"dp", "tp", "pp", "interleave", "global_batch", "microbatch",
-                                     "recompute", "sequence_parallel", "sharding"}) {
+  for (const std::string_view key : {"precision", "dp", "tp", "pp", "interleave", "global_batch",
+                                     "microbatch", "recompute", "sequence_parallel", "sharding"}) {
     if (json.at(key).isNull()) open.emplace_back(key);
   }
   if (!open.empty())
