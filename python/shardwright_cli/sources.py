@@ -85,14 +85,22 @@ def _config(transformers: Any, fields: Document, model_type: str) -> Any:
     return transformers.AutoConfig.for_model(model_type, **fields)
 
 
+def _named_classes(transformers: Any, config: Any) -> list[Any]:
+    named = [getattr(transformers, str(name), None) for name in config.architectures or ()]
+    return [
+        kind for kind in named if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
+    ]
+
+
 def _build_language_model(transformers: Any, config: Any) -> Any:
-    """Without the encoders of images or sound, if it has any."""
+    """With the head that the config names, but without the encoders of images or sound, if it has any."""
+    named = _named_classes(transformers, config) if config.get_text_config() is config else []
     if not getattr(config, "is_encoder_decoder", False):
         for part in (config.get_text_config(), config):
             for task in ("CAUSAL_LM", "MASKED_LM"):
                 if kind := getattr(transformers, f"MODEL_FOR_{task}_MAPPING").get(type(part), None):
                     part.use_cache = False
-                    return kind._from_config(part)
+                    return next((k for k in named if k.config_class is type(part)), kind)._from_config(part)
     raise Refusal(
         f"transformers has no language model of type {config.model_type!r} that is one stack of layers."
     )
@@ -100,10 +108,9 @@ def _build_language_model(transformers: Any, config: Any) -> Any:
 
 def _build(transformers: Any, config: Any) -> Any:
     config.use_cache = False
-    named = [getattr(transformers, str(name), None) for name in config.architectures or ()]
     tasks = ("SEQ_TO_SEQ_CAUSAL_LM",) if getattr(config, "is_encoder_decoder", False) else TASKS
     by_task = [getattr(transformers, f"MODEL_FOR_{task}_MAPPING").get(type(config), None) for task in tasks]
-    for kind in (*named, *by_task):
+    for kind in (*_named_classes(transformers, config), *by_task):
         if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
             return kind(config)
     return transformers.AutoModel.from_config(config, trust_remote_code=False)

@@ -112,10 +112,18 @@ def test_another_type_is_built_by_transformers_which_runs_no_code_from_the_folde
     assert not (shell.folder / "ran").exists()
 
 
+def test_the_head_is_that_of_the_class_which_the_config_names(shell):
+    fields = {"model_type": "llama", "num_hidden_layers": 2, "max_position_embeddings": 64, "num_labels": 1}
+    assert counted(shell, fields | {"architectures": ["LlamaForCausalLM"]}, **NO_PYTHON) == built(fields)
+    reward_model = fields | {"architectures": ["LlamaForSequenceClassification"]}
+    assert counted(shell, reward_model) == built(fields) - (32000 - 1) * 4096
+
+
 @pytest.mark.parametrize(
     "fields",
     [
         {"model_type": "jetmoe"},
+        {"model_type": "mistral", "architectures": ["MistralModel"]},
         {"model_type": "gpt2", "add_cross_attention": True},
         {"model_type": "opt", "word_embed_proj_dim": 512},
         {"model_type": "llama", "per_layer_config": {"0": {"intermediate_size": 8}}},

@@ -55,6 +55,17 @@ std::string_view typeByKeys(const Json& config) {
                                                      : "llama";
 }
 
+// As a classifier or a bare backbone does, which has no logits over the vocabulary.
+bool namesAnotherHead(const Json& config) {
+  const Json* classes = config.find("architectures");
+  if (classes == nullptr || !classes->isList() || classes->items().empty()) return false;
+  const Json& first = classes->items()[0];
+  if (!first.isText()) return false;
+  const std::string name = lower(first.text());
+  return std::ranges::none_of(std::array{"causallm", "maskedlm", "lmhead", "generation"},
+                              [&](const char* word) { return name.find(word) != std::string::npos; });
+}
+
 class ConfigReader {
  public:
   ConfigReader(const Json& config, const Family& family) : config_(config), family_(family) {}
@@ -248,7 +259,7 @@ std::optional<Transformer> readTransformer(const Json& root, std::optional<int> 
     break;
   }
   const auto family = std::ranges::find(families(), type, &Family::type);
-  if (family == families().end()) return std::nullopt;
+  if (family == families().end() || (config == &root && namesAnotherHead(root))) return std::nullopt;
   Family entry = *family;
   if (!typed) entry.sizes.kvHeads = 0;  // Mistral's default would be a surprise
   ConfigReader reader(*config, entry);
