@@ -12,8 +12,8 @@
 #include <torch/library.h>
 
 #include "ops/common/support.h"
-#include "plugin/training/gradient.h"
 #include "plugin/tensor/api.h"
+#include "plugin/training/gradient.h"
 
 namespace shardwright {
 namespace {

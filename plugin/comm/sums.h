@@ -7,7 +7,7 @@ namespace shardwright {
 
 /// `sum.add_(term)`, but exact for complex numbers too, where add_ first multiplies by 1 + 0i and so makes
 /// NaN beside an infinity.
-inline const at::Tensor& addTerm(const at::Tensor& sum, const at::Tensor& term) {
+inline at::Tensor addTerm(const at::Tensor& sum, const at::Tensor& term) {
   const bool byParts = sum.is_complex() && term.is_complex() && !sum.is_conj();
   byParts ? at::view_as_real(sum).add_(at::view_as_real(term.resolve_conj())) : sum.add_(term);
   return sum;

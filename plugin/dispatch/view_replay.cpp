@@ -81,7 +81,7 @@ struct AboveView<Op, Tensor(const Tensor&, Args...)> {
     [[maybe_unused]] static const bool adopted =
         (adoptOperator(c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name)), true);
     Tensor view = Op::redispatch(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kFirstUseKey),
-                                 self, args...);
+                                 self, std::move(args)...);
     if (isSharded(self)) leaveReplay(self, view);
     return view;
   }

@@ -14,13 +14,11 @@ inline Magnitude magnitudeOf(const IValue& value) {
   constexpr double kLimit = 0x1p32;
   const bool wraps = value.isTensor() && value.toTensor().defined() &&
                      value.toTensor().unsafeGetTensorImpl()->is_wrapped_number();
-  if (!wraps && !value.isScalar()) return Magnitude::Unknown;
+  if (wraps ? !value.toTensor().is_cpu() : !value.isScalar()) return Magnitude::Unknown;
   double size = 0;
   if (!wraps) {
     size = std::abs(value.toScalar().toComplexDouble());
-  } else if (const Tensor& number = value.toTensor(); !number.is_cpu()) {
-    return Magnitude::Unknown;
-  } else if (number.scalar_type() == at::kDouble) {
+  } else if (const Tensor& number = value.toTensor(); number.scalar_type() == at::kDouble) {
     size = std::abs(*number.const_data_ptr<double>());
   } else if (number.scalar_type() == at::kLong) {
     size = std::abs(static_cast<double>(*number.const_data_ptr<int64_t>()));

@@ -86,12 +86,13 @@ class SignOfZero(OtherFormulas):
         return operator(*args, **kwargs)
 
 
-class PaddingTimesInfinity(OtherFormulas):
-    """A convolution's NaN may come only from a product with padding, which another algorithm leaves out."""
+class ZeroTimesInfinity(OtherFormulas):
+    """A NaN may come only from padding, or from an interpolation's weight of zero, which others leave out."""
 
     def run(self, operator, name, args, kwargs):
         results = operator(*args, **kwargs)
-        if name.startswith("convolution") and any(args[4 if name == "convolution" else 5]):
+        pads = name.startswith("convolution") and any(args[4 if name == "convolution" else 5])
+        if pads or re.match("upsample_.*linear", name):
             for result in filter(torch.is_tensor, tree_leaves(results)):
                 result.masked_fill_(result.isnan(), self.value)
         return results
@@ -174,7 +175,7 @@ def accident_behind(program, expected, got, tolerance):
         *map(UnwrittenMemory, [0.75, -1e6, math.nan]),
         *map(SignOfZero, [0.0, -0.0]),
         *map(KindOfNonFinite, [*NON_FINITE, *range(12)]),
-        PaddingTimesInfinity(0.75),
+        ZeroTimesInfinity(0.75),
         *map(UndefinedScores, [*NON_FINITE, 0.0, 0.75, -1e6]),
     ]
     for decision in decisions if usual else ():
