@@ -7,6 +7,7 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/one_hot_native.h>
 #include <ATen/ops/real.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
@@ -42,7 +43,8 @@ Tensor padCircularly(const Tensor& self, at::IntArrayRef amounts) {
     for (int64_t rest = after; rest > 0; rest -= length) parts.push_back(kept.slice(dim, 0, rest));
     result = at::cat(parts, dim);
   }
-  return amounts.empty() ? self.clone() : result.reshape(checked.sizes());
+  if (amounts.empty()) return self.clone();
+  return result.sizes() == checked.sizes() ? result : result.reshape(checked.sizes()).clone();
 }
 
 std::vector<Tensor> splitAtIndices(const Tensor& self, const Tensor& where, int64_t dim) {
@@ -84,6 +86,9 @@ Tensor transformReal(const Tensor& self, at::IntArrayRef dims, int64_t normaliza
   return at::_fft_r2c(self, dims, normalization, onesided);
 }
 
+// PyTorch's formula for tensor subclasses follows the input's order in memory, and its usual one does not.
+Tensor oneHot(const Tensor& self, int64_t classes) { return at::native::one_hot(self, classes).contiguous(); }
+
 // The lengths, and the batch sizes that come of them, are read on the host.
 std::tuple<Tensor, Tensor> packSequence(const Tensor& input, const Tensor& lengths, bool batchFirst) {
   const auto [data, batchSizes] = at::_pack_padded_sequence(full(input), full(lengths).cpu(), batchFirst);
@@ -101,6 +106,7 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
 SHARDWRIGHT_FIRST_USE_IMPL(aten, m) {
   m.impl("_pad_circular", padCircularly);
   m.impl("tensor_split.tensor_indices_or_sections", splitAtIndices);
+  m.impl("one_hot", oneHot);
   m.impl("_fft_r2c", transformReal);
   m.impl("_pack_padded_sequence", packSequence);
 }

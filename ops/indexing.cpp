@@ -112,7 +112,7 @@ void indexUpdate(Rule& r) {
 std::optional<Stack> indexFill(const Call& call) {
   const Tensor self = call.tensor(0), index = call.tensor("index");
   const int64_t dim = call.dim("dim", self.dim());
-  if (!splitsDim(self, dim)) return std::nullopt;
+  if (!splitsDim(self, dim) || self.numel() == 0) return std::nullopt;
   const Tensor chosen =
       at::zeros({self.size(dim)}, self.options().dtype(at::kBool)).index_fill_(0, gathered(index), true);
   const Tensor mask = alongDim(chosen, dim, self.dim()), target = isInPlace(call) ? self : self.clone();

@@ -85,6 +85,7 @@ void embeddingBag(Rule& r) {
   const Dim width = r.factor();
   r.in("weight", {{}, width}).out({{}, width}).out({}, true).out({}, true);
   r.call().integer("mode") == kMaxMode ? r.out({{}, width}) : r.out({}, true);
+  r.padsEmpty = true;
 }
 
 SHARDWRIGHT_RULES(lookup) {

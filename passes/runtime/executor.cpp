@@ -33,6 +33,14 @@ Tensor asPromised(const Tensor& result, const Type& type, const Node& node) {
                                           : result.new_empty_strided(type.sizes, type.strides).copy_(result);
 }
 
+// A gather's result follows its piece's order in memory, which an empty or thin piece leaves open.
+Tensor inRecordedOrder(const Tensor& result, const Type& type, const Node& node) {
+  if (hasStrides(result, type.strides) || (node.starts && isTraced(result))) return result;
+  Tensor ordered = result.new_empty_strided(type.sizes, type.strides);
+  Deferral::then([ordered, result] { ordered.copy_(result); });
+  return ordered;
+}
+
 }  // namespace
 
 Executor::Executor(Graph graph) : graph_(std::move(graph)), dying_(graph_.nodes.size()) {
@@ -45,6 +53,7 @@ Executor::Executor(Graph graph) : graph_(std::move(graph)), dying_(graph_.nodes.
   };
   for (const Node& node : graph_.nodes) {
     waits_.push_back(node.is("shardwright::wait"));
+    collective_.push_back(node.isCollective());
     opaque_.push_back(node.isOpaque() && !node.isView());
     if (node.backward) {
       node.forEachUse(save);
@@ -118,7 +127,9 @@ void Executor::advance(Progress& progress, size_t end) const {
       for (const IValue& result : stack)
         forEachResult(result, [&](const Tensor& tensor) {
           if (const int value = k < node.results.size() ? node.results[k] : kNone; value != kNone)
-            values[value] = opaque_[n] ? asPromised(tensor, graph_.types[value], node) : tensor;
+            values[value] = opaque_[n]       ? asPromised(tensor, graph_.types[value], node)
+                            : collective_[n] ? inRecordedOrder(tensor, graph_.types[value], node)
+                                             : tensor;
           ++k;
         });
     }

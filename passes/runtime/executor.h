@@ -48,7 +48,7 @@ class Executor {
   Part forward_, backward_;
   /// Per node: the values to free after it.
   std::vector<std::vector<int>> dying_;
-  std::vector<bool> waits_, opaque_;
+  std::vector<bool> waits_, opaque_, collective_;
   /// Per node: it is an all-reduce and the last use of its operand, in whose memory it may therefore sum.
   std::vector<bool> endsInSum_;
 };

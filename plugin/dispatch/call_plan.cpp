@@ -1,4 +1,5 @@
 #include "plugin/dispatch/call_plan.h"
+#include <ATen/ExpandUtils.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/zeros.h>
@@ -88,6 +89,13 @@ std::optional<CallPlan::Output> outputFor(const CallPlan& plan, const Result& re
   return CallPlan::Output{layout, strides, denseStrides(layout->localShape(), strides), probed.options()};
 }
 
+// PyTorch orders dims of equal strides, as windows have, by their sizes. A small stand-in would lose that.
+Shape orderOf(const Tensor& tensor) {
+  const at::IntArrayRef strides = tensor.strides();
+  if (tensor.is_non_overlapping_and_dense() || std::ranges::count(strides, 0) > 0) return strides.vec();
+  return at::infer_dense_strides(tensor.sizes(), strides);
+}
+
 std::optional<Stack> runTiny(const Invocation& invocation, const Rule& rule, const Shape& sizes) {
   Call call = invocation.call();
   rule.resize(call.args.data(), sizes);
@@ -97,7 +105,7 @@ std::optional<Stack> runTiny(const Invocation& invocation, const Rule& rule, con
     Shape stored = shape;
     for (size_t d = 0; d < shape.size(); ++d)
       if (tensor.strides()[d] == 0) stored[d] = std::min<int64_t>(shape[d], 1);
-    const Tensor data = emptyInOrder(stored, tensor.strides(), tensor.options());
+    const Tensor data = emptyInOrder(stored, orderOf(tensor), tensor.options());
     fill == 0 ? data.zero_() : data.fill_(fill);
     const Tensor sized = stored == shape ? data : data.expand(shape);
     return rule.operands()[k].rowUnit > 0 ? withAlignedRows(sized, rule.operands()[k].rowUnit) : sized;
@@ -169,7 +177,7 @@ void chooseWay(CallPlan& plan, const Mesh& mesh) {
   for (size_t f = 0; f < sizes.size(); ++f) {
     const Factor& factor = rule.allFactors()[f];
     if (plan.localSizes[f] > 0 || sizes[f] == 0 || factor.kind == Factor::Kind::Exchange) continue;
-    if (hasAddend && factor.kind == Factor::Kind::Sum) {
+    if (rule.padsEmpty || (hasAddend && factor.kind == Factor::Kind::Sum)) {
       plan.padsEmpty = true;
       plan.localSizes[f] = 1;
     } else {

@@ -179,7 +179,10 @@ void runOnPieces(Invocation& invocation, const CallPlan& plan) {
     }
   }
   mapResults(invocation, [&](const Tensor& piece, size_t number) {
-    Tensor result = wrapResult(piece, plan.outputs.at(number), invocation);
+    const CallPlan::Output& output = plan.outputs.at(number);
+    const bool padded = plan.padsEmpty && output.layout && product(output.layout->localShape()) == 0;
+    Tensor result =
+        wrapResult(padded ? piece.new_empty(output.layout->localShape()) : piece, output, invocation);
     // A cast or a copy of a parameter stands for it.
     if (slots.size() == 1 && plan.rule.standsForOperand) {
       Record& record = valueOf(result).record();

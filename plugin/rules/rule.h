@@ -137,6 +137,8 @@ class Rule {
   std::function<Stack(const Local&)> across;
   /// The operator or hook runs even on a rank whose share of some factor is empty.
   bool runsOnEmpty = false;
+  /// There it runs on one index of zeros instead, for the sake of its independent results.
+  bool padsEmpty = false;
   /// The other arguments do not suit smaller Exchange factors, as topk's k does not.
   bool needsTrueSizes = false;
   /// The kernel ignores strides, so each piece must be dense, and in its tensor's order in memory.

@@ -1,6 +1,9 @@
 """The verdict on one program."""
 
+import re
 import warnings
+
+import torch
 
 from fuzz.accidents import accident_behind, accident_refused
 from fuzz.comparing import difference, is_single_precision
@@ -27,8 +30,24 @@ def is_ill_conditioned(program, expected, single, tolerance):
     """Whether a change of the inputs in their last bits also changes one device's answer."""
     if program["values"] == "ties" and not mentions(program, *INEXACT):
         return False
-    shaken = (attempt(program, noise=1e-7 if single else 1e-14) for _ in range(6))
+    shaken = (attempt(program, noise=1e-7 if single else 1e-14) for _ in range(24))
     return any(state == "ok" and difference(expected, seen, tolerance / 10) for state, seen in shaken)
+
+
+def with_all_values(program):
+    return program | {"outs": re.findall(r"^(v\d+) =", "\n".join(program["lines"]), re.MULTILINE)}
+
+
+def meets_a_limit(program, error):
+    """A graph's backward reaches all its inputs, even one with a spoilt history that no loss uses."""
+    if "modified by an inplace" in error:
+        return "modified by an inplace" in str(attempt(with_all_values(program))[1])
+    return any(limit in error for limit in LIMITS_OF_COMPILING)
+
+
+def passes_through_single_precision(program):
+    state, values = attempt(with_all_values(program) | {"backward": None})
+    return state == "ok" and is_single_precision(program, values)
 
 
 def judge(program, on_ranks):
@@ -46,15 +65,21 @@ def judge(program, on_ranks):
         told = [details if own == "raised" else own for own, details in outcomes]
         return "crash" if "died" in states else "hang", str(told)
     if state == "raised":
-        # A compiled function may keep a copy of what one device finds overwritten.
-        refused = states == {"raised"} or program["compile"] is not None
-        return ("ok", "") if refused else ("accepts", expected[:80])
+        if states == {"raised"} or program["compile"] is not None:
+            return "ok", ""
+        # The ranks may have kept a copy of what one device finds overwritten. Then they owe its gradient.
+        with torch.autograd.graph.allow_mutation_on_saved_tensors():
+            state, kept = attempt(program)
+        right = state == "ok" and not any(difference(kept, got, 1e-8) for _, got in outcomes)
+        return ("ok", "") if right else ("accepts", expected[:80])
     if states == {"raised"}:
         error = outcomes[0][1]
-        if program["compile"] is not None and any(limit in error for limit in LIMITS_OF_COMPILING):
+        if program["compile"] is not None and meets_a_limit(program, error):
             return "refused", error
         return ("accident", name) if (name := accident_refused(program, error)) else ("raises", error)
-    single = is_single_precision(program, expected)
+    single = is_single_precision(program, expected) or (
+        difference(expected, outcomes[0][1], 1e-8) is not None and passes_through_single_precision(program)
+    )
     tolerance = 2e-4 if single else 1e-8
     verdict = "ok", ""
     for _, got in outcomes:

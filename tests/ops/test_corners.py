@@ -129,8 +129,9 @@ def test_strides_may_address_a_view_of_another_kind(mesh, view):
 
 
 @pytest.mark.cpu_only
-def test_empty_tensors_have_a_top_and_a_softmax(mesh):
+def test_empty_tensors_take_what_one_device_takes(mesh):
     check(lambda x: x.topk(0, 0), mesh, (randn(0, 2), "S0"), grad=False)
+    check(lambda x: x.index_fill(0, torch.tensor([0]), 2), mesh, (randn(0, 2, 0), "S0"), grad=False)
     check(lambda x: x.softmax(1), mesh, (torch.zeros(0, 3, dtype=torch.int64), "S1"), grad=False)
 
 
@@ -151,3 +152,32 @@ def test_a_view_that_lies_in_a_copy_draws_by_its_own_strides(mesh):
 def test_a_group_norm_has_one_devices_strides(mesh, order):
     x = randn(4, 4, 4, 4).permute(order)
     assert F.group_norm(sw.shard(x, mesh, "S3"), 2).stride() == F.group_norm(x, 2).stride()
+
+
+@pytest.mark.parametrize("program", ["F.dropout(x.unfold(0, 5, 1), 0.3)", "x.unfold(1, 2, 1).nan_to_num()"])
+def test_results_of_windows_have_one_devices_strides(mesh, program):
+    function, x = eval(f"lambda x: {program}", {"F": F}), randn(7, 3).to(mesh.device_type)
+    for placements in ("S0", "S1"):
+        assert function(sw.shard(x, mesh, placements)).stride() == function(x).stride()
+        check(function, mesh, (x, placements))
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_a_rank_without_columns_of_a_bag_knows_the_bags_for_backward(mesh, mode):
+    ids, incoming = torch.randint(4, (3, 2), device=mesh.device_type), randn(3, 2).to(mesh.device_type)
+    plain = randn(4, 2).to(mesh.device_type).requires_grad_()
+    table = sw.shard(plain.detach(), mesh, "S1[2@1]").requires_grad_()
+    F.embedding_bag(ids, plain, mode=mode).backward(incoming)
+    F.embedding_bag(ids, table, mode=mode).backward(sw.shard(incoming, mesh, "S1"))
+    assert_same(table.grad, plain.grad)
+
+
+def test_a_convolutions_bias_has_a_gradient_on_a_rank_without_input_channels(mesh):
+    check(F.conv1d, mesh, (randn(2, 2, 5), "S1[2@1]"), (randn(3, 2, 2), "S1[2@1]"), (randn(3), "R"))
+
+
+def test_one_hot_is_contiguous_and_circular_padding_no_view(mesh):
+    ids = torch.randint(4, (3, 4), device=mesh.device_type)
+    assert F.one_hot(sw.shard(ids, mesh, "S0").t(), 4).is_contiguous()
+    x = sw.shard(randn(1, 4, 4).to(mesh.device_type), mesh, "S1").requires_grad_()
+    assert F.pad(x, [1, 0], "circular")._base is None

@@ -132,3 +132,15 @@ def test_a_compiled_loss_compares_its_labels_between_ranks(mesh):
     with pytest.raises(RuntimeError, match="a compiled function took beside a model's"):
         for _ in range(8):
             loss(model(x), x + mesh.get_rank()).item()
+
+
+@pytest.mark.mesh((2, 2))
+@pytest.mark.cpu_only
+def test_a_gather_of_empty_pieces_keeps_its_recorded_order(mesh):
+    def program(x, weight):
+        return weight @ x.repeat(2, 2, 2)
+
+    x, weight = torch.randn(6, 3, 1).permute(1, 2, 0), torch.randn(3, 2)
+    inputs = sw.shard(x, mesh, "S1[1@1],S1"), sw.shard(weight, mesh, "S0,P")
+    got = sw.compile(program, fullgraph=True)(*(tensor.requires_grad_() for tensor in inputs))
+    torch.testing.assert_close(sw.full(got), program(x, weight))
