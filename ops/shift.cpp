@@ -68,6 +68,7 @@ std::optional<Stack> padWithConstant(const Call& call) {
     self = self.narrow(dimOfPair(k), k % 2 == 0 ? -amounts[k] : 0, self.size(dimOfPair(k)) + amounts[k]);
     amounts[k] = 0;
   }
+  if (std::ranges::all_of(amounts, std::logical_not())) return Stack{self.clone()};
   LayoutPtr layout = layoutOf(self);
   for (size_t k = 0; k < amounts.size(); k += 2) {
     const int64_t dim = dimOfPair(k), before = amounts[k], after = amounts[k + 1];

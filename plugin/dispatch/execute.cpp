@@ -163,8 +163,11 @@ void runOnPieces(Invocation& invocation, const CallPlan& plan) {
   }
   for (size_t k = 0; k < slots.size() && plan.padsEmpty; ++k)
     pieces[k] = paddedWithZeros(pieces[k], plan.rule.operands()[k].dims, plan.localSizes);
-  for (size_t k = 0; k < slots.size() && plan.rule.needsDensePieces; ++k)
-    pieces[k] = inOrder(pieces[k], slots[k].tensor.strides());
+  for (size_t k = 0; k < slots.size() && (plan.rule.needsDensePieces || invocation.traits.readsSaved); ++k) {
+    const bool isCut = plan.choice.operands[k] != plan.facts[k].layout && !plan.facts[k].written &&
+                       slots[k].tensor.is_non_overlapping_and_dense();
+    if (plan.rule.needsDensePieces || isCut) pieces[k] = inOrder(pieces[k], slots[k].tensor.strides());
+  }
   for (size_t k = 0; k < slots.size(); ++k)
     if (const int64_t unit = plan.rule.operands()[k].rowUnit) pieces[k] = withAlignedRows(pieces[k], unit);
 

@@ -53,6 +53,7 @@ Traits study(const c10::OperatorHandle& op) {
     traits.isView |= result.alias_info() != nullptr && !isWrite(result.alias_info());
   }
   traits.keepsGradients = name == "aten::add" || name == "aten::clone" || name == "aten::new_empty_strided";
+  traits.readsSaved = name.find("backward") != std::string::npos && !op.hasTag(at::Tag::pointwise);
   traits.scales = name == "aten::mul" || name == "aten::mul_" || name == "aten::div" || name == "aten::div_";
   traits.countsOwnVersions = aten && traits.writes && schema.returns().empty() &&
                              !op.hasKernelForDispatchKey(c10::DispatchKey::ADInplaceOrView);

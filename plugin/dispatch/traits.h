@@ -29,6 +29,8 @@ struct Traits {
   bool reshapesInPlace = false;
   /// Autograd calls it, or does without, depending on who else holds a gradient. That may differ by rank.
   bool keepsGradients = false;
+  /// A backward kernel, which may take what its forward saved to be as dense as that made it.
+  bool readsSaved = false;
   /// It multiplies or divides its first operand by its second.
   bool scales = false;
 

@@ -16,6 +16,8 @@ from fuzz.comparing import mismatches
 from fuzz.running import attempt
 
 NON_FINITE = [math.nan, math.inf, -math.inf]
+SUMS = ("mm", "bmm", "addmm", "sum", "mean", "var", "std", "linalg_vector_norm")
+ERRORS = np.random.default_rng(0)
 # In these kernels the arrangement of the formula decides whether infinities cancel, or meet a zero.
 REARRANGED = re.compile(r"native_(layer|group|batch)_norm.*|convolution.*|upsample_.*linear.*")
 
@@ -41,6 +43,20 @@ class DenseGradient(OtherFormulas):
         if name == "native_batch_norm_backward":
             args = [x.clone(memory_format=torch.contiguous_format) for x in args[:2]] + list(args[2:])
         return operator(*args, **kwargs)
+
+
+class OtherRounding(OtherFormulas):
+    """Sums that are equal on paper may come out equal or not, and so tie or not. The value is their error."""
+
+    def run(self, operator, name, args, kwargs):
+        result = operator(*args, **kwargs)
+        if name in SUMS and (result.is_floating_point() or result.is_complex()):
+            result.mul_(
+                1
+                + self.value
+                * torch.from_numpy(ERRORS.standard_normal(result.shape or (1,))).view(result.shape)
+            )
+        return result
 
 
 class UnwrittenMemory(OtherFormulas):
@@ -192,6 +208,8 @@ def accident_refused(program, error):
     """The name of the accident without which one device would raise too, or None."""
     if "out of bounds for storage" in error and arrays_under(OwnStorage(), program) is None:
         return "OwnStorage"
+    if any(0 in spec["shape"] for spec in program["inputs"]) and not arrays_under(OtherFormulas(), program):
+        return "OtherFormulas"
     # A write through .data hides from autograd that backward will read other values than forward made.
     honest = program | {"lines": [text.replace(".data", ".detach()") for text in program["lines"]]}
     if "modified by an inplace" in error and "modified by an inplace" in str(attempt(honest)[1]):

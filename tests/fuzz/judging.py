@@ -1,11 +1,12 @@
 """The verdict on one program."""
 
+import contextlib
 import re
 import warnings
 
 import torch
 
-from fuzz.accidents import accident_behind, accident_refused
+from fuzz.accidents import OtherRounding, accident_behind, accident_refused
 from fuzz.comparing import difference, is_single_precision
 from fuzz.programs import mentions
 from fuzz.running import attempt
@@ -27,11 +28,16 @@ INEXACT = [
 
 
 def is_ill_conditioned(program, expected, single, tolerance):
-    """Whether a change of the inputs in their last bits also changes one device's answer."""
+    """Whether a change of the inputs or of sums in their last bits also changes one device's answer."""
     if program["values"] == "ties" and not mentions(program, *INEXACT):
         return False
-    shaken = (attempt(program, noise=1e-7 if single else 1e-14) for _ in range(24))
-    return any(state == "ok" and difference(expected, seen, tolerance / 10) for state, seen in shaken)
+    noise = 1e-7 if single else 1e-14
+    for turn in range(24):
+        with OtherRounding(noise) if turn % 2 else contextlib.nullcontext():
+            state, seen = attempt(program | {"backward": None} if turn % 2 else program, noise=noise)
+        if state == "ok" and difference({name: expected[name] for name in seen}, seen, tolerance / 10):
+            return True
+    return False
 
 
 def with_all_values(program):

@@ -181,3 +181,24 @@ def test_one_hot_is_contiguous_and_circular_padding_no_view(mesh):
     assert F.one_hot(sw.shard(ids, mesh, "S0").t(), 4).is_contiguous()
     x = sw.shard(randn(1, 4, 4).to(mesh.device_type), mesh, "S1").requires_grad_()
     assert F.pad(x, [1, 0], "circular")._base is None
+
+
+@pytest.mark.parametrize(
+    "program",
+    ["F.layer_norm(x, [4], w)", "F.rms_norm(x, [4], w)", "F.group_norm(x, 2, w)", "F.max_pool2d(x * w, 1)"],
+)
+def test_a_split_gradient_meets_what_a_whole_forward_saved(mesh, program):
+    function = eval(f"lambda x, w: {program}", {"F": F})
+    incoming = randn(2, 4, 4).to(mesh.device_type)
+    plain = [randn(*shape).to(mesh.device_type).requires_grad_() for shape in ((2, 4, 4), (4,))]
+    wanted = torch.autograd.grad(function(*plain), plain, incoming)
+    for dim in range(3):
+        whole = [sw.shard(x.detach(), mesh, "R").requires_grad_() for x in plain]
+        got = torch.autograd.grad(function(*whole), whole, sw.shard(incoming, mesh, f"S{dim}"))
+        for ours, theirs in zip(got, wanted, strict=True):
+            assert_same(ours, theirs)
+
+
+def test_padding_by_nothing_keeps_the_order_in_memory(mesh):
+    x = sw.shard(randn(4, 6).to(mesh.device_type), mesh, "S0").t()
+    assert F.pad(x, [0, 0]).stride() == x.stride()
