@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fuzz.comparing import mismatches
+from fuzz.programs import mentions
 from fuzz.running import attempt
 
 NON_FINITE = [math.nan, math.inf, -math.inf]
@@ -201,7 +202,11 @@ def accident_behind(program, expected, got, tolerance):
                 left[name] = left[name] & ~(where & (np.isfinite(got[name]) == np.isfinite(other[name])))
         if not any(map(np.any, left.values())):
             return type(decision).__name__
-    return None
+    # The gradient of an element that repeats unwritten memory goes nowhere.
+    lost = all("grad" in name for name, where in left.items() if np.any(where))
+    return (
+        "UnwrittenMemory" if lost and mentions(program, "circular") and pads_with_unwritten(program) else None
+    )
 
 
 def accident_refused(program, error):

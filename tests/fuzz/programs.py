@@ -17,6 +17,8 @@ DTYPES = {"f": torch.float64, "i": torch.int64, "b": torch.bool, "c": torch.comp
 BACKWARDS = ["plain", "plain", "sum", "twice", "double", "hooks", "cotangents"]
 SPECIAL = [-math.inf, 0.0, -math.inf, math.inf, math.nan]
 VARIABLE = re.compile(r"\b[av]\d+\b")
+# A run seeds the default generator, whose noise would be the same at every try.
+shaker = torch.Generator().manual_seed(0)
 
 
 def value_of(spec, program, turn=0, noise=0.0):
@@ -35,7 +37,7 @@ def value_of(spec, program, turn=0, noise=0.0):
             chosen = torch.rand(shape, generator=generator) < spec["seed"] % 4 * 0.15
             value = value.masked_fill(chosen, SPECIAL[spec["seed"] % 5])
         if noise:
-            value = value * (1 + noise * torch.randn(shape, dtype=torch.float64))
+            value = value * (1 + noise * torch.randn(shape, dtype=torch.float64, generator=shaker))
     if spec.get("order"):
         back = sorted(range(len(shape)), key=spec["order"].__getitem__)
         value = value.permute(spec["order"]).contiguous().permute(back).clone()
