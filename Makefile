@@ -67,6 +67,7 @@ demo: build
 
 bench: build-tests
 	$(BIN)/python benchmarks/report.py
+	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/planner/scale.py
 	$(BIN)/python benchmarks/allocator/traces.py
 

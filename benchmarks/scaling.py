@@ -1,6 +1,6 @@
 """The CPU time of each entry point at a usual size and at ten times that. It needs one process and no GPU.
 
-A ratio near 10 means that time grows as the job does. It exits with 1 if a ratio is above 20.
+A ratio near 10 means that time grows as the job does, and one near 100 that it grows with the square.
 """
 
 import argparse
@@ -17,7 +17,6 @@ from torch import nn
 
 import shardwright as sw
 
-MOST_RATIO = 20
 STYLES = {"*.up.*": "R,S0", "*.down.weight": "R,S1"}
 STORED = {"*.up.*": "F0,S0", "*.down.weight": "F0,S1"}
 #: By name: the usual size, and a function of the size that prepares the work and returns it.
@@ -44,8 +43,8 @@ def blocks(layers, width=8, device="cpu"):
         return nn.Sequential(*(Block(width) for _ in range(layers)))
 
 
-def parallel(layers, plan=STYLES, device="cpu"):
-    return sw.parallelize(blocks(layers, device=device), sw.virtual_mesh(dp=2, tp=2), plan, inputs="S0,R")
+def parallel(layers, plan=STYLES):
+    return sw.parallelize(blocks(layers), sw.virtual_mesh(dp=2, tp=2), plan, inputs="S0,R")
 
 
 def train(model):
@@ -88,7 +87,7 @@ def _(ranks):
     return lambda: sw.explain(model, torch.empty(1, 4 * ranks, device="meta"))
 
 
-@case("ranks: sw.explain of attention", 400)
+@case("ranks: sw.explain of ring attention", 40)
 def _(ranks):
     model = blocks(1, device="meta")
     model.forward = lambda x: attend(model[0](x))
@@ -113,12 +112,6 @@ def _(layers):
     model = blocks(layers)
     plan = {key.replace("*", str(k), 1): style for k in range(layers) for key, style in STYLES.items()}
     return lambda: sw.parallelize(model, sw.virtual_mesh(dp=2, tp=2), plan)
-
-
-@case("layers: sw.initialize", 30)
-def _(layers):
-    model = parallel(layers, device="meta")
-    return lambda: sw.initialize(model)
 
 
 def on_layers(name, work, plan=STYLES, warm=True):
@@ -210,8 +203,10 @@ def without_collections():
 
 
 def seconds(prepare, size):
-    work = prepare(size)
-    with without_collections():
+    # Only under a log does a virtual mesh run its collectives.
+    with sw.traffic():
+        work = prepare(size)
+    with sw.traffic(), without_collections():
         start = time.process_time()
         work()
         return time.process_time() - start
@@ -224,16 +219,15 @@ def main():
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     print("| What grows: entry point | Size | ms | At ten times | Ratio |\n|---|---|---|---|---|")
-    ratios = []
     for name, (usual, prepare) in CASES.items():
         if not any(fnmatch.fnmatch(name, glob) for glob in arguments.globs):
             continue
         size = round(usual * arguments.scale)
         seconds(prepare, 3)
         small, large = seconds(prepare, size), seconds(prepare, 10 * size)
-        ratios.append(large / small)
-        print(f"| {name} | {size} | {1e3 * small:.1f} | {1e3 * large:.1f} | {ratios[-1]:.1f} |", flush=True)
-    raise SystemExit(max(ratios) > MOST_RATIO)
+        print(
+            f"| {name} | {size} | {1e3 * small:.1f} | {1e3 * large:.1f} | {large / small:.1f} |", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -208,8 +208,9 @@ void Recorder::fillIfBlank(const Tensor& tensor, bool overwritten) {
     // No operator has filled it, so it was filled through its pointer, as torch.tensor does.
     const int constant = graph_.add(Type(graph_.types[memory.root]));
     const Type& type = graph_.types[constant];
-    graph_.constants.emplace_back(constant,
-                                  tensor.as_strided(type.sizes, type.strides, memory.offset).clone());
+    const Tensor root =
+        at::empty({0}, type.dtype).set_(tensor.storage(), memory.offset, type.sizes, type.strides);
+    graph_.constants.emplace_back(constant, root.clone());
     Node& node = graph_.nodes[blank];
     const bool backward = node.backward;
     node = makeNode("aten::clone", {Argument::of(constant)}, node.results);

@@ -144,3 +144,11 @@ def test_a_gather_of_empty_pieces_keeps_its_recorded_order(mesh):
     inputs = sw.shard(x, mesh, "S1[1@1],S1"), sw.shard(weight, mesh, "S0,P")
     got = sw.compile(program, fullgraph=True)(*(tensor.requires_grad_() for tensor in inputs))
     torch.testing.assert_close(sw.full(got), program(x, weight))
+
+
+def test_a_constant_that_is_first_read_as_another_dtype(mesh):
+    def program(x):
+        return x * torch.view_as_complex(torch.tensor([[1.0, 2], [3, 4]]).to(x.device)).abs()
+
+    x = torch.ones(2, device=mesh.device_type)
+    torch.testing.assert_close(sw.full(sw.compile(program)(sw.shard(x, mesh, "S0"))), program(x))

@@ -40,22 +40,25 @@ class Traffic(Sequence[Collective]):
 
     def __init__(self) -> None:
         self._position = ops.start_traffic()
-        self._closed: list[Collective] | None = None
+        self._seen: list[Collective] = []
+        self._is_open = True
 
     def _events(self) -> list[Collective]:
-        if self._closed is not None:
-            return self._closed
-        return [Collective(*row) for row in zip(*ops.traffic_since(self._position), strict=True)]
+        if self._is_open:
+            columns = ops.traffic_since(self._position + len(self._seen))
+            self._seen += [Collective(*row) for row in zip(*columns, strict=True)]
+        return self._seen
 
     def _close(self) -> None:
-        self._closed = self._events()
+        self._events()
+        self._is_open = False
         ops.stop_traffic()
 
     def __getitem__(self, index: Any) -> Any:
         return self._events()[index]
 
     def __iter__(self) -> Iterator[Collective]:
-        return iter(self._events())
+        return iter(self._events().copy())
 
     def __len__(self) -> int:
         return len(self._events())
