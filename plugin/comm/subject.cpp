@@ -40,6 +40,11 @@ void Provenance::restartInputs(const Mesh& mesh) {
   (*serials)[&mesh].inputs = {};
 }
 
+void Provenance::restartParameters(const Mesh& mesh) {
+  const std::lock_guard lock(serialsMutex);
+  (*serials)[&mesh].parameters = 0;
+}
+
 void Provenance::restartAll() {
   const std::lock_guard lock(serialsMutex);
   for (auto& [mesh, own] : *serials) own = {};

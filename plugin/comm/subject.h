@@ -48,6 +48,8 @@ struct Provenance {
   static Provenance ofInput(const Mesh& mesh, uint64_t form);
   /// Counts a mesh's inputs from the start again. For a place where its ranks have just met.
   static void restartInputs(const Mesh& mesh);
+  /// The same for its parameters, at each new model. Ranks may make equal models in any order.
+  static void restartParameters(const Mesh& mesh);
   /// The same for all inputs and parameters, once the ranks have found that they were out of step.
   static void restartAll();
 };

@@ -198,6 +198,8 @@ Tensor comparingGradient(Tensor plain, const Tensor& source, bool isWhole) {
 }
 
 TORCH_LIBRARY_FRAGMENT(shardwright, m) {
+  m.def(conservative("begin_model(str mesh) -> ()"),
+        [](const std::string& mesh) { Provenance::restartParameters(Mesh::named(mesh)); });
   m.def(conservative("edits_on(str mesh) -> int[]"), editsOn);
   m.def(conservative("compare_call(str mesh, Tensor[] tensors, str facts, int changes, bool first) -> (bool, "
                      "str, bool)"),

@@ -47,6 +47,12 @@ def test_a_read_on_one_rank_pairs_with_no_other_of_the_same_size(mesh, read):
     assert [READS[read](layer.weight) for layer in model] == pytest.approx(norms)
 
 
+def test_equal_models_may_be_parallelized_in_any_order(mesh):
+    twins = [twin_layers(mesh, plan={"*.weight": "S0"}) for _ in range(2)]
+    model, norms = twins[dist.get_rank()]
+    assert model[0].weight.norm().item() == pytest.approx(norms[0])
+
+
 def test_tensors_that_the_program_shards_are_told_apart(mesh):
     pair = [sw.shard(torch.full((4,), k, device=mesh.device_type), mesh, "S0") for k in (1.0, 2.0)]
     with pytest.raises(RuntimeError, match="with different tensors"):

@@ -84,6 +84,7 @@ def parallelize(
 
     if not is_virtual(mesh):
         rebuild_buffers(model)
+    ops.begin_model(name)
     blanks = allocate_blanks(model, mesh, chosen, reduce_dtype, gather_dtype)
     _distribute(model, mesh, chosen, blanks, reduce_dtype, gather_dtype)
     if not is_virtual(mesh):  # Finds out whether the ranks are seeded apart, for draws outside a call.
