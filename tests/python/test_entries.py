@@ -129,8 +129,11 @@ def test_replicas_in_a_batch_that_the_program_has_sharded_are_compared(mesh):
 def test_a_submodule_that_nothing_has_filled_is_refused(mesh):
     with torch.device("meta"):
         model = sw.parallelize(Headed(), mesh)
-    with pytest.raises(RuntimeError, match="nothing has filled"):
-        model.head(batch(0, mesh.device_type))
+    for entry in (model.head, model.body):
+        with pytest.raises(RuntimeError, match="nothing has filled"):
+            entry(batch(0, mesh.device_type))
+    sw.initialize(model)
+    assert model.body(batch(0, mesh.device_type)).isfinite().all()
 
 
 def test_a_ranks_own_labels_as_an_index_are_refused_by_the_operator(mesh):

@@ -110,7 +110,7 @@ PATCHES = (
     Patch(
         "torch.distributed:distributed_c10d",
         "A kernel at the key `BackendSelect` counts the program's own collectives, to tell a rank that waits "
-        "in one from a rank that is slow.",
+        "in one from a rank that is slow. On a mesh's NCCL group it may first have the hosts meet.",
     ),
     Patch(
         "transformers.trainer:Trainer.__init__",

@@ -130,5 +130,10 @@ def require_filled(model: nn.Module, mesh: str) -> None:
     finish_buffers(model)
 
 
+def is_waiting(module: nn.Module) -> bool:
+    """Whether it is part of a model from the meta device that no call has found filled."""
+    return any(module in model.modules() for model in list(_waiting))
+
+
 def mesh_of_model(model: nn.Module) -> str | None:
     return next((ops.mesh_of(p) for p in model.parameters() if is_sharded(p)), None)

@@ -10,6 +10,7 @@ from .._compat.torch_private import forward_hooks, forward_pre_hooks
 from .._core.ops import ops
 from .._core.walker import tensors_in
 from .arguments import named_arguments, positional_names
+from .blank import is_waiting, require_filled
 from .blocks import CONTAINERS, listed_blocks
 from .review import REVIEWS, compare_call
 
@@ -47,12 +48,16 @@ class Backbone:
 
     def __init__(self, module: nn.Module, mesh: str, on_accelerator: bool) -> None:
         self.mesh, self.positional, self.scopes = mesh, positional_names(module), Scopes(on_accelerator)
+        self.blank = is_waiting(module)
         module.register_forward_pre_hook(self.before, with_kwargs=True, prepend=True)
         module.register_forward_hook(self.after, always_call=True)
 
     def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if torch.compiler.is_compiling() or Scopes.anywhere:
             return
+        if self.blank and is_waiting(module):
+            require_filled(module, self.mesh)
+        self.blank = False
         arguments = named_arguments(self.positional, (args, kwargs))
         given = [(name, t) for name, value in arguments for t in tensors_in(value)]
         compare_call(module, self.mesh, given, arguments, self.positional)
