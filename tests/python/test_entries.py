@@ -132,7 +132,7 @@ def test_a_submodule_that_nothing_has_filled_is_refused(mesh):
     for entry in (model.head, model.body):
         with pytest.raises(RuntimeError, match="nothing has filled"):
             entry(batch(0, mesh.device_type))
-    sw.initialize(model)
+    sw.initialize(model, Headed)
     assert model.body(batch(0, mesh.device_type)).isfinite().all()
 
 
