@@ -41,17 +41,17 @@ class Traffic(Sequence[Collective]):
     def __init__(self) -> None:
         self._position = ops.start_traffic()
         self._seen: list[Collective] = []
-        self._is_open = True
+        self._closed: list[Collective] | None = None
 
     def _events(self) -> list[Collective]:
-        if self._is_open:
-            columns = ops.traffic_since(self._position + len(self._seen))
-            self._seen += [Collective(*row) for row in zip(*columns, strict=True)]
+        if self._closed is not None:
+            return self._closed
+        columns = ops.traffic_since(self._position + len(self._seen))
+        self._seen += [Collective(*row) for row in zip(*columns, strict=True)]
         return self._seen
 
     def _close(self) -> None:
-        self._events()
-        self._is_open = False
+        self._closed = self._events()
         ops.stop_traffic()
 
     def __getitem__(self, index: Any) -> Any:

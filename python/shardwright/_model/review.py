@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Sequence
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -123,7 +122,12 @@ def compare_call(
             data += [] if (found := _data_in(value, alone)) is None else [(name, found)]
         if not isinstance(value, nn.Module | type) and not tensors_in(value):
             given += [(name, t) for t in getattr(value, "__dict__", {}).values() if isinstance(t, Tensor)]
-    reviews[mesh].compare(module, mesh, sorted(given, key=itemgetter(0)), sorted(data, key=itemgetter(0)))
+
+    # Keywords may come in another order on each rank.
+    def place(entry: tuple[str, object]) -> tuple[int, str]:
+        return declared.index(entry[0]) if entry[0] in declared else len(declared), entry[0]
+
+    reviews[mesh].compare(module, mesh, sorted(given, key=place), sorted(data, key=place))
 
 
 def _data_in(value: Any, has_text: bool) -> object:
