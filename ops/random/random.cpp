@@ -1,6 +1,7 @@
 // Random numbers belong to the global tensor: every rank draws the whole, as one device would, and keeps its
 // piece. Where philox.h can, it draws the same piece alone.
 #include <ATen/Context.h>
+#include <ATen/ExpandUtils.h>
 #include <ATen/ops/_assert_async.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_strided.h>
@@ -41,7 +42,9 @@ Tensor standIn(const Tensor& tensor, const LayoutPtr& layout, bool read) {
   }
   const Tensor whole = gathered(tensor);
   const int64_t shift = misalignmentOf(tensor);
-  return shift == 0 || !whole.is_non_overlapping_and_dense() ? whole : blankLike(whole, shift).copy_(whole);
+  if (shift == 0 || !whole.is_non_overlapping_and_dense()) return whole;
+  const Shape order = at::infer_dense_strides(tensor.sizes(), tensor.strides());
+  return blankLike(whole, shift).as_strided(whole.sizes(), order, shift).copy_(whole);
 }
 
 // All but the box and the input, if the call is one that Philox may serve. Every rank answers alike.

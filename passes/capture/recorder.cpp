@@ -130,6 +130,9 @@ int Recorder::declare(const Tensor& tensor) {
 int Recorder::importConstant(const Tensor& tensor) {
   if (tensor.requires_grad() && at::GradMode::is_enabled())
     cannotRecord("it uses a tensor that needs a gradient and is neither an argument nor a parameter");
+  // For a write to a plain tensor, autograd saves a copy of the old values where no recording sees it.
+  if (backward_ && savedUnseen_)
+    cannotRecord("backward needs the old values of a plain tensor that it changes in place");
   const int value = define(tensor, false);
   memoryOf(tensor)->outside = true;
   graph_.constants.emplace_back(value, tensor.tensor_data());
@@ -293,6 +296,8 @@ void Recorder::record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, S
   });
 
   isCustom(node) ? inventResults(op, stack) : run(op, keys, stack, invented);
+  for (const auto& [tensor, place, value] : writes)
+    savedUnseen_ |= !backward_ && at::GradMode::is_enabled() && tensor.requires_grad();
 
   if (clones) {
     // Passes can see through a clone, but not through a write.

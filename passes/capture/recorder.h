@@ -71,7 +71,7 @@ class Recorder final {
   std::string refusal_;
   bool backward_ = false;
   /// Stays set if a kernel raises on true values.
-  bool running_ = false;
+  bool running_ = false, savedUnseen_ = false;
 };
 
 }  // namespace shardwright::passes

@@ -152,3 +152,17 @@ def test_a_constant_that_is_first_read_as_another_dtype(mesh):
 
     x = torch.ones(2, device=mesh.device_type)
     torch.testing.assert_close(sw.full(sw.compile(program)(sw.shard(x, mesh, "S0"))), program(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*old values of a plain tensor")
+@pytest.mark.parametrize(
+    "write", ["y.clamp_(-0.3, 0.7)", "y.view(-1).sin_()", "y.mul_(y.exp())", "y.add_(1)"]
+)
+def test_what_a_write_to_a_plain_tensor_saves_is_not_frozen(mesh, write):
+    program = eval(f"lambda x: (lambda y: {write})(sw.full(x).clone())", {"sw": sw})
+    compiled = sw.compile(program)
+    for _ in range(2):
+        plain = batch(mesh).requires_grad_()
+        x = sw.shard(plain.detach(), mesh, "S0").requires_grad_()
+        (program(plain).sum() + sw.full(compiled(x)).sum()).backward()
+        torch.testing.assert_close(sw.full(x.grad), plain.grad)
