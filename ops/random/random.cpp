@@ -40,7 +40,7 @@ Tensor standIn(const Tensor& tensor, const LayoutPtr& layout, bool read) {
     put(whole, Layout::whole(layout->mesh(), layout->shape())->box(here), layout->box(here), piece, false);
     return whole;
   }
-  const Tensor whole = gathered(tensor);
+  Tensor whole = gathered(tensor);
   const int64_t shift = misalignmentOf(tensor);
   if (shift == 0 || !whole.is_non_overlapping_and_dense()) return whole;
   const Shape order = at::infer_dense_strides(tensor.sizes(), tensor.strides());
