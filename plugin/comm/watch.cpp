@@ -208,8 +208,13 @@ PlacePtr placeOn(const Axis& axis) {
   place->coordinate = axis.coordinate;
   place->size = axis.size;
   place->rank = members[axis.coordinate];
-  // A launch that is restarted may keep its store.
-  for (const char* key : {kVerdictKey, kEndedKey}) group->getStore()->deleteKey(key);
+  try {
+    // A store that has a key which nobody sets only pretends that there are other ranks.
+    if (group->getStore()->check({"shardwright/unset"})) return nullptr;
+    // A launch that is restarted may keep its store.
+    for (const char* key : {kVerdictKey, kEndedKey}) group->getStore()->deleteKey(key);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a program's own store may not delete
+  }
 
   const std::lock_guard lock(books.mutex);
   std::erase_if(books.places, [](const auto& entry) { return entry.second->group.expired(); });
