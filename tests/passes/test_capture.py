@@ -166,3 +166,16 @@ def test_what_a_write_to_a_plain_tensor_saves_is_not_frozen(mesh, write):
         x = sw.shard(plain.detach(), mesh, "S0").requires_grad_()
         (program(plain).sum() + sw.full(compiled(x)).sum()).backward()
         torch.testing.assert_close(sw.full(x.grad), plain.grad)
+
+
+@pytest.mark.filterwarnings("ignore:.*runs eagerly")
+def test_a_piece_that_dynamo_fails_on_repeats_no_earlier_write(mesh):
+    def program(count):
+        count.add_(1)
+        torch._dynamo.graph_break()
+        return count @ count.new_ones(5, 5)
+
+    count = sw.shard(torch.zeros(1, 1, device=mesh.device_type), mesh, "R")
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        sw.compile(program)(count)
+    assert count.item() == 1

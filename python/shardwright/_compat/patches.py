@@ -203,6 +203,11 @@ PATCHES = (
         when="during a call of what `sw.compile` returned",
     ),
     Patch(
+        "torch._dynamo:config.suppress_errors",
+        "It is turned on for a model in several graphs, so that a part which Dynamo fails on runs eagerly.",
+        when="during a call of what `sw.compile` returned",
+    ),
+    Patch(
         "torch._dynamo.variables.misc:LoggingLoggerVariable.call_method",
         "A logger's notices do not end the graph. They are logged once it has run.",
         when="during a call of what `sw.compile` returned",

@@ -339,3 +339,8 @@ def inductor_compile(graph: torch.fx.GraphModule, inputs: Sequence[Tensor], opti
     from torch._inductor import compile
 
     return compile(graph, [*inputs], options)
+
+
+def failing_frames_run(is_on: bool) -> Any:
+    """A scope in which Dynamo runs a frame eagerly if it fails to capture it."""
+    return torch._dynamo.config.patch(suppress_errors=True) if is_on else contextlib.nullcontext()

@@ -13,6 +13,7 @@ from .._compat.torch_private import (
     OpOverload,
     dynamo_errors,
     dynamo_settings,
+    failing_frames_run,
     forget_compiled,
 )
 from .._core.walker import tensors_in
@@ -44,7 +45,8 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
             return forward(*args, **kwargs)
         known = len(compilation.functions)
         try:
-            with dynamo_settings(), without_module_hooks():
+            # Earlier pieces have run by the time a later one fails, so the call must not begin again.
+            with dynamo_settings(), failing_frames_run(in_pieces), without_module_hooks():
                 return run(*args, **kwargs)
         finally:
             if len(compilation.functions) > known:
