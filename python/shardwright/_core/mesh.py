@@ -4,6 +4,7 @@ import atexit
 import datetime
 import math
 import os
+import time
 import weakref
 from typing import Any
 
@@ -145,8 +146,14 @@ def mesh_name(mesh: DeviceMesh) -> str:
         vars(mesh)["_shardwright_name"] = _define(mesh)
         meshes[vars(mesh)["_shardwright_name"]] = mesh
         if len(meshes) == 1:
-            atexit.register(ops.note_exit)
+            atexit.register(_leave)
     return str(vars(mesh)["_shardwright_name"])
+
+
+def _leave() -> None:
+    ops.note_exit()
+    # gloo's thread needs Python to free the last collective's tensors, and aborts if that has begun to end.
+    time.sleep(0.05)
 
 
 def axes_of(mesh: DeviceMesh) -> dict[str, int]:
