@@ -30,6 +30,11 @@ int64_t nextMeeting(const std::string& series) {
   return meetings[series]++;
 }
 
+// In torch 2.11, a group such as "cpu:gloo,cuda:gloo" has no default one.
+c10::intrusive_ptr<c10d::Backend> anyBackendOf(c10d::ProcessGroup& group) {
+  return group.getBackend(group.getDeviceTypes().at(0).type());
+}
+
 // A store's own wait would keep the thread of watch.h from using it, and could not be ended by a verdict.
 void awaitKeys(const c10d::ProcessGroup& group, const Notes& keys, std::chrono::milliseconds timeout) {
   constexpr std::chrono::nanoseconds kLongestSleep = std::chrono::milliseconds(100);
@@ -78,12 +83,12 @@ bool isAlive(const std::string& group) {
 }
 
 // A process is one rank, so a store in its own memory joins no others.
-bool isRehearsal(const c10d::ProcessGroup& group) {
+bool isRehearsal(c10d::ProcessGroup& group) {
   c10::intrusive_ptr<c10d::Store> store = group.getStore();
   if (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get()))
     store = prefixed->getUnderlyingNonPrefixStore();
   return !store || dynamic_cast<c10d::HashStore*>(store.get()) != nullptr ||
-         group.getDefaultBackend()->getBackendName() == "fake";
+         anyBackendOf(group)->getBackendName() == "fake";
 }
 
 Absence::Absence(const Shape& absent, double waited)
@@ -101,7 +106,7 @@ Notes swapNotes(const Axis& axis, const std::string& topic, const std::string& n
   };
   Notes keys, notes;
   for (int q = 0; q < axis.size; ++q) keys.push_back(key(meeting, q));
-  const auto timeout = std::min(limit, group->getDefaultBackend()->getBackendOptions()->timeout);
+  const auto timeout = std::min(limit, anyBackendOf(*group)->getBackendOptions()->timeout);
   try {
     store->set(keys[axis.coordinate], note);
     awaitKeys(*group, keys, timeout);

@@ -19,7 +19,7 @@ Axis betweenHosts(Axis axis);
 /// Whether this rank is in a process group of that name.
 bool isAlive(const std::string& group);
 /// Whether this process only plays one rank of a job that has no others.
-bool isRehearsal(const c10d::ProcessGroup& group);
+bool isRehearsal(c10d::ProcessGroup& group);
 
 /// Every rank's numbers, in the mesh's row-major order. All ranks pass equally many.
 std::vector<Shape> fromAllRanks(const Shape& numbers, const Mesh& mesh);

@@ -390,12 +390,15 @@ def test_stages_draw_their_own_masks_and_share_all_other_draws(mesh):
     assert torch.get_rng_state().equal(state)
 
 
+GROUPS_IN_FLOAT32 = pytest.mark.skipif(
+    torch.__version__ < "2.12", reason="without data, torch 2.11 multiplies groups only in bfloat16"
+)
+
+
 @pytest.mark.parametrize("axis", ["pp", "dp"])
-@pytest.mark.parametrize("kind", ["Llama", "Mixtral"])
+@pytest.mark.parametrize("kind", ["Llama", pytest.param("Mixtral", marks=GROUPS_IN_FLOAT32)])
 def test_transformers_on_padded_text(mesh, kind, axis):
     options = {"output_router_logits": True, "router_aux_loss_coef": 0.5} if kind == "Mixtral" else {}
-    if options and torch.__version__ < "2.12":
-        pytest.skip("without data, torch 2.11 multiplies groups only in bfloat16")
     sizes = {"hidden_size": 24, "intermediate_size": 32, "num_hidden_layers": 2, "use_cache": False}
     mesh, model = (
         mesh_of(mesh.device_type, **{axis: 2}),

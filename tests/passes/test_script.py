@@ -80,7 +80,7 @@ class Counting(nn.Linear):
 def test_scripted_state_and_branches_are_never_frozen(mesh, kind, cause):
     reference = globals()[kind](6, 4).to(mesh.device_type)
     script = sw.parallelize(jit_script(copy.deepcopy(reference)), mesh, {"weight": "S0"})
-    compiled, x = sw.compile(script), 100 * batch(mesh)
+    compiled, x = sw.compile(script), 10 * batch(mesh)
     with pytest.warns(UserWarning, match=cause):
         for sign in (1, -1, 1):
             same_step(reference, compiled, sign * x)

@@ -222,9 +222,11 @@ class Pipeline:
             def forward(*received: Tensor) -> Any:
                 running = self.running
                 assert running is not None
+                # torch 2.11 gives its buffers no gradient if a schedule's first run is an evaluation.
+                received = tuple(piece.requires_grad_() for piece in received) if index else ()
                 with torch.set_grad_enabled(not (running.sums and running.sums.surveying)):
                     call = functools.partial(running.call, index)
-                    pieces = stage.forward(running.model, call, specs, received if index else ())
+                    pieces = stage.forward(running.model, call, specs, received)
                 return pieces[0] if stage.is_last else tuple(pieces)
 
             loss = torch.zeros(1, dtype=specs[""][0].dtype, device=self.device, requires_grad=True)
@@ -292,6 +294,7 @@ class Pipeline:
                 ops.copy_from_stage(values, self.map.mesh, self.map.axis, owner)
                 if is_sharded(buffer):
                     buffer.copy_(values)
+                torch.autograd.graph.increment_version(buffer)
         return total.to(prepared.loss_dtype)
 
 
