@@ -31,6 +31,14 @@ Shape runsOf(const Split& parts, int ranks) {
   return runs;
 }
 
+// That list has an entry for every rank at each turn, and a flipped split turns once for each rank.
+bool hasFewTurns(const Split& parts, int ranks) {
+  const std::vector<Run>& runs = parts.pattern();
+  size_t turns = 0;
+  for (size_t k = 1; k < runs.size(); ++k) turns += runs[k].owner < runs[k - 1].owner ? 1 : 0;
+  return turns * ranks <= Split::kMaxRunsPerOwner * (runs.size() + ranks);
+}
+
 Split partsFrom(at::IntArrayRef runs, int64_t size, int ranks) {
   if (runs.empty() || size == 0) return Split::chunk(size, ranks);
   if (std::ranges::min(runs) < 0 || std::ranges::max(runs) == 0)
@@ -145,21 +153,25 @@ Tensor reduceScatter(const Tensor& tensor, Name mesh, Name name, int64_t dim, at
   return sumPart(tensor, axis, hop, sumType);
 }
 
-Tensor allGather(const Tensor& tensor, Name mesh, Name name, int64_t dim, at::IntArrayRef runs,
-                 int64_t size) {
-  const Axis& axis = axisOf(mesh, name);
-  dim = c10::maybe_wrap_dim(dim, tensor.dim(), false);
+Tensor gatherParts(const Tensor& tensor, const Axis& axis, int64_t dim, const Split& parts) {
   Shape sizes = tensor.sizes().vec();
-  sizes[dim] = size < 0 ? sizes[dim] * axis.size : size;
-  const Split parts = partsFrom(runs, sizes[dim], axis.size);
-  if (parts.count(axis.coordinate) != tensor.size(dim))
-    refuse("all_gather expects ", parts.count(axis.coordinate), " indices of dim ", dim,
-           " from this rank, but got ", tensor.size(dim), ". Correct size= or runs=.");
+  sizes[dim] = parts.size();
   Tensor whole = emptyInOrder(sizes, tensor.strides(), tensor.options());
   if (!wantsOnlyShape(tensor, axis))
     exchange(Mesh{"", {axis}}, scatteringHop(sizes, dim, parts, axis.size).reversed(), tensor, whole, false,
              "all_gather");
   return whole;
+}
+
+Tensor allGather(const Tensor& tensor, Name mesh, Name name, int64_t dim, at::IntArrayRef runs,
+                 int64_t size) {
+  const Axis& axis = axisOf(mesh, name);
+  dim = c10::maybe_wrap_dim(dim, tensor.dim(), false);
+  const Split parts = partsFrom(runs, size < 0 ? tensor.size(dim) * axis.size : size, axis.size);
+  if (parts.count(axis.coordinate) != tensor.size(dim))
+    refuse("all_gather expects ", parts.count(axis.coordinate), " indices of dim ", dim,
+           " from this rank, but got ", tensor.size(dim), ". Correct size= or runs=.");
+  return gatherParts(tensor, axis, dim, parts);
 }
 
 // Each tensor is cut as torch.chunk would cut its dim, which has the given size in the whole.
@@ -276,11 +288,16 @@ void sumInPlace(const Tensor& tensor, const Axis& axis, SumType sumType) {
 
 Tensor sumAndScatter(const Tensor& tensor, const Axis& axis, int64_t dim, const Split& parts,
                      SumType sumType) {
+  if (!hasFewTurns(parts, axis.size)) {
+    const Hop hop = scatteringHop(tensor.sizes().vec(), dim, parts, axis.size);
+    return castOnArrival(sumByExchange(forTravel(tensor, sumType), axis, hop, sumType), tensor.scalar_type());
+  }
   return callCollective<reduceScatter>("shardwright::reduce_scatter", tensor, axis, dim,
                                        runsOf(parts, axis.size), sumType);
 }
 
 Tensor gatherAcross(const Tensor& tensor, const Axis& axis, int64_t dim, const Split& parts) {
+  if (!hasFewTurns(parts, axis.size)) return gatherParts(tensor, axis, dim, parts);
   return callCollective<allGather>("shardwright::all_gather", tensor, axis, dim, runsOf(parts, axis.size),
                                    parts.size());
 }

@@ -1,7 +1,11 @@
 """Which parameters a dict of globs names, and where it puts them."""
 
+import bisect
 import difflib
 import fnmatch
+import functools
+import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from torch import Tensor, nn
@@ -22,12 +26,14 @@ def resolve(
     """
     parameters: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
     modules: dict[str, nn.Module] = dict(model.named_modules(remove_duplicate=False))
+    whole_names = _Names(parameters, from_dots=False)
+    name_ends = functools.cache(lambda: _Names([*modules, *parameters], from_dots=True))
     chosen: dict[str, Placements] = {}
     styled: dict[str, bool] = {}
     for glob, value in globs.items():
         text = as_text(value)
-        names = [glob] if glob in parameters else _matching(parameters, glob)
-        names = names or _matching([*modules, *parameters], glob, f"*.{glob}")
+        names = [glob] if glob in parameters else whole_names.matching(glob)
+        names = names or name_ends().matching(glob)
         if style := style_in(glob, text, axes):
             styled[glob] = bool(names)
         placed = [pair for name in names for pair in _placed(modules, parameters, name, style or text)]
@@ -52,8 +58,23 @@ def resolve(
     return {parameter: chosen[name] for parameter, name in first.items()}
 
 
-def _matching(names: Iterable[str], *globs: str) -> list[str]:
-    return [name for name in names if any(fnmatch.fnmatchcase(name, glob) for glob in globs)]
+class _Names:
+    """Sorted, so that a glob tries only those that begin as it does. A plan may have one for each layer."""
+
+    def __init__(self, names: Iterable[str], from_dots: bool) -> None:
+        self.names = list(names)
+        self.texts = sorted(
+            (name[start:], k)
+            for k, name in enumerate(self.names)
+            for start in [0, *(dot.end() for dot in re.finditer(r"\.", name) if from_dots)]
+        )
+
+    def matching(self, glob: str) -> list[str]:
+        """In the model's order."""
+        head = re.split(r"[*?[]", glob, maxsplit=1)[0]
+        first, end = (bisect.bisect_left(self.texts, (text,)) for text in (head, head + chr(sys.maxunicode)))
+        found = {k for text, k in self.texts[first:end] if fnmatch.fnmatchcase(text, glob)}
+        return [self.names[k] for k in sorted(found)]
 
 
 def _placed(
