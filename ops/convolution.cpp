@@ -96,8 +96,18 @@ Call unpadded(const Local& local, const Geometry& g, const Halos& halos, const T
 }
 
 at::IntArrayRef orderOf(const Call& call) {
+  static constexpr std::array<int64_t, 3> kChannelsLast{4, 1, 2};
+  const Tensor weight = call.tensor("weight");
+  // PyTorch takes a sequence for an image of one row, after it has made the input contiguous.
+  if (weight.dim() == 3) {
+    const Shape sizes{weight.size(0), weight.size(1), 1, weight.size(2)};
+    const Shape strides{weight.stride(0), weight.stride(1), weight.size(2) * weight.stride(2),
+                        weight.stride(2)};
+    return c10::is_channels_last_strides_2d(sizes, strides) ? at::IntArrayRef(kChannelsLast)
+                                                            : at::IntArrayRef();
+  }
   const at::IntArrayRef order = imageOrder(call.tensor("input"));
-  return order.empty() ? imageOrder(call.tensor("weight")) : order;
+  return order.empty() ? imageOrder(weight) : order;
 }
 
 Stack forward(const Local& local, const Dims& space) {

@@ -1,5 +1,6 @@
 // Ring attention, on whichever fused kernel was called. While one piece of the keys is in use, the next
 // travels.
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/full.h>
 
@@ -120,7 +121,8 @@ class Ring {
         own = own.masked_fill(scoresVanish(call, part, own), kHidden);
         const Tensor before = along(total, tile.rows);
         const Tensor share = own.sub(before).sigmoid_().masked_fill_(own.eq(kHidden), 0);
-        along(output, tile.rows).lerp_(part, share.unsqueeze(-1));
+        // Unlike lerp_, this keeps an infinite value.
+        along(output, tile.rows).mul_(1 - share.unsqueeze(-1)).addcmul_(part, share.unsqueeze(-1));
         before.copy_(before.logaddexp(own));
       }
     });

@@ -33,6 +33,12 @@ bool takesModelsOutsideIt(const Tensors& inputs, const Mesh& mesh) {
 
 }  // namespace
 
+bool isExcerpt(const Tensor& tensor) {
+  Value& value = valueOf(tensor);
+  return value.record().excerpt || tensor.storage_offset() != 0 || !tensor.is_non_overlapping_and_dense() ||
+         tensor.numel() != value.root().lastLayout()->numel();
+}
+
 int64_t signatureOf(const Tensors& inputs) {
   uint64_t hash = 0;
   const auto mix = [&](auto... words) {
@@ -55,7 +61,7 @@ int64_t signatureOf(const Tensors& inputs) {
     const Record& record = value.record();
     // A step keeps its inputs' layouts alive, so an address stands for one layout.
     mix(reinterpret_cast<uintptr_t>(value.layout().get()), value.isRoot(), record.weight == Weight::Parameter,
-        record.parameter && record.parameter->keepsCopy);
+        record.parameter && record.parameter->keepsCopy, isExcerpt(input));
     for (const SumType& type : {record.gradientSumType, record.gatherType, record.sumType})
       mix(type.value_or(at::ScalarType::Undefined));
   }
@@ -138,6 +144,7 @@ std::tuple<Tensors, Tensors> CompiledFunction::wrapOutputs(const Tensors& inputs
     if (form.layout) {
       results[k] = wrap(c10::make_intrusive<Value>(Piece{results[k], form.layout}, form.strides, 0));
       valueOf(results[k]).record().pinned = form.pinned || form.sharesMemory;
+      valueOf(results[k]).record().excerpt = form.excerpt;
     }
     // Autograd does not know that these share memory. It forbids writes to a view that a custom node returns.
     if (form.sharesMemory && !cotangents_.empty()) results[k] = results[k].alias();

@@ -2,6 +2,7 @@
 #include <ATen/EmptyTensor.h>
 
 #include "plugin/dispatch/cache.h"
+#include "plugin/layout/error.h"
 #include "plugin/tensor/ghost.h"
 
 namespace shardwright {
@@ -21,6 +22,11 @@ ViewPlanPtr makePlan(const Invocation& invocation, Value& source) {
 // All the memory that `self` is a view of, taken for the same kind of numbers as `self` takes it.
 ValuePtr storageOf(const Tensor& self) {
   Value& root = valueOf(self).root();
+  // While a graph is recorded, this makes it run eagerly, on the view itself.
+  if (root.record().excerpt)
+    refuse(
+        "as_strided cannot follow a view across the border of a compiled graph. Clone that view first, or "
+        "keep both steps in one graph.");
   if (readsAlike(root.piece().data, self)) return share(root);
   Tensor all = wrap(share(root), &self);
   if (all.is_conj()) all = all._conj();

@@ -43,6 +43,8 @@ struct Record {
   Weight weight = Weight::Activation;
   /// The user chose the layout, so a write must keep it.
   bool pinned = false;
+  /// The buffer stands for a view at the border of a graph, without the memory that lies around that view.
+  bool excerpt = false;
   /// A bit per axis on which an operator has gathered the value.
   uint8_t gathered = 0;
   /// For a parameter: how its gradient is summed, and in which dtype its `F` axes are gathered.
@@ -73,7 +75,8 @@ struct Record {
   } edits;
 
   SumType travelType() const { return sumType ? sumType : widenedFrom; }
-  uint64_t stamp() const { return writes + (rawWrites.enabled() ? rawWrites.current_version() : 0); }
+  uint32_t rawStamp() const { return rawWrites.enabled() ? rawWrites.current_version() : 0; }
+  uint64_t stamp() const { return writes + rawStamp(); }
 };
 
 /// A blank tensor has its memory but no values yet: a parameter of a model that was built on the meta device.

@@ -18,6 +18,7 @@ from fuzz.running import attempt
 
 NON_FINITE = [math.nan, math.inf, -math.inf]
 SUMS = ("mm", "bmm", "addmm", "sum", "mean", "var", "std", "linalg_vector_norm")
+SCATTERS = ("slice_scatter", "select_scatter", "diagonal_scatter")
 ERRORS = np.random.default_rng(0)
 # In these kernels the arrangement of the formula decides whether infinities cancel, or meet a zero.
 REARRANGED = re.compile(r"native_(layer|group|batch)_norm.*|convolution.*|upsample_.*linear.*")
@@ -77,7 +78,26 @@ class OwnStorage(OtherFormulas):
         if (out := kwargs.get("out")) is not None and out.numel() == 0:
             out.set_()
         result = operator(*args, **kwargs)
-        return result.clone() if name in ("slice_scatter", "select_scatter", "diagonal_scatter") else result
+        return result.clone() if name in SCATTERS else result
+
+
+class OwnElements(OtherFormulas):
+    """slice_scatter and its kin keep their operand's strides, even where its elements overlap."""
+
+    def run(self, operator, name, args, kwargs):
+        if name in SCATTERS:
+            args = [args[0].clone(), *args[1:]]
+        return operator(*args, **kwargs)
+
+
+class ExhaustedClasses(OtherFormulas):
+    """Asked for more classes than can be drawn, multinomial fills up with any of probability zero."""
+
+    def run(self, operator, name, args, kwargs):
+        result = operator(*args, **kwargs)
+        if name == "multinomial":
+            result.masked_fill_(args[0].gather(-1, result) == 0, self.value % args[0].size(-1))
+        return result
 
 
 class ReplayedViews(OtherFormulas):
@@ -181,7 +201,7 @@ def accident_behind(program, expected, got, tolerance):
     if any(where is True for where in left.values()):
         return None
     # These have one other answer, which the ranks must give.
-    for decision in (OtherFormulas(), DenseGradient(), OwnStorage(), ReplayedViews()):
+    for decision in (OtherFormulas(), DenseGradient(), OwnStorage(), OwnElements(), ReplayedViews()):
         if other := arrays_under(decision, program):
             still = differing(other, got, tolerance)
             left = {name: where & still[name] for name, where in left.items() if name in still}
@@ -193,6 +213,7 @@ def accident_behind(program, expected, got, tolerance):
         *map(SignOfZero, [0.0, -0.0]),
         *map(KindOfNonFinite, [*NON_FINITE, *range(12)]),
         ZeroTimesInfinity(0.75),
+        *map(ExhaustedClasses, [0, -1]),
         *map(UndefinedScores, [*NON_FINITE, 0.0, 0.75, -1e6]),
     ]
     for decision in decisions if usual else ():

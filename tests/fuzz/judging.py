@@ -17,7 +17,7 @@ HARMLESS = ("ok", "invalid", "ill-conditioned", "accident", "refused")
 LIMITS_OF_COMPILING = (
     "was changed in place before its backward",
     "This view was created inside a custom Function",
-    "out of bounds for storage",
+    "as_strided cannot follow a view across",
 )
 # Without these, a program on multiples of a half is exact, so its ties must fall as on one device.
 INEXACT = [

@@ -62,6 +62,17 @@ def test_results_that_reach_into_their_operands_storage():
     assert x.tolist() == [1, 1, 1, 3, 4, 5]
 
 
+def test_a_scatter_into_overlapping_windows_also_writes_outside_its_slice():
+    windows = torch.zeros(3).unfold(0, 2, 1)
+    assert windows.clone().select_scatter(torch.ones(2), 1, 0).tolist() == [[1, 0], [1, 0]]
+    assert windows.select_scatter(torch.ones(2), 1, 0).tolist() == [[1, 1], [1, 0]]
+
+
+def test_multinomial_fills_up_with_classes_that_cannot_be_drawn():
+    weights = torch.tensor([0.0, 0, 1, 0])
+    assert weights[torch.multinomial(weights, 2)].tolist() == [1, 0]
+
+
 def test_strides_past_a_view_have_gradients_only_after_a_write():
     def past(x, writes):
         view = x[:1].as_strided([2], [1])

@@ -64,3 +64,10 @@ def test_the_fused_encoder_layer_keeps_a_split_batch(mesh):
     strict()
     layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, device=mesh.device_type).eval()
     assert len(check(torch.no_grad()(layer), mesh, (torch.randn(3, 5, 8), "S0"), grad=False).forward) == 0
+
+
+def test_a_ring_keeps_an_infinite_value(mesh):
+    os.environ["SHARDWRIGHT_ATTENTION"] = "ring"
+    query, key, value = randn(1, 2, 6, 8), randn(1, 2, 6, 8), randn(1, 2, 6, 8)
+    value[0, 0, 1, 2], value[0, 1, 4, 3] = -torch.inf, torch.inf
+    check(F.scaled_dot_product_attention, mesh, (query, "S2"), (key, "S2"), (value, "S2"), grad=False)

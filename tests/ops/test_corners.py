@@ -202,3 +202,24 @@ def test_a_split_gradient_meets_what_a_whole_forward_saved(mesh, program):
 def test_padding_by_nothing_keeps_the_order_in_memory(mesh):
     x = sw.shard(randn(4, 6).to(mesh.device_type), mesh, "S0").t()
     assert F.pad(x, [0, 0]).stride() == x.stride()
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_convolution_over_a_split_sequence_has_one_devices_strides(mesh, channels_last):
+    x, weight = randn(7, 2, 7), randn(2, 3, 2).mT if channels_last else randn(2, 2, 3)
+    got = F.conv1d(sw.shard(x, mesh, "S2"), weight, padding=2)
+    assert got.stride() == F.conv1d(x, weight, padding=2).stride()
+    assert_same(got, F.conv1d(x, weight, padding=2))
+
+
+def test_a_flipped_split_on_many_ranks_moves_each_piece_once():
+    size = 11
+    wide = sw.virtual_mesh(tp=size + 1)
+    flipped = sw.shard(torch.ones(3 * (size + 1)), wide, "S0").flip(0)
+    with sw.traffic() as log:
+        sw.full(flipped)
+        sw.reshard(sw.shard(torch.ones(3 * (size + 1)), wide, "P"), sw.placements(flipped))
+    assert [(event.kind, event.bytes) for event in log] == [
+        (kind, 12 * size) for kind in ("all_gather", "reduce_scatter")
+    ]

@@ -156,3 +156,30 @@ def test_an_input_follows_what_is_written_to_it_or_to_a_returned_view(mesh):
     with pytest.warns(UserWarning, match="view of an input"):
         sw.compile(lambda x: x.unfold(0, 3, 1))(total)[0].zero_()
     assert total.sum().item() == 9
+
+
+def test_strides_of_a_view_never_reach_other_memory_than_on_one_device(mesh):
+    def strided(view):
+        return view.as_strided([2, 3], [4, 1]) * 2
+
+    x = randn(6, 4).to(mesh.device_type)
+    sharded = sw.shard(x, mesh, "S0")
+    with pytest.warns(UserWarning, match="as_strided"):
+        assert_same(sw.compile(strided)(sharded[:, 1:]), strided(x[:, 1:]))
+    assert_same(sw.compile(strided, fullgraph=True)(sharded), strided(x))
+    view = sw.compile(lambda x: (x + 1)[:, 1:])(sharded)
+    with pytest.raises(RuntimeError, match="Clone that view first"):
+        strided(view)
+    assert_same(strided(view.clone()), strided((x + 1)[:, 1:].clone()))
+
+
+def test_a_size_that_depends_on_values_may_broadcast(mesh):
+    def shifted(x, mask, y):
+        return x[mask] + y
+
+    x, y = (randn(size).to(mesh.device_type) for size in (4, 3))
+    compiled = sw.compile(shifted)
+    with pytest.warns(UserWarning, match="a shape depends on a tensor's values"):
+        for mask in ([1, 0, 1, 1], [0, 0, 1, 0]):
+            mask = torch.tensor(mask, device=x.device).bool()
+            assert_same(compiled(sw.shard(x, mesh, "S0"), mask, y), shifted(x, mask, y))

@@ -279,6 +279,11 @@ def dynamo_errors() -> Any:
     return exc
 
 
+def is_runtime_assertion(target: object) -> bool:
+    """Whether a node of Dynamo's graph checks something that Dynamo has assumed."""
+    return target is torch.ops.aten._assert_scalar.default
+
+
 def forget_compiled(function: Callable[..., Any]) -> None:
     """Drops what Dynamo has cached for the function's code."""
     from torch._dynamo.eval_frame import remove_from_cache

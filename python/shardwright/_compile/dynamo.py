@@ -15,12 +15,17 @@ from .._compat.torch_private import (
     dynamo_settings,
     failing_frames_run,
     forget_compiled,
+    is_runtime_assertion,
 )
 from .._core.walker import tensors_in
 from .._inspect.traffic import without_module_hooks
 from .function import Compilation, StraightLine
 
 Forward = Callable[..., Any]
+
+
+class _Assumption(Exception):
+    """Ends the attempt at one graph."""
 
 
 def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
@@ -30,6 +35,8 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
         return forward(*args, **kwargs)
 
     def backend(graph: torch.fx.GraphModule, _: list[Any]) -> Forward:
+        if not in_pieces and _assumes_values(graph):
+            raise _Assumption("a shape depends on a tensor's values")
         return StraightLine(as_in_eager(graph), compilation).__call__
 
     def afresh() -> Forward:
@@ -63,6 +70,8 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
                 ("Observed exception", "failed to bind arguments")
             )
             divisible = not in_pieces and (too_many or isinstance(error, exc.Unsupported | exc.UserError))
+            if isinstance(inner := getattr(error, "inner_exception", None), _Assumption):
+                cause, divisible = str(inner), True
         # Running eagerly is forbidden, so new shapes take the place of the old ones.
         if too_many and compilation.fullgraph and 2 * captures[_shapes_of(args, kwargs)] < captures.total():
             forget_compiled(entry)
@@ -83,6 +92,11 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
         return result
 
     return call
+
+
+def _assumes_values(graph: torch.fx.GraphModule) -> bool:
+    """To get one graph, Dynamo guesses at sizes that it cannot know, such as that none of them broadcasts."""
+    return any(is_runtime_assertion(node.target) for node in graph.graph.nodes)
 
 
 def _shapes_of(*arguments: Any) -> str:
