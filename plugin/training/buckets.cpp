@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "plugin/comm/backends/crowding.h"
+#include "plugin/training/model_calls.h"
 #include "plugin/training/scatter_bucket.h"
 #include "plugin/training/sum_bucket.h"
 
@@ -126,16 +127,16 @@ class BackwardPass {
     Value& gradient = valueOf(parameter.grad());
     gradient.record().provenance = {valueOf(parameter).record().provenance.source, Provenance::kGradient};
     captured_ |= streams::isCapturing(parameter.device());
-    const bool last =
-        countPass(stateOf(valueOf(parameter)), writesBefore, gradient.record().writes) || captured_;
+    ParameterState& state = stateOf(valueOf(parameter));
+    if (writesBefore) noteAccumulation(gradient.lastLayout()->mesh(), writesBefore != state.gradientWrites);
+    const bool last = countPass(state, writesBefore, gradient.record().writes) || captured_;
     if (!gradient.isRoot() || !gradient.lastLayout()->hasPending()) return;
 
     const bool alone = SumBucket::isAlone(gradient);
     auto place = std::ranges::find_if(
         open_, [&](const auto& bucket) { return !alone && bucket->suits(gradient, last); });
     if (place == open_.end())
-      place = open_.insert(
-          place, std::make_shared<SumBucket>(gradient, last, stateOf(valueOf(parameter)).bucketSize));
+      place = open_.insert(place, std::make_shared<SumBucket>(gradient, last, state.bucketSize));
     gradient.record().bucket = *place;
     (*place)->add(gradient);
     if (alone || (*place)->isFull()) close(place);

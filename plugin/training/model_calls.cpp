@@ -23,16 +23,12 @@ constexpr const char* kCallCause = "shardwright::call";
 constexpr double kScalarTolerance = 0.02;
 
 struct EditCounts {
-  int64_t all = 0, fed = 0;
+  int64_t all = 0, fed = 0, accumulations = 0;
   /// Parameters whose pieces the program has had, with the count of its writes to them.
   std::map<const Value*, std::pair<c10::weak_intrusive_ptr<Value>, uint32_t>> handedOut;
 };
 std::mutex editsMutex;
 auto* const editCounts = new std::map<const Mesh*, EditCounts>;
-
-uint32_t rawWritesOf(const Record& record) {
-  return record.rawWrites.enabled() ? record.rawWrites.current_version() : 0;
-}
 
 Shape editsOn(const std::string& mesh) {
   const Mesh* key = &Mesh::named(mesh);
@@ -41,14 +37,14 @@ Shape editsOn(const std::string& mesh) {
   std::erase_if(counts.handedOut, [](const auto& entry) { return entry.second.first.expired(); });
   for (auto& [weak, seen] : std::views::values(counts.handedOut)) {
     const ValuePtr root = weak.lock();
-    if (!root || std::exchange(seen, rawWritesOf(root->record())) == rawWritesOf(root->record())) continue;
+    if (!root || std::exchange(seen, root->record().rawStamp()) == root->record().rawStamp()) continue;
     // A rank may skip an empty piece, so only replicas can be held to it.
     if (replicatedAxes(*root->lastLayout()) == 0) continue;
     root->record().edits.fed = true;
     ++counts.all;
     ++counts.fed;
   }
-  return {counts.all, counts.fed};
+  return {counts.all, counts.fed, counts.accumulations};
 }
 
 // The pieces of the arguments that the program has sharded itself, by the axes on which they are replicas.
@@ -151,6 +147,23 @@ void takeFirstRanks(const Tensor& parameter, const std::string& name) {
   if (!ranksAgree(hashNow(parameter), mesh)) parameter.copy_(fromFirstRank(parameter.detach(), mesh));
 }
 
+// Whether the program may differentiate this in a way of its own, which the model's call has not compared.
+bool isModelsOutput(const Tensor& tensor) {
+  return isSharded(tensor) && valueOf(tensor).record().provenance.isOfModel() && !SharedRandom::isOpen() &&
+         !isRecording() && !inBackward() && !isVirtual(valueOf(tensor).lastLayout()->mesh());
+}
+
+void compareGradient(const Tensor& gradient, const Tensor& output) {
+  if (!isModelsOutput(output)) return;
+  Value& value = valueOf(output);
+  requireAlike({gradient},
+               {.mesh = value.lastLayout()->mesh(),
+                .name = "the gradient that was passed to backward",
+                .site = value.record().provenance.source},
+               "A plain tensor counts as replicated. If each rank has its own part, join those with "
+               "sw.from_local; otherwise pass the same on all ranks.");
+}
+
 void finishComparisons(const std::string& step) {
   const traffic::Cause cause(step.c_str());
   const traffic::Diversion unlogged;
@@ -169,21 +182,24 @@ void noteEdit(Record& parameter, const Mesh& mesh, bool fed, double scalars) {
   counts.fed += fed ? 1 : 0;
 }
 
+void noteAccumulation(const Mesh& mesh, bool touched) {
+  const std::lock_guard lock(editsMutex);
+  (*editCounts)[&mesh].accumulations += touched ? 2 : 1;
+}
+
 void watchRawEdits(const Tensor& tensor) {
   if (!isSharded(tensor) || valueOf(tensor).record().weight != Weight::Parameter) return;
   Value& root = valueOf(tensor).root();
   const std::lock_guard lock(editsMutex);
   (*editCounts)[&root.lastLayout()->mesh()].handedOut.try_emplace(&root, share(root),
-                                                                  rawWritesOf(root.record()));
+                                                                  root.record().rawStamp());
 }
 
 Tensor comparingGradient(Tensor plain, const Tensor& source, bool isWhole) {
-  if (!isSharded(source) || !plain.requires_grad() || !valueOf(source).record().provenance.isOfModel() ||
-      SharedRandom::isOpen() || isRecording() || inBackward())
-    return plain;
+  if (!plain.requires_grad() || !isModelsOutput(source)) return plain;
   const Layout& layout = *valueOf(source).lastLayout();
   const unsigned axes = isWhole ? ~0U : replicatedAxes(layout);
-  if (axes == 0 || isVirtual(layout.mesh())) return plain;
+  if (axes == 0) return plain;
   const char* name =
       isWhole ? "the gradient of what sw.full returned" : "the gradient of what sw.local returned";
   const Likeness likeness{
@@ -206,6 +222,7 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
         compareModelCall);
   m.def(conservative("first_spoiled(Tensor[] parameters, str mesh) -> int"), firstSpoiled);
   m.def(conservative("take_first_ranks(Tensor parameter, str mesh) -> ()"), takeFirstRanks);
+  m.def(conservative("compare_gradient(Tensor gradient, Tensor output) -> ()"), compareGradient);
   m.def(conservative("finish_comparisons(str step) -> ()"), finishComparisons);
 }
 

@@ -204,6 +204,53 @@ def test_a_learning_rate_that_one_rank_changes_is_refused(mesh, plan, options):
         model(batch(0))
 
 
+@pytest.mark.parametrize("inputs", [None, "S0"])
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_gradients_that_one_rank_zeroes_are_refused(mesh, inputs, set_to_none):
+    model, _ = pair(mesh, {} if inputs else TENSOR_PARALLEL, inputs=inputs)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step in range(6):
+        model(batch(step)).sum().backward()
+        optimizer.step()
+        if (step, dist.get_rank()) != (4, 1):
+            optimizer.zero_grad(set_to_none)
+    with pytest.raises(sw.InputError, match="zero_grad on every rank"):
+        model(batch(0))
+
+
+@pytest.mark.parametrize("assigns", [False, True])
+def test_a_buffer_that_one_rank_changes_is_refused_until_all_do(mesh, assigns):
+    model = sw.parallelize(nn.Sequential(nn.Linear(6, 3), nn.BatchNorm1d(3)), mesh, inputs="S0")
+
+    def change():
+        if assigns:
+            model[1].running_var = model[1].running_var.new_full((3,), 7)
+        else:
+            model[1].running_var.fill_(7)
+
+    for step in range(3):
+        model(batch(step + dist.get_rank()))
+    if dist.get_rank() == 1:
+        change()
+    for _ in range(2):
+        with pytest.raises(sw.InputError, match=r"1.running_var differs between ranks"):
+            model(batch(0))
+    change()
+    assert model.eval()(batch(0)).isfinite().all()
+
+
+def test_a_ranks_own_gradient_for_an_output_is_refused(mesh):
+    model, one = pair(mesh, TENSOR_PARALLEL)
+    own, common = (batch(seed, mesh.device_type)[:, :4] for seed in (dist.get_rank(), 0))
+    with pytest.raises(RuntimeError, match="passed to backward differs"):
+        model(batch(0)).backward(own)
+    with pytest.raises(RuntimeError, match="passed to backward differs"):
+        torch.autograd.grad(model(batch(0)), model.head.bias, own)
+    model(batch(0)).backward(common)
+    one(batch(0)).backward(common.cpu())
+    torch.testing.assert_close(sw.full(model.head.bias.grad).cpu(), one.head.bias.grad)
+
+
 def test_a_layer_that_is_added_later_takes_the_first_ranks_values(mesh):
     model, one = pair(mesh, TENSOR_PARALLEL)
     layers = []

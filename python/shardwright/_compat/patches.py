@@ -94,6 +94,11 @@ PATCHES = (
         _around(training.note_optimizer),
     ),
     Patch(
+        "torch.autograd:_make_grads",
+        "The ranks compare a plain gradient that is passed to `backward` or `grad` for a model's output.",
+        _around(training.compare_gradients),
+    ),
+    Patch(
         "torch:_TorchCompileInductorWrapper.__call__",
         "Inductor's kernels take raw pointers, so `torch.compile` runs a graph over sharded tensors "
         "without it, and warns once.",

@@ -1,4 +1,4 @@
-"""Replacements for methods of modules, optimizers and torch.compile. Each is handed the original."""
+"""Replacements for calls of modules, optimizers, autograd and torch.compile. Each is handed the original."""
 
 import functools
 import warnings
@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from .._checkpoint import replicas
 from .._compile.dynamo import as_in_eager
+from .._core.ops import ops
 from .._core.tensors import is_ours
 from .._model.moments import place_moments
 from .tensor_methods import Method
@@ -40,6 +41,14 @@ def note_optimizer(original: Method, optimizer: Optimizer) -> Any:
     """A state_dict only numbers the parameters, but a save must know which moments belong to replicas."""
     replicas.optimizers.add(optimizer)
     return original(optimizer)
+
+
+def compare_gradients(original: Method, outputs: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
+    made = original(outputs, gradients, *args, **kwargs)
+    for output, gradient in zip(outputs, gradients, strict=False):
+        if gradient is not None and is_ours(output) and not is_ours(gradient):
+            ops.compare_gradient(gradient, output)
+    return made
 
 
 def skip_inductor(original: Method, backend: Any, graph: Any, inputs: list[Any], **kwargs: Any) -> Any:

@@ -12,12 +12,14 @@ from .._core.errors import InputError
 from .._core.ops import ops
 from .._core.tensors import is_sharded
 from .._core.walker import tensors_in
+from .buffers import Buffers
 
 #: An attribute of a module that is called. A pipeline calls it on two meshes.
 REVIEWS = "_shardwright_reviews"
 #: Parameters that are filled from plain tensors before every call, as from master weights, are compared
 #: only at the first few, since that waits for the device.
 FED_CALLS = 2
+ZEROING = "the zeroing of gradients"
 
 Named = Sequence[tuple[str, Tensor]]
 
@@ -36,6 +38,9 @@ class Review:
         self.unseen: list[str] = []
         self.late_versions: list[int] = []
         self.edits, self.fed, self.fed_calls = 0, 0, 0
+        #: How often backward had added to an earlier gradient on this mesh.
+        self.accumulations: int | None = None
+        self.buffers = Buffers()
         self.due = self.first = True
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -45,12 +50,16 @@ class Review:
         """In a steady loop this is one small exchange between the hosts."""
         if self.structure != (Review.registrations, sum(map(len, self.tables))):
             self._survey(model)
-        edits, fed = ops.edits_on(mesh)
+        edits, fed, accumulations = ops.edits_on(mesh)
+        added = 0 if self.accumulations is None else accumulations - self.accumulations
+        self.accumulations = accumulations
         self.fed_calls = self.fed_calls + 1 if fed != self.fed else 0
         late_versions = versions(list(self.late.values())) if self.late else []
         changes = edits - self.edits + sum(late_versions) - sum(self.late_versions)
+        changes += self.buffers.count_changes()
         asks = self.due or self.unseen or 0 < self.fed_calls <= FED_CALLS
         facts = [*data, ("the training mode", model.training), ("the grad mode", torch.is_grad_enabled())]
+        facts.append((ZEROING, added))
         first, self.first = self.first, False
         unlike, lately, due = ops.compare_call(
             mesh, [tensor for _, tensor in given], str(dict(facts).values()), -1 if asks else changes, first
@@ -60,12 +69,16 @@ class Review:
         if due:
             self.due = True
             self._compare_parameters(model, mesh, late_versions)
+            if name := self.buffers.first_unlike(mesh):
+                _refuse_written(name)
             self.due = False
             late_versions = versions(list(self.late.values()))
         self.edits, self.fed, self.late_versions = edits, fed, late_versions
+        self.buffers.accept()
 
     def _survey(self, model: nn.Module) -> None:
         self.tables = [table(module) for module in model.modules() for table in (own_modules, own_parameters)]
+        self.buffers.survey(model)
         self.structure = Review.registrations, sum(map(len, self.tables))
         late: dict[str, Tensor] = {
             name: p for name, p in model.named_parameters() if type(p) is nn.Parameter and not is_sharded(p)
@@ -166,6 +179,11 @@ def _name_difference(mesh: str, given: Named, facts: Sequence[tuple[str, object]
         *((name, (ops.describe if is_sharded(t) else ops.fingerprint)(t)) for name, t in given),
     ]
     k = ops.first_difference([str(value) for _, value in entries], mesh)
+    if 0 <= k < len(facts) and facts[k][0] == ZEROING:
+        raise InputError(
+            f"{ZEROING} differs between ranks: the last backward pass added to earlier gradients that only "
+            "some of them had zeroed. Call zero_grad on every rank alike."
+        )
     if 0 <= k < len(facts):
         raise InputError(
             f"{facts[k][0]} differs between ranks, which have taken different paths or were given unlike "
