@@ -22,6 +22,7 @@ def parts() -> dict[str, list[str]]:
     size, gpus = ["--small"] * SIMULATED, torch.cuda.device_count()
     commands = {
         "one-rank": [*torchrun(1, "steps.py"), *size],
+        "played": [str(HERE / "steps.py"), f"--play={4 if SIMULATED else 8}", *size],
         "fused-linear": [str(HERE.parent / "passes" / "fused_linear.py"), *size],
         "draws": [str(HERE / "draws.py"), *size],
         "allocator": [str(HERE.parent / "allocator" / "training.py"), *size],

@@ -18,13 +18,13 @@ import shardwright as sw
 Step = Callable[[], object]
 
 
-def start() -> DeviceMesh:
+def start(device: str | None = None) -> DeviceMesh:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     torch.manual_seed(0)
     # Without this, gloo's threads interrupt each other when there are no spare cores.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    return sw.mesh(ranks=-1)
+    return sw.mesh(device=device, ranks=-1)
 
 
 def synchronize() -> None:

@@ -36,15 +36,16 @@ Tensor inKernelsForm(const Tensor& totals, const c10::OperatorHandle& op) {
 
 const char* maskName(const Call& call) { return call.given("attn_mask") ? "attn_mask" : "attn_bias"; }
 
-// The rows whose scores are all minus infinity without a mask. The kernels give them zeros, and a log-sum-exp
-// of plus infinity on a GPU, and of 0 on the CPU. Keys of zeros may give that too, but are finite.
+// The rows whose scores are all minus infinity without a mask. The kernels give them zeros (times the
+// values), and a log-sum-exp of plus infinity on a GPU, and of 0 on the CPU. Keys of zeros may give that too,
+// but are finite.
 Tensor scoresVanish(const Call& call, const Tensor& output, const Tensor& total) {
   if (!total.is_cpu()) return total.eq(-kHidden);
   const Tensor infinite =
       call.tensor("key").sum({kSequence, kFeature}, false, output.scalar_type()).isfinite().logical_not_();
   const int64_t shares = total.size(kHead) / infinite.size(kHead);
   return total.eq(0)
-      .logical_and_(output.any(kFeature).logical_not_())
+      .logical_and_(output.abs().gt(0).any(kFeature).logical_not_())
       .logical_and_(infinite.repeat_interleave(shares, kHead).unsqueeze(2));
 }
 

@@ -71,3 +71,6 @@ def test_a_ring_keeps_an_infinite_value(mesh):
     query, key, value = randn(1, 2, 6, 8), randn(1, 2, 6, 8), randn(1, 2, 6, 8)
     value[0, 0, 1, 2], value[0, 1, 4, 3] = -torch.inf, torch.inf
     check(F.scaled_dot_product_attention, mesh, (query, "S2"), (key, "S2"), (value, "S2"), grad=False)
+    # No query sees the first piece of the keys, which has an infinite value.
+    key[0, 0, :3, 0] = -torch.inf
+    check(F.scaled_dot_product_attention, mesh, (query.abs(), "S2"), (key, "S2"), (value, "S2"), grad=False)
