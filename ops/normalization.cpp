@@ -263,6 +263,14 @@ std::optional<Stack> asNativeBatchNorm(const Call& call) {
   return results;
 }
 
+// The CPU's kernel misreads an input that has its channels last, if a dim of size 1 hides that.
+std::optional<Stack> inPlainOrder(const Call& call) {
+  const Tensor input = call.tensor("input");
+  if (!input.is_cpu() || input.dim() < 4 || input.is_contiguous() || !imageOrder(input).empty())
+    return std::nullopt;
+  return call.with("input", input.contiguous()).run();
+}
+
 std::optional<Stack> asNativeBatchNormBackward(const Call& call) {
   const bool cudnn = call.given("grad_output");
   const std::array<bool, 3> wanted{cudnn || call.wants(0), cudnn || call.wants(1), cudnn || call.wants(2)};
@@ -277,9 +285,8 @@ SHARDWRIGHT_RULES(normalization) {
   rule({"native_layer_norm", "native_layer_norm_backward", "_fused_rms_norm", "_fused_rms_norm_backward"},
        layerNorm);
   rule({"native_group_norm", "native_group_norm_backward"}, groupNorm);
-  rule({"native_batch_norm", "native_batch_norm_backward", "_native_batch_norm_legit",
-        "_native_batch_norm_legit_no_training"},
-       batchNorm);
+  rule({"native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training"}, batchNorm);
+  kernel({"native_batch_norm_backward"}, inPlainOrder).then(batchNorm);
   kernel({"cudnn_batch_norm", "_batch_norm_with_update", "_batch_norm_no_update"}, asNativeBatchNorm)
       .declares(likeFirstOperand)
       .evenIfWhole();

@@ -323,8 +323,14 @@ void CompiledFunction::findRereads() {
     if (read.contains(whole.inputs[inputs_.size() + k])) read.insert(whole.inputs[kept_[k].input]);
   std::vector<int> values(whole.inputs.begin(), whole.inputs.begin() + std::ssize(inputs_));
   values.insert(values.end(), whole.outputs.begin(), whole.outputs.end());
+  Shape own;
+  for (const int value : values) own.push_back(read.contains(graph.storage(value)) ? 1 : 0);
+  // A rank with an empty piece reads nothing, but must raise with the others.
+  const std::vector<Shape> all = fromAllRanks(own, *collectiveMesh_);
   for (int64_t k = 0; k < std::ssize(values); ++k)
-    if (read.contains(graph.storage(values[k])) && std::ranges::count(written, k) == 0) reread.push_back(k);
+    if (std::ranges::any_of(all, [&](const Shape& flags) { return flags[k] != 0; }) &&
+        std::ranges::count(written, k) == 0)
+      reread.push_back(k);
 }
 
 void CompiledFunction::scheduleKeptCopies() {

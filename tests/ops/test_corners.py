@@ -223,3 +223,15 @@ def test_a_flipped_split_on_many_ranks_moves_each_piece_once():
     assert [(event.kind, event.bytes) for event in log] == [
         (kind, 12 * size) for kind in ("all_gather", "reduce_scatter")
     ]
+
+
+@pytest.mark.cpu_only
+def test_batch_norm_reads_an_input_whose_order_is_in_doubt(mesh):
+    x = randn(7, 2, 4, 1).permute(0, 2, 3, 1)
+    gradient, weight = randn(*x.shape), randn(4)
+
+    def of_weight(x, weight):
+        y = F.batch_norm(x, None, None, weight.requires_grad_(), None, True)
+        return torch.autograd.grad(y, weight, gradient)[0]
+
+    assert_same(of_weight(x, sw.shard(weight, mesh, "S0")), of_weight(x.contiguous(), weight))

@@ -183,3 +183,12 @@ def test_a_size_that_depends_on_values_may_broadcast(mesh):
         for mask in ([1, 0, 1, 1], [0, 0, 1, 0]):
             mask = torch.tensor(mask, device=x.device).bool()
             assert_same(compiled(sw.shard(x, mesh, "S0"), mask, y), shifted(x, mask, y))
+
+
+def test_a_rank_with_an_empty_piece_also_reports_a_write_before_backward(mesh):
+    x = sw.shard(randn(4, 3).to(mesh.device_type), mesh, "S0[4@0]").requires_grad_()
+    y = sw.compile(torch.exp, fullgraph=True)(x)
+    loss = y.sum()
+    y.detach().zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        loss.backward()
