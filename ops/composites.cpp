@@ -4,6 +4,7 @@
 #include <ATen/ops/_fft_r2c.h>
 #include <ATen/ops/_pack_padded_sequence.h>
 #include <ATen/ops/_pad_circular.h>
+#include <ATen/ops/adaptive_avg_pool2d_native.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
@@ -89,6 +90,13 @@ Tensor transformReal(const Tensor& self, at::IntArrayRef dims, int64_t normaliza
 // PyTorch's formula for tensor subclasses follows the input's order in memory, and its usual one does not.
 Tensor oneHot(const Tensor& self, int64_t classes) { return at::native::one_hot(self, classes).contiguous(); }
 
+// PyTorch takes this mean too, and then restrides its dims of size 1, whose backward would gather.
+Tensor poolAdaptively(const Tensor& self, at::IntArrayRef sizes) {
+  if (sizes == at::IntArrayRef({1, 1}) && self.dim() == 4 && self.numel() > 0)
+    return self.mean({-1, -2}, true);
+  return at::native::adaptive_avg_pool2d_symint(self, c10::fromIntArrayRefSlow(sizes));
+}
+
 // The lengths, and the batch sizes that come of them, are read on the host.
 std::tuple<Tensor, Tensor> packSequence(const Tensor& input, const Tensor& lengths, bool batchFirst) {
   const auto [data, batchSizes] = at::_pack_padded_sequence(full(input), full(lengths).cpu(), batchFirst);
@@ -107,6 +115,7 @@ SHARDWRIGHT_FIRST_USE_IMPL(aten, m) {
   m.impl("_pad_circular", padCircularly);
   m.impl("tensor_split.tensor_indices_or_sections", splitAtIndices);
   m.impl("one_hot", oneHot);
+  m.impl("adaptive_avg_pool2d", poolAdaptively);
   m.impl("_fft_r2c", transformReal);
   m.impl("_pack_padded_sequence", packSequence);
 }

@@ -1,9 +1,20 @@
 // Operators that read a tensor's shape and type, but not its values.
 #include <ATen/ops/empty_strided.h>
-#include "ops/common/support.h"
+#include "ops/common/picks.h"
 
 namespace shardwright {
 namespace {
+
+// The zeros to which a backward formula adds the gradient of picked rows lie as those rows' tensor did.
+LayoutPtr ofPickedTensor(const Call& call, const Shape& shape) {
+  const Tensor gradient = call.tensor(0);
+  const LayoutPtr hint = baseName(call.op) == "new_zeros" ? gradientHint() : nullptr;
+  const bool fits = hint && &hint->mesh() == &meshOf(call) && hint->shape() == shape && hint->splits(0) &&
+                    splitsDim(gradient, 0) && gradient.dim() <= std::ssize(shape) &&
+                    isWorthPicking(product(gradient.sizes().vec(), 1)) &&
+                    std::ranges::none_of(hint->placements(), &Placement::stored);
+  return fits ? hint->settled() : nullptr;
+}
 
 // A new tensor with as many dims keeps the splits of those that have the same size.
 std::optional<Stack> makeNew(const Call& call) {
@@ -19,6 +30,7 @@ std::optional<Stack> makeNew(const Call& call) {
     if (placement.isSplit() &&
         (std::ssize(shape) != self.dim() || shape[placement.dim] != self.size(placement.dim)))
       placement = {};
+  if (const LayoutPtr picked = ofPickedTensor(call, shape)) kept = picked->placements();
   const bool fits = std::ranges::any_of(kept, &Placement::isSplit) && std::ranges::min(shape) > 0 &&
                     product(shape) > 1 &&
                     (strides.empty() || hasStrides(at::empty_strided(shape, strides, at::kMeta), dense));

@@ -1,5 +1,9 @@
 // Advanced indexing, and writing by index. The dims that the indices do not touch keep their splits.
-#include "ops/common/support.h"
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/index.h>
+
+#include "ops/common/picks.h"
 
 namespace shardwright {
 namespace {
@@ -54,13 +58,95 @@ void indexPut(Rule& r) {
   r.out(own).addend(0).runsOnEmpty = r.call().flag("accumulate");
 }
 
+bool shareMemory(const Tensor& a, const Tensor& b) {
+  return isSharded(a) && isSharded(b) && &valueOf(a).root() == &valueOf(b).root();
+}
+
+// Runs a writing operator on this rank's piece, with the share of the picks that falls to it.
+Stack writePicks(const Call& local) {
+  const Tensor self = local.tensor(0), result = local.with(0, pieceOf(self)).result();
+  if (!isInPlace(local)) return {wrap(result, layoutOf(self), self.strides())};
+  valueOf(self).written();
+  return {self};
+}
+
+// Values that other axes split by pick are better added up as a pending sum.
+bool canWritePicks(const Tensor& self, const Tensor& values, int64_t first, int64_t dims) {
+  if (!isSharded(self) || layoutOf(self)->hasPending() || values.dtype() != self.dtype() ||
+      values.device() != self.device() || values.dim() != self.dim() - dims + 1 || shareMemory(self, values))
+    return false;
+  const LayoutPtr target = layoutOf(self), given = pieceOn(values, target->mesh()).layout;
+  return std::ranges::none_of(given->axesAlong(first), [&](int a) { return (*target)[a].isWhole(); });
+}
+
+Shape orderOfPicks(const Tensor& self, int64_t first, const std::vector<Tensor>& indices) {
+  if (self.is_contiguous()) return {};
+  const c10::impl::ExcludeDispatchKeyGuard unseenByModes(c10::python_ks);
+  Indices ghosts;
+  ghosts.resize(first);
+  for (const Tensor& index : indices)
+    ghosts.push_back(at::empty(index.sizes(), at::device(at::kMeta).dtype(at::kLong)));
+  return at::index(at::empty_strided(self.sizes(), self.strides(), at::kMeta), ghosts).strides().vec();
+}
+
+// Several indices mostly pick a few rows, as a pooling does. That is not worth a wait, unless masks have
+// taken one already.
+std::optional<Stack> wherePicksLie(const Call& call, bool hasWaited) {
+  std::vector<Tensor> indices = indicesOf(call);
+  const int64_t first = std::ranges::find_if(indices, &Tensor::defined) - indices.begin();
+  indices.erase(indices.begin(), indices.begin() + first);
+  while (!indices.empty() && !indices.back().defined()) indices.pop_back();
+  const Tensor self = call.tensor(0), values = call.tensor("values");
+  if ((indices.size() > 1 && !hasWaited) ||
+      (values.defined() && !canWritePicks(self, values, first, std::ssize(indices))))
+    return std::nullopt;
+  const std::optional<Picks> picks = Picks::of(self, first, indices, true);
+  if (!picks || (values.defined() && values.sizes() != at::IntArrayRef(picks->shape()))) return std::nullopt;
+  rememberLayout(values.defined() ? values : self);
+  if (!values.defined()) return Stack{picks->read(self, gradientHint(1), orderOfPicks(self, first, indices))};
+  const Picks::Share share = picks->shareOf(values);
+  Indices own;
+  own.resize(first);
+  for (const Tensor& index : share.indices) own.push_back(index);
+  return writePicks(call.with("indices", own).with("values", share.values));
+}
+
+std::optional<Stack> addWherePicksLie(const Call& call) {
+  const Tensor self = call.tensor(0), source = call.tensor("source");
+  const int64_t dim = call.dim("dim", self.dim());
+  // The gradient of index_select comes here too, and its forward has not waited.
+  if (inBackward() || !canWritePicks(self, source, dim, 1)) return std::nullopt;
+  const std::optional<Picks> picks = Picks::of(self, dim, {call.tensor("index")}, false);
+  if (!picks || source.sizes() != at::IntArrayRef(picks->shape())) return std::nullopt;
+  rememberLayout(source);
+  const Picks::Share share = picks->shareOf(source);
+  return writePicks(call.with("index", share.indices[0]).with("source", share.values));
+}
+
+// Copying by a permutation, which undoes a sort, is picking by its inverse.
+std::optional<Stack> unsort(const Call& call) {
+  const Tensor self = call.tensor(0), source = call.tensor("source"), index = call.tensor("index");
+  const int64_t dim = call.dim("dim", self.dim());
+  if (self.dim() == 0 || self.sizes() != source.sizes() || self.dtype() != source.dtype() ||
+      self.device() != source.device() || index.dtype() != at::kLong || index.numel() != self.size(dim) ||
+      !isSharded(self) || shareMemory(self, source))
+    return std::nullopt;
+  std::optional<Picks> picks = Picks::of(source, dim, {index}, false);
+  if (!picks || !picks->invert()) return std::nullopt;
+  rememberLayout(source);
+  const Tensor result = picks->read(source, nullptr, self.strides());
+  if (!isInPlace(call)) return Stack{result};
+  store(self, valueOf(result).piece());
+  return Stack{self};
+}
+
 // How many elements a mask picks decides the result's shape, so every rank needs the mask, but not the data.
 std::optional<Stack> withoutMasks(const Call& call) {
   const std::vector<Tensor> indices = indicesOf(call);
-  if (std::ranges::none_of(indices, isMask)) return std::nullopt;
+  if (std::ranges::none_of(indices, isMask)) return wherePicksLie(call, false);
   const Tensor self = call.tensor(0), values = call.tensor("values");
-  const bool fills = values.defined() && values.numel() == 1 && values.dtype() == self.dtype() &&
-                     !call.flag("accumulate") && std::ranges::count_if(indices, &Tensor::defined) == 1;
+  const bool fills = values.defined() && values.dtype() == self.dtype() && !call.flag("accumulate") &&
+                     std::ranges::count_if(indices, &Tensor::defined) == 1;
   Indices plain;
   for (const Tensor& given : indices) {
     if (!isMask(given)) {
@@ -71,16 +157,22 @@ std::optional<Stack> withoutMasks(const Call& call) {
     if (given.dim() == 0 || static_cast<int64_t>(at) + given.dim() > self.dim() ||
         given.sizes() != self.sizes().slice(at, given.dim()))
       return std::nullopt;
-    if (fills) {
+    const bool fitsRow = fills && isSharded(self) && values.device() == self.device() &&
+                         at::is_expandable_to(values.sizes(), self.sizes().slice(at + given.dim()));
+    if (fitsRow || (fills && values.numel() == 1)) {
       Tensor mask = given.to(self.device(), at::kBool);
       while (static_cast<int64_t>(at) + mask.dim() < self.dim()) mask = mask.unsqueeze(-1);
+      if (values.numel() != 1)
+        return Stack{(isInPlace(call) ? self : self.clone()).copy_(at::where(mask, values, self))};
       return Stack{isInPlace(call) ? self.masked_fill_(mask, values.reshape({}))
                                    : self.masked_fill(mask, values.reshape({}))};
     }
     for (const Tensor& column : gathered(given).nonzero().unbind(1))
       plain.push_back(wrapWhole(column, meshOf(call)));
   }
-  return call.with("indices", plain).run();
+  const Call unmasked = call.with("indices", plain);
+  if (std::optional<Stack> results = wherePicksLie(unmasked, true)) return results;
+  return unmasked.run();
 }
 
 // A dim can stay split where self, the index and the source all have one size.
@@ -126,7 +218,9 @@ SHARDWRIGHT_RULES(indexing) {
   kernel({"index_put", "_index_put_impl", "_unsafe_index_put"}, withoutMasks).then(indexPut);
   composite({"_unsafe_masked_index", "_unsafe_masked_index_put_accumulate"});
   rule({"scatter", "scatter_add", "scatter_reduce"}, scatter);
-  rule({"index_add", "index_copy", "index_reduce"}, indexUpdate);
+  rule({"index_reduce"}, indexUpdate);
+  kernel({"index_add"}, addWherePicksLie).then(indexUpdate);
+  kernel({"index_copy"}, unsort).then(indexUpdate);
   kernel({"index_fill"}, indexFill).then(indexUpdate);
 }
 

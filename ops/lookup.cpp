@@ -1,6 +1,7 @@
 // Reading by index. Where the indexed dim is split, each rank answers for its own indices and gives zero for
 // the others, which is a pending sum.
 
+#include "ops/common/picks.h"
 #include "ops/common/statistics.h"
 
 namespace shardwright {
@@ -64,6 +65,18 @@ void indexSelect(Rule& r) {
   r.in(0, dims).out(result).linear(0);
 }
 
+// The gradient of rows that were written where they lay goes back to where they came from.
+std::optional<Stack> selectWherePicksLie(const Call& call) {
+  const Tensor self = call.tensor(0), index = call.tensor("index");
+  const int64_t dim = call.dim("dim", self.dim());
+  const LayoutPtr hint = gradientHint(1);
+  if (!hint || self.dim() == 0 || hint->shape() != sizesWith(self.sizes(), dim, index.numel()) ||
+      !hint->splits(dim))
+    return std::nullopt;
+  const std::optional<Picks> picks = Picks::of(self, dim, {index}, false);
+  return picks ? std::optional(Stack{picks->read(self, hint)}) : std::nullopt;
+}
+
 void gather(Rule& r) {
   const Shape shape = r.shape(0), wanted = r.shape("index");
   const int64_t dim = r.call().dim("dim", r.dims(0));
@@ -97,7 +110,7 @@ SHARDWRIGHT_RULES(lookup) {
         .require(!r.call().flag("sparse"));
   });
   rule({"_embedding_bag_per_sample_weights_backward"}, "_ h, _ h -> _").reduces("h");
-  rule({"index_select"}, indexSelect);
+  kernel({"index_select"}, selectWherePicksLie).then(indexSelect);
   rule({"gather"}, gather);
   rule({"take"}, "_, ... -> ...");
   rule({"bucketize.Tensor"}, "..., _ -> ...");

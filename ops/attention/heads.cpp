@@ -46,6 +46,10 @@ std::vector<int> tradingAxes(const Call& call, const Layout& queries, const Layo
   for (int a = 0; a < queries.mesh().rank(); ++a) {
     const bool ofQueries = queries[a].dim == kSequence, ofKeys = keys[a].dim == kSequence;
     if (ofQueries && !ofKeys && !drops) return {};
+    // A sequence that lies on one rank, as each of several packed ones does, needs nothing from the others.
+    if (ofQueries && ofKeys && !drops && queries[a].split.pattern().size() == 1 &&
+        queries[a].split.pattern() == keys[a].split.pattern())
+      continue;
     const bool trades = ofQueries || (ofKeys && queries[a].isWhole());
     if (trades) axes.push_back(a);
     if (trades || queries[a].dim == kHead) ways *= queries.mesh().axes[a].size;
@@ -146,8 +150,18 @@ class ByHeads {
   int64_t together_ = 1, repeats_ = 1;
 };
 
+// The CPU's kernel writes dense rows into a result that lies as the queries do. For windows that overlap, the
+// sizes of a piece would decide whether its rows are dense.
+bool hasDoubtfulOrder(const Tensor& query) {
+  if (!query.is_cpu() || query.is_nested() || query.layout() != at::kStrided) return false;
+  int units = 0;
+  for (int64_t d = 0; d < query.dim(); ++d) units += query.size(d) > 1 && query.stride(d) == 1 ? 1 : 0;
+  return units > 1;
+}
+
 void attendByHeads(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   Call call{op, torch::jit::pop(*stack, op.schema().arguments().size())};
+  if (const Tensor query = call.tensor("query"); hasDoubtfulOrder(query)) call["query"] = query.contiguous();
   const ByHeads byHeads(call);
   if (byHeads.applies()) byHeads.place(call);
   op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kFirstUseKey), &call.args);

@@ -226,8 +226,7 @@ void Capture::record(const std::string& name, const std::string& overload, const
     signature.work = workOf(signature.call);
     const Entry* entry = findEntry(signature.call.op);
     const std::optional<Rule> rule = factorsOfCall(signature.call);
-    signature.takesHints =
-        entry != nullptr && (entry->hinted || !entry->declared.empty() || (rule && rule->across));
+    signature.takesHints = entry != nullptr && (entry->hinted || entry->kernel || (rule && rule->across));
     signature.streamed = streamedOperands(signature.call, rule);
     trace_.signatures.push_back(std::move(signature));
   }

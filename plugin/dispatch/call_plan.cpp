@@ -5,8 +5,12 @@
 #include <ATen/ops/zeros.h>
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/TensorIterator.h>
+
+#include <set>
 
 #include "plugin/comm/recording.h"
+#include "plugin/tensor/ghost.h"
 
 namespace shardwright {
 namespace {
@@ -70,7 +74,7 @@ Shape sizesUnder(const Dims& dims, Shape shape, const Shape& factorSizes) {
 }
 
 std::optional<CallPlan::Output> outputFor(const CallPlan& plan, const Result& result, const Tensor& probed,
-                                          const Shape& probeSizes) {
+                                          const Shape& probeSizes, const Shape& order) {
   if (!probed.defined()) return CallPlan::Output{};
   Shape shape = probed.sizes().vec(), globalSizes;
   for (const Factor& factor : plan.rule.allFactors()) globalSizes.push_back(factor.size);
@@ -85,7 +89,8 @@ std::optional<CallPlan::Output> outputFor(const CallPlan& plan, const Result& re
   } else {
     return std::nullopt;
   }
-  const at::DimVector strides = denseStrides(layout->shape(), probed.strides());
+  const at::DimVector strides = denseStrides(
+      layout->shape(), std::ssize(order) == probed.dim() ? at::IntArrayRef(order) : probed.strides());
   return CallPlan::Output{layout, strides, denseStrides(layout->localShape(), strides), probed.options()};
 }
 
@@ -94,6 +99,25 @@ Shape orderOf(const Tensor& tensor) {
   const at::IntArrayRef strides = tensor.strides();
   if (tensor.is_non_overlapping_and_dense() || std::ranges::count(strides, 0) > 0) return strides.vec();
   return at::infer_dense_strides(tensor.sizes(), strides);
+}
+
+// In an elementwise operator the next operand may also decide between such dims. Empty for any other call.
+Shape elementwiseOrder(const Invocation& invocation, const Rule& rule) {
+  const auto hasTies = [](const auto& slot) {
+    std::set<int64_t> seen;
+    for (int64_t d = 0; d < slot.tensor.dim(); ++d)
+      if (slot.tensor.size(d) > 1 && slot.tensor.stride(d) > 0 && !seen.insert(slot.tensor.stride(d)).second)
+        return true;
+    return false;
+  };
+  if (invocation.slots.size() < 2 || !std::ranges::all_of(rule.operands(), &Operand::broadcasts) ||
+      !invocation.traits.op.hasTag(at::Tag::pointwise) || std::ranges::none_of(invocation.slots, hasTies))
+    return {};
+  at::TensorIteratorConfig config;
+  config.check_all_same_dtype(false).set_check_mem_overlap(false).add_owned_output(Tensor());
+  for (const auto& slot : invocation.slots)
+    config.add_owned_const_input(withoutData(slot.tensor.sizes(), slot.tensor.strides(), at::kByte));
+  return config.declare_static_dtype(at::kByte).build().output().strides().vec();
 }
 
 std::optional<Stack> runTiny(const Invocation& invocation, const Rule& rule, const Shape& sizes) {
@@ -127,8 +151,9 @@ bool probe(const Invocation& invocation, CallPlan& plan) {
   if (!results) return false;
 
   bool fits = true;
+  const Shape order = invocation.traits.writes ? Shape() : elementwiseOrder(invocation, rule);
   const auto learn = [&](const Tensor& probed) {
-    const auto output = outputFor(plan, rule.result(plan.outputs.size()), probed, sizes);
+    const auto output = outputFor(plan, rule.result(plan.outputs.size()), probed, sizes, order);
     fits &= output.has_value() && (!probed.defined() || !probed.is_meta() || isVirtual(*invocation.mesh));
     plan.outputs.push_back(output.value_or(CallPlan::Output{}));
   };

@@ -160,11 +160,15 @@ class AxisChooser {
     return bytes;
   }
 
-  bool isGatheredAnyway(size_t k) const {
+  bool splitsSum(size_t k) const {
     const Dims& dims = rule_.operands()[k].dims;
     const int d = current(k).dim;
-    return rule_.sharesGathers && facts_[k].inBackward && d < std::ssize(dims) && dims[d].factor >= 0 &&
-           rule_.allFactors()[dims[d].factor].sums();
+    return d >= 0 && d < std::ssize(dims) && dims[d].factor >= 0 && rule_.allFactors()[dims[d].factor].sums();
+  }
+
+  // If both operands split the sum, the weight is whole, and nothing else gathers either of them.
+  bool isGatheredAnyway(size_t k) const {
+    return rule_.sharesGathers && facts_[k].inBackward && splitsSum(k) && !splitsSum(facts_.size() - 1 - k);
   }
 
   Cost cost(const Placement& option) const {

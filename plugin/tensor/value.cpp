@@ -89,6 +89,7 @@ void Value::release_resources() {
   source_.reset();
   plan_.reset();
   copy_.reset();
+  hostCopy.reset();
 }
 
 void Value::derive() {

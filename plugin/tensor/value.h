@@ -25,6 +25,7 @@ using ViewPlanPtr = std::shared_ptr<const ViewPlan>;
 
 struct CastOrigin;
 struct Exposure;
+struct HostCopy;
 
 /// The state that a tensor shares with all its views.
 struct Record {
@@ -148,6 +149,9 @@ class Value final : public c10::BackendMeta {
   void swap(Piece piece);
   /// What this view would be if its root held `piece`.
   Piece replayedOn(const Piece& piece) const;
+
+  /// Set once an operator has read its values, as it does an index's.
+  std::shared_ptr<const HostCopy> hostCopy;
 
  private:
   bool isStale() const {

@@ -85,12 +85,15 @@ def test_llama(mesh):
     )
     for inputs, pinned, keeps in settings if mesh.ndim == 1 else settings[1::2]:
         model = transformer(**SIZES, num_hidden_layers=4)
+        if mesh.device_type == "cuda" and torch.__version__ < "2.12":
+            model.bfloat16()  # There, grouped keys have no fused kernel in float32.
         options = {"inputs": batch + inputs, "pinned": pinned, "keep_gathered": keeps, "recompute": False}
         assert_predicted(model, mesh, kwargs=text(mesh), **options)
 
 
-def mixtral():
-    model = transformer("MixtralForCausalLM", **SIZES | {"intermediate_size": 512}, num_local_experts=8)
+def mixtral(chosen=2):
+    sizes = SIZES | {"intermediate_size": 512, "num_local_experts": 8, "num_experts_per_tok": chosen}
+    model = transformer("MixtralForCausalLM", **sizes)
     # Without data, torch 2.11 multiplies groups only in bfloat16.
     return model.bfloat16() if torch.__version__ < "2.12" else model
 
@@ -98,7 +101,9 @@ def mixtral():
 def test_mixtral(mesh):
     for inputs, experts in (("R", "S0"), ("S0", "S0"), ("S0", "F0"), ("S0", "R")):
         pinned = {"*.experts.*": experts, "*": "R"}
-        assert_predicted(mixtral(), mesh, kwargs=text(mesh), inputs=inputs, pinned=pinned, recompute=False)
+        # The planner expects even routing, which is certain only if each token chooses all experts.
+        model = mixtral(8 if inputs == experts else 2)
+        assert_predicted(model, mesh, kwargs=text(mesh), inputs=inputs, pinned=pinned, recompute=False)
 
 
 @pytest.mark.cpu_only

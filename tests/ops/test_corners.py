@@ -235,3 +235,37 @@ def test_batch_norm_reads_an_input_whose_order_is_in_doubt(mesh):
         return torch.autograd.grad(y, weight, gradient)[0]
 
     assert_same(of_weight(x, sw.shard(weight, mesh, "S0")), of_weight(x.contiguous(), weight))
+
+
+@pytest.mark.cpu_only
+def test_another_operand_decides_between_the_dims_of_windows(mesh):
+    windows = randn(6, 2, 3, 4).unfold(0, 2, 1)
+    other = randn(4, 2, 2, 3, 5).permute(4, 2, 3, 0, 1)
+    assert (windows + sw.shard(other, mesh, "S0")).stride() == (windows + other).stride()
+
+
+@pytest.mark.mesh((3,))
+@pytest.mark.cpu_only
+def test_queries_may_be_windows_that_overlap(mesh):
+    def attend(x, keys):
+        return F.scaled_dot_product_attention(x[None].unfold(2, 3, 1), keys, keys, is_causal=True)
+
+    check(attend, mesh, (randn(1, 6), "S1"), (randn(1, 1, 2, 3), "R"))
+
+
+@pytest.mark.mesh((2,), (3,))
+def test_strides_that_stay_within_a_sample_keep_the_batch(mesh):
+    x = randn(4, 12, 2), "S0"
+    windows = check(lambda x: (x * 2).as_strided((4, 5, 3, 2), (24, 4, 2, 1), 1), mesh, x)
+    assert windows.forward.bytes == 0
+    check(lambda x: (x * 2).as_strided((8, 3, 2), (12, 2, 1)), mesh, x)
+    check(lambda x: (x * 2).as_strided((3, 30), (24, 1)), mesh, x)
+
+
+def test_a_weights_gradient_gathers_neither_of_two_unlike_splits(mesh):
+    x, weight = randn(64, 32).to(mesh.device_type), randn(32, 32).to(mesh.device_type)
+    sharded = sw.shard(weight, mesh, "R").requires_grad_()
+    with sw.traffic() as log:
+        (sw.shard(x, mesh, "S0") @ sharded).backward(sw.shard(x, mesh, "S0[30@0+34@1]"))
+    assert log.bytes <= 2 * x[0].nbytes
+    assert_same(sharded.grad, x.T @ x)
