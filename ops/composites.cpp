@@ -90,10 +90,11 @@ Tensor transformReal(const Tensor& self, at::IntArrayRef dims, int64_t normaliza
 // PyTorch's formula for tensor subclasses follows the input's order in memory, and its usual one does not.
 Tensor oneHot(const Tensor& self, int64_t classes) { return at::native::one_hot(self, classes).contiguous(); }
 
-// PyTorch takes this mean too, and then restrides its dims of size 1, whose backward would gather.
+// PyTorch takes this mean too, but puts its channels last by as_strided_, whose backward would gather.
 Tensor poolAdaptively(const Tensor& self, at::IntArrayRef sizes) {
-  if (sizes == at::IntArrayRef({1, 1}) && self.dim() == 4 && self.numel() > 0)
-    return self.mean({-1, -2}, true);
+  if (sizes == at::IntArrayRef({1, 1}) && self.dim() == 4 && self.numel() > 0 &&
+      self.suggest_memory_format() == at::MemoryFormat::ChannelsLast)
+    return self.mean({-1, -2}).view({self.size(0), 1, 1, self.size(1)}).permute({0, 3, 1, 2});
   return at::native::adaptive_avg_pool2d_symint(self, c10::fromIntArrayRefSlow(sizes));
 }
 

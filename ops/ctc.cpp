@@ -27,9 +27,10 @@ std::optional<Utterances> ownUtterances(const Call& call) {
   const auto isIntegral = [&](const char* name) {
     return !call[name].isTensor() || at::isIntegralType(call.tensor(name).scalar_type(), false);
   };
-  if (!canReadValues(mesh) || scores.dim() != 3 || scores.numel() == 0 || targets.dim() < 1 ||
-      targets.dim() > 2 || !isIntegral("input_lengths") || !isIntegral("target_lengths") ||
-      call.integer("blank") < 0 || call.integer("blank") >= scores.size(2))
+  const bool isWide = scores.dtype() == at::kFloat || scores.dtype() == at::kDouble;
+  if (!canReadValues(mesh) || !isWide || !isIntegral("targets") || scores.dim() != 3 || scores.numel() == 0 ||
+      targets.dim() < 1 || targets.dim() > 2 || !isIntegral("input_lengths") ||
+      !isIntegral("target_lengths") || call.integer("blank") < 0 || call.integer("blank") >= scores.size(2))
     return std::nullopt;
   const auto numbers = [&](const char* name) {
     return call[name].isTensor() ? numbersIn(onHost(call.tensor(name))).vec() : call.ints(name);

@@ -69,15 +69,18 @@ Tensor multiplyOwnGroups(const Call& call, const IndexSet& groups, at::ScalarTyp
 
 // By axis, the split that puts each token with its expert. It is empty if the tokens stay where they are.
 std::map<int, Split> tokensAtExperts(const Layout& experts, const Tensor& ends, int64_t tokens,
-                                     c10::function_ref<bool(int)> splitsTokens) {
+                                     at::ScalarType dtype, c10::function_ref<bool(int)> splitsTokens) {
   const Mesh& mesh = experts.mesh();
   std::vector<int> axes = experts.axesAlong(0);
   std::erase_if(axes, [&](int a) { return experts[a].stored || mesh.axes[a].size == 1; });
   std::map<int, Split> splits;
-  if (axes.empty() || !std::ranges::all_of(axes, splitsTokens) || experts.shape()[0] != ends.numel() ||
-      tokens == 0 || isRecording() || !(isVirtual(mesh) || canReadValues(mesh)))
+  // A rank whose experts get no token would not run the kernel, which refuses other dtypes.
+  const bool isValid = ends.dtype() == at::kInt && (dtype == at::kFloat || at::isReducedFloatingType(dtype));
+  if (axes.empty() || !isValid || !std::ranges::all_of(axes, splitsTokens) ||
+      experts.shape()[0] != ends.numel() || tokens == 0 || isRecording() ||
+      !(isVirtual(mesh) || canReadValues(mesh)))
     return splits;
-  const Tensor known = isVirtual(mesh) ? Tensor() : onHost(ends);
+  const Tensor known = isVirtual(mesh) ? Tensor() : onHost(ends, true);
   for (const int a : axes) {
     if (!known.defined()) {
       splits[a] = mixedSplit(tokens, mesh.axes[a].size);
@@ -112,7 +115,8 @@ void sendTokensFirst(const c10::OperatorHandle& op, c10::DispatchKeySet keys, St
     const LayoutPtr now = valueOf(rows).layout(), experts = valueOf(weights).layout();
     const auto splitsRows = [&](int a) { return &now->mesh() == &experts->mesh() && (*now)[a].dim == 0; };
     LayoutPtr layout = now;
-    for (const auto& [a, split] : tokensAtExperts(*experts, call.tensor("offs"), rows.size(0), splitsRows))
+    for (const auto& [a, split] :
+         tokensAtExperts(*experts, call.tensor("offs"), rows.size(0), rows.scalar_type(), splitsRows))
       layout = layout->with(a, Placement::along(0, split));
     if (layout != now) call[0] = moved(rows, layout->settled());
   }
@@ -137,7 +141,8 @@ std::optional<Stack> groupedProduct(const Call& call) {
                             : hint && &hint->mesh() == &mesh && hint->dims() == 3 ? hint
                                                                                   : nullptr;
   const std::map<int, Split> sent =
-      experts ? tokensAtExperts(*experts, call.tensor("offs"), a.size(perGroup ? 1 : 0), splitsTokens)
+      experts ? tokensAtExperts(*experts, call.tensor("offs"), a.size(perGroup ? 1 : 0), a.scalar_type(),
+                                splitsTokens)
               : std::map<int, Split>();
   for (int axis = 0; axis < mesh.rank(); ++axis) {
     const Placement &left = (*ofA)[axis], &right = (*ofB)[axis];
@@ -153,7 +158,7 @@ std::optional<Stack> groupedProduct(const Call& call) {
       toB[axis] = Placement::along(0, left.dim == 1 ? left.split : right.split);
       toA[axis] = Placement::along(1, toB[axis].split);
       out[axis] = Placement::pending();
-    } else if (perGroup && hinted.dim == 0 && hinted.split.size() == ends.size(0)) {
+    } else if (perGroup && sent.empty() && hinted.dim == 0 && hinted.split.size() == ends.size(0)) {
       groups[axis] = out[axis] = hinted;
     } else if (right.dim == b.dim() - 1 && !right.stored) {
       toB[axis] = right;

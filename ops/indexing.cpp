@@ -58,22 +58,26 @@ void indexPut(Rule& r) {
   r.out(own).addend(0).runsOnEmpty = r.call().flag("accumulate");
 }
 
-bool shareMemory(const Tensor& a, const Tensor& b) {
-  return isSharded(a) && isSharded(b) && &valueOf(a).root() == &valueOf(b).root();
+// Whether a write in place may meet its own values, or one element twice.
+bool overlaps(const Call& call, const Tensor& values) {
+  const Tensor self = call.tensor(0);
+  return isInPlace(call) && (!self.is_non_overlapping_and_dense() ||
+                             (isSharded(values) && &valueOf(self).root() == &valueOf(values).root()));
 }
 
 // Runs a writing operator on this rank's piece, with the share of the picks that falls to it.
-Stack writePicks(const Call& local) {
+Stack writePicks(const Call& local, at::IntArrayRef order = {}) {
   const Tensor self = local.tensor(0), result = local.with(0, pieceOf(self)).result();
-  if (!isInPlace(local)) return {wrap(result, layoutOf(self), self.strides())};
+  if (!isInPlace(local)) return {wrap(result, layoutOf(self), order)};
   valueOf(self).written();
   return {self};
 }
 
 // Values that other axes split by pick are better added up as a pending sum.
-bool canWritePicks(const Tensor& self, const Tensor& values, int64_t first, int64_t dims) {
+bool canWritePicks(const Call& call, const Tensor& values, int64_t first, int64_t dims) {
+  const Tensor self = call.tensor(0);
   if (!isSharded(self) || layoutOf(self)->hasPending() || values.dtype() != self.dtype() ||
-      values.device() != self.device() || values.dim() != self.dim() - dims + 1 || shareMemory(self, values))
+      values.device() != self.device() || values.dim() != self.dim() - dims + 1 || overlaps(call, values))
     return false;
   const LayoutPtr target = layoutOf(self), given = pieceOn(values, target->mesh()).layout;
   return std::ranges::none_of(given->axesAlong(first), [&](int a) { return (*target)[a].isWhole(); });
@@ -98,7 +102,7 @@ std::optional<Stack> wherePicksLie(const Call& call, bool hasWaited) {
   while (!indices.empty() && !indices.back().defined()) indices.pop_back();
   const Tensor self = call.tensor(0), values = call.tensor("values");
   if ((indices.size() > 1 && !hasWaited) ||
-      (values.defined() && !canWritePicks(self, values, first, std::ssize(indices))))
+      (values.defined() && !canWritePicks(call, values, first, std::ssize(indices))))
     return std::nullopt;
   const std::optional<Picks> picks = Picks::of(self, first, indices, true);
   if (!picks || (values.defined() && values.sizes() != at::IntArrayRef(picks->shape()))) return std::nullopt;
@@ -108,14 +112,16 @@ std::optional<Stack> wherePicksLie(const Call& call, bool hasWaited) {
   Indices own;
   own.resize(first);
   for (const Tensor& index : share.indices) own.push_back(index);
-  return writePicks(call.with("indices", own).with("values", share.values));
+  return writePicks(call.with("indices", own).with("values", share.values), self.strides());
 }
 
 std::optional<Stack> addWherePicksLie(const Call& call) {
   const Tensor self = call.tensor(0), source = call.tensor("source");
   const int64_t dim = call.dim("dim", self.dim());
   // The gradient of index_select comes here too, and its forward has not waited.
-  if (inBackward() || !canWritePicks(self, source, dim, 1)) return std::nullopt;
+  if (isDifferentiating() || !canWritePicks(call, source, dim, 1)) return std::nullopt;
+  // A rank without picks would not refuse a factor that the dtype cannot hold.
+  if (!at::canCast(call["alpha"].toScalar().type(), self.scalar_type())) return std::nullopt;
   const std::optional<Picks> picks = Picks::of(self, dim, {call.tensor("index")}, false);
   if (!picks || source.sizes() != at::IntArrayRef(picks->shape())) return std::nullopt;
   rememberLayout(source);
@@ -129,12 +135,12 @@ std::optional<Stack> unsort(const Call& call) {
   const int64_t dim = call.dim("dim", self.dim());
   if (self.dim() == 0 || self.sizes() != source.sizes() || self.dtype() != source.dtype() ||
       self.device() != source.device() || index.dtype() != at::kLong || index.numel() != self.size(dim) ||
-      !isSharded(self) || shareMemory(self, source))
+      !isSharded(self) || overlaps(call, source))
     return std::nullopt;
   std::optional<Picks> picks = Picks::of(source, dim, {index}, false);
   if (!picks || !picks->invert()) return std::nullopt;
   rememberLayout(source);
-  const Tensor result = picks->read(source, nullptr, self.strides());
+  const Tensor result = picks->read(source, nullptr, isInPlace(call) ? self.strides() : at::IntArrayRef());
   if (!isInPlace(call)) return Stack{result};
   store(self, valueOf(result).piece());
   return Stack{self};
@@ -157,7 +163,8 @@ std::optional<Stack> withoutMasks(const Call& call) {
     if (given.dim() == 0 || static_cast<int64_t>(at) + given.dim() > self.dim() ||
         given.sizes() != self.sizes().slice(at, given.dim()))
       return std::nullopt;
-    const bool fitsRow = fills && isSharded(self) && values.device() == self.device() &&
+    const bool fitsRow = fills && isSharded(self) && !overlaps(call, values) &&
+                         values.device() == self.device() &&
                          at::is_expandable_to(values.sizes(), self.sizes().slice(at + given.dim()));
     if (fitsRow || (fills && values.numel() == 1)) {
       Tensor mask = given.to(self.device(), at::kBool);

@@ -10,23 +10,27 @@ namespace shardwright {
 
 struct HostCopy {
   Tensor values;
-  uint64_t stamp, era;
+  uint64_t stamp, call;
 };
 
 bool canReadValues(const Mesh& mesh) {
   return !isVirtual(mesh) && !isRecording() && !streams::isCapturing(at::Device(mesh.axes[0].device));
 }
 
-Tensor onHost(const Tensor& integers) {
+Tensor onHost(const Tensor& integers, bool again) {
   // One rank alone may have lost its copy, so all gather in any case.
   const Tensor whole = gathered(integers);
   const auto fetched = [&] { return whole.cpu().to(at::kLong).contiguous(); };
-  if (whole.is_cpu() || !isSharded(integers) || valueOf(integers).record().exposure) return fetched();
+  if (whole.is_cpu() || !isSharded(integers)) return fetched();
   Value& value = valueOf(integers);
-  const uint64_t stamp = value.record().stamp(), era = replays::era(whole.device());
-  if (!value.hostCopy || value.hostCopy->stamp != stamp || value.hostCopy->era != era)
-    value.hostCopy = std::make_shared<const HostCopy>(HostCopy{fetched(), stamp, era});
-  return value.hostCopy->values;
+  const Record& record = value.record();
+  const uint64_t call = replays::openCall();
+  // Memory that the program has had may have changed without a trace.
+  const bool sameCall = again && call != 0 && !record.rawWrites.enabled() && !record.exposure;
+  const std::shared_ptr<const HostCopy>& copy = value.hostCopy;
+  if (!copy || copy->stamp != record.stamp() || !(isDifferentiating() || (sameCall && copy->call == call)))
+    value.hostCopy = std::make_shared<const HostCopy>(HostCopy{fetched(), record.stamp(), call});
+  return copy->values;
 }
 
 Tensor onDevice(at::IntArrayRef numbers, at::Device device) {

@@ -8,9 +8,13 @@ namespace shardwright {
 /// Whether a call on this mesh may wait for values. No graph can hold that, and a virtual mesh has none.
 bool canReadValues(const Mesh& mesh);
 
-/// All of an integer tensor, as contiguous int64 on the host. It waits for the device only once for each
-/// value of a sharded tensor.
-Tensor onHost(const Tensor& integers);
+/// Whether a backward formula is running, and not the forward of a checkpoint or a pass that is
+/// differentiated.
+inline bool isDifferentiating() { return inBackward() && !at::GradMode::is_enabled(); }
+
+/// All of an integer tensor, as contiguous int64 on the host. Backward takes the copy that forward made of a
+/// sharded tensor. With `again`, so does a later operator in the same call of a model.
+Tensor onHost(const Tensor& integers, bool again = false);
 inline at::IntArrayRef numbersIn(const Tensor& host) {
   return {host.const_data_ptr<int64_t>(), static_cast<size_t>(host.numel())};
 }

@@ -89,7 +89,7 @@ Tensors CompiledFunction::begin(const Tensors& inputs, bool global) {
       Record& own = valueOf(standIn).record();
       std::tie(own.weight, own.gradientSumType, own.gatherType, own.sumType) =
           std::tie(real.weight, real.gradientSumType, real.gatherType, real.sumType);
-      own.excerpt = isExcerpt(input);
+      own.excerpt = excerptOf(input);
     }
     if (tracked) standIn.set_requires_grad(true);
     // No operator will see the real tensor, and its gradient needs the same care as in eager code.
@@ -192,7 +192,7 @@ MaybeTensors CompiledFunction::endForward(const Tensors& outputs) {
         recording.cannotRecord("two outputs are views of one tensor that could not stay views");
       if (&layoutOf(output)->mesh() != &soloMesh()) form.layout = layoutOf(output);
       form.pinned = value.record().pinned;
-      form.excerpt = isExcerpt(output);
+      form.excerpt = excerptOf(output);
     }
     recording.graph().outputs.push_back(recording.valueFor(piece));
   }

@@ -33,10 +33,12 @@ bool takesModelsOutsideIt(const Tensors& inputs, const Mesh& mesh) {
 
 }  // namespace
 
-bool isExcerpt(const Tensor& tensor) {
-  Value& value = valueOf(tensor);
-  return value.record().excerpt || tensor.storage_offset() != 0 || !tensor.is_non_overlapping_and_dense() ||
-         tensor.numel() != value.root().lastLayout()->numel();
+Excerpt excerptOf(const Tensor& tensor) {
+  const Excerpt own = !tensor.is_non_overlapping_and_dense()        ? Excerpt::Strided
+                      : tensor.storage_offset() != 0                ? Excerpt::Shifted
+                      : tensor.nbytes() < tensor.storage().nbytes() ? Excerpt::Start
+                                                                    : Excerpt::None;
+  return std::max(own, valueOf(tensor).record().excerpt);
 }
 
 int64_t signatureOf(const Tensors& inputs) {
@@ -61,7 +63,7 @@ int64_t signatureOf(const Tensors& inputs) {
     const Record& record = value.record();
     // A step keeps its inputs' layouts alive, so an address stands for one layout.
     mix(reinterpret_cast<uintptr_t>(value.layout().get()), value.isRoot(), record.weight == Weight::Parameter,
-        record.parameter && record.parameter->keepsCopy, isExcerpt(input));
+        record.parameter && record.parameter->keepsCopy, excerptOf(input));
     for (const SumType& type : {record.gradientSumType, record.gatherType, record.sumType})
       mix(type.value_or(at::ScalarType::Undefined));
   }

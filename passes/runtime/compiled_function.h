@@ -13,8 +13,8 @@ using MaybeTensors = std::vector<std::optional<Tensor>>;
 /// calls.
 int64_t signatureOf(const Tensors& inputs);
 
-/// Whether a sharded tensor is a view that leaves out or repeats part of the memory under it.
-bool isExcerpt(const Tensor& tensor);
+/// What a sharded tensor becomes at the border of a graph.
+Excerpt excerptOf(const Tensor& tensor);
 
 /// The caller records by running its function on the stand-ins from begin(), and then calls endForward(),
 /// endBackward() if there are cotangents, and finish(). Every rank must do so.
@@ -84,7 +84,8 @@ class CompiledFunction final : public torch::CustomClassHolder {
   struct Form {
     LayoutPtr layout;
     at::DimVector strides;
-    bool present = true, pinned = false, sharesMemory = false, learned = false, excerpt = false;
+    bool present = true, pinned = false, sharesMemory = false, learned = false;
+    Excerpt excerpt = Excerpt::None;
     SumType sumType;
     /// For an output that is one of the inputs.
     int input = kNone;

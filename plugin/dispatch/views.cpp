@@ -22,11 +22,6 @@ ViewPlanPtr makePlan(const Invocation& invocation, Value& source) {
 // All the memory that `self` is a view of, taken for the same kind of numbers as `self` takes it.
 ValuePtr storageOf(const Tensor& self) {
   Value& root = valueOf(self).root();
-  // While a graph is recorded, this makes it run eagerly, on the view itself.
-  if (root.record().excerpt)
-    refuse(
-        "as_strided cannot follow a view across the border of a compiled graph. Clone that view first, or "
-        "keep both steps in one graph.");
   if (readsAlike(root.piece().data, self)) return share(root);
   Tensor all = wrap(share(root), &self);
   if (all.is_conj()) all = all._conj();
@@ -43,12 +38,30 @@ ValuePtr storageOf(const Tensor& self) {
   return share(valueOf(all));
 }
 
+// While a graph is recorded, the refusal makes it run eagerly, on the view itself.
+void requireWithinExcerpt(const Call& call) {
+  const Tensor self = call.tensor(0);
+  Value& root = valueOf(self).root();
+  const Excerpt excerpt = root.record().excerpt;
+  const Shape sizes = call.ints("size"), strides = call.ints("stride");
+  if (excerpt == Excerpt::None || sizes.size() != strides.size()) return;
+  const bool absolute = call.given("storage_offset");
+  const size_t end = at::detail::computeStorageNbytes(
+      sizes, strides, self.element_size(), absolute ? call.integer("storage_offset") : self.storage_offset());
+  if (excerpt == Excerpt::Strided || (excerpt == Excerpt::Shifted && absolute) ||
+      end > root.lastLayout()->numel() * root.piece().data.element_size())
+    refuse(
+        "as_strided cannot follow a view across the border of a compiled graph. (It is also a step of stft "
+        "and fill_diagonal_.) Clone that view first, or keep both steps in one graph.");
+}
+
 }  // namespace
 
 void runView(Invocation& invocation) {
   const Traits& traits = invocation.traits;
   const Tensor& self = invocation.slots[0].tensor;
   const bool ofStorage = traits.entry->viewsStorage;
+  if (ofStorage) requireWithinExcerpt(invocation.call());
   const ValuePtr storage = ofStorage ? storageOf(self) : ValuePtr();
   Value& source = ofStorage ? *storage : valueOf(self);
 

@@ -27,6 +27,10 @@ struct CastOrigin;
 struct Exposure;
 struct HostCopy;
 
+/// At the border of a graph, a view becomes a buffer of its own, without the memory that lies around it. This
+/// says how the view lay there: densely from the start, densely from an offset, or with gaps or overlaps.
+enum class Excerpt : uint8_t { None, Start, Shifted, Strided };
+
 /// The state that a tensor shares with all its views.
 struct Record {
   /// Counts writes. PyTorch's version counter misses those through .data and to inference tensors.
@@ -44,8 +48,7 @@ struct Record {
   Weight weight = Weight::Activation;
   /// The user chose the layout, so a write must keep it.
   bool pinned = false;
-  /// The buffer stands for a view at the border of a graph, without the memory that lies around that view.
-  bool excerpt = false;
+  Excerpt excerpt = Excerpt::None;
   /// A bit per axis on which an operator has gathered the value.
   uint8_t gathered = 0;
   /// For a parameter: how its gradient is summed, and in which dtype its `F` axes are gathered.

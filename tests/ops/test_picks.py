@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from ranks import SIMULATED
 from tiny import transformer
+from torch.utils.checkpoint import checkpoint
 
 import shardwright as sw
 from support import assert_same, check, randn, strict
@@ -48,7 +49,14 @@ def test_picks_on_any_layout_equal_one_devices(mesh):
         check(lambda x, k, y: x.index_put((k,), y, True), mesh, x, (index, split), picked)
         check(assigned, mesh, x, (order, split), whole)
         check(unsorted, mesh, x, (order, split))
-        check(lambda x, k, y: x.index_copy(0, k, y), mesh, x, (order, split), whole)
+        for write in (torch.index_copy, torch.index_add):
+            check(
+                lambda x, k, y, write=write: write(x.t(), 1, k, y.t()).view(-1),
+                mesh,
+                x,
+                (order, split),
+                whole,
+            )
 
 
 @pytest.mark.mesh((2,), (3,), (2, 2))
@@ -80,8 +88,34 @@ def test_an_index_that_has_changed_is_read_again(mesh):
     assert_same(rows[index], x[[3, 0]])
     index.data.clamp_(1, 2)
     assert_same(rows[index], x[[2, 1]])
-    sw.local(index).data.fill_(0)
+    sw.local_map(lambda piece: piece.data.fill_(0) + 1, ["R"], ["R"])(index)
     assert_same(rows[index], x[[0, 0]])
+
+
+def test_a_checkpoint_adds_picks_as_forward_did(mesh):
+    def added(x, y):
+        return sw.local(torch.zeros_like(x).index_add(0, torch.tensor([0, 3], device=x.device), y)).sin()
+
+    x, y = (sw.shard(randn(rows, WIDTH).to(mesh.device_type), mesh, "S0").requires_grad_() for rows in (4, 2))
+    checkpoint(added, x, y, use_reentrant=False).sum().backward()
+    assert_same(y.grad, sw.full(y).cos())
+
+
+def test_a_row_is_assigned_through_windows_that_overlap(mesh):
+    def program(x, mask, row):
+        x = x * 1
+        x.unfold(1, 2, 1)[:, mask] = row
+        return x
+
+    check(program, mesh, (randn(4, 8), "S0"), (torch.arange(7) % 4 == 0, None), (randn(2), None), grad=False)
+
+
+@pytest.mark.mesh((2, 2))
+@pytest.mark.parametrize(("tokens", "experts"), [("R,S0", "F0,S0"), ("S0,R", "S0,F0"), ("S0,S0", "S0,S0")])
+def test_experts_on_two_axes(mesh, tokens, experts):
+    ends = torch.tensor([3, 3, 20, 32], dtype=torch.int32)
+    operands = (torch.randn(32, 16), tokens), (torch.randn(4, 16, 16), experts), (ends, None)
+    check(torch._grouped_mm, mesh, *operands)
 
 
 def test_a_shuffle_moves_only_the_rows_that_change_owner(mesh):
@@ -131,6 +165,8 @@ def test_packed_sequences_attend_on_their_own_ranks(mesh):
 def test_pooling_transposed_tokens_keeps_the_batch(mesh):
     outcome = check(lambda x: F.adaptive_avg_pool1d(x.mT, 1), mesh, (randn(4, 6, 8), "S0"))
     assert outcome.forward.bytes == outcome.backward.bytes == 0
+    images = randn(4, 3, 3, 6).permute(0, 3, 1, 2).to(mesh.device_type)
+    assert F.adaptive_avg_pool2d(sw.shard(images, mesh, "S0"), 1).stride() == (6, 1, 6, 6)
 
 
 @pytest.mark.mesh((2,), (3,), (2, 2))

@@ -170,6 +170,11 @@ def test_strides_of_a_view_never_reach_other_memory_than_on_one_device(mesh):
     view = sw.compile(lambda x: (x + 1)[:, 1:])(sharded)
     with pytest.raises(RuntimeError, match="Clone that view first"):
         strided(view)
+    rows = sw.compile(lambda x: (x + 1)[1:3])(sharded)
+    assert_same(strided(rows), strided((x + 1)[1:3]))
+    for past in ([3, 3], [4, 1]), ([1], [1], 0):
+        with pytest.raises(RuntimeError, match="Clone that view first"):
+            rows.as_strided(*past)
     assert_same(strided(view.clone()), strided((x + 1)[:, 1:].clone()))
 
 

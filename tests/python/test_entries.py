@@ -239,6 +239,32 @@ def test_a_buffer_that_one_rank_changes_is_refused_until_all_do(mesh, assigns):
     assert model.eval()(batch(0)).isfinite().all()
 
 
+def test_buffers_that_are_filled_late_or_count_a_ranks_work_are_accepted(mesh):
+    class Caching(nn.Linear):
+        def forward(self, x):
+            if self.table is None:
+                self.table = torch.arange(6.0, device=x.device).cos()
+            return super().forward(x * self.table)
+
+    model = Caching(6, 2)
+    model.register_buffer("table", None)
+    model.register_buffer("seen", torch.tensor(0))
+    model.register_buffer("own", torch.zeros(()))
+    sw.parallelize(model, mesh)
+    first = sw.full(model(batch(0)))
+    for _ in range(3):
+        model.own += dist.get_rank()
+        if dist.get_rank() == 0:
+            nn.Sequential(nn.ReLU())
+            model.seen += 4
+            model.table.mul_(1)
+        assert sw.full(model(batch(0))).equal(first)
+    if dist.get_rank() == 0:
+        model.table.zero_()
+    with pytest.raises(sw.InputError, match="table differs"):
+        model(batch(0))
+
+
 def test_a_ranks_own_gradient_for_an_output_is_refused(mesh):
     model, one = pair(mesh, TENSOR_PARALLEL)
     own, common = (batch(seed, mesh.device_type)[:, :4] for seed in (dist.get_rank(), 0))

@@ -1,54 +1,54 @@
 """Noticing a buffer that only some ranks have changed between two calls of a model."""
 
-import weakref
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from .._compat.torch_private import own_buffers, versions
 from .._core.ops import ops
 
 
 class Buffers:
-    """Their values are read only if the ranks have not all changed the same ones."""
+    """A buffer's values are read only if some ranks have changed it and others have not."""
 
     def __init__(self) -> None:
         #: By a buffer's name: its module's table, and its key there.
         self.places: dict[str, tuple[dict[str, Any], str]] = {}
-        #: By name: the tensor and its version, at the last call that was accepted and at this one.
-        self.accepted: dict[str, tuple[weakref.ref[Any], int]] = {}
-        self.changed: dict[str, tuple[weakref.ref[Any], int]] = {}
+        #: By name, at the last call that was accepted: the tensor and its version.
+        self.accepted: dict[str, tuple[Tensor, int]] = {}
+        self.changed: dict[str, tuple[Tensor, int]] = {}
 
     def survey(self, model: nn.Module) -> None:
         self.places = {
-            f"{path}.{key}".lstrip("."): (own_buffers(module), key)
+            f"{path}.{key}".lstrip("."): (table, key)
             for path, module in model.named_modules()
-            for key, buffer in own_buffers(module).items()
-            if buffer is not None and not nn.parameter.is_lazy(buffer)
+            for table in [own_buffers(module)]
+            for key, _ in table.items()
         }
 
     def count_changes(self) -> int:
-        self.changed = {}
-        for name, (table, key) in self.places.items():
-            if (buffer := _held(table, key)) is None:
-                continue
-            (version,), before = versions([buffer]), self.accepted.get(name)
-            if before is None or before[0]() is not buffer or before[1] != version:
-                self.changed[name] = weakref.ref(buffer), version
+        held = {name: table[key] for name, (table, key) in self.places.items() if key in table}
+        held = {name: buffer for name, buffer in held.items() if type(buffer) is Tensor}
+        self.changed = {
+            name: (buffer, version)
+            for (name, buffer), version in zip(held.items(), versions(list(held.values())), strict=True)
+            if (before := self.accepted.get(name)) is None or before[0] is not buffer or before[1] != version
+        }
         return len(self.changed)
 
     def first_unlike(self, mesh: str) -> str | None:
-        """Every rank must call this."""
-        if ops.first_difference(list(self.changed), mesh) < 0:
+        """Every rank must call this. Buffers of integers are left out: they may count a rank's own work."""
+        names = list(self.places)
+        if ops.first_difference(names, mesh) >= 0:
             return None
-        buffers = [_held(table, key) for table, key in self.places.values()]
-        k = ops.first_difference(["" if b is None else ops.fingerprint(b) for b in buffers], mesh)
-        return None if k < 0 else [*self.places, "a buffer"][min(k, len(buffers))]
+        while (k := ops.first_difference([str(name in self.changed) for name in names], mesh)) >= 0:
+            buffer, _ = self.changed.get(names[k]) or self.accepted.get(names[k]) or (torch.tensor(0), 0)
+            counts = buffer.is_floating_point() and buffer.layout == torch.strided
+            if ops.first_difference([ops.fingerprint(buffer) if counts else ""], mesh) >= 0:
+                return names[k]
+            names = names[k + 1 :]
+        return None
 
     def accept(self) -> None:
         self.accepted |= self.changed
-
-
-def _held(table: dict[str, Any], key: str) -> Any:
-    """A script module's table has no `get`."""
-    return table[key] if key in table else None  # noqa: SIM401

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._compat.torch_private import own_modules, own_parameters, versions
+from .._compat.torch_private import own_buffers, own_modules, own_parameters, versions
 from .._core.errors import InputError
 from .._core.ops import ops
 from .._core.tensors import is_sharded
@@ -77,7 +77,11 @@ class Review:
         self.buffers.accept()
 
     def _survey(self, model: nn.Module) -> None:
-        self.tables = [table(module) for module in model.modules() for table in (own_modules, own_parameters)]
+        self.tables = [
+            table(module)
+            for module in model.modules()
+            for table in (own_modules, own_parameters, own_buffers)
+        ]
         self.buffers.survey(model)
         self.structure = Review.registrations, sum(map(len, self.tables))
         late: dict[str, Tensor] = {
@@ -182,7 +186,7 @@ def _name_difference(mesh: str, given: Named, facts: Sequence[tuple[str, object]
     if 0 <= k < len(facts) and facts[k][0] == ZEROING:
         raise InputError(
             f"{ZEROING} differs between ranks: the last backward pass added to earlier gradients that only "
-            "some of them had zeroed. Call zero_grad on every rank alike."
+            "some of them had zeroed. Call zero_grad on every rank alike, with one set_to_none."
         )
     if 0 <= k < len(facts):
         raise InputError(
