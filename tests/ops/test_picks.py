@@ -170,7 +170,7 @@ def test_pooling_transposed_tokens_keeps_the_batch(mesh):
 
 
 @pytest.mark.mesh((2,), (3,), (2, 2))
-@pytest.mark.parametrize("experts", ["R", "F0", "S0", "S0[8@1]"])
+@pytest.mark.parametrize("experts", ["R", "F0", "S0", "S0[8@1]", "grouped_gemm"])
 @pytest.mark.parametrize("chosen", [1, 2])
 def test_only_routed_tokens_travel(mesh, experts, chosen):
     sizes = {"hidden_size": 48, "intermediate_size": 256, "num_hidden_layers": 1, "use_cache": False}
@@ -190,6 +190,6 @@ def test_only_routed_tokens_travel(mesh, experts, chosen):
     moves = [event for event in log if event.kind == "all_to_all" and event.bytes > 1024]
     # The CPU's sort, which the simulation runs too, may shuffle the tokens of one expert.
     shuffled = chosen == 1 and (mesh.device_type == "cpu" or SIMULATED)
-    assert shuffled or len(moves) <= (4 if experts[0] == "S" else 0) * mesh.ndim, log
+    assert shuffled or len(moves) <= (0 if experts in ("R", "F0") else 4) * mesh.ndim, log
     gathers = [event for event in log if event.kind == "all_gather" and event.bytes >= whole.numel() * 32]
     assert experts == "F0" or not gathers, log

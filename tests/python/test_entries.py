@@ -277,6 +277,19 @@ def test_a_ranks_own_gradient_for_an_output_is_refused(mesh):
     torch.testing.assert_close(sw.full(model.head.bias.grad).cpu(), one.head.bias.grad)
 
 
+@pytest.mark.parametrize("plan", [{}, {"*": "F0"}, TENSOR_PARALLEL], ids=["whole", "stored", "split"])
+def test_transforms_work_through_a_call(mesh, plan):
+    model, one = pair(mesh, plan)
+    for transform in (
+        lambda model, x: torch.func.jvp(model, (x,), (x.cos(),))[1],
+        lambda model, x: torch.func.grad(lambda x: model(x).square().sum())(x),
+    ):
+        got = transform(
+            model, sw.shard(batch(0, mesh.device_type), mesh, "R" if "*.0.bias" in plan else "S0")
+        )
+        torch.testing.assert_close(sw.full(got).cpu(), transform(one, batch(0)))
+
+
 def test_a_layer_that_is_added_later_takes_the_first_ranks_values(mesh):
     model, one = pair(mesh, TENSOR_PARALLEL)
     layers = []

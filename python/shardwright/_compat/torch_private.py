@@ -60,6 +60,11 @@ def plugin_above_autograd(is_on: bool) -> Any:
     return torch._C._SetExcludeDispatchKeyGuard(_FIRST_USE_KEY, not is_on)
 
 
+def outside_transforms() -> Any:
+    """A scope in which torch.func wraps no new tensor, so that the plugin can read its own bookkeeping."""
+    return torch._C._DisableFuncTorch()
+
+
 def has_sharded_key(tensor: Tensor) -> bool:
     """Runs no operator, so no transform, mode or tracer sees the question."""
     while is_functorch_wrapped_tensor(tensor):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._compat.torch_private import own_buffers, own_modules, own_parameters, versions
+from .._compat.torch_private import outside_transforms, own_buffers, own_modules, own_parameters, versions
 from .._core.errors import InputError
 from .._core.ops import ops
 from .._core.tensors import is_sharded
@@ -144,7 +144,8 @@ def compare_call(
     def place(entry: tuple[str, object]) -> tuple[int, str]:
         return declared.index(entry[0]) if entry[0] in declared else len(declared), entry[0]
 
-    reviews[mesh].compare(module, mesh, sorted(given, key=place), sorted(data, key=place))
+    with outside_transforms():
+        reviews[mesh].compare(module, mesh, sorted(given, key=place), sorted(data, key=place))
 
 
 def _data_in(value: Any, has_text: bool) -> object:
