@@ -1,5 +1,6 @@
 """What a steady step asks of the GPUs, counted on the simulation."""
 
+import copy
 import functools
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from plans import ConvNet, Transformer, mesh_of, tensor_parallel, tokens
+from tiny import transformer
 from torch import nn
 
 import shardwright as sw
@@ -143,6 +145,22 @@ def test_experts_read_no_offsets_on_the_host(mesh):
         x, weight = sw.shard(rows, mesh, by_rows), sw.shard(experts, mesh, by_experts)
         counts = counted(lambda x=x, weight=weight: torch._grouped_mm(x, weight, ends), 1)
         assert counts.total_of("sync.") <= whole, (by_rows, by_experts, counts)
+
+
+@pytest.mark.parametrize(("experts", "reads"), [("R", 2), ("S0", 3)])
+def test_routing_waits_a_few_times_in_forward_and_never_in_backward(mesh, experts, reads):
+    import simgpu
+
+    one = transformer("MixtralForCausalLM", hidden_size=48, num_hidden_layers=1, num_local_experts=4).cuda()
+    split = sw.parallelize(copy.deepcopy(one), mesh, {"*.experts.*": experts}, inputs="S0")
+    ids, waits = torch.randint(1, 32, (4, 16), device="cuda"), {}
+    for model in (one, split) * 3:
+        with simgpu.counting() as forward:
+            loss = model(ids, labels=ids).loss
+        with simgpu.counting() as backward:
+            loss.backward()
+        waits[model] = forward.total_of("sync."), backward.total_of("sync.")
+    assert waits[split] == (waits[one][0] + reads, waits[one][1])
 
 
 def test_clipping_takes_no_kernel_for_each_gradient(mesh):
