@@ -67,6 +67,7 @@ demo: build
 
 bench: build-tests
 	$(BIN)/python benchmarks/report.py
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/parallel/experts.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/planner/scale.py
 	$(BIN)/python benchmarks/allocator/traces.py

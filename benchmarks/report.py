@@ -102,8 +102,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=2)
     ranks = parser.parse_args().ranks
-    scripts = ["operators.py", "tensor_parallel.py", "optional_passes.py", "data_parallel.py"]
-    scripts += ["experts.py", "gpt2.py"]
+    scripts = ["operators.py", "tensor_parallel.py", "optional_passes.py", "data_parallel.py", "gpt2.py"]
     rows = [row for script in scripts for row in run(ranks, script)]
     rows += run(ranks, "convolution.py", "time") + run(4, "convolution.py", "memory")
 

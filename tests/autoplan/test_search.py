@@ -253,3 +253,16 @@ def test_planning_leaves_hooks_and_attributes_as_they_were():
     sw.plan(model, 2, x)
     assert model.log == {"calls": []} and model.steps == 0
     assert [model(x), model(x)] == [reference(x), reference(x)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_model_may_convert_a_layer_in_its_forward(dtype):
+    class Router(nn.Sequential):
+        def forward(self, x):
+            return self[0].to(dtype)(x.to(dtype)).square().mean()
+
+    model = Router(nn.Linear(16, 4))
+    weight = model[0].weight
+    plan = sw.plan(model, sw.virtual_mesh(x=2), torch.randn(8, 16), inputs="S0", pinned={"*": "R"})
+    assert plan.predicted.traffic_bytes >= weight.nbytes
+    assert model[0].weight is weight and model[0].half().weight.dtype == torch.float16

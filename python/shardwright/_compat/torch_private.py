@@ -195,6 +195,18 @@ def set_forward_hooks(module: nn.Module, before: dict[int, Any], after: dict[int
     vars(module).update(_forward_pre_hooks=before, _forward_hooks=after)
 
 
+def convert_by_assignment(module: nn.Module) -> None:
+    """Has `to` and its kin put new tensors into the module's tables. PyTorch cannot swap fake ones."""
+
+    def convert(change: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+        for part in module.modules() if recurse else [module]:
+            for table in (own_parameters(part), own_buffers(part)):
+                table.update({name: change(own) for name, own in table.items() if own is not None})
+        return module
+
+    vars(module)["_apply"] = convert
+
+
 def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool) -> Any:
     """What Module.to does to each parameter, gradient and buffer."""
     return module._apply(convert, recurse=recurse)

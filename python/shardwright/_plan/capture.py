@@ -9,7 +9,14 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._compat.torch_private import NEEDS_VALUES, FakeTensor, FakeTensorMode, TorchDispatchMode, schema_of
+from .._compat.torch_private import (
+    NEEDS_VALUES,
+    FakeTensor,
+    FakeTensorMode,
+    TorchDispatchMode,
+    convert_by_assignment,
+    schema_of,
+)
 from .._core.errors import InputError
 from .._core.ops import ops
 from .._core.tensors import is_sharded
@@ -131,6 +138,8 @@ def _run(
     with contextlib.ExitStack() as scopes:
         scopes.enter_context(dry_run(model, stand_ins))
         scopes.enter_context(watching_taps(blocks, note_tap))
+        for module in names if fake else ():
+            convert_by_assignment(module)  # The dry run undoes this.
         for block in blocks.values():
             scopes.enter_context(block.register_forward_pre_hook(enter))
             scopes.enter_context(block.register_forward_hook(leave))
