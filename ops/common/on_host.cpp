@@ -28,8 +28,9 @@ Tensor onHost(const Tensor& integers, bool again) {
   // Memory that the program has had may have changed without a trace.
   const bool sameCall = again && call != 0 && !record.rawWrites.enabled() && !record.exposure;
   const std::shared_ptr<const HostCopy>& copy = value.hostCopy;
-  if (!copy || copy->stamp != record.stamp() || !(isDifferentiating() || (sameCall && copy->call == call)))
-    value.hostCopy = std::make_shared<const HostCopy>(HostCopy{fetched(), record.stamp(), call});
+  const bool holds =
+      copy && copy->stamp == record.stamp() && (isDifferentiating() || (sameCall && copy->call == call));
+  if (!holds) value.hostCopy = std::make_shared<const HostCopy>(HostCopy{fetched(), record.stamp(), call});
   return copy->values;
 }
 
