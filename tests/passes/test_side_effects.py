@@ -3,6 +3,7 @@
 import copy
 import logging
 
+import numpy as np
 import pytest
 import torch
 from compiled import MLP, pair, same_step
@@ -88,3 +89,16 @@ def test_propagation_may_come_after_gradients_and_the_optimizers_state(mesh, opt
     for got, want in zip(model.parameters(), reference.parameters(), strict=True):
         assert_same(got, want)
         assert sw.placements(optimizer.state[got]["exp_avg"]) == sw.placements(got)
+
+
+@pytest.mark.filterwarnings("ignore:.*runs eagerly")
+def test_numpy_draws_what_it_draws_in_eager_code(mesh):
+    def noisy(x):
+        return x * torch.from_numpy(np.random.rand(4)).to(x.device) + torch.rand_like(x)
+
+    x, results = torch.ones(4, dtype=torch.float64, device=mesh.device_type), []
+    for function, operand in ((noisy, x), (sw.compile(noisy), sw.shard(x, mesh, "S0"))):
+        np.random.seed(0)
+        torch.manual_seed(0)
+        results.append([sw.full(function(operand)) for _ in range(2)])
+    torch.testing.assert_close(*results)

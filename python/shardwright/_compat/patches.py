@@ -208,6 +208,11 @@ PATCHES = (
         when="during a call of what `sw.compile` returned",
     ),
     Patch(
+        "torch._dynamo:config.use_numpy_random_stream",
+        "It is turned on, so that `numpy.random` ends the graph, and draws what it draws in eager code.",
+        when="during a call of what `sw.compile` returned",
+    ),
+    Patch(
         "torch._dynamo:config.suppress_errors",
         "It is turned on for a model in several graphs, so that a part which Dynamo fails on runs eagerly.",
         when="during a call of what `sw.compile` returned",

@@ -334,7 +334,8 @@ def _log_after_graph(original: Any, logger: Any, tx: Any, name: str, args: Any, 
 
 @contextlib.contextmanager
 def dynamo_settings() -> Iterator[None]:
-    """Dynamo goes on past a logger's notices, and sees a hook that is added after the first call."""
+    """Dynamo goes on past a logger's notices, sees a hook that is added after the first call, and leaves
+    NumPy's random numbers to NumPy."""
     from torch._dynamo import config
     from torch._dynamo.variables.misc import LoggingLoggerVariable
 
@@ -342,10 +343,11 @@ def dynamo_settings() -> Iterator[None]:
     original = loggers.call_method
     loggers.call_method = lambda *arguments: _log_after_graph(original, *arguments)
     skipped, config.skip_nnmodule_hook_guards = config.skip_nnmodule_hook_guards, False
+    stream, config.use_numpy_random_stream = config.use_numpy_random_stream, True
     try:
         yield
     finally:
-        config.skip_nnmodule_hook_guards = skipped
+        config.skip_nnmodule_hook_guards, config.use_numpy_random_stream = skipped, stream
         loggers.call_method = original
 
 
