@@ -102,3 +102,13 @@ def test_numpy_draws_what_it_draws_in_eager_code(mesh):
         torch.manual_seed(0)
         results.append([sw.full(function(operand)) for _ in range(2)])
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.filterwarnings("ignore:.*runs eagerly")
+def test_lengths_are_read_as_a_list_between_graphs(mesh):
+    def parts(x):
+        lengths = x.gt(0).sum(1)
+        return torch.stack([x.flatten()[:length].sum() for length in lengths[lengths > 0].tolist()])
+
+    x = torch.randn(4, 6, device=mesh.device_type)
+    torch.testing.assert_close(sw.full(sw.compile(parts)(sw.shard(x, mesh, "S0"))), parts(x))

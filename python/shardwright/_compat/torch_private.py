@@ -301,6 +301,21 @@ def is_runtime_assertion(target: object) -> bool:
     return target is torch.ops.aten._assert_scalar.default
 
 
+def needs_values_error() -> type[Exception]:
+    """What Dynamo lets out where a size that it cannot know decides something."""
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    return GuardOnDataDependentSymNode
+
+
+def never_compile(*functions: Any) -> None:
+    """Eager code between graphs then runs these as they are. A graph may still inline them."""
+    from torch._dynamo.eval_frame import skip_code
+
+    for function in functions:
+        skip_code(function.__code__)
+
+
 def forget_compiled(function: Callable[..., Any]) -> None:
     """Drops what Dynamo has cached for the function's code."""
     from torch._dynamo.eval_frame import remove_from_cache

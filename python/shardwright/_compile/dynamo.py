@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat.tensor_methods import ShardedMethod
 from .._compat.torch_private import (
     HigherOrderOperator,
     OpOverload,
@@ -16,7 +17,10 @@ from .._compat.torch_private import (
     failing_frames_run,
     forget_compiled,
     is_runtime_assertion,
+    needs_values_error,
+    never_compile,
 )
+from .._core.tensors import is_ours
 from .._core.walker import tensors_in
 from .._inspect.traffic import without_module_hooks
 from .function import Compilation, StraightLine
@@ -29,7 +33,9 @@ class _Assumption(Exception):
 
 
 def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
-    exc = dynamo_errors()
+    exc, needs_values = dynamo_errors(), needs_values_error()
+    # Compiled, they would take a sharded tensor for a plain one.
+    never_compile(is_ours, ShardedMethod.__get__, ShardedMethod.__call__)
 
     def entry(*args: Any, **kwargs: Any) -> Any:
         return forward(*args, **kwargs)
@@ -63,13 +69,15 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
         nonlocal run, in_pieces
         try:
             return capture(args, kwargs)
-        except (exc.TorchDynamoException, exc.FailOnRecompileLimitHit) as error:
+        except (exc.TorchDynamoException, exc.FailOnRecompileLimitHit, needs_values) as error:
             too_many = isinstance(error, exc.FailOnRecompileLimitHit)
             cause = "its shapes or Python state keep changing" if too_many else _first_lines(error)
             raised = isinstance(error, exc.TorchRuntimeError) or cause.startswith(
                 ("Observed exception", "failed to bind arguments")
             )
-            divisible = not in_pieces and (too_many or isinstance(error, exc.Unsupported | exc.UserError))
+            divisible = not in_pieces and (
+                too_many or isinstance(error, (exc.Unsupported, exc.UserError, needs_values))
+            )
             if isinstance(inner := getattr(error, "inner_exception", None), _Assumption):
                 cause, divisible = str(inner), True
         # Running eagerly is forbidden, so new shapes take the place of the old ones.
