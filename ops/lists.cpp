@@ -1,6 +1,8 @@
 // Operators on lists of tensors: the foreach family and the fused optimizers.
 #include <ATen/ops/linalg_vector_norm.h>
+
 #include "ops/common/support.h"
+#include "plugin/training/bundle.h"
 
 namespace shardwright {
 namespace {
@@ -80,6 +82,50 @@ std::optional<Stack> foreach (const Call& call) {
   return isElementwise(call.op) && linesUp(call) ? onAllPieces(call) : runComposite(call);
 }
 
+// The axis along which `source` must be gathered to lie as `target` does, if that is all it takes; or -1.
+int gatherAxis(const Tensor& target, const Tensor& source) {
+  if (!isSharded(target) || !isSharded(source) || target.sizes() != source.sizes() ||
+      target.device() != source.device() || !valueOf(target).isRoot())
+    return -1;
+  const LayoutPtr from = layoutOf(source), to = layoutOf(target);
+  const int a = &from->mesh() == &to->mesh() && !to->hasPending() ? soleAxis(*from, *to) : -1;
+  const bool gathers = a >= 0 && (*from)[a].isSplit() && (*to)[a].isWhole() && !to->splits((*from)[a].dim);
+  return gathers && from->mesh().axes[a].backend.bundles ? a : -1;
+}
+
+// Sources that are split more finely than their targets travel together, in the targets' dtypes.
+std::optional<Stack> copyAll(const Call& call) {
+  constexpr int64_t kMostBytes = 256 << 20;
+  const std::vector<Tensor> targets = call[0].toTensorVector(), sources = call[1].toTensorVector();
+  Shape axes;
+  for (size_t k = 0; k < targets.size() && targets.size() == sources.size(); ++k)
+    axes.push_back(gatherAxis(targets[k], sources[k]));
+  if (std::ranges::none_of(axes, [](int64_t a) { return a >= 0; })) return foreach (call);
+  for (size_t first = 0, end = 0; first < targets.size(); first = end) {
+    if (axes[first] < 0) {
+      targets[end++].copy_(sources[first]);
+      continue;
+    }
+    const auto a = static_cast<int>(axes[first]);
+    const Axis& axis = layoutOf(targets[first])->mesh().axes[a];
+    std::vector<Tensor> parts;
+    std::vector<Parcel> parcels;
+    for (int64_t bytes = 0; end < targets.size() && axes[end] == a && bytes < kMostBytes; ++end) {
+      parts.push_back(pieceOf(sources[end]));
+      parcels.push_back(
+          parcelOf(*layoutOf(sources[end]), *layoutOf(targets[end]), a, targets[end].scalar_type()));
+      bytes += targets[end].numel() * targets[end].element_size();
+    }
+    const std::vector<Tensor> wholes =
+        openParcels(gatherParcels(parts, parcels, axis, targets[first].device()), parcels, axis.size);
+    for (size_t k = first; k < end; ++k) {
+      pieceOf(targets[k]).copy_(wholes[k - first]);
+      valueOf(targets[k]).written();
+    }
+  }
+  return Stack{};
+}
+
 std::optional<Stack> fusedStep(const Call& call) {
   if (!linesUp(call)) return std::nullopt;
   return onAllPieces(call);
@@ -144,6 +190,7 @@ SHARDWRIGHT_RULES(lists) {
   family([](const c10::OperatorHandle& op) { return op.operator_name().name.starts_with("aten::_foreach_"); })
       .declares(entryByEntry)
       .kernel = foreach;
+  kernel({"_foreach_copy_"}, copyAll).declares(entryByEntry);
   kernel({"_foreach_norm"}, norms).declares(noFactors);
   kernel({"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"}, fusedStep)
       .declares(entryByEntry);

@@ -43,7 +43,7 @@ Tensor blankParameter(const Tensor& like, const std::string& mesh, const std::st
 }
 
 bool isUnfilled(const Tensor& tensor) {
-  return isSharded(tensor) && isBlank(valueOf(tensor).record()) && pieceOf(tensor).numel() > 0;
+  return isSharded(tensor) && isBlank(valueOf(tensor).record()) && valueOf(tensor).unfetched().numel() > 0;
 }
 
 void markWritten(const Tensor& tensor) {
@@ -120,6 +120,12 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
           return fromAllRanks(counts, Mesh::named(mesh));
         });
   m.def(conservative("mark_written(Tensor tensor) -> ()"), markWritten);
+  m.def(conservative("writes_of(Tensor[] tensors) -> int[]"), [](at::TensorList tensors) {
+    Shape counts;
+    for (const Tensor& tensor : tensors)
+      counts.push_back(isSharded(tensor) ? static_cast<int64_t>(valueOf(tensor).record().stamp()) : -1);
+    return counts;
+  });
   m.def(conservative("is_copied_view(Tensor tensor) -> bool"),
         [](const Tensor& tensor) { return isSharded(tensor) && valueOf(tensor).isDetached(); });
   m.def(conservative("settle(Tensor tensor) -> ()"), [](const Tensor& tensor) {

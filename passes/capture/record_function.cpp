@@ -345,7 +345,7 @@ void CompiledFunction::scheduleKeptCopies() {
       due = std::min(due, users.front());
     if (std::ranges::count(written, kept_[k].input) > 0) due = 0;
     kept_[k].due = due;
-    digest = c10::get_hash(digest, collectives[due]);
+    digest = mixed(digest, collectives[due]);
   }
   // The gathers must keep one order with the graph's own collectives on all ranks.
   if (!ranksAgree(digest, *mesh_))

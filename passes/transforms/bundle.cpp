@@ -5,6 +5,7 @@
 #include "passes/ir/rewrite.h"
 #include "passes/transforms/passes.h"
 #include "plugin/comm/parcels.h"
+#include "plugin/comm/subject.h"
 
 namespace shardwright::passes {
 namespace {
@@ -79,7 +80,7 @@ void mergeGathers(Rewrite& graph, const Gathers& gathers, int ahead) {
     dtypes.push_back(static_cast<int64_t>(wish.second));
     parcels.push_back({shape, dims.back(), Split::chunk(sizes.back(), axis.size), wish.second});
     wholes.push_back(whole);
-    for (const int n : nodes) history = c10::get_hash(history, graph[n].history);
+    for (const int n : nodes) history = mixed(history, graph[n].history);
     replaceGathers(graph, nodes, whole);
   }
   const int message = graph.add(Type::dense(at::kByte, {gatheredBytes(parcels, axis.size)}));
@@ -152,7 +153,7 @@ void bundleScatters(Graph& whole) {
       addends.values.push_back(graph[n].operand(0));
       dims.push_back(graph[n].constant(3).toInt());
       parts.push_back(graph[n].result());
-      history = c10::get_hash(history, graph[n].history);
+      history = mixed(history, graph[n].history);
       graph.erase(n);
     }
     const Node& like = graph[last];

@@ -2,6 +2,7 @@
 // is computed. No dot product is cut, so results round as before.
 #include "passes/ir/product.h"
 #include "passes/transforms/passes.h"
+#include "plugin/comm/subject.h"
 
 namespace shardwright::passes {
 namespace {
@@ -38,7 +39,7 @@ int emitAgain(Rewrite& graph, int n, int operand, int64_t dim, int64_t size) {
   node.args[0] = Argument::of(operand);
   if (node.is("shardwright::all_gather")) node.args[5] = Argument::fixed(size);
   node.results = {graph.add(Type::dense(whole.dtype, std::move(sizes)))};
-  node.history = c10::get_hash(node.history, dim, size);
+  node.history = mixed(mixed(node.history, dim), size);
   const int result = node.result();
   graph.insert(n, std::move(node));
   return result;

@@ -72,7 +72,7 @@ size_t collectivesDigest(const Graph& graph) {
 
 size_t operatorsDigest(const Graph& graph) {
   size_t digest = 0;
-  for (const Node& node : graph.nodes) digest = c10::get_hash(digest, node.op);
+  for (const Node& node : graph.nodes) digest = mixed(digest, c10::get_hash(node.op));
   return digest;
 }
 

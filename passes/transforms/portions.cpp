@@ -5,6 +5,7 @@
 #include "passes/ir/rewrite.h"
 #include "passes/transforms/passes.h"
 #include "plugin/comm/agree.h"
+#include "plugin/comm/subject.h"
 #include "plugin/training/sum_bucket.h"
 
 namespace shardwright::passes {
@@ -55,7 +56,7 @@ std::vector<Portion> portionsOf(Graph graph, const std::vector<LayoutPtr>& gradi
   size_t digest = 0;
   for (Portion& portion : portions) {
     std::ranges::sort(portion.inputs);
-    digest = c10::get_hash(digest, collectives[portion.end], portion.inputs);
+    digest = mixedWith(mixed(digest, collectives[portion.end]), portion.inputs);
   }
   return ranksAgree(digest, mesh) && portions.size() > 1 ? portions : std::vector<Portion>();
 }

@@ -2,6 +2,7 @@
 // into the product. Only the first rank of a summed axis adds it. The backward part stays as it is.
 #include "passes/ir/product.h"
 #include "passes/transforms/passes.h"
+#include "plugin/comm/subject.h"
 
 namespace shardwright::passes {
 namespace {
@@ -143,7 +144,7 @@ bool promote(Rewrite& graph, int add, int side) {
     if (bias->elsewhere || std::ranges::count(given.varies, axis.name) > 0) return false;
     adds &= axis.coordinate == 0;
   }
-  for (const int n : product->sums) graph[n].history = c10::get_hash(graph[n].history, 1);
+  for (const int n : product->sums) graph[n].history = mixed(graph[n].history, 1);
 
   replaceProduct(graph, product->node, adds ? bias->input : kNone);
   graph.erase(add);

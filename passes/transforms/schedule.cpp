@@ -3,6 +3,7 @@
 
 #include "passes/ir/rewrite.h"
 #include "passes/transforms/passes.h"
+#include "plugin/comm/subject.h"
 
 namespace shardwright::passes {
 namespace {
@@ -44,7 +45,7 @@ void mergeBucket(Rewrite& graph, const Bucket& bucket) {
   for (const int n : bucket.members) {
     merged.args[0].values.push_back(graph[n].operand(0));
     merged.results.push_back(graph[n].result());
-    merged.history = c10::get_hash(merged.history, graph[n].history);
+    merged.history = mixed(merged.history, graph[n].history);
     graph.erase(n);
   }
   graph.insert(std::min(bucket.members.back(), bucket.deadline), std::move(merged));

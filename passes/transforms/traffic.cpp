@@ -1,6 +1,7 @@
 // The passes that send less: no collective twice, and no sum of which only a part is used.
 #include "passes/ir/rewrite.h"
 #include "passes/transforms/passes.h"
+#include "plugin/comm/subject.h"
 
 namespace shardwright::passes {
 namespace {
@@ -55,7 +56,7 @@ void dropRepeats(Graph& whole) {
     }
     same[result] = graph[*first].result();
     if (!node.isCollective()) continue;
-    graph[*first].history = c10::get_hash(graph[*first].history, node.history);
+    graph[*first].history = mixed(graph[*first].history, node.history);
     graph.replace(result, same[result]);
     graph.erase(n);
   }
@@ -85,7 +86,7 @@ void scatterSums(Graph& whole) {
                              Argument::fixed(Shape()), sum.args[3]},
                             {part});
     scatter.backward = sum.backward;
-    scatter.history = c10::get_hash(sum.history, *dim, type.sizes);
+    scatter.history = mixedWith(mixed(sum.history, *dim), type.sizes);
     whole.types[part] = Type::dense(type.dtype, graph.type(part).sizes);
     graph.insert(n, std::move(scatter));
     for (int gone = slice; gone != n; gone = graph.producer(graph[gone].operand(0))) graph.erase(gone);

@@ -44,7 +44,7 @@ std::tuple<MaybeText, MaybeText, double> searchPlan(
     const c10::List<bool>& cutInputs, int64_t microBatches, const std::string& scheduleName,
     std::optional<double> memory, std::optional<double> parameterMemory, std::optional<bool> recompute,
     std::optional<bool> keepGathered, int64_t optimizerStates, bool masterWeights, const MaybeText& profile,
-    const MaybeText& preset, std::optional<int64_t> deviceMemory, bool enumerate) {
+    const MaybeText& preset, std::optional<int64_t> deviceMemory, bool enumerate, bool offload) {
   const auto [schedule, zeroBubble] =
       scheduleAt(planner::chooseWord(scheduleName, kPlanSchedules, "schedule"));
   const planner::Optimizer optimizer{
@@ -52,7 +52,7 @@ std::tuple<MaybeText, MaybeText, double> searchPlan(
   const SearchAnswer answer =
       planStep(capture->step(), {ranks, namedAxes(axes, sizes), pipelineAxis, pinned, inputs, cutInputs.vec(),
                                  microBatches, schedule, zeroBubble, memory, parameterMemory, recompute,
-                                 keepGathered, optimizer, profile, preset, deviceMemory, enumerate});
+                                 keepGathered, optimizer, profile, preset, deviceMemory, enumerate, offload});
   return {answer.plan ? MaybeText(toJson(*answer.plan).dump()) : std::nullopt, answer.refusal, answer.excess};
 }
 
@@ -78,7 +78,8 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
       "int[] sizes, str? pipeline_axis, str?[] pinned, str?[] inputs, bool[] cut_inputs, "
       "int micro_batches=1, str schedule='1f1b', float? memory=None, float? parameter_memory=None, "
       "bool? recompute=None, bool? keep_gathered=None, int optimizer_states=2, bool master_weights=False, "
-      "str? profile=None, str? preset=None, int? device_memory=None, bool enumerate=True) "
+      "str? profile=None, str? preset=None, int? device_memory=None, bool enumerate=True, "
+      "bool offload=False) "
       "-> (str? plan, str? refusal, float excess)",
       searchPlan);
   m.def(

@@ -156,6 +156,7 @@ Json toJson(const ModelPlan& plan) {
   json.set("pipeline_axis", plan.pipelineAxis.empty() ? Json() : Json(plan.pipelineAxis));
   json.set("micro_batches", plan.microBatches);
   json.set("schedule", plan.scheduleName());
+  if (!plan.offload.empty()) json.set("offload", Json::list(plan.offload));
   json.set("inputs", Json::list(plan.inputs, entryToJson)).set("blocks", blocks);
   json.set("parameters", Json::list(plan.parameters, entryToJson));
   if (plan.predicted) {
@@ -169,7 +170,7 @@ Json toJson(const ModelPlan& plan) {
 ModelPlan modelPlanFromJson(const Json& json) {
   planner::requireFormat(json, planner::FileKind::kModelPlan);
   requireKnownKeys(json, {"format", "version", "mesh", "pipeline_axis", "micro_batches", "schedule", "inputs",
-                          "blocks", "parameters", "predicted"});
+                          "blocks", "parameters", "predicted", "offload"});
   ModelPlan plan;
   std::set<std::string> seen;
   for (const Json& axis : json.at("mesh").items())
@@ -182,6 +183,9 @@ ModelPlan modelPlanFromJson(const Json& json) {
   plan.microBatches = json.countOr("micro_batches", planner::kMostBatch, 1);
   if (const Json* schedule = json.find("schedule"))
     std::tie(plan.schedule, plan.zeroBubble) = scheduleAt(schedule->word<size_t>(kPlanSchedules));
+  if (const Json* offload = json.find("offload"))
+    for (const Json& item : offload->items())
+      plan.offload.emplace_back(kOffloadNames.at(item.word<size_t>(kOffloadNames)));
 
   Mesh mesh{meshText(plan.stageAxes())};
   for (const auto& [name, size] : plan.stageAxes()) mesh.axes.push_back({name, size});

@@ -23,6 +23,9 @@ std::pair<planner::Schedule, ZeroBubble> scheduleAt(size_t position);
 /// The coordinate on the pipeline's axis at which a stage runs.
 int rankOfStage(int stage, int ranks, ZeroBubble zeroBubble);
 
+/// What a plan may keep in host memory.
+inline constexpr std::array<std::string_view, 3> kOffloadNames{"optimizer", "parameters", "activations"};
+
 struct Prediction {
   double seconds = 0;
   /// The rest is in bytes, on the rank with the highest peak. `activations` is what the others leave of it.
@@ -60,6 +63,8 @@ struct ModelPlan {
   std::vector<Entry> inputs, parameters;
   std::vector<Block> blocks;
   std::optional<Prediction> predicted;
+  /// Some of kOffloadNames.
+  std::vector<std::string> offload;
 
   /// The mesh without the pipeline's axis; one axis of size 1 if that leaves none.
   std::vector<Axis> stageAxes() const;

@@ -180,9 +180,18 @@ SearchAnswer planStep(const Trace& step, const SearchOptions& options) {
   const auto rank = [](const Found& found) {
     return std::pair(found.timeline.excess, found.timeline.prediction.seconds);
   };
-  for (const MeshChoice& mesh : meshes)
-    if (Found found = searchOn(structure, mesh, request); !best || rank(found) < rank(*best))
-      best = std::move(found);
+  for (size_t offloaded = 0; offloaded <= (options.mayOffload ? 2 : 0); ++offloaded) {
+    if (best && best->timeline.excess == 0) break;
+    request.setting.offloadsOptimizer = offloaded > 0;
+    request.setting.offloadsParameters = offloaded > 1;
+    if (offloaded > 1 && request.keepGathered.value_or(false)) break;
+    if (offloaded > 1) request.keepGathered = false;
+    for (const MeshChoice& mesh : meshes) {
+      Found found = searchOn(structure, mesh, request);
+      found.plan.offload.assign(kOffloadNames.begin(), kOffloadNames.begin() + offloaded);
+      if (!best || rank(found) < rank(*best)) best = std::move(found);
+    }
+  }
   if (best->timeline.excess > 0) return {.refusal = refusal(*best, setting), .excess = best->timeline.excess};
   for (size_t k = 0; k < options.cutInputs.size(); ++k)
     if (Shape& shape = best->plan.inputs[k].shape; options.cutInputs[k] && !shape.empty())

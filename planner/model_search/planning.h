@@ -28,6 +28,8 @@ struct SearchOptions {
   std::optional<int64_t> deviceMemory;
   /// Without this, even a small space is searched as a large one is.
   bool enumerate = true;
+  /// If nothing fits otherwise, the optimizer's state may go to the host, and then the parameters too.
+  bool mayOffload = false;
 };
 
 struct SearchAnswer {

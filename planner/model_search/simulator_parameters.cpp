@@ -69,6 +69,7 @@ void Simulator::countParameters() {
     const Layout& layout = *familyLayouts_[family];
     const double bytes = bytesOf(&layout, trace_.parameters[p].tensor);
     home.parameters += bytes;
+    home.largestPiece = std::max(home.largestPiece, bytes);
     if (std::ranges::any_of(layout.placements(), &Placement::stored)) {
       const Layout*& gathered = settled_[(Digest() << &layout).value];
       if (gathered == nullptr) gathered = keep(gatheredOn(layout, 0xFF, true));

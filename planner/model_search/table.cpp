@@ -78,6 +78,7 @@ std::string table(const ModelPlan& plan) {
   for (const auto& [name, size] : plan.mesh) head += cat(" ", planner::printable(name), "=", size);
   if (plan.microBatches > 1) head += cat(", ", plan.microBatches, " micro-batches");
   if (plan.pipelineRanks() > 1) head += cat(", ", plan.scheduleName());
+  if (!plan.offload.empty()) head += cat(", offloading ", planner::join(plan.offload, " and "));
   if (const auto& figures = plan.predicted) {
     head += cat("\nPredicted per rank: a step takes ", planner::formatSeconds(figures->seconds),
                 " and receives ", formatBytes(figures->traffic), "\nPeak memory ", formatBytes(figures->peak),

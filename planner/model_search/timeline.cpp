@@ -7,11 +7,15 @@
 
 #include "planner/common/division.h"
 #include "plugin/layout/backend.h"
+#include "plugin/offload/pools.h"
 
 namespace shardwright::model_search {
 namespace {
 
 // Of all the stages on one rank.
+// What 16 lanes of PCIe 4 carry in each direction.
+constexpr double kHostBytesPerSecond = 25e9;
+
 struct StageCost {
   Prediction memory;
   double load = 0, excess = 0;
@@ -74,6 +78,20 @@ class StagePricer {
 
  private:
   using Segments = std::vector<const SegmentCost*>;
+
+  // A bound on the bytes of as many parameters' pieces as the pool keeps on the accelerator.
+  double mostInWindow(Segments segments, offload::Pool pool) const {
+    segments.push_back(&cost_.shared);
+    std::ranges::sort(segments, std::greater(), &SegmentCost::largestPiece);
+    auto left = static_cast<double>(offload::windowOf(pool).size() + offload::kMostDepartures);
+    double bytes = 0;
+    for (const SegmentCost* segment : segments) {
+      const double own = std::min(segment->parameters, left * segment->largestPiece);
+      bytes += own;
+      left -= own > 0 ? own / segment->largestPiece : 0;
+    }
+    return bytes;
+  }
 
   bool defers() const { return setting_.zeroBubble != ZeroBubble::None && pipeline_.stages > 1; }
 
@@ -171,6 +189,18 @@ class StagePricer {
         planner::trafficShare(planner::Collective::kAllReduce, pipeline_.stages) * cost_.shared.gradients;
 
     memory.optimizer = setting_.optimizerShare * memory.gradients;
+    if (setting_.offloadsOptimizer) {
+      once.seconds += memory.optimizer / kHostBytesPerSecond;
+      memory.optimizer = std::min(memory.optimizer, std::max(setting_.optimizerShare / 2, 1.0) *
+                                                        mostInWindow(segments, offload::Pool::Optimizer));
+    }
+    if (setting_.offloadsParameters) {
+      // Forward and backward each fetch them beside their own work. The update fetches them and the
+      // gradients.
+      micro.seconds = std::max(micro.seconds, 2 * memory.parameters / kHostBytesPerSecond);
+      once.seconds += (memory.parameters + memory.gradients) / kHostBytesPerSecond;
+      memory.parameters = mostInWindow(segments, offload::Pool::Parameters);
+    }
     peak = std::max(peak, memory.gradients + setting_.optimizerShare * largest) +
            cost_.inputBytes * pipeline_.microBatches;
     memory.peak = memory.parameters + memory.optimizer + peak;

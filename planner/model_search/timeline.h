@@ -30,6 +30,8 @@ struct SegmentCost {
   double gradientGrowth = 0, pendingGradients = 0;
   /// Of the parameters that it keeps. `largest` is one piece, which sizes the optimizer's temporaries.
   double parameters = 0, gradients = 0, largest = 0;
+  /// Frozen parameters count for this one too.
+  double largestPiece = 0;
   /// Its `F` parameters when gathered, where a backend gathers them together.
   double bundled = 0;
   bool isBlock = false, canCut = false;
@@ -52,6 +54,7 @@ struct Setting {
   std::optional<bool> recompute;
   /// The optimizer's bytes for each byte of gradient, and the temporaries that it needs to update a piece.
   double optimizerShare = 2;
+  bool offloadsOptimizer = false, offloadsParameters = false;
 };
 
 struct Timeline {

@@ -87,4 +87,10 @@ constexpr uint64_t mixed(uint64_t first, uint64_t second) {
   return product ^ (product >> 31);
 }
 
+template <class Numbers>
+constexpr uint64_t mixedWith(uint64_t first, const Numbers& others) {
+  for (const auto other : others) first = mixed(first, other);
+  return first;
+}
+
 }  // namespace shardwright

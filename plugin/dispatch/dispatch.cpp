@@ -151,6 +151,7 @@ void run(Invocation& invocation) {
 
 void dispatch(const c10::OperatorHandle& op, Stack* stack) {
   const Traits& traits = traitsOf(op);
+  if (offload::inUse() && !offload::InOperator::isOpen()) return dispatchOffloaded(traits, *stack);
   // A Python dispatch mode hides every key above its own, but operators that a kernel calls may be new too.
   std::optional<c10::impl::ForceDispatchKeyGuard> firstUses;
   if (const auto keys = c10::impl::tls_local_dispatch_key_set(); keys.excluded_.has(kFirstUseKey))

@@ -42,6 +42,13 @@ void keepStanding(const Invocation& invocation) {
   if (isBlank(source)) markBlank(valueOf(result).record());
 }
 
+bool copiesToMeta(const Invocation& invocation) {
+  if (invocation.traits.name != std::string_view("aten::_to_copy") || isVirtual(*invocation.mesh))
+    return false;
+  const Call call = invocation.call();
+  return call.given("device") && call["device"].toDevice().is_meta();
+}
+
 }  // namespace
 
 void runWhole(Invocation& invocation) {
@@ -95,9 +102,8 @@ void runWhole(Invocation& invocation) {
 void runFallback(Invocation& invocation) {
   const char* name = invocation.traits.name;
   // PyTorch's formulas for a tangent of zeros take this way to a result's shape.
-  if (const Call call = invocation.call(); name == std::string_view("aten::_to_copy") &&
-                                           call.given("device") && call["device"].toDevice().is_meta() &&
-                                           !isVirtual(*invocation.mesh)) {
+  if (copiesToMeta(invocation)) {
+    const Call call = invocation.call();
     const Tensor self = call.tensor(0);
     return invocation.finish(
         call.with(0, at::empty_strided(self.sizes(), self.strides(), self.options().device(at::kMeta)))

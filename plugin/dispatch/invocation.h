@@ -62,5 +62,7 @@ void adoptOperator(const c10::OperatorHandle& op);
 
 /// The kernel behind every operator on sharded tensors.
 void dispatch(const c10::OperatorHandle& op, Stack* stack);
+/// What that begins with once anything is offloaded. It comes back for the call, or for parts of its lists.
+void dispatchOffloaded(const Traits& traits, Stack& stack);
 
 }  // namespace shardwright

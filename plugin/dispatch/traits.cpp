@@ -58,6 +58,9 @@ Traits study(const c10::OperatorHandle& op) {
   constexpr std::array kFollowed{"aten::sort", "aten::_to_copy",     "aten::histc",    "aten::cumsum",
                                  "aten::div",  "aten::floor_divide", "aten::remainder"};
   traits.followedOnHost = !traits.writes && std::ranges::count(kFollowed, name) > 0;
+  traits.takesLists =
+      !traits.hasOut && (name.starts_with("aten::_foreach_") || name.starts_with("aten::_amp_foreach_") ||
+                         (name.starts_with("aten::_fused_") && schema.returns().empty()));
   traits.countsOwnVersions = aten && traits.writes && schema.returns().empty() &&
                              !op.hasKernelForDispatchKey(c10::DispatchKey::ADInplaceOrView);
   traits.seeded = op.hasTag(at::Tag::nondeterministic_seeded);

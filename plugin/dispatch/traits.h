@@ -33,6 +33,8 @@ struct Traits {
   bool readsSaved = false;
   /// It multiplies or divides its first operand by its second.
   bool scales = false;
+  /// It does the same to each entry of its lists, as the foreach operators and fused optimizers do.
+  bool takesLists = false;
   /// It sorts, or gives the same integers on every device; see host_copies.h.
   bool followedOnHost = false;
 

@@ -44,6 +44,7 @@ const Mesh& meshOf(const Call& call) {
 
 Tensor wrap(ValuePtr value, const Tensor* base) {
   const Tensor& piece = value->piece().data;
+  if (!value->isRoot() && value->record().residence) offload::noteView(value);
   const auto backend = piece.key_set().highestBackendKey();
   if (backend == c10::BackendComponent::CUDABit) internals::stopScriptFusion();
   // The Meta bit makes at::isTensorSubclassLike true, so that PyTorch's formulas avoid raw data.

@@ -84,6 +84,7 @@ Value::Value(ValuePtr source, ViewPlanPtr plan, size_t output, Tensor copy)
 }
 
 void Value::release_resources() {
+  record_.residence.reset();
   piece_ = {};
   record_ = {};
   source_.reset();
@@ -167,6 +168,7 @@ void Value::written() {
 }
 
 void Value::swap(Piece piece) {
+  if (record_.residence) offload::touch(*this);
   outwaitReaders();
   piece_ = {inOrder(piece.data, strides_), std::move(piece.layout)};
   ++record_.buffers;

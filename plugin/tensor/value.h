@@ -3,12 +3,14 @@
 
 #include "plugin/comm/streams.h"
 #include "plugin/comm/subject.h"
+#include "plugin/offload/pools.h"
 #include "plugin/rules/choose.h"
 #include "plugin/rules/registry.h"
 
 namespace shardwright {
 
 class Bucket;
+class Residence;
 class Value;
 struct ParameterState;
 using ValuePtr = c10::intrusive_ptr<Value>;
@@ -57,6 +59,8 @@ struct Record {
   /// For a pending sum whose pieces were all widened from this dtype, in which it may therefore travel.
   SumType widenedFrom;
   std::shared_ptr<ParameterState> parameter;
+  /// Set if the buffer goes to the host between its uses.
+  std::shared_ptr<Residence> residence;
   /// For a gradient: the bucket that sums it, and whether that sum is on its way.
   std::shared_ptr<Bucket> bucket;
   bool arriving = false;
@@ -103,10 +107,13 @@ class Value final : public c10::BackendMeta {
   /// Brings a view up to date first, which is a collective if it reads from a copy.
   const Piece& piece() {
     if (root_->record_.arriving) awaitSum();
+    if (root_->record_.residence) offload::touch(*root_);
     if (source_ && isStale()) refresh();
     if (streams::severalInUse()) meetStream();
     return piece_;
   }
+  /// The piece as it was last made. If it is offloaded, it may have no memory.
+  const Tensor& unfetched() const { return piece_.data; }
   /// The layout when the piece was last made. Never communicates.
   const LayoutPtr& lastLayout() const { return piece_.layout; }
   /// The present layout. Never communicates.
