@@ -2,6 +2,7 @@
 
 from . import allocator
 from ._checkpoint.export import save_pretrained
+from ._checkpoint.hub_models import from_pretrained
 from ._checkpoint.load import load
 from ._checkpoint.pretrained import load_pretrained
 from ._checkpoint.save import save
@@ -44,6 +45,7 @@ __all__ = [
     "explain",
     "from_dtensor",
     "from_local",
+    "from_pretrained",
     "full",
     "graphs",
     "has_checkpoint",

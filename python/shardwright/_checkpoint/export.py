@@ -14,6 +14,7 @@ from .._core.job import Job, progress, refusal
 from .._core.sizes import byte_count
 from .._model.construct import is_transformers
 from . import replicas
+from .adapters import export_adapters, is_peft
 from .contents import Contents
 from .export_folder import Exports, file_name
 from .safetensors import INDEX, SINGLE, header_for, in_file_order, index_for, summed_header, sums_of
@@ -29,7 +30,8 @@ def save_pretrained(
     """Exports a model's whole weights as safetensors, one tensor at a time. Every rank must call this.
 
     A `transformers` model gets the keys, shapes and config that its own `save_pretrained` would write, so
-    stacked experts are written one by one, and `from_pretrained` opens the folder.
+    stacked experts are written one by one, and `from_pretrained` opens the folder. Of a peft model, only
+    the adapters and their config are written, as peft does.
 
     Args:
         model: Any module, parallelized or not.
@@ -44,6 +46,9 @@ def save_pretrained(
     """
     job, folder = Job("sw.save_pretrained", group), Path(path).expanduser()
     limit = byte_count("max_file_bytes", max_file_bytes)
+    if is_peft(model):
+        export_adapters(model, folder, job)
+        return
     with job.together():
         contents = Contents(model)
         tensors = contents.forms

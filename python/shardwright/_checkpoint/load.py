@@ -14,7 +14,8 @@ from .._compat.dcp import blocks, chunk
 from .._core.job import Job, progress, refusal, some
 from .._core.ops import ops
 from .._model.blank import finish_buffers, mark_filled
-from . import ties, tree
+from .._model.moments import empty_like
+from . import background, ties, tree
 from .pickles import Reader
 from .state import State, is_dense
 from .stored import PER_RANK, RESTORE, Checkpoint
@@ -46,7 +47,7 @@ def load(
     Raises:
         CheckpointError: On every rank, if a file is missing or damaged or does not fit. `state` is unchanged.
     """
-    job, folder = Job("sw.load", group), Path(path).expanduser()
+    job, folder = background.job_after_saves("sw.load", group), Path(path).expanduser()
     with contextlib.ExitStack() as stack:
         with job.together():
             checkpoint = Checkpoint(folder, stack)
@@ -265,5 +266,5 @@ def _placeholder(kind: Any, like: Mapping[torch.Size, Tensor]) -> Tensor | None:
     if not hasattr(kind, "chunks"):
         return None
     if kind.size and kind.size in like:
-        return torch.empty_like(like[kind.size], dtype=kind.properties.dtype, requires_grad=False)
+        return empty_like(like[kind.size], kind.properties.dtype)
     return torch.empty(kind.size, dtype=kind.properties.dtype, device="cpu")

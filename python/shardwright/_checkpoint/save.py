@@ -10,6 +10,7 @@ import pickle
 import warnings
 import zlib
 from collections.abc import Container, Mapping
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,15 +18,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._compat.dcp import Offsets, blocks, chunk
+from .._compat.dcp import Offsets, chunk
 from .._compat.torch_private import storage_info
 from .._core.errors import cause_of
 from .._core.job import CheckpointError, Job, durable_file, progress, refusal, some, sync_folder
 from .._core.ops import ops
 from .._core.tensors import is_sharded
-from .._model.blank import lacks_values, unfilled_text
-from . import replicas, ties, tree
-from .pickles import needs_trust
+from . import background as saving
+from . import replicas, tree
+from .holdings import Holdings, Notes, Offer, unsaveable
 from .seals import sealed
 from .state import State, is_dense
 from .stored import MANIFEST, METADATA, PER_RANK, VERSION, Saves
@@ -33,18 +34,6 @@ from .stored import MANIFEST, METADATA, PER_RANK, VERSION, Saves
 DCP_VERSION = "1.0.0"
 #: A state whose replicas are far apart goes to a folder with this suffix, with each rank's in this entry.
 RESCUED, RESCUED_REPLICAS = ".diverged", "diverged_replicas"
-
-
-class Offer(NamedTuple):
-    """What one rank has of one key. A value that is no tensor is one block, at None."""
-
-    path: tree.Path
-    sharded: bool
-    dtype: torch.dtype | None
-    shape: Offsets
-    by_layer: bool
-    blocks: dict[Offsets | None, tuple[Offsets, str]]  #: the sizes, and a hash
-    home: replicas.Home | None = None
 
 
 class Item(NamedTuple):
@@ -55,8 +44,12 @@ class Item(NamedTuple):
 
 
 def save(
-    state: Mapping[str, Any], path: str | os.PathLike[str], *, group: dist.ProcessGroup | None = None
-) -> None:
+    state: Mapping[str, Any],
+    path: str | os.PathLike[str],
+    *,
+    group: dist.ProcessGroup | None = None,
+    background: bool = False,
+) -> Future[None] | None:
     """Writes a checkpoint in the format of `torch.distributed.checkpoint`. Every rank must call this.
 
     Each rank writes its own shards, and replicas are written once. The save is atomic: the checkpoint that
@@ -68,16 +61,38 @@ def save(
             `torch.default_generator` goes the current GPU's.
         path: A folder that all ranks see. It is made if need be.
         group: The process group whose ranks take part. By default, all ranks do.
+        background: Only copy this rank's shards to host memory, and write them from another thread. The next
+            save or load, and the end of the job, wait for that thread and raise its error.
+
+    Returns:
+        With `background`, a future whose `result()` waits until the checkpoint is whole.
 
     Raises:
         CheckpointError: On every rank, if a value cannot be saved, replicas are far apart, or a file
             cannot be written. A state whose replicas are far apart is first saved to `<path>.diverged`.
     """
-    job, folder = Job("sw.save", group), Path(path).expanduser()
-    offered = _offered(job, state)
-    if far := offered.far:
+    job, folder = saving.job_after_saves("sw.save", group), Path(path).expanduser()
+    with job.together():
+        opened = State(state)
+    for value in filter(is_dense, opened.values.values()):
+        ops.settle(value)
+        ops.local(value)  # A view that reads from a copy may have to fetch it again, which is a collective.
+    with job.together():
+        held = Holdings(opened)
+        if background:
+            held.copy_to_host()
+    if not background:
+        _save(job, held, folder)
+        return None
+    twin, folder = saving.twin_group(group), folder.absolute()
+    return saving.start(lambda: _save(Job("sw.save", twin), held, folder), group)
+
+
+def _save(job: Job, held: Holdings, folder: Path) -> None:
+    offered = _offered(job, held)
+    if offered.far:
         raise replicas.refusal_of(
-            far, f"sw.save left {folder} as it was", _rescue(job, state, offered, folder)
+            offered.far, f"sw.save left {folder} as it was", _rescue(job, offered, folder)
         )
     notes = _store(job, offered, folder)
     replicas.warn("sw.save", offered.drift)
@@ -86,80 +101,47 @@ def save(
             f"[shardwright] sw.load runs no code from a checkpoint, so {some(list(needs))} will open only if "
             "the state that it fills holds a value of the same kind, or after "
             f"torch.serialization.add_safe_globals([{some(sorted(set(needs.values())))}]).",
-            stacklevel=2,
+            stacklevel=3,
         )
 
 
 class Offered(NamedTuple):
     """A state, and what all ranks have of it."""
 
-    state: State
+    held: Holdings
     offers: list[dict[str, Offer]]
     #: The keys of which the first replica is kept, and those of them that differ by more than rounding.
     drift: dict[str, replicas.Difference]
     far: dict[str, replicas.Difference]
 
 
-def _offered(job: Job, state: Mapping[str, Any]) -> Offered:
-    with job.together():
-        opened = State(state)
-    values = opened.values
-    for value in filter(is_dense, values.values()):
-        ops.settle(value)
-        ops.local(value)  # A view that reads from a copy may have to fetch it again, which is a collective.
-    offers = job.each(lambda: _offers(opened))
-    return Offered(opened, offers, *_drift(job, offers, values))
+def _offered(job: Job, held: Holdings) -> Offered:
+    offers = job.each(lambda: _offers(held))
+    return Offered(held, offers, *_drift(job, offers, held))
 
 
-def _store(job: Job, offered: Offered, folder: Path) -> list["Notes"]:
+def _store(job: Job, offered: Offered, folder: Path) -> list[Notes]:
     described, shares = _divide(offered.offers, offered.drift)
-    notes = job.each(lambda: _notes(offered.state))
-    saves = Saves(folder)
+    notes, saves = job.gather(offered.held.notes), Saves(folder)
     with saves.new(job) as name:
-        written = job.each(lambda: _write(folder, name, job.rank, shares[job.rank], offered.state.values))
+        written = job.each(lambda: _write(folder, name, job.rank, shares[job.rank], offered.held))
         job.first(lambda: _commit(saves, name, described, shares, written, notes))
     return notes
 
 
-def _rescue(job: Job, state: Mapping[str, Any], offered: Offered, folder: Path) -> str:
+def _rescue(job: Job, offered: Offered, folder: Path) -> str:
     """The error will end most jobs, so their work is kept beside the last good checkpoint. Says where."""
-    aside, values = Path(os.path.abspath(folder) + RESCUED), offered.state.values
-    own = {key: ops.local(values[key]).detach() for key in offered.far if key in values}
+    aside, held = Path(os.path.abspath(folder) + RESCUED), offered.held
+    own = {key: held.piece(key) for key in offered.far if key in held.forms}
     try:
-        _store(job, _offered(job, {**state, RESCUED_REPLICAS: {f"rank{job.rank}": own}}), aside)
+        with job.together():
+            held.include(Holdings(State({RESCUED_REPLICAS: {f"rank{job.rank}": own}})))
+        _store(job, _offered(job, held), aside)
     except CheckpointError as error:
         return f"Saving them beside it failed too: {cause_of(error)}"
     return (
         f"The state is saved in {aside}, with the first replicas, and all others under {RESCUED_REPLICAS!r}."
     )
-
-
-class Notes(NamedTuple):
-    """What one rank knows beyond the values."""
-
-    gpu_generator: str | None
-    untied: list[str]
-    needs: dict[str, str]  #: for each key that does not open by itself, a class or function that it needs
-
-
-def _notes(state: State) -> Notes:
-    on_gpu = state.has_default_generator and torch.cuda.is_initialized()
-    untied = [
-        f"{key}.{name}"
-        for key, module in state.modules.items()
-        for name, tied in ties.standing(module).items()
-        if not tied
-    ]
-    needs = {}
-    for key, value in state.values.items():
-        pickled = [step.name for step in state.paths[key] if isinstance(step, tree.Key)]
-        pickled += [] if is_dense(value) else [value]
-        try:
-            if pickled and (need := needs_trust(pickled)):
-                needs[key] = need
-        except Exception as error:
-            raise refusal(f"{key} could not be loaded again: {error}. Save it as plain data.") from None
-    return Notes(bytes(torch.cuda.get_rng_state().tolist()).hex() if on_gpu else None, untied, needs)
 
 
 class _Hasher(pickle.Pickler):
@@ -182,28 +164,18 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(buffer.getbuffer()).hexdigest()
 
 
-def _offers(state: State) -> dict[str, Offer]:
-    homes = replicas.Homes(state.modules.values())
-    return {key: _offer(key, state, homes) for key in state.values}
+def _offers(held: Holdings) -> dict[str, Offer]:
+    held.await_copies()
+    return {key: form._replace(blocks=_hashes(key, held)) for key, form in held.forms.items()}
 
 
-def _offer(key: str, state: State, homes: replicas.Homes) -> Offer:
-    path, value = state.paths[key], state.values[key]
-    if is_dense(value):
-        if lacks_values(value):
-            raise refusal(unfilled_text(key))
-        parts: dict[Offsets | None, tuple[Offsets, str]] = {
-            at: (tuple(part.shape), ops.fingerprint(part)) for at, part in blocks(value).items()
-        }
-        shape, by_layer = tuple(value.shape), state.is_by_layer(path)
-        return Offer(path, is_sharded(value), value.dtype, shape, by_layer, parts, homes.of(value))
+def _hashes(key: str, held: Holdings) -> dict[Offsets | None, tuple[Offsets, str]]:
+    if held.forms[key].dtype:
+        return {at: (tuple(part.shape), ops.fingerprint(part)) for at, part in held.blocks(key).items()}
     try:
-        digest = _digest(value)
+        return {None: ((), _digest(held.values[key]))}
     except Exception as error:
-        raise refusal(
-            f"{key} cannot be saved: {error}. Use tensors, numbers, text, lists and dicts."
-        ) from None
-    return Offer(path, False, None, (), state.is_by_layer(path), {None: ((), digest)})
+        raise unsaveable(key, error) from None
 
 
 def _of_some_ranks(offers: list[dict[str, Offer]]) -> set[str]:
@@ -225,7 +197,7 @@ def _of_some_ranks(offers: list[dict[str, Offer]]) -> set[str]:
 
 
 def _drift(
-    job: Job, offers: list[dict[str, Offer]], values: dict[str, Any]
+    job: Job, offers: list[dict[str, Offer]], held: Holdings
 ) -> tuple[dict[str, replicas.Difference], dict[str, replicas.Difference]]:
     """The keys whose replicas differ, and those of them that are far apart. Buffers, and tensors of different
     meshes, are taken for replicas only if they are close."""
@@ -243,7 +215,7 @@ def _drift(
         for own in offers
     ]
     sure = {key for key, (home, *others) in homes.items() if home and home.sure and not others}
-    found = replicas.differences(job, hashes, lambda key: blocks(values[key]))
+    found = replicas.differences(job, hashes, held.blocks)
     drift = {key: difference for key, difference in found.items() if key in sure or difference.is_close}
     return drift, replicas.beyond_rounding(found, sure)
 
@@ -305,7 +277,7 @@ def _data_file(name: str, rank: int) -> str:
 
 
 def _write(
-    folder: Path, name: str, rank: int, items: list[Item], values: dict[str, Any]
+    folder: Path, name: str, rank: int, items: list[Item], held: Holdings
 ) -> list[tuple[int, int, int]]:
     """Returns each item's offset, length and CRC-32."""
     if not (folder / name).is_dir():
@@ -318,9 +290,9 @@ def _write(
     try:
         with durable_file(path) as file, progress(f"saving {folder}", sum(i.size for i in items)) as advance:
             for item in items:
-                value = values[item.key]
+                value = held.values[item.key]
                 if item.offsets is not None:
-                    parts = parts if item.key in parts else {item.key: blocks(value)}
+                    parts = parts if item.key in parts else {item.key: held.blocks(item.key)}
                     value = parts[item.key][item.offsets].to(
                         "cpu", copy=True, memory_format=torch.contiguous_format
                     )

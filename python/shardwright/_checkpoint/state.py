@@ -12,6 +12,7 @@ from .._compat.torch_private import is_state_dict, keeps_state_plainly
 from .._core.job import refusal, some
 from .._core.ops import ops
 from .._core.tensors import is_sharded
+from .._optim.twin import parameters_of
 from .tree import Key, Path, children, filled, inserted, is_branch, is_empty_dict, key_of, leaves, prefixes
 
 
@@ -38,10 +39,6 @@ def _objects(value: Any, path: Path, pickled: Container[str]) -> Iterator[tuple[
         for _, step, child in children(value):
             if not isinstance(child, int | float | str):
                 yield from _objects(child, (*path, step), pickled)
-
-
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 class Owner(NamedTuple):
@@ -173,7 +170,7 @@ class State:
         }
 
     def _parameter_names(self, optimizer: Optimizer) -> list[str]:
-        parameters = _parameters(optimizer)
+        parameters = parameters_of(optimizer)
         return [self.names[p] for p in parameters] if all(p in self.names for p in parameters) else []
 
     def reconcile(
@@ -200,7 +197,7 @@ class State:
         for owner in self.objects.values():
             if isinstance(owner.value, Optimizer):
                 _keep_stored(owner, stored)
-                for k, parameter in enumerate(_parameters(owner.value)):
+                for k, parameter in enumerate(parameters_of(owner.value)):
                     name = self.names[parameter] if owner.is_by_name else str(k)
                     parameters[(*owner.path, "state", name)] = parameter
 

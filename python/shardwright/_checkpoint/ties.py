@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._core.job import refusal
-from .._model.bundles import Bundles
 from .._model.construct import is_transformers
 from .._model.state import ParallelState, parallelized_models
 
@@ -69,7 +68,7 @@ def untied(model: nn.Module, names: Sequence[str]) -> Iterator[None]:
 def _set(owner: nn.Module, name: str, value: Tensor, states: list[tuple[nn.Module, ParallelState]]) -> None:
     setattr(owner, name, value)
     for model, state in states:
-        state.bundles = Bundles(model, bool(state.bundles and state.bundles.equalized))
+        state.take_stock(model)
 
 
 def _groups_with(parameter: Tensor) -> list[list[Tensor]]:

@@ -8,9 +8,8 @@ import importlib.abc
 import importlib.machinery
 import sys
 import warnings
-from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.nn.modules.module import (
@@ -18,31 +17,18 @@ from torch.nn.modules.module import (
     register_module_parameter_registration_hook,
 )
 
+from .._checkpoint import background
 from .._core.custom import register_rule
+from .._loops.patches import LOOP_PATCHES
 from .._model.review import note_registration
-from . import attention_inputs, cuda_graphs, dcp, flex, loaders, training, wrappers, writers
+from .._optim import low_bit, muon
+from . import attention_inputs, cuda_graphs, dcp, flex, loaders, training, tuning, wrappers, writers
 from . import tensor_methods as methods
+from .patch import Patch, around
 from .torch_private import passing_our_keys
 
-FIRST_MESH = "from the first mesh on"
 DCP, FSDP = "torch.distributed.checkpoint", "torch.distributed.fsdp"
 READS_MEMORY = "It reads the tensor's memory without asking the dispatcher"
-
-
-class Patch(NamedTuple):
-    """One change. If its module is not imported when it is due, it is made once the module is."""
-
-    target: str  #: "module:attribute", as pkgutil.resolve_name takes it
-    reason: str
-    #: Makes the new attribute from the old one. None for a change that other code makes, at `when`.
-    replace: Callable[[Any], Any] | None = None
-    when: str = FIRST_MESH
-    adds: bool = False  #: there is no old attribute
-
-
-def _around(replacement: methods.Method) -> Callable[[methods.Method], methods.Method]:
-    """For a replacement that takes the original, and then the arguments of the call."""
-    return lambda original: functools.wraps(original)(lambda *a, **k: replacement(original, *a, **k))
 
 
 def _with_rules_for_grouped_products(original: methods.Method) -> methods.Method:
@@ -81,38 +67,38 @@ PATCHES = (
     Patch(
         "torch.nn:Module.to_empty",
         "A module with sharded parameters keeps its memory. New memory would pass as initialized.",
-        _around(training.to_empty),
+        around(training.to_empty),
     ),
     Patch(
         "torch.nn:Module.load_state_dict",
         "With `assign=True`, sharded tensors take the given values and dtypes, and keep their placements.",
-        _around(loaders.load_module),
+        around(loaders.load_module),
     ),
     Patch(
         "torch.nn:RNNBase.flatten_parameters",
         "cuDNN cannot move sharded weights into one buffer, so they stay where they are.",
-        _around(training.flatten_parameters),
+        around(training.flatten_parameters),
     ),
     Patch(
         "torch.optim:Optimizer.load_state_dict",
         "The loaded state of a sharded parameter takes that parameter's layout.",
-        _around(training.load_optimizer),
+        around(training.load_optimizer),
     ),
     Patch(
         "torch.optim:Optimizer.state_dict",
         "It notes the optimizer, so that a save knows which of its tensors are replicas.",
-        _around(training.note_optimizer),
+        around(training.note_optimizer),
     ),
     Patch(
         "torch.autograd:_make_grads",
         "The ranks compare a plain gradient that is passed to `backward` or `grad` for a model's output.",
-        _around(training.compare_gradients),
+        around(training.compare_gradients),
     ),
     Patch(
         "torch:_TorchCompileInductorWrapper.__call__",
         "Inductor's kernels take raw pointers, so `torch.compile` runs a graph over sharded tensors "
         "without it, and warns once.",
-        _around(training.skip_inductor),
+        around(training.skip_inductor),
     ),
     Patch(
         "torch._functorch.autograd_function:custom_function_call",
@@ -122,13 +108,13 @@ PATCHES = (
     Patch(
         "torch._higher_order_ops.flex_attention:FlexAttentionHOP.__call__",
         "FlexAttention is no operator of the dispatcher. Each rank runs it on its own queries.",
-        _around(flex.attend),
+        around(flex.attend),
     ),
     *(
         Patch(
             f"transformers.masking_utils:{name}",
             "A mask is computed from indices that are split as the batch and the sequence are.",
-            _around(replacement),
+            around(replacement),
         )
         for name, replacement in (
             ("_preprocess_mask_arguments", attention_inputs.note_embeddings),
@@ -144,7 +130,7 @@ PATCHES = (
     Patch(
         "transformers.cache_utils:Cache.update",
         "A key head that several ranks share is put together first, so that the cache never travels.",
-        _around(attention_inputs.cache_whole_heads),
+        around(attention_inputs.cache_whole_heads),
     ),
     Patch(
         "torch.nn.modules.module:register_module_module_registration_hook",
@@ -160,73 +146,104 @@ PATCHES = (
         "in one from a rank that is slow. On a mesh's NCCL group it may first have the hosts meet.",
     ),
     Patch(
-        "transformers.trainer:Trainer.__init__",
-        "On several ranks it refuses a parallelized model, whose loss is the whole batch's already.",
-        _around(wrappers.refusing_trainer),
+        "torch.distributed:ProcessGroup.shutdown",
+        "`destroy_process_group` waits for a save that runs in the background.",
+        around(background.before_shutdown),
+    ),
+    Patch(
+        "torch.autograd.graph:save_on_cpu.__init__",
+        "Of a sharded tensor, only this rank's shard goes to the host.",
+        around(tuning.pack_shards),
+    ),
+    Patch(
+        "torch.optim._muon:_single_tensor_muon",
+        "Each sharded matrix is orthogonalised by one rank.",
+        around(muon.step),
+    ),
+    Patch(
+        "torchao.optim.adam:_AdamBase.step",
+        "Each rank steps its own blocks of a sharded parameter, and keeps only their quantized state.",
+        around(low_bit.step),
+    ),
+    Patch(
+        "bitsandbytes.autograd._functions:matmul_4bit",
+        "The products with 4-bit weights get rules, so that a split batch stays split.",
+        tuning.with_rules_for_4_bits,
+    ),
+    Patch(
+        "transformers.modeling_utils:PreTrainedModel._resize_token_embeddings",
+        "The resized tables get the placements of the old ones.",
+        around(tuning.keep_placements),
+    ),
+    Patch(
+        "transformers.integrations.moe:_unsort",
+        "Experts' rows go back by the order that the host has read already, also without gradients.",
+        around(tuning.unsort_by_copy),
     ),
     Patch(
         f"{FSDP}.fully_sharded_data_parallel:FullyShardedDataParallel.__init__",
         "It refuses a parallelized model, whose gradients are summed already.",
-        _around(functools.partial(wrappers.refusing, "FSDP")),
+        around(functools.partial(wrappers.refusing, "FSDP")),
     ),
     Patch(
         f"{FSDP}._fully_shard._fsdp_param_group:FSDPParamGroup.__init__",
         "It refuses a parallelized model for `fully_shard`, which programs import by name.",
-        _around(functools.partial(wrappers.refusing, "fully_shard")),
+        around(functools.partial(wrappers.refusing, "fully_shard")),
     ),
     Patch(
         f"{DCP}.state_dict_saver:_save_state_dict",
         "`dcp.save` keeps the first of replicas that have drifted, and refuses those that are far apart.",
-        _around(writers.keep_first_replica),
+        around(writers.keep_first_replica),
     ),
     Patch(
         f"{DCP}.state_dict:_maybe_full_or_cpu_state_dict",
         "With `full_state_dict=True`, `get_model_state_dict` and its kin gather sharded tensors.",
-        _around(writers.gather_full_state),
+        around(writers.gather_full_state),
     ),
     Patch(
         f"{DCP}._state_dict_stager:StateDictStager._offload_tensor",
         "`dcp.async_save` copies only this rank's shards of a sharded tensor.",
-        _around(writers.stage_tensor),
+        around(writers.stage_tensor),
     ),
     Patch(
         f"{DCP}.staging:BlockingAsyncStager.stage",
         "It copies through data pointers, so a state with sharded tensors goes to `StateDictStager`.",
-        _around(writers.stage_state),
+        around(writers.stage_state),
     ),
     Patch(
         f"{DCP}._async_thread_executor:_ThreadBasedAsyncCheckpointExecutor.execute_save",
         "The thread of `dcp.async_save` gets a copy of the default process group, which training is using.",
-        _around(writers.use_own_group),
+        around(writers.use_own_group),
     ),
     Patch(
         f"{DCP}._async_process_executor:_ProcessBasedAsyncCheckpointExecutor.execute_save",
         "Replicas are compared before the process of `dcp.async_save` gets them.",
-        _around(writers.compare_before_handover),
+        around(writers.compare_before_handover),
     ),
     Patch(
         f"{DCP}.filesystem:_FileSystemWriter.prepare_local_plan",
         "It refuses to write safetensors that would silently drop blocks of a sharded tensor.",
-        _around(writers.refuse_lost_blocks),
+        around(writers.refuse_lost_blocks),
     ),
     Patch(
         "transformers.modeling_utils:PreTrainedModel.save_pretrained",
         "Sharded weights are gathered first, so every rank must call it.",
-        _around(writers.gather_model),
+        around(writers.gather_model),
     ),
     Patch(
         "peft.peft_model:get_peft_model_state_dict",
         "Sharded adapters are gathered for `save_pretrained`, so every rank must call that.",
-        _around(writers.gather_adapters),
+        around(writers.gather_adapters),
     ),
     *(
         Patch(
             f"torch.cuda:CUDAGraph.{method.__name__}",
             "Views of sharded tensors follow a replay's writes, and a replay draws the first rank's numbers.",
-            _around(method),
+            around(method),
         )
         for method in (cuda_graphs.capture_begin, cuda_graphs.capture_end, cuda_graphs.replay)
     ),
+    *LOOP_PATCHES,
     Patch("sys:meta_path", "A finder patches the modules of this table that are imported later."),
     Patch(
         "torch._C:_jit_override_can_fuse_on_gpu",
@@ -243,6 +260,11 @@ PATCHES = (
         "Hooks on the model and its backbone, and a wrapper of `generate`, place and compare the inputs. "
         "Scripting is refused.",
         when="by `sw.parallelize`, on that model",
+    ),
+    Patch(
+        "torch.optim.optimizer:register_optimizer_step_pre_hook",
+        "Hooks have an optimizer of that model step master weights, or a state that is split or offloaded.",
+        when="by `sw.parallelize`, with `master_dtype`, `split_optimizer` or `offload`",
     ),
     Patch(
         "torch.nn.modules.module:_global_forward_hooks",

@@ -123,6 +123,8 @@ def operator_name(op: Any) -> Any:
 VMAP_ENTRY = torch._C._functorch._vmap_increment_nesting.__name__
 #: Adds to many tensors with few kernels.
 foreach_add = torch._foreach_add
+#: Copies to many tensors. Sources that must be gathered first travel together.
+foreach_copy = torch._foreach_copy_
 #: The operator that attention becomes on the CPU. It takes meta tensors too.
 fused_cpu_attention = torch._scaled_dot_product_flash_attention_for_cpu
 
@@ -235,6 +237,21 @@ def keeps_state_plainly(module: nn.Module) -> bool:
         getattr(getattr(module, name), "__func__", None) is getattr(nn.Module, name)
         for name in (*methods, "get_extra_state", "set_extra_state")
     )
+
+
+# Optimizers
+
+
+def step_hooks(optimizer: torch.optim.Optimizer) -> tuple[Any, Any]:
+    """The ordered tables of its hooks before and after a step."""
+    return optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+
+
+def muon_parts() -> tuple[Callable[..., Tensor], Callable[..., float]]:
+    """Muon's orthogonalisation of one matrix, and its learning rate for a shape."""
+    from torch.optim._muon import _adjust_lr, _zeropower_via_newtonschulz
+
+    return _zeropower_via_newtonschulz, _adjust_lr
 
 
 # Serialization

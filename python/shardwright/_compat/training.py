@@ -13,7 +13,10 @@ from .._checkpoint import replicas
 from .._compile.dynamo import as_in_eager
 from .._core.ops import ops
 from .._core.tensors import is_ours
-from .._model.moments import place_moments
+from .._model.moments import as_state, is_moment, place_moments
+from .._optim.low_bit import PARTS
+from .._optim.masters import MASTER
+from .._optim.twin import parameters_of
 from . import flex
 from .tensor_methods import Method
 from .torch_private import VMAP_ENTRY, convert_tensors, rnn_weights, versions
@@ -35,7 +38,28 @@ def flatten_parameters(original: Method, rnn: nn.RNNBase) -> None:
 
 def load_optimizer(original: Method, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     """PyTorch's only hook for all optimizers runs at each step, which would then pay for this loop."""
-    original(optimizer, state_dict)
+    if not any(map(is_ours, parameters_of(optimizer))):
+        original(optimizer, state_dict)
+        return
+    numbers = (k for group in state_dict["param_groups"] for k in group["params"])
+    parameters = dict(zip(numbers, parameters_of(optimizer), strict=False))
+    rest, exact = dict(state_dict["state"]), {}
+    # PyTorch would cast masters, their moments and quantized codes to the parameter's dtype.
+    for k, state in state_dict["state"].items():
+        parameter: Any = parameters.get(k)
+        if not is_ours(parameter):
+            continue
+        own = [name for name in state if str(name).endswith(PARTS) or (MASTER in state and name != "step")]
+        exact[parameter] = {name: state[name] for name in own}
+        # Only this rank's piece of a whole moment may go to the device.
+        rest[k] = {
+            n: as_state(v, parameter) if is_moment(v, parameter) else v
+            for n, v in state.items()
+            if n not in own
+        }
+    original(optimizer, {**state_dict, "state": rest})
+    for parameter, state in exact.items():
+        optimizer.state[parameter].update(state)
     place_moments(optimizer)
 
 

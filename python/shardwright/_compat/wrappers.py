@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._checkpoint.adapters import is_peft
 from .._core.errors import InputError
 from .._core.tensors import is_ours
 from .._model.review import note_registration
@@ -16,8 +17,7 @@ FSDP = "torch.distributed.fsdp"
 DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 INSTEAD = (
     'Give sw.parallelize a data-parallel axis instead, with inputs="S0" (and F0 placements for what FSDP '
-    "does), and train in a plain loop: python_examples/finetune.py in shardwright's repository is a complete "
-    "one, with evaluation and resume."
+    "does). Lightning and Fabric take the strategies in shardwright.lightning."
 )
 
 
@@ -36,26 +36,13 @@ def refuse_wrapped(model: nn.Module) -> None:
 def _refuse_parallelized(value: Any, wrapper: str) -> None:
     tensors = value.parameters() if isinstance(value, nn.Module) else value if isinstance(value, list) else ()
     if any(map(is_ours, tensors)):
-        raise InputError(
-            f"this model is parallelized already, so {wrapper} cannot wrap it, as Trainer and "
-            f"Lightning try to. {INSTEAD}"
-        )
+        raise InputError(f"this model is parallelized already, so {wrapper} cannot wrap it. {INSTEAD}")
 
 
 def refusing(wrapper: str, original: Method, /, self: Any, *args: Any, **kwargs: Any) -> None:
     """For a constructor whose first argument is a module or a list of parameters."""
     _refuse_parallelized(args[0] if args else kwargs.get("module"), wrapper)
     original(self, *args, **kwargs)
-
-
-def refusing_trainer(original: Method, /, trainer: Any, *args: Any, **kwargs: Any) -> None:
-    """On several ranks it takes each rank's loss for that of its own batch, even where it wraps nothing."""
-    original(trainer, *args, **kwargs)
-    if trainer.args.world_size > 1 and any(map(is_ours, trainer.model.parameters())):
-        raise InputError(
-            "this model is parallelized already, but Trainer would divide batches and add up losses over the "
-            f"ranks once more. {INSTEAD}"
-        )
 
 
 def on_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -67,7 +54,9 @@ def on_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if isinstance(parent, kind):
             _refuse_parallelized(child, kind.__name__)
     # peft's tuners call the model's forward directly, past the hooks that join and check its inputs.
+    # A learned prompt is made for the batch before the model is called, and so needs the whole batch.
     tuner = getattr(sys.modules.get("peft.tuners.tuners_utils"), "BaseTuner", ())
-    if isinstance(parent, tuner) and (state := ParallelState.of(child)):
+    follows = isinstance(parent, tuner) or (is_peft(parent) and not isinstance(child, tuner))
+    if follows and (state := ParallelState.of(child)):
         state.called = False
         state.attach(parent)

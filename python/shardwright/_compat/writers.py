@@ -21,7 +21,9 @@ from .._core.job import Job, progress, refusal, some
 from .._core.mesh import meshes
 from .._core.ops import ops
 from .._core.tensors import full, is_ours, is_sharded
+from .._core.walker import map_leaves
 from .._model.blank import lacks_values, unfilled_text
+from .._model.late import adopted
 from .dcp import OURS, Offsets, blocks, unfilled, write_items
 from .tensor_methods import Method
 from .torch_private import (
@@ -222,6 +224,14 @@ def _gathered(job: Job, state: Mapping[str, Any], keeps: bool = True) -> dict[st
     return {**state, **_wholes(sharded, Tensor.cpu if keeps else lambda _: None)}
 
 
+def on_host(job: Job, state: Any, keeps: bool = True) -> Any:
+    """The same for tensors at any depth. Unless this rank `keeps` them, it gets None in their place."""
+    found: dict[str, Tensor] = {}
+    map_leaves(Tensor, found.setdefault, state)
+    wholes = _gathered(job, found, keeps)
+    return map_leaves(Tensor, lambda path, _: wholes[path], state)
+
+
 def _wholes(sharded: Mapping[str, Tensor], keep: Callable[[Tensor], Tensor | None]) -> dict[str, Any]:
     """Gathers one tensor at a time. Ties stay."""
     wholes: dict[object, Tensor | None] = {}
@@ -256,16 +266,24 @@ def gather_full_state(original: Method, state: dict[str, Any], options: Any) -> 
     return original(tree_unflatten([by_id.get(id(v), v) for v in leaves], tree_flatten(state)[1]), options)
 
 
+def _with_plain_adapters(state: dict[str, Any]) -> dict[str, Any]:
+    """Every rank has all of an adapter that came after sw.parallelize, and may save it alone."""
+    late = {key: full(t.detach()) for key, t in _sharded(state).items() if t.untyped_storage() in adopted}
+    return {**state, **late} if late else state
+
+
 def gather_model(original: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """On the class, since a model that was never parallelized may be given a sharded state_dict."""
     call = inspect.signature(original).bind(model, *args, **kwargs)
     state = call.arguments.get("state_dict")
     if state is None and not _sharded(dict(model.named_parameters())):
         return original(model, *args, **kwargs)
-    state = model.state_dict() if state is None else state
+    state = call.arguments["state_dict"] = _with_plain_adapters(
+        model.state_dict() if state is None else state
+    )
     only_adapters = getattr(model, "_hf_peft_config_loaded", False)
     if not _sharded(model.get_adapter_state_dict(state_dict=state) if only_adapters else state):
-        return original(model, *args, **kwargs)
+        return original(*call.args, **call.kwargs)
     job = Job("save_pretrained")
     call.arguments["state_dict"] = _gathered(job, state, keeps=job.rank == 0)
     return job.first(lambda: original(*call.args, **call.kwargs))
@@ -273,5 +291,5 @@ def gather_model(original: Method, model: Any, /, *args: Any, **kwargs: Any) -> 
 
 def gather_adapters(original: Method, /, *args: Any, **kwargs: Any) -> Any:
     """Only the adapters are gathered, and only if they are sharded."""
-    state = original(*args, **kwargs)
+    state = _with_plain_adapters(original(*args, **kwargs))
     return _gathered(Job("save_pretrained"), state) if _sharded(state) else state

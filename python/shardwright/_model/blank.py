@@ -16,6 +16,7 @@ from .._core.ops import ops
 from .._core.placements import Placements
 from .._core.tensors import is_ours, is_sharded
 from .._core.walker import tensors_in
+from .storage import Storage
 
 SLAB_ELEMENTS = 1 << 22
 #: By the size of an element: what the plugin puts into unwritten ones, unless they can be NaN, and as what.
@@ -44,11 +45,7 @@ def named_tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
 
 
 def allocate_blanks(
-    model: nn.Module,
-    mesh: DeviceMesh,
-    chosen: Mapping[Tensor, Placements],
-    reduce_dtype: torch.dtype | None,
-    gather_dtype: torch.dtype | None,
+    model: nn.Module, mesh: DeviceMesh, chosen: Mapping[Tensor, Placements], storage: Storage
 ) -> set[Tensor]:
     """Gives the meta tensors their pieces, and returns them. On a virtual mesh, all go to meta if one is."""
     tensors = [tensor for _, tensor in named_tensors(model)]
@@ -62,9 +59,9 @@ def allocate_blanks(
         else:
             placements = str(chosen.get(tensor, Placements.whole(mesh.ndim)))
             data = ops.blank_parameter(
-                tensor, mesh_name(mesh), placements, device, reduce_dtype, gather_dtype
+                tensor, mesh_name(mesh), placements, device, storage.reduce_dtype, storage.gather_dtype
             )
-        become(tensor, data)
+        become(tensor, storage.kept(data) if tensor in chosen else data)
     if blanks and device.type != "meta":
         _waiting.add(model)
         _guard_submodules(model, set(blanks))
@@ -202,11 +199,6 @@ def require_filled(model: nn.Module, mesh: str | None) -> None:
     if not any(tensor.is_meta for tensor in tensors.values()):  # A dry run has only seen stand-ins.
         _waiting.difference_update(model.modules())
     finish_buffers(model)
-
-
-def is_waiting(module: nn.Module) -> bool:
-    """Whether it is part of a model from the meta device that no call has found filled."""
-    return any(module in model.modules() for model in list(_waiting))
 
 
 def mesh_of_model(model: nn.Module) -> str | None:

@@ -1,7 +1,8 @@
 """Joining the ranks' pieces of a model's inputs."""
 
+import contextlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,13 +11,31 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .._core.errors import InputError, checking
 from .._core.ops import ops
-from .._core.placements import Placements, PlacementsLike, Split
+from .._core.placements import Placements, PlacementsLike, Replicate, Split
 from .._core.tensors import is_sharded
 from .._core.walker import map_leaves, map_tensors
 from .arguments import parameters_of
 
 ANY_NAME = "*"
 ANY_SHAPE = [0] * 16
+
+
+#: An entry for each running loop that gives the program whole batches.
+_loops: list[None] = []
+
+
+def has_whole_batches() -> bool:
+    """If so, a plain argument is whole too, and `inputs=` says how to cut it."""
+    return bool(_loops)
+
+
+@contextlib.contextmanager
+def on_whole_batches() -> Iterator[None]:
+    _loops.append(None)
+    try:
+        yield
+    finally:
+        _loops.pop()
 
 
 class Form(NamedTuple):
@@ -54,10 +73,22 @@ class InputRules:
             for name in sorted({*self.placements, *self.pad} - {ANY_NAME, *known}):
                 raise InputError(f"forward has no argument {name!r}. Use one of {', '.join(known)}.")
 
+    def cut(self, name: str, tensor: Tensor, mesh: str) -> Tensor:
+        """Splits a whole argument as the rules say, along the axes that do not split it yet."""
+        wanted = self.placements_of(name)
+        if wanted is None or (is_sharded(tensor) and ops.mesh_of(tensor) != mesh):
+            return tensor
+        now = Placements.of(tensor) if is_sharded(tensor) else Placements.whole(len(wanted))
+        fits = [isinstance(word, Split) and -tensor.dim() <= word.dim < tensor.dim() for word in wanted]
+        words = Placements(wanted[a] if fits[a] and old == Replicate() else old for a, old in enumerate(now))
+        return tensor if words == now else ops.shard(tensor, mesh, str(words))
+
     def placements_of(self, name: str) -> Placements | None:
         return self.placements.get(name, self.placements.get(ANY_NAME))
 
     def is_piece(self, name: str, tensor: Tensor) -> bool:
+        if has_whole_batches():
+            return False
         named = name in self.placements
         return not is_sharded(tensor) and (named or (ANY_NAME in self.placements and tensor.dim() > 0))
 
@@ -161,7 +192,8 @@ class Inputs:
                 return ops.join_input(
                     tensor, self.mesh, str(rules.placements_of(rule)), pad, rule, first_call
                 )
-            return ops.move_input(tensor, self.mesh) if rules.on_accelerator else tensor
+            tensor = ops.move_input(tensor, self.mesh) if rules.on_accelerator else tensor
+            return rules.cut(rule, tensor, self.mesh) if has_whole_batches() else tensor
 
         return map_tensors(join, self.values[name])
 

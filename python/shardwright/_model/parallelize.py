@@ -1,6 +1,6 @@
 """Sharding a model's parameters in place."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -13,16 +13,17 @@ from .._core.mesh import axes_of, is_virtual, mesh_name
 from .._core.ops import ops
 from .._core.placements import Placements, PlacementsLike, as_text
 from .._core.tensors import is_sharded
+from .._optim.masters import watch_optimizers
 from .._plan.forwards import plan_forwards
 from .._plan.pipeline.schedule import Pipeline
 from .._plan.pipeline.stage_map import StageMap
 from .._plan.spec import Plan, PlanSpec
 from .blank import allocate_blanks, named_tensors, require_filled
-from .bundles import Bundles
 from .construct import rebuild_buffers
 from .entries import watch_backbones
 from .inputs import InputRules
 from .state import ParallelState, mark_planned, name_modules, parallelized_models
+from .storage import OFFLOADS, Storage, names_among
 from .sync_norms import unsynchronize
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -37,6 +38,10 @@ def parallelize(
     reduce_dtype: torch.dtype | None = None,
     gather_dtype: torch.dtype | None = None,
     equal_replicas: bool = False,
+    *,
+    offload: str | Sequence[str] | None = None,
+    split_optimizer: str | Sequence[str] | None = None,
+    master_dtype: torch.dtype | None = None,
 ) -> Model:
     """Shards a model's parameters in place, starting from the first rank's values. Every rank must call this.
 
@@ -56,6 +61,11 @@ def parallelize(
         gather_dtype: The dtype in which `F` parameters are gathered.
         equal_replicas: Ranks that each compute all of a gradient take the first rank's. Some CUDA kernels add
             in no fixed order, so replicas otherwise drift in their last bits. It costs one all-reduce.
+        offload: What waits in pinned host memory between its uses: any of `"parameters"` (with their
+            gradients), `"optimizer"` and `"activations"`. By default, what the plan says.
+        split_optimizer: The names of axes that split an optimizer's state even where they do not split the
+            weights. On a data-parallel axis, that is ZeRO-1.
+        master_dtype: Optimizers keep their state, and a copy of each narrower parameter, in this dtype.
 
     Returns:
         `model` itself.
@@ -67,9 +77,24 @@ def parallelize(
     refuse_wrapped(model)
     require_type(Mapping | None, 'a Plan, or a dict such as {"*": "F0"}', plan=plan)
     spec = _agreed_spec(model, mesh, {} if plan is None else plan)
-    for dtype in (reduce_dtype, gather_dtype):
+    for dtype in (reduce_dtype, gather_dtype, master_dtype):
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise InputError(f"{dtype!r} is no floating dtype. Pass one such as torch.bfloat16.")
+    axes = axes_of(mesh)
+    state_axes = names_among("split_optimizer", split_optimizer, list(axes))
+    offloaded = names_among("offload", spec.offload if offload is None else offload, OFFLOADS)
+    storage = Storage(
+        reduce_dtype,
+        gather_dtype,
+        equal_replicas,
+        master_dtype,
+        () if mesh.device_type == "cpu" else tuple(offloaded),
+        {a: size for a, (axis, size) in enumerate(axes.items()) if axis in state_axes},
+    )
+    if (k := ops.first_difference(list(map(str, vars(storage).values())), name)) >= 0:
+        raise InputError(
+            f"the ranks pass different values for {list(vars(storage))[k]}=. Pass the same on all."
+        )
     pipeline = Pipeline(StageMap(mesh, spec)) if spec.pipeline_axis else None
     planned = pipeline.map.placements() if pipeline else {n: p.placements for n, p in spec.parameters.items()}
     chosen: dict[Tensor, Placements] = {}
@@ -77,15 +102,16 @@ def parallelize(
         chosen[parameter] = planned.get(label, Placements.whole(mesh.ndim))
         _check_parameter(label, parameter, name, chosen[parameter])
     rules = InputRules(model, name, mesh.device_type != "cpu", inputs, pad)
-    state = ParallelState(model, name, spec, rules, pipeline)
+    state = ParallelState(model, name, spec, rules, pipeline, storage)
+    storage.require_room(chosen, name)
     if any(earlier and earlier.blank for earlier in map(ParallelState.of, model.modules())):
         require_filled(model, name)
 
     if not is_virtual(mesh):
         rebuild_buffers(model)
     ops.begin_model(name)
-    blanks = allocate_blanks(model, mesh, chosen, reduce_dtype, gather_dtype)
-    _distribute(model, mesh, chosen, blanks, reduce_dtype, gather_dtype)
+    blanks = allocate_blanks(model, mesh, chosen, storage)
+    _distribute(model, mesh, chosen, blanks, storage)
     if not is_virtual(mesh):  # Finds out whether the ranks are seeded apart, for draws outside a call.
         ops.enter_shared_random(name, True)
         ops.leave_shared_random()
@@ -93,7 +119,9 @@ def parallelize(
     name_modules(model)
     _follow_plan(model, state)
     state.blank = bool(blanks) and not is_virtual(mesh)
-    state.bundles = Bundles(model, equal_replicas)
+    state.take_stock(model)
+    if storage.changes_steps:
+        watch_optimizers()
     state.attach(model)
     watch_backbones(model, name, rules.on_accelerator)
     parallelized_models.add(model)
@@ -133,8 +161,7 @@ def _distribute(
     mesh: DeviceMesh,
     chosen: Mapping[Tensor, Placements],
     blanks: set[Tensor],
-    reduce_dtype: torch.dtype | None,
-    gather_dtype: torch.dtype | None,
+    storage: Storage,
 ) -> None:
     """Gives each rank its pieces of the first rank's values."""
     name, device = mesh_name(mesh), mesh.device_type
@@ -146,7 +173,7 @@ def _distribute(
         if parameter not in blanks:
             words, gradient = str(chosen[parameter]), parameter.grad
             parameter.grad = None
-            parameter.data = ops.make_parameter(on_device(parameter), name, words, reduce_dtype, gather_dtype)
+            parameter.data = storage.parameter(on_device(parameter), name, chosen[parameter])
             if gradient is not None:
                 parameter.grad = ops.shard(on_device(gradient), name, words)
     for buffer in model.buffers():

@@ -15,6 +15,7 @@ from .._core.tensors import is_sharded
 from .._core.walker import tensors_in
 from .buffers import Buffers
 from .host_draws import HostDraws
+from .late import plain_parameters
 
 #: An attribute of a module that is called. A pipeline calls it on two meshes.
 REVIEWS = "_shardwright_reviews"
@@ -38,6 +39,8 @@ class Findings(NamedTuple):
     draws: HostDraws
     #: To be called once the module has returned.
     finish: Callable[[], None]
+    #: The plain parameters, which are equal on all ranks.
+    late: dict[str, Tensor]
 
 
 class Review:
@@ -49,7 +52,7 @@ class Review:
     def __init__(self) -> None:
         self.tables: list[dict[str, object]] = []
         self.structure = (-1, 0)
-        #: Parameters that came after sw.parallelize, such as LoRA's. They are plain, and count as replicated.
+        #: Parameters that came after sw.parallelize, and are still plain. They count as replicated.
         self.late: dict[str, Tensor] = {}
         self.unseen: list[str] = []
         self.late_versions: list[int] = []
@@ -69,7 +72,8 @@ class Review:
         self, model: nn.Module, mesh: str, given: Named, data: Sequence[tuple[str, object]], pieces: str
     ) -> Findings:
         """In a steady loop this is one small exchange between the hosts."""
-        if self.structure != (Review.registrations, sum(map(len, self.tables))):
+        adopted = any(map(is_sharded, self.late.values()))
+        if adopted or self.structure != (Review.registrations, sum(map(len, self.tables))):
             self._survey(model)
         edits, fed, accumulations = ops.edits_on(mesh)
         added = 0 if self.accumulations is None else accumulations - self.accumulations
@@ -107,7 +111,11 @@ class Review:
         if disputed:
             self.calls[mode] = 0
         return Findings(
-            thorough or bool(disputed), bool(pieces_differ), self.draws, lambda: self.calls.update([mode])
+            thorough or bool(disputed),
+            bool(pieces_differ),
+            self.draws,
+            lambda: self.calls.update([mode]),
+            self.late,
         )
 
     def _survey(self, model: nn.Module) -> None:
@@ -118,9 +126,7 @@ class Review:
         ]
         self.buffers.survey(model)
         self.structure = Review.registrations, sum(map(len, self.tables))
-        late: dict[str, Tensor] = {
-            name: p for name, p in model.named_parameters() if type(p) is nn.Parameter and not is_sharded(p)
-        }
+        late = plain_parameters(model)
         known = {id(p): version for p, version in zip(self.late.values(), self.late_versions, strict=False)}
         waiting = {id(self.late[name]) for name in self.unseen}
         self.unseen = [name for name, p in late.items() if id(p) not in known or id(p) in waiting]

@@ -14,15 +14,17 @@ from .._core.errors import InputError
 from .._core.mesh import meshes
 from .._core.ops import ops, outside_graphs
 from .._core.placements import Placements
-from .._core.tensors import is_sharded
-from .._core.walker import map_leaves
+from .._core.tensors import full, is_sharded
+from .._core.walker import map_leaves, map_tensors
 from .._plan.spec import PlanSpec
+from . import late
 from .arguments import Arguments, map_named, named_arguments, positional_names
 from .blank import require_filled
 from .bundles import Bundles
 from .entries import Scopes, remove_hooks
-from .inputs import InputRules, Inputs
+from .inputs import InputRules, Inputs, has_whole_batches
 from .review import Findings, compare_call
+from .storage import Storage
 from .sync_norms import unsynchronize
 
 if TYPE_CHECKING:
@@ -40,11 +42,17 @@ class ParallelState:
     frees its memory at once."""
 
     def __init__(
-        self, model: nn.Module, mesh: str, spec: PlanSpec, rules: InputRules, pipeline: "Pipeline | None"
+        self,
+        model: nn.Module,
+        mesh: str,
+        spec: PlanSpec,
+        rules: InputRules,
+        pipeline: "Pipeline | None",
+        storage: Storage,
     ) -> None:
         #: Where the inputs go: within a step of a pipeline, that is the stage's mesh.
         self.mesh = mesh
-        self.spec, self.rules, self.pipeline = spec, rules, pipeline
+        self.spec, self.rules, self.pipeline, self.storage = spec, rules, pipeline, storage
         self.positional = positional_names(model)
         self.bundles: Bundles | None = None
         #: Parameters that the plan does not name, which sw.compile may lay out.
@@ -57,6 +65,21 @@ class ParallelState:
     @staticmethod
     def of(model: nn.Module) -> "ParallelState | None":
         return vars(model).get(STATE)
+
+    @staticmethod
+    def within(model: nn.Module) -> "ParallelState | None":
+        """That of the model, or of the first model that it wraps."""
+        return next(filter(None, map(ParallelState.of, model.modules())), None)
+
+    def take_stock(self, model: nn.Module) -> None:
+        """Call once the model has other parameters."""
+        self.bundles = Bundles(model, self.storage.equal_replicas)
+        self.storage.declare(model)
+
+    def adopt(self, model: nn.Module, parameters: Mapping[str, Tensor]) -> None:
+        """In a pipeline they stay plain, so that the stage which uses them can take them as they are."""
+        if not self.pipeline and late.adopt(parameters, self.mesh, self.storage):
+            self.take_stock(model)
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "unplanned": {}}
@@ -85,7 +108,8 @@ class ParallelState:
         whole.enter(self.mesh, findings)
         self.generating = True
         try:
-            return type(model).generate(model, *args, **kwargs)
+            results = type(model).generate(model, *args, **kwargs)
+            return map_tensors(full, results) if has_whole_batches() else results
         finally:
             self.generating = False
             whole.leave()
@@ -112,6 +136,8 @@ class ParallelState:
         if not self.called and self.mesh in meshes:
             unsynchronize(model, meshes[self.mesh])
         findings = compare_call(model, self.mesh, inputs.given, named, self.positional, list(inputs.pieces))
+        if findings.late and torch.is_grad_enabled():
+            self.adopt(model, findings.late)
         if findings.pieces_differ:
             inputs.fill_absent()
         joined = inputs.joined(not self.called, pads)
@@ -144,8 +170,10 @@ class ParallelState:
         if torch.compiler.is_exporting() or is_tracing():
             _refuse_capture()
         arguments, findings = (args, kwargs), None
-        if not self.generating:
+        # A wrapper that shares this state has joined the arguments already.
+        if not (self.generating or self.scopes.open):
             arguments, findings = self._reviewed(model, self.positional, arguments)
+            self.storage.begin_call(model, self.mesh)
         if self.bundles:
             self.bundles.declare()
         self.scopes.enter(self.mesh, findings)
@@ -154,6 +182,8 @@ class ParallelState:
     @disable_dynamo
     def after(self, *_: object) -> None:
         self.scopes.leave()
+        if self.storage.offload and not self.scopes.open:
+            ops.offload_results("")
 
 
 def _refuse_capture() -> None:

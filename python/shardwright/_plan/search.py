@@ -49,6 +49,7 @@ def plan(
     keep_gathered: bool | None = None,
     optimizer_states: int = 2,
     master_weights: bool = False,
+    offload: bool = True,
 ) -> Plan:
     """Searches for the fastest way to run one step of a model within the memory limits.
 
@@ -77,7 +78,10 @@ def plan(
             the optimizer writes, as under ZeRO-2.
         optimizer_states: How many tensors the optimizer keeps per parameter: 2 for Adam.
         master_weights: The optimizer keeps an fp32 copy of each half-precision parameter, and its states in
-            fp32, as Megatron's and DeepSpeed's do and as `shardwright search` assumes. torch.optim's do not.
+            fp32, as Megatron's and DeepSpeed's do and as `shardwright search` assumes. Here that
+            takes `master_dtype=` in `sw.parallelize`.
+        offload: Whether a plan for GPUs may keep the optimizer's state, and then the parameters too, in host
+            memory if nothing else fits.
 
     Returns:
         A `Plan` for `sw.parallelize`.
@@ -91,7 +95,7 @@ def plan(
     require_type(str, '"1f1b" or another name of a schedule', schedule=schedule)
     require_type(bool | None, "True, False or None", recompute=recompute, keep_gathered=keep_gathered)
     require_type(Integral, "a whole number, such as 2 for Adam", optimizer_states=optimizer_states)
-    require_type(bool, "True or False", master_weights=master_weights)
+    require_type(bool, "True or False", master_weights=master_weights, offload=offload)
     mesh = int(mesh) if isinstance(mesh, Integral) else mesh
     if isinstance(mesh, int):
         if pinned or inputs is not None:
@@ -105,6 +109,7 @@ def plan(
     stage_axes = {name: size for name, size in axes.items() if name != PIPELINE_AXIS or stages == 1}
     stage_axes = stage_axes or {"stage": 1}
     profile, preset, device_memory = _hardware(hardware, device)
+    on_cpus = device == "cpu" and not (isinstance(mesh, int) or is_virtual(mesh))
     search = functools.partial(
         ops.search_plan,
         ranks=ranks,
@@ -123,6 +128,7 @@ def plan(
         profile=profile,
         preset=preset,
         device_memory=device_memory,
+        offload=offload and bool(profile or preset) and not on_cpus,
     )
     answers: list[Answer] = []
     uncut: Answer | None = None

@@ -42,6 +42,7 @@ class PlanSpec:
     pipeline_axis: str | None = None
     micro_batches: int = 1
     schedule: Literal["1f1b", "gpipe", "interleaved", "zero_bubble", "zero_bubble_v"] = "1f1b"
+    offload: tuple[str, ...] = ()
 
     @staticmethod
     def from_globs(model: nn.Module, axes: dict[str, int], globs: Mapping[str, PlacementsLike]) -> "PlanSpec":
@@ -79,6 +80,7 @@ class PlanSpec:
             contents["pipeline_axis"],
             contents["micro_batches"],
             contents["schedule"],
+            tuple(contents.get("offload", ())),
         )
 
     def choices(self) -> list[str]:

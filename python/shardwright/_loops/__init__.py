@@ -1,0 +1,1 @@
+"""Running a parallelized model inside the training loops of other libraries."""

@@ -1,0 +1,98 @@
+"""What a loop's own gathers and sums mean once every rank has the whole batch's results.
+
+A sharded tensor is whole already, and so is a value that all ranks have alike, such as a count of rows. Each
+counts once. Only values that differ between the ranks are gathered from each.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._core.errors import InputError
+from .._core.job import Job
+from .._core.tensors import full, is_ours
+from .._core.walker import map_tensors, tensors_in
+from .feeding import feedings
+
+Method = Callable[..., Any]
+
+
+class InTrainer:
+    """A scope in which transformers' Trainer runs as on one device, so that nothing is any rank's own."""
+
+    depth = 0
+
+    def __enter__(self) -> None:
+        InTrainer.depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        InTrainer.depth -= 1
+
+
+def of_ranks(tensor: Tensor, tracks: bool = False) -> Tensor:
+    """Stacks what each rank has along a new dim, which has one entry if that is the same on all."""
+    tensor = tensor if tracks else tensor.detach()
+    if is_ours(tensor) or InTrainer.depth or not dist.is_initialized():
+        return full(tensor)[None]
+    parts = [torch.empty_like(own := tensor.detach().contiguous()) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, own)
+    stack = torch.stack(parts)
+    # Kernels that add with atomics leave replicas a few steps apart.
+    steps = 8 * torch.finfo(stack.dtype).eps if stack.is_floating_point() else 0
+    if steps:
+        alike = torch.allclose(stack, stack[:1], rtol=steps, atol=0, equal_nan=True)
+    else:
+        alike = bool((stack == stack[:1]).all())
+    if tracks and not alike:
+        raise InputError(
+            "the ranks gather different plain tensors with gradients, but all must compute one loss. "
+            "Join them with sw.from_local."
+        )
+    return tensor[None] if alike else stack
+
+
+def reduced(tensor: Tensor, how: object) -> Tensor:
+    """`how` is a name such as "mean", or a ReduceOp."""
+    stack, name = of_ranks(tensor), str(how).rpartition(".")[2].lower()
+    if len(stack) == 1:
+        return stack[0].clone()
+    if name in ("mean", "avg"):
+        return stack.sum(0) / len(stack)
+    return {"max": stack.amax, "min": stack.amin, "product": stack.prod}.get(name, stack.sum)(0)  # type: ignore[no-any-return, operator]
+
+
+def _concerns(value: Any) -> bool:
+    return bool(feedings) or any(map(is_ours, tensors_in(value)))
+
+
+def gather(original: Method, value: Any) -> Any:
+    if not _concerns(value):
+        return original(value)
+    if not feedings:  # The plain tensors are the ranks' own.
+        return map_tensors(lambda t: torch.atleast_1d(full(t)) if is_ours(t) else original(t), value)
+    return map_tensors(lambda tensor: of_ranks(torch.atleast_1d(tensor)).flatten(0, 1), value)
+
+
+def gather_objects(original: Method, value: Any) -> Any:
+    if not feedings:
+        return original(value)
+    whole = map_tensors(full, value)
+    if InTrainer.depth:
+        return whole
+    comparable = map_tensors(Tensor.tolist, whole)
+    return whole if len(set(Job("gather_object").gather(repr(comparable)))) == 1 else original(whole)
+
+
+def reduce(original: Method, value: Any, reduction: str = "mean", *args: Any, **kwargs: Any) -> Any:
+    if not feedings:
+        return original(value, reduction, *args, **kwargs)
+    return map_tensors(lambda tensor: reduced(tensor, reduction), value)
+
+
+def sync_metric(original: Method, metric: Any, /, *args: Any, **kwargs: Any) -> None:
+    """For torchmetrics. Every rank's metric has seen all rows."""
+    if not feedings:
+        original(metric, *args, **kwargs)

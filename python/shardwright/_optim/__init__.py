@@ -1,0 +1,1 @@
+"""What an optimizer's step does beyond the operators that it calls."""
