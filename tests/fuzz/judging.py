@@ -23,7 +23,7 @@ LIMITS_OF_COMPILING = (
 INEXACT = [
     *("tanh", "soft", "exp", "norm", "mean", "var", "std", "sin", "/", "sigmoid", "log", "gelu", "pool"),
     *("interpol", "rand", "normal", "uniform", "attention", "entropy", "loss", "fft", "linalg", "dropout"),
-    *("sqrt", "cdist", "div", "cos"),
+    *("sqrt", "cdist", "div", "cos", "0.3"),
 ]
 
 

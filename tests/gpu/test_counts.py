@@ -162,6 +162,11 @@ def test_routing_waits_once_in_forward_and_never_in_backward(mesh, experts):
         waits[model] = forward.total_of("sync."), backward.total_of("sync.")
     assert waits[split] == (waits[one][0] + 1, waits[one][1])
     for model in (one, split) * 2:
+        with torch.no_grad(), simgpu.counting() as forward:
+            model(ids)
+        waits[model] = forward.total_of("sync.")
+    assert waits[split] == waits[one] + 1
+    for model in (one, split) * 2:
         model.gradient_checkpointing_enable()
         loss = model(ids, labels=ids).loss
         with simgpu.counting() as backward:

@@ -281,3 +281,8 @@ def test_a_tangent_keeps_the_split_beside_a_weight_without_one(mesh):
         grad=False,
     )
     assert outcome.forward.bytes == 0
+
+
+def test_overlapping_windows_are_laid_out_in_the_order_of_their_clone(mesh):
+    windows = randn(6, 3).to(mesh.device_type).unfold(0, 5, 1)
+    assert sw.shard(windows, mesh, "S0").stride() == windows.clone().stride()

@@ -63,12 +63,16 @@ def from_pretrained(
     Raises:
         CheckpointError: On every rank, if a file is missing or damaged, or the weights are quantized.
     """
-    job, limit = Job("sw.from_pretrained"), byte_count("memory", memory)
+    job, limit = (
+        Job("sw.from_pretrained"),
+        _memory_of(mesh) if memory is None else byte_count("memory", memory),
+    )
     with job.together():
         model = _built(os.path.expanduser(source), model_class, dtype, revision, config or {})
     if plan is None:
-        limit = min(job.gather(_memory_of(mesh) if memory is None else limit or math.inf))
-        plan, chosen = _fitting_plan(model, mesh, STATE_SHARE * limit)
+        plan, chosen = _fitting_plan(
+            model, mesh, STATE_SHARE * min(job.gather(math.inf if limit is None else limit))
+        )
         options = chosen | options
     parallelize(model, mesh, plan, **options)
     if keep:

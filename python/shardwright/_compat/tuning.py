@@ -37,7 +37,7 @@ def with_rules_for_4_bits(original: Any) -> Any:
     """The packed weights stay whole, and each rank multiplies its own rows."""
     for name, terms in (("gemm_4bit", 6), ("gemv_4bit", 3)):
         if hasattr(torch.ops.bitsandbytes, name):
-            register_rule(f"bitsandbytes::{name}", f"... _{', _' * terms} -> ... _")
+            register_rule(f"bitsandbytes::{name}", f"... _{',' * terms} -> ... _")
     return original
 
 

@@ -57,7 +57,8 @@ def construct(original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> N
     ) % group:
         raise InputError(
             f"{feeding.size} data-parallel ranks generate {rows} rows at a time, which "
-            f"num_generations={group} does not divide. Change per_device_train_batch_size or steps_per_generation."
+            f"num_generations={group} does not divide. Change per_device_train_batch_size or "
+            "steps_per_generation."
         )
 
 
