@@ -74,6 +74,9 @@ bench: build-tests
 	MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=2147483647 OMP_NUM_THREADS=1 \
 	  $(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/parallel/experts.py
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc-per-node 4 --master-addr 127.0.0.1 benchmarks/parallel/long_sequences.py
+	MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=2147483647 OMP_NUM_THREADS=1 \
+	  $(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/parallel/trainer.py
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc-per-node 4 --master-addr 127.0.0.1 benchmarks/parallel/muon.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/planner/scale.py
 	$(BIN)/python benchmarks/allocator/traces.py

@@ -8,11 +8,13 @@ import importlib.util
 import math
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
 import sys
 import tempfile
 import time
 import traceback
+import unittest.mock
 import warnings
 from pathlib import Path
 
@@ -21,23 +23,23 @@ NCCL, FALLBACK = "cpu:gloo,cuda:nccl", "cpu:gloo,cuda:gloo"
 TIMEOUT_SECONDS = 240
 PROBE_SECONDS = 60
 GRACE_SECONDS = 3
-# Imported once for all ranks of all pools. Any that is not installed is passed over. None may start CUDA,
-# which a forked process could then not use.
-PRELOADED = [
-    "pytest",
-    "torch",
-    "shardwright",
-    "torch.distributed.checkpoint",
-    "torch._dynamo.backends.common",
-    "transformers.models.llama.modeling_llama",
-]
+
+
+@functools.cache
+def forking():
+    """Its server imports preloaded.py, which it can only find through the environment."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["preloaded"])
+    paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parent)]))
+    with unittest.mock.patch.dict(os.environ, PYTHONPATH=paths):
+        multiprocessing.forkserver.ensure_running()
+    return context
 
 
 class Pool:
     def __init__(self, size, device, allocator="native", backend=None):
         backend = backend or ("gloo" if device == "cpu" else cuda_backend(size))
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(PRELOADED)
+        context = forking()
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         for rank in range(size):

@@ -48,7 +48,6 @@ struct Pools {
     auto place = member.inOrder;
     for (size_t k = 0; k < windowOf(member.pool).ahead; ++k) {
       if (backwards ? place-- == order.begin() : ++place == order.end()) return;
-      if (!(*place)->isAway()) continue;
       (*place)->fetch();
       moveToBack(**place);
     }
@@ -86,12 +85,7 @@ void enrol(const Tensor& tensor, Pool pool) {
   Value& value = valueOf(tensor);
   if (!value.isRoot() || value.record().residence || tensor.numel() * tensor.element_size() < kLeastBytes)
     return;
-  // Gradients that were scattered together share a buffer.
-  if (const Piece& piece = value.piece();
-      pool == Pool::Gradients && !piece.layout->hasPending() && piece.data.storage().use_count() > 1) {
-    const at::AutoDispatchBelowADInplaceOrView belowAutograd;
-    value.swap({copyInOrder(piece.data, value.strides()), piece.layout});
-  }
+  value.piece();
   detail::used = true;
   Pools& all = pools();
   const std::lock_guard lock(all.mutex);
@@ -99,6 +93,18 @@ void enrol(const Tensor& tensor, Pool pool) {
   member.inOrder = all.of(member).order.insert(all.of(member).order.end(), &member);
   all.moveToBack(member);
   trim();
+}
+
+void enrolGradient(const Tensor& parameter) {
+  Value& value = valueOf(parameter.grad());
+  if (parameter.is_cpu() || !value.isRoot() || value.record().residence) return;
+  // Gradients that were scattered together share a buffer, which even the smallest of them would keep.
+  if (const Piece& piece = value.piece();
+      !piece.layout->hasPending() && piece.data.storage().use_count() > 1) {
+    const at::AutoDispatchBelowADInplaceOrView belowAutograd;
+    value.swap({copyInOrder(piece.data, value.strides()), piece.layout});
+  }
+  if (poolOf(parameter) == Pool::Parameters) enrol(parameter.grad(), Pool::Gradients);
 }
 
 std::optional<Pool> poolOf(const Tensor& tensor) {

@@ -34,6 +34,8 @@ inline bool inUse() { return detail::used.load(std::memory_order_relaxed); }
 
 /// From now on the tensor's buffer goes to the host when it is not needed. Only on an accelerator.
 void enrol(const at::Tensor& tensor, Pool pool);
+/// Call when backward has delivered a parameter's gradient. It is offloaded if the parameter is.
+void enrolGradient(const at::Tensor& parameter);
 /// The pool that the tensor is in. All ranks agree on that.
 std::optional<Pool> poolOf(const at::Tensor& tensor);
 void noteView(const c10::intrusive_ptr<Value>& view);

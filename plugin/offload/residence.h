@@ -37,7 +37,6 @@ class Residence {
   /// In pools.cpp.
   ~Residence();
 
-  bool isAway() const { return away_; }
   void noteView(const ValuePtr& view);
   /// Starts bringing the buffer back, unless it is here.
   void fetch();

@@ -130,8 +130,7 @@ class BackwardPass {
     ParameterState& state = stateOf(valueOf(parameter));
     if (writesBefore) noteAccumulation(gradient.lastLayout()->mesh(), writesBefore != state.gradientWrites);
     const bool last = countPass(state, writesBefore, gradient.record().writes) || captured_;
-    if (offload::poolOf(parameter) == offload::Pool::Parameters)
-      offload::enrol(parameter.grad(), offload::Pool::Gradients);
+    if (offload::inUse()) offload::enrolGradient(parameter);
     if (!gradient.isRoot() || !gradient.lastLayout()->hasPending()) return;
 
     const bool alone = SumBucket::isAlone(gradient);

@@ -1,7 +1,6 @@
 """Fresh ranks with nothing but a launcher's environment, for the tests of how a job begins."""
 
 import gc
-import multiprocessing
 import os
 import socket
 import traceback
@@ -20,8 +19,7 @@ def free_port():
 
 def launch(function, size, variables, seconds=ranks.PROBE_SECONDS, **arguments):
     """Each rank's result, or its error as text. A variable's value is one for all ranks, or a list."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(ranks.PRELOADED)
+    context = ranks.forking()
     common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": size}
     common |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "RANK": list(range(size))} | variables
     pipes, processes = [], []

@@ -144,7 +144,7 @@ def test_muon_orthogonalises_each_matrix_once(mesh, words):
 
 def low_bit_steps(mesh, folder, name, words, resumes):
     optim = pytest.importorskip("torchao.optim")
-    torch._dynamo.config.disable = True
+    torch.compiler.set_stance("force_eager")
     single, model = pair(mesh, {"*.weight": words}, width=768)
     optimizers = [getattr(optim, name)(own.parameters(), 1e-2) for own in (single, model)]
     for step in range(4):
