@@ -30,15 +30,18 @@ bool sameGeometry(const Tensor& a, const Tensor& b) {
          a.storage_offset() == b.storage_offset();
 }
 
-// A cast of a replicated parameter is as blank as it was, and sums its gradient in the same dtype.
+// A cast of a replicated parameter is as blank as it was, and sums its gradient in the same dtype. One that
+// Module.to makes, without gradients, will be the parameter.
 void keepStanding(const Invocation& invocation) {
   if (invocation.slots.size() != 1) return;
   const Record& source = invocation.slots[0].value->record();
-  if (!isBlank(source) && !source.gradientSumType) return;
+  const bool replaces = source.weight == Weight::Parameter && !at::GradMode::is_enabled();
+  if (!replaces && !isBlank(source) && !source.gradientSumType) return;
   if (invocation.traits.name != std::string_view("aten::_to_copy")) return;
   const Tensor& result = invocation.args()[0].toTensor();
   if (!isSharded(result)) return;
   valueOf(result).record().gradientSumType = source.gradientSumType;
+  if (replaces) valueOf(result).record().weight = Weight::Parameter;
   if (isBlank(source)) markBlank(valueOf(result).record());
 }
 

@@ -280,3 +280,19 @@ def test_a_long_causal_sequence_is_planned_in_zigzag():
         example = {"x": torch.randn(1, 16384, 64), "causal": causal}
         plan = sw.plan(Attending(64, 64), sw.virtual_mesh(cp=4), kwargs=example)
         assert [entry["placements"] for entry in plan.to_dict()["inputs"]] == [words]
+
+
+def test_a_plan_for_gpus_offloads_only_what_it_must():
+    with torch.device("meta"):
+        model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024, bias=False) for _ in range(120)))
+        batch = torch.empty(4, 1024)
+    share = 120 * 1024 * 1024 * 4 / 2
+    plans = [sw.plan(model, 2, batch, memory=k * share, hardware="H100") for k in (4.5, 2.8, 1.9)]
+    offloads = [plan.to_dict().get("offload") for plan in plans]
+    assert offloads == [None, ["optimizer"], ["optimizer", "parameters"]]
+    assert plans[0].predicted.step_seconds < plans[1].predicted.step_seconds < plans[2].predicted.step_seconds
+    assert "offloading optimizer and parameters" in repr(sw.Plan(plans[2].to_dict()))
+    with pytest.raises(sw.InputError, match="no plan fits"):
+        sw.plan(model, 2, batch, memory=2.8 * share, hardware="H100", offload=False)
+    with pytest.raises(sw.InputError, match="offload"):
+        sw.Plan(plans[1].to_dict() | {"offload": ["weights"]})

@@ -137,3 +137,17 @@ def test_too_little_host_memory_is_refused_on_every_rank(mesh):
             step(model, torch.optim.AdamW(model.parameters()), x)
         assert_same(model[0].weight, single[0].weight.cuda(), tolerance=0)
         step(model, torch.optim.SGD(model.parameters()), x)
+
+
+def test_a_plan_that_offloads_stays_within_its_memory(mesh):
+    x, limit = torch.randn(4, WIDTH), 2.0 * DEPTH * WIDTH * WIDTH * 4 / 2
+    step(warm := net(1).cuda(), torch.optim.AdamW(warm.parameters()), x.cuda())  # It makes the workspaces.
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    plan = sw.plan(model := net(), mesh, x, memory=limit)
+    assert plan.to_dict()["offload"] == ["optimizer", "parameters"]
+    optimizer = torch.optim.AdamW(sw.parallelize(model, mesh, plan).parameters())
+    torch.cuda.reset_peak_memory_stats()
+    for _ in range(2):
+        step(model, optimizer, x)
+    assert torch.cuda.max_memory_allocated() - before <= limit

@@ -155,3 +155,11 @@ def test_a_write_discards_what_was_fetched(mesh):
         reference[0].weight.data.mul_(2)
         for m in (model, reference):
             m[0].bias.data.add_(1)
+
+
+def test_gradients_share_a_bucket_after_the_model_is_cast(mesh):
+    model = sw.parallelize(torch.nn.Linear(4, 4), mesh, inputs="S0").double()
+    model(torch.randn(2, 4, dtype=torch.float64)).sum().backward()
+    with sw.traffic() as log:
+        torch.optim.SGD(model.parameters()).step()
+    assert [each.op for each in log] == ["gradient"]
