@@ -64,7 +64,7 @@ def train(name: str, plan: str, folder: Path, resumes: bool) -> None:
 
 def losses_of(name: str, plan: str, folder: str, ranks: int) -> list[float]:
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
-    command = [sys.executable, *launcher * (ranks > 1), __file__, "--model", name, "--run", plan, folder]
+    command = [sys.executable, *launcher * (ranks > 1), __file__, "--model", name, "--job", plan, folder]
     subprocess.run(command, check=True, timeout=3600)
     return json.loads((Path(folder) / "losses.json").read_text())
 
@@ -72,10 +72,10 @@ def losses_of(name: str, plan: str, folder: str, ranks: int) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--run", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--job", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.run:
-        train(options.model, options.run[0], Path(options.run[1]), os.environ.get("WORLD_SIZE") == "3")
+    if options.job:
+        train(options.model, options.job[0], Path(options.job[1]), os.environ.get("WORLD_SIZE") == "3")
         return
     with tempfile.TemporaryDirectory() as folder:
         expected, worst = losses_of(options.model, "one", folder, 1), 0.0

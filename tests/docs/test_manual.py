@@ -28,6 +28,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from loops.rigs import launched
 
 import shardwright as sw
 
@@ -129,6 +130,8 @@ def run(page, folder):
 def test_python_snippets_run(mesh, page, folder):
     if "import transformers" in read(page):
         pytest.importorskip("transformers")
+    if "Trainer(" in read(page):
+        launched()
     assert run(page, folder)
 
 
