@@ -123,6 +123,8 @@ std::optional<Stack> repeat(const Call& call) {
   const Shape repeats = call.ints("repeats");
   if (std::ssize(repeats) < self.dim() || std::ranges::any_of(repeats, [](int64_t n) { return n < 0; }))
     return std::nullopt;
+  // Summed later, the copies would each travel, and might be rounded apart.
+  if (product(repeats) > 1) self = laidOut(self, layoutOf(self)->settled());
   while (self.dim() < std::ssize(repeats)) self = self.unsqueeze(0);
   LayoutPtr layout = layoutOf(self);
   for (int64_t d = 0; d < self.dim(); ++d)

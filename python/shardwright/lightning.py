@@ -3,16 +3,17 @@
 Importing this module imports Lightning, and registers both under the name "shardwright".
 """
 
+import contextlib
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.fabric import strategies as fabric
-from lightning.fabric.strategies.launchers import _SubprocessScriptLauncher
+from lightning.fabric.strategies import STRATEGY_REGISTRY, launchers, parallel
 from lightning.fabric.utilities.distributed import _init_dist_connection
 from lightning.fabric.utilities.rank_zero import rank_zero_only
 from lightning.fabric.utilities.seed import pl_worker_init_function, reset_seed
 from lightning.pytorch import strategies
+from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
@@ -25,6 +26,7 @@ from ._core.walker import map_tensors
 from ._loops import gathers
 from ._loops.feeding import Feeding, take_in
 from ._loops.loader import for_whole_batches
+from ._model.inputs import on_whole_batches
 from ._model.state import ParallelState, parallelized_models
 
 __all__ = ["FabricStrategy", "Strategy"]
@@ -35,6 +37,8 @@ class _OnMesh:
 
     cluster_environment: Any
     parallel_devices: Any
+    _launcher: Any
+    launcher_class: Any
     is_distributed = False
     distributed_sampler_kwargs: Any = None
     num_nodes = _num_nodes = 1
@@ -64,15 +68,13 @@ class _OnMesh:
             cluster, count = self.cluster_environment, len(self.parallel_devices)
             cluster.set_global_rank(cluster.node_rank() * count + cluster.local_rank())
             cluster.set_world_size(max(self.num_nodes, self._num_nodes) * count)
-        rank_zero_only.rank = self.global_rank
+        vars(rank_zero_only)["rank"] = self.global_rank
 
     def _configure_launcher(self) -> None:
         """A program that has made its mesh already has all its processes."""
         if not dist.is_initialized():
             nodes = max(self.num_nodes, self._num_nodes)
-            self._launcher = _SubprocessScriptLauncher(
-                self.cluster_environment, len(self.parallel_devices), nodes
-            )
+            self._launcher = self.launcher_class(self.cluster_environment, len(self.parallel_devices), nodes)
 
     def setup_environment(self) -> None:
         super().setup_environment()  # type: ignore[misc]
@@ -138,6 +140,13 @@ class Strategy(_OnMesh, strategies.ParallelStrategy):
     """
 
     strategy_name = "shardwright"
+    launcher_class = _SubprocessScriptLauncher
+    running: contextlib.ExitStack | None = None
+
+    def setup(self, trainer: Any) -> None:
+        super().setup(trainer)
+        self.running = self.running or contextlib.ExitStack()
+        self.running.enter_context(on_whole_batches())
 
     def model_to_device(self) -> None:
         assert self.model is not None
@@ -158,13 +167,16 @@ class Strategy(_OnMesh, strategies.ParallelStrategy):
 
     def teardown(self) -> None:
         """The model stays on its mesh's device, where Lightning would move it to the CPU."""
+        if self.running:
+            self.running.close()
         for part in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
             part.teardown()  # type: ignore[union-attr]
 
 
-class FabricStrategy(_OnMesh, fabric.ParallelStrategy):
+class FabricStrategy(_OnMesh, parallel.ParallelStrategy):
     """The same for `lightning.Fabric`. Parallelize the model before `fabric.setup`."""
 
+    launcher_class = launchers._SubprocessScriptLauncher
     all_reduce = _OnMesh.reduce
 
     def module_to_device(self, module: nn.Module) -> None:
@@ -186,4 +198,4 @@ class FabricStrategy(_OnMesh, fabric.ParallelStrategy):
 
 
 strategies.StrategyRegistry.register(Strategy.strategy_name, Strategy, "A model from sw.parallelize")
-fabric.STRATEGY_REGISTRY.register(Strategy.strategy_name, FabricStrategy, "A model from sw.parallelize")
+STRATEGY_REGISTRY.register(Strategy.strategy_name, FabricStrategy, "A model from sw.parallelize")

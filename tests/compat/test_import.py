@@ -38,7 +38,7 @@ def test_they_also_do_if_the_mesh_comes_before_the_compiler(mesh, report):
 def test_a_mesh_from_torchscript_makes_the_listed_changes_and_no_others(report):
     assert report["sharded"] == [0, 1, 2]
     listed = {patch.target.partition(":")[2] for patch in PATCHES if patch.replace}
-    listed |= {"autograd._make_grads"}  # The report names a module's function with its module.
+    listed |= {"autograd._make_grads", "_muon._single_tensor_muon"}  # It names a function with its module.
     others = {"sys.meta_path", "RemovableHandle.next_id"}
     others |= {f"module._global_{kind}_registration_hooks[]" for kind in ("module", "parameter")}
     assert "Tensor.tolist" in report["mesh changed"]

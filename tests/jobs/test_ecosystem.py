@@ -223,7 +223,7 @@ def test_ddp_and_fsdp_are_refused(mesh):
         fsdp.FullyShardedDataParallel,
         lambda model: fsdp.fully_shard(model, mesh=mesh),
     ):
-        with pytest.raises(RuntimeError, match=r"parallelized already.*python_examples/finetune.py"):
+        with pytest.raises(RuntimeError, match=r"parallelized already.*data-parallel axis"):
             wrap(sw.parallelize(Net(), mesh, NET_PLANS[0]))
     ordinary = fsdp.fully_shard(torch.nn.Linear(4, 4, device=mesh.device_type), mesh=mesh)
     assert ordinary.weight.to_local().shape == (2, 4)

@@ -209,3 +209,33 @@ def test_loaders_that_cannot_make_one_batch_fail_on_every_rank(mesh):
     (accelerator := accelerate.Accelerator(cpu=True)).prepare(DataLoader(rows))
     with pytest.raises(sw.InputError, match="one call of prepare"):
         accelerator.prepare(sw.parallelize(nn.Linear(2, 2), mesh))
+
+
+def test_plain_arguments_are_whole_up_to_the_last_batch(mesh):
+    accelerator, single, (model, loader) = prepared(mesh, DataLoader(Stream(torch.randn(10, 5)), 2))
+    trimmed = []
+    for batch in loader:
+        noise = torch.randn(len(batch), 5)
+        result = model(noise)
+        assert sw.placements(result) == "S0"
+        torch.testing.assert_close(whole(result), single(noise))
+        trimmed.append(len(accelerator.gather_for_metrics(result.mean().repeat(4))))
+    assert trimmed == [4, 4, 2]
+    assert len(model(noise)) == 4
+    with accelerator.split_between_processes(noise) as rows:
+        assert len(accelerator.gather(model(rows))) == 2
+        with pytest.raises(sw.InputError, match="Seed all ranks alike"):
+            model(noise + dist.get_rank())
+
+
+@pytest.mark.cpu_only
+def test_a_plateau_schedule_and_a_metric_of_the_ranks_own_values(mesh):
+    accelerator, _, model = prepared(mesh)
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    _, schedule = accelerator.prepare(
+        optimizer, torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+    )
+    schedule.step(1.0)
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(0.1)
+    (metric := pytest.importorskip("torchmetrics").SumMetric()).update(dist.get_rank() + 1.0)
+    assert metric.compute() == 3

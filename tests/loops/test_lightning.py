@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from gpu.launching import launch
 from loops.rigs import assert_same_weights, launched
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -138,3 +139,19 @@ def test_a_model_that_is_not_parallelized_is_refused(mesh, tmp_path):
     launched()
     with pytest.raises(sw.InputError, match=r"sw\.parallelize"):
         fitted(Task(), 2, 1, tmp_path, strategy=Strategy(), accelerator="cpu", devices=2)
+
+
+def fit_in_configure_model(folder):
+    import shardwright.lightning  # noqa: F401
+
+    class Late(Task):
+        def configure_model(self):
+            sw.parallelize(self.net, sw.mesh(device="cpu", dp=-1), {"*.weight": "F0"}, "S0")
+
+    trainer = fitted(Late(), 2, 1, folder, strategy="shardwright", accelerator="cpu", devices=2)
+    return trainer.callback_metrics["rows"].item(), sw.placements(trainer.model.net[0].weight)
+
+
+def test_lightning_may_start_the_job_itself(tmp_path):
+    variables = {"LOCAL_RANK": [0, 1], "CUDA_VISIBLE_DEVICES": ""}
+    assert launch(fit_in_configure_model, 2, variables, folder=tmp_path) == [(9, "F0")] * 2

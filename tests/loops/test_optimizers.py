@@ -109,6 +109,28 @@ def test_the_programs_hooks_see_the_parameters_and_bad_options_are_refused(mesh)
         pair(mesh, split_optimizer=["tp"] * dist.get_rank())
 
 
+class Lookahead(torch.optim.Optimizer):
+    def __init__(self, parameters, hides):
+        super().__init__(parameters := list(parameters), {})
+        inner = torch.optim.SGD(parameters, 0.1, 0.9)
+        self.inner_step, self.inner = inner.step, None if hides else inner
+
+    def step(self):
+        self.inner_step()
+        for parameter in self.param_groups[0]["params"] if self.inner else ():
+            parameter.data.mul_(0.5)
+
+
+@pytest.mark.parametrize("hides", [False, True])
+def test_an_optimizer_that_steps_another(mesh, hides):
+    single, model = pair(mesh, split_optimizer="tp")
+    optimizers = [Lookahead(own.parameters(), hides) for own in (single, model)]
+    for step in range(2):
+        give_gradients(step, single, model)
+        optimizers[0].step(), optimizers[1].step()
+    assert_same_weights(model, single, 1e-6)
+
+
 @pytest.mark.gpu_only
 def test_the_weights_of_a_split_step_come_back_in_one_gather(mesh):
     _, model = pair(mesh, dtype=torch.bfloat16, split_optimizer="tp", master_dtype=torch.float32)

@@ -1,6 +1,7 @@
 """transformers' Trainer on a parallelized model, beside the same Trainer on one device."""
 
 import copy
+import dataclasses
 import os
 import pickle
 
@@ -131,6 +132,8 @@ def test_the_best_model_comes_back_and_the_arguments_stay_the_users(mesh, tmp_pa
             == 3
             == trainer.args.to_dict()["per_device_train_batch_size"]
         )
+    again = transformers.Trainer(model, dataclasses.replace(trainer.args, learning_rate=0.5), eval_dataset=[])
+    assert again.args.train_batch_size == ROWS
 
 
 @pytest.mark.cpu_only

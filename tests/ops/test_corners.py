@@ -286,3 +286,10 @@ def test_a_tangent_keeps_the_split_beside_a_weight_without_one(mesh):
 def test_overlapping_windows_are_laid_out_in_the_order_of_their_clone(mesh):
     windows = randn(6, 3).to(mesh.device_type).unfold(0, 5, 1)
     assert sw.shard(windows, mesh, "S0").stride() == windows.clone().stride()
+
+
+def test_a_pending_sum_is_paid_before_it_is_repeated(mesh):
+    x = randn(7, 2)
+    outcome = check(lambda x: x.repeat(3, 1), mesh, (x, "P"))
+    assert sw.placements(outcome.results[0]) == "R"
+    assert 0 < outcome.forward.bytes <= 2 * x.nbytes

@@ -326,13 +326,3 @@ def test_ranks_that_are_seeded_apart_at_any_time_draw_the_first_ranks_numbers(me
     torch.testing.assert_close(sw.full(torch.rand_like(output)), noise)
     torch.manual_seed(dist.get_rank())
     torch.testing.assert_close(sw.full(model(batch(0), noisy=True)).cpu(), wanted)
-
-
-@pytest.mark.cpu_only
-def test_trainer_is_refused_even_for_evaluation(mesh, tmp_path):
-    transformers = pytest.importorskip("transformers")
-    pytest.importorskip("accelerate")
-    model, _ = pair(mesh, {}, inputs="S0")
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(sw.InputError, match="Trainer would divide"):
-        patch.setattr(transformers.TrainingArguments, "world_size", 2)
-        transformers.Trainer(model, transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[]))

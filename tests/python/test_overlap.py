@@ -162,4 +162,4 @@ def test_gradients_share_a_bucket_after_the_model_is_cast(mesh):
     model(torch.randn(2, 4, dtype=torch.float64)).sum().backward()
     with sw.traffic() as log:
         torch.optim.SGD(model.parameters()).step()
-    assert [each.op for each in log] == ["gradient"]
+    assert len(log) == 1

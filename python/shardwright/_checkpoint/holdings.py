@@ -44,7 +44,14 @@ class Holdings:
         self.values = dict(state.values)
         #: Offers that still lack their blocks.
         self.forms = {key: _form(key, state, homes) for key in state.values}
-        self.notes = _notes(state)
+        on_gpu = state.has_default_generator and torch.cuda.is_initialized()
+        self.gpu_generator = bytes(torch.cuda.get_rng_state().tolist()).hex() if on_gpu else None
+        self.untied = [
+            f"{key}.{name}"
+            for key, module in state.modules.items()
+            for name, tied in ties.standing(module).items()
+            if not tied
+        ]
         self.copies: dict[str, dict[Offsets, Tensor]] = {}
         self.copied: list[torch.cuda.Event] = []
 
@@ -77,6 +84,18 @@ class Holdings:
         for event in self.copied:
             event.synchronize()
 
+    def notes(self) -> Notes:
+        needs = {}
+        for key, form in self.forms.items():
+            pickled = [step.name for step in form.path if isinstance(step, tree.Key)]
+            pickled += [] if form.dtype else [self.values[key]]
+            try:
+                if pickled and (need := needs_trust(pickled)):
+                    needs[key] = need
+            except Exception as error:
+                raise refusal(f"{key} could not be loaded again: {error}. Save it as plain data.") from None
+        return Notes(self.gpu_generator, self.untied, needs)
+
     def include(self, other: "Holdings") -> None:
         self.values |= other.values
         self.forms |= other.forms
@@ -94,23 +113,3 @@ def _form(key: str, state: State, homes: replicas.Homes) -> Offer:
         raise refusal(unfilled_text(key))
     shape, by_layer = tuple(value.shape), state.is_by_layer(path)
     return Offer(path, is_sharded(value), value.dtype, shape, by_layer, {}, homes.of(value))
-
-
-def _notes(state: State) -> Notes:
-    on_gpu = state.has_default_generator and torch.cuda.is_initialized()
-    untied = [
-        f"{key}.{name}"
-        for key, module in state.modules.items()
-        for name, tied in ties.standing(module).items()
-        if not tied
-    ]
-    needs = {}
-    for key, value in state.values.items():
-        pickled = [step.name for step in state.paths[key] if isinstance(step, tree.Key)]
-        pickled += [] if is_dense(value) else [value]
-        try:
-            if pickled and (need := needs_trust(pickled)):
-                needs[key] = need
-        except Exception as error:
-            raise refusal(f"{key} could not be loaded again: {error}. Save it as plain data.") from None
-    return Notes(bytes(torch.cuda.get_rng_state().tolist()).hex() if on_gpu else None, untied, needs)

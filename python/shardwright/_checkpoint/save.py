@@ -122,7 +122,7 @@ def _offered(job: Job, held: Holdings) -> Offered:
 
 def _store(job: Job, offered: Offered, folder: Path) -> list[Notes]:
     described, shares = _divide(offered.offers, offered.drift)
-    notes, saves = job.gather(offered.held.notes), Saves(folder)
+    notes, saves = job.each(offered.held.notes), Saves(folder)
     with saves.new(job) as name:
         written = job.each(lambda: _write(folder, name, job.rank, shares[job.rank], offered.held))
         job.first(lambda: _commit(saves, name, described, shares, written, notes))

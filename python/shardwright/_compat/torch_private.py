@@ -242,6 +242,10 @@ def keeps_state_plainly(module: nn.Module) -> bool:
 # Optimizers
 
 
+#: How often a scheduler has been stepped.
+steps_taken: Callable[[Any], int] = attrgetter("_step_count")
+
+
 def step_hooks(optimizer: torch.optim.Optimizer) -> tuple[Any, Any]:
     """The ordered tables of its hooks before and after a step."""
     return optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks

@@ -1,27 +1,31 @@
 """accelerate's Accelerator, from the moment when it prepares a parallelized model."""
 
+import contextlib
 import functools
 import importlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from .._checkpoint.load import load
 from .._checkpoint.save import save
 from .._checkpoint.stored import has_checkpoint
+from .._compat.torch_private import steps_taken
 from .._compat.writers import on_host
 from .._core.errors import InputError
 from .._core.job import Job
 from .._core.mesh import meshes
 from .._core.placements import Placements
 from .._core.tensors import is_ours
+from .._core.walker import tensors_in
+from .._model.inputs import on_whole_batches
 from .._model.parallelize import parallelize
 from .._model.state import ParallelState
 from .feeding import Feeding, take_in
-from .loader import for_whole_batches
+from .loader import Marked, for_whole_batches
 
 #: The folder, within one that save_state writes, for the models and optimizers.
 SHARDS = "shards"
@@ -60,14 +64,15 @@ def bind(accelerator: Any, model: nn.Module, in_trainer: bool) -> Feeding:
     if accelerator._dataloaders:
         raise InputError(
             "this Accelerator has already divided a data loader, without knowing the model's mesh. Pass the "
-            "model and the loaders to one call of prepare, or the model first."
+            "model and the loaders to one call of prepare, or the model first. For a Trainer, call "
+            "sw.parallelize before you make it."
         )
     feeding, flag = Feeding(state), "use_cpu=True" if in_trainer else "cpu=True"
     remedy = (
         f"Launch with torchrun, build the mesh of all ranks, and pass {flag} if and only if it is on CPUs."
     )
     feeding.require_ranks(accelerator.num_processes, accelerator.device, "accelerate", remedy)
-    accelerator.__class__ = _bound_class(type(accelerator))
+    accelerator.__class__ = _bound_class(accelerator.__class__)
     accelerator.feeding, accelerator.in_trainer, accelerator.lead_model = feeding, in_trainer, model
     return feeding
 
@@ -135,6 +140,12 @@ class Bound:
         self._dataloaders.append(prepared)
         return prepared
 
+    @contextlib.contextmanager
+    def split_between_processes(self, inputs: Any, *_: Any, **__: Any) -> Iterator[Any]:
+        """The ranks run the model together, so all get all inputs, and the model's call divides them."""
+        with on_whole_batches():
+            yield inputs
+
     def get_state_dict(self: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         state = super().get_state_dict(model, *args, **kwargs)  # type: ignore[misc]
         return state if self.is_saving else on_host(Job("get_state_dict"), state)
@@ -149,10 +160,32 @@ class Bound:
             self.is_saving = False
 
 
+def iterate(original: Callable[[Any], Iterator[Any]], loader: Any) -> Iterator[Any]:
+    return (
+        _whole_batches(original(loader), loader)
+        if isinstance(loader.collate_fn, Marked)
+        else original(loader)
+    )
+
+
+def _whole_batches(batches: Iterator[Any], loader: Any) -> Iterator[Any]:
+    """The loader within this one is a batch ahead, and so has ended before the last step."""
+    with on_whole_batches():
+        for batch in batches:
+            if (
+                loader.end_of_dataloader
+                and isinstance(loader.dataset, IterableDataset)
+                and not loader.drop_last
+            ):
+                # gather_for_metrics trims the last results to this, as it does on one device.
+                loader.remainder = next((len(t) for t in tensors_in(batch) if t.dim()), -1)
+            yield batch
+
+
 def _step_schedule(prepared: Any, count: int, *args: Any, **kwargs: Any) -> None:
     scheduler = prepared.scheduler
     for _ in range(count if prepared.gradient_state.sync_gradients else 1):
-        if scheduler._step_count <= getattr(scheduler, "total_steps", scheduler._step_count):
+        if not hasattr(scheduler, "total_steps") or steps_taken(scheduler) <= scheduler.total_steps:
             type(prepared).step(prepared, *args, **kwargs)
 
 

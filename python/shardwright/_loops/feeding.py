@@ -90,3 +90,4 @@ def take_in(model: nn.Module, state: ParallelState) -> None:
             f"the ranks' models differ; this one has {own}. Change the model on all ranks alike."
         )
     state.adopt(model, plain)
+    state.rules.fed_by_loop = True

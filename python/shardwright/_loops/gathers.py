@@ -4,6 +4,7 @@ A sharded tensor is whole already, and so is a value that all ranks have alike, 
 counts once. Only values that differ between the ranks are gathered from each.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -93,6 +94,18 @@ def reduce(original: Method, value: Any, reduction: str = "mean", *args: Any, **
 
 
 def sync_metric(original: Method, metric: Any, /, *args: Any, **kwargs: Any) -> None:
-    """For torchmetrics. Every rank's metric has seen all rows."""
-    if not feedings:
+    """For torchmetrics. A metric that has seen the whole batch is the same on all ranks."""
+    syncs = [*args[2:], kwargs.get("should_sync", True)][0]
+    if not (feedings and syncs and _is_whole(tensors_in(metric.metric_state))):
         original(metric, *args, **kwargs)
+
+
+def _is_whole(states: list[Tensor]) -> bool:
+    if InTrainer.depth or any(map(is_ours, states)):
+        return True
+    first, *others = Job("a metric").gather([state.double().nan_to_num().sum().item() for state in states])
+    return all(
+        len(own) == len(first)
+        and all(math.isclose(a, b, rel_tol=1e-6) for a, b in zip(own, first, strict=True))
+        for own in others
+    )

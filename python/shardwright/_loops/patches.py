@@ -19,6 +19,11 @@ LOOP_PATCHES = (
         )
         for name in ("prepare", "prepare_model")
     ),
+    Patch(
+        "accelerate.data_loader:DataLoaderShard.__iter__",
+        "While such a loader runs, plain arguments of the model are whole.",
+        around(accelerator.iterate),
+    ),
     Patch("accelerate.accelerator:save_accelerator_state", SAVES, around(accelerator.save_shards)),
     Patch("accelerate.accelerator:load_accelerator_state", SAVES, around(accelerator.load_shards)),
     *(

@@ -4,7 +4,6 @@ The Trainer runs as on one device: its batches, losses and metrics are those of 
 loaders and its files know of the ranks. Each replacement is handed the original.
 """
 
-import copyreg
 import functools
 import importlib
 import os
@@ -38,6 +37,8 @@ OPTIMIZER, SCHEDULER, ARGUMENTS = "optimizer_shards", "scheduler.pt", "training_
 
 
 def construct(original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+    # Another Trainer's arguments describe that one's batch, and not this one's.
+    args, kwargs = tuple(map(_as_given, args)), {name: _as_given(value) for name, value in kwargs.items()}
     model, arguments = [*args, kwargs.get("model")][0], [*args[1:], kwargs.get("args")][0]
     if isinstance(model, nn.Module) and ParallelState.within(model):
         _check(arguments)  # The original would set the other engine up.
@@ -48,7 +49,7 @@ def construct(original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> N
     feeding = bind(trainer.accelerator, trainer.model, in_trainer=True)
     take_in(trainer.model, state)
     view = object.__new__(
-        _view_class(type(trainer.args), 1 if trainer.accelerator.split_batches else feeding.size)
+        _view_class(trainer.args.__class__, 1 if trainer.accelerator.split_batches else feeding.size)
     )
     view.__dict__ = vars(trainer.args)
     trainer.args, trainer._train_batch_size = view, view.train_batch_size
@@ -75,19 +76,29 @@ def _check(arguments: Any) -> None:
         raise InputError("use_vllm=True needs whole weights on each rank. Leave it out: the model generates.")
 
 
+def _as_given(value: Any) -> Any:
+    """For a view of training arguments, a copy of those that it shows."""
+    if (kind := vars(type(value)).get("given_class")) is None:
+        return value
+    arguments = object.__new__(kind)
+    vars(arguments).update(vars(value))
+    return arguments
+
+
 @functools.cache
 def _view_class(kind: Any, ranks: int) -> Any:
     """Training arguments as one device would have them, for the batch of so many ranks."""
 
     def scaled(name: str) -> property:
-        return property(
-            lambda self: vars(self)[name] * ranks, lambda self, rows: vars(self).update({name: rows})
-        )
+        def divide(self: Any, rows: int) -> None:
+            if rows % ranks:
+                raise InputError(
+                    f"trainer.args.{name} counts the rows of all {ranks} data-parallel ranks, so it cannot "
+                    f"be {rows}. Set it to a multiple of {ranks}."
+                )
+            vars(self)[name] = rows // ranks
 
-    def given(self: Any) -> Any:
-        arguments = object.__new__(kind)
-        vars(arguments).update(vars(self))
-        return arguments
+        return property(lambda self: vars(self)[name] * ranks, divide)
 
     members: dict[str, Any] = {
         "per_device_train_batch_size": scaled("per_device_train_batch_size"),
@@ -95,8 +106,9 @@ def _view_class(kind: Any, ranks: int) -> Any:
         "world_size": 1,
         "n_gpu": property(lambda self: min(vars(self)["_n_gpu"], 1)),
         "parallel_mode": importlib.import_module("transformers.training_args").ParallelMode.NOT_PARALLEL,
-        "to_dict": lambda self: given(self).to_dict(),
-        "__reduce_ex__": lambda self, _: (copyreg._reconstructor, (kind, object, None), vars(self)),  # type: ignore[attr-defined]
+        "to_dict": lambda self: _as_given(self).to_dict(),
+        "given_class": kind,
+        "__reduce_ex__": lambda self, _: _as_given(self).__reduce_ex__(1),  # Later protocols check the class.
     }
     if hasattr(kind, "steps_per_generation"):
         members["generation_batch_size"] = property(
@@ -155,7 +167,7 @@ def save_model(_: Method, trainer: Any, output_dir: str | None = None, state_dic
         processor = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
         if processor is not None:
             processor.save_pretrained(folder)
-        torch.save(trainer.args, os.path.join(folder, ARGUMENTS))
+        torch.save(_as_given(trainer.args), os.path.join(folder, ARGUMENTS))
 
     Job("Trainer").first(write_the_rest)
 
@@ -195,7 +207,6 @@ def save_optimizer(_: Method, trainer: Any, output_dir: str) -> None:
     Job("Trainer").first(lambda: torch.save(schedule, os.path.join(output_dir, SCHEDULER)))
 
 
-@if_parallelized
 def load_optimizer(original: Method, trainer: Any, checkpoint: str | None) -> None:
     if checkpoint is None or not os.path.isdir(shards := os.path.join(checkpoint, OPTIMIZER)):
         original(trainer, checkpoint)

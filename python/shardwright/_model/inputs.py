@@ -13,7 +13,7 @@ from .._core.errors import InputError, checking
 from .._core.ops import ops
 from .._core.placements import Placements, PlacementsLike, Replicate, Split
 from .._core.tensors import is_sharded
-from .._core.walker import map_leaves, map_tensors
+from .._core.walker import map_leaves, map_tensors, tensors_in
 from .arguments import parameters_of
 
 ANY_NAME = "*"
@@ -59,6 +59,8 @@ class InputRules:
         pad: float | Mapping[str, float] | None,
     ) -> None:
         self.on_accelerator = on_accelerator
+        #: Whether a trainer has taken the model, so that a sharded argument is one of its whole batches.
+        self.fed_by_loop = False
         named = inputs if isinstance(inputs, Mapping) else {} if inputs is None else {ANY_NAME: inputs}
         self.placements = {name: Placements.parse(placements) for name, placements in named.items()}
         self.pad = dict(pad) if isinstance(pad, Mapping) else {} if pad is None else {ANY_NAME: pad}
@@ -87,8 +89,6 @@ class InputRules:
         return self.placements.get(name, self.placements.get(ANY_NAME))
 
     def is_piece(self, name: str, tensor: Tensor) -> bool:
-        if has_whole_batches():
-            return False
         named = name in self.placements
         return not is_sharded(tensor) and (named or (ANY_NAME in self.placements and tensor.dim() > 0))
 
@@ -109,6 +109,9 @@ class Inputs:
         self.given: list[tuple[str, Tensor]] = []
         #: For an argument that is None on some ranks: the first of those.
         self.absent: dict[str, int] = {}
+        self.whole = has_whole_batches() or (
+            rules.fed_by_loop and any(map(is_sharded, tensors_in(self.values)))
+        )
         for name, value in named:
             self._sort(name, value)
 
@@ -121,7 +124,7 @@ class Inputs:
             )
 
         def note(path: str, tensor: Tensor) -> Tensor:
-            if self.rules.is_piece(rule, tensor):
+            if not self.whole and self.rules.is_piece(rule, tensor):
                 self.pieces[path] = tensor
             else:
                 self.given.append((name, tensor))
@@ -188,12 +191,12 @@ class Inputs:
         pad = rules.pad.get(rule, rules.pad.get(ANY_NAME)) if pads else None
 
         def join(tensor: Tensor) -> Tensor:
-            if rules.is_piece(rule, tensor):
+            if not self.whole and rules.is_piece(rule, tensor):
                 return ops.join_input(
                     tensor, self.mesh, str(rules.placements_of(rule)), pad, rule, first_call
                 )
             tensor = ops.move_input(tensor, self.mesh) if rules.on_accelerator else tensor
-            return rules.cut(rule, tensor, self.mesh) if has_whole_batches() else tensor
+            return rules.cut(rule, tensor, self.mesh) if self.whole else tensor
 
         return map_tensors(join, self.values[name])
 

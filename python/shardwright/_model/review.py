@@ -15,6 +15,7 @@ from .._core.tensors import is_sharded
 from .._core.walker import tensors_in
 from .buffers import Buffers
 from .host_draws import HostDraws
+from .inputs import has_whole_batches
 from .late import plain_parameters
 
 #: An attribute of a module that is called. A pipeline calls it on two meshes.
@@ -243,6 +244,11 @@ def _name_difference(mesh: str, given: Named, facts: Sequence[tuple[str, object]
             if k < 0
             else f"{entries[k][0] if k < len(entries) else 'a tensor'} differs between ranks"
         )
+        if has_whole_batches():
+            raise InputError(
+                f"{fault}, but while a trainer's loader runs, a plain tensor counts as the whole batch's. "
+                'Seed all ranks alike, or join their own rows with sw.from_local(rows, mesh, "S0").'
+            )
         raise InputError(
             f"{fault}, but a plain tensor counts as replicated. If each rank has its own batch, pass inputs= "
             'to sw.parallelize, such as inputs="S0", and call the model itself, or give a submodule '

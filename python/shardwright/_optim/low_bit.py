@@ -69,7 +69,9 @@ def _step_blocks(
         if not quantized:
             own[name] = stored(name, piece, shape)
             continue
-        form = _form(type(optimizer), name == "exp_avg", optimizer.block_size, piece.dtype, piece.device)
+        form = _form(
+            optimizer._subclass_zeros, name == "exp_avg", optimizer.block_size, piece.dtype, piece.device
+        )
         likes = {part[1:]: getattr(form, part[1:]) for part in PARTS}
         parts = {part: stored(f"{name}.{part}", t, (shape[0], t.numel())) for part, t in likes.items()}
         if piece.numel():
@@ -94,9 +96,9 @@ def _zeros(rows: Tensor, shape: Any, dtype: torch.dtype) -> Tensor:
 
 
 @functools.cache
-def _form(kind: Any, signed: bool, block: int, dtype: torch.dtype, device: torch.device) -> Any:
+def _form(zeros: Any, signed: bool, block: int, dtype: torch.dtype, device: torch.device) -> Any:
     """The quantized state of one block."""
-    return kind._subclass_zeros(torch.empty(1, block, dtype=dtype, device=device), signed, block)
+    return zeros(torch.empty(1, block, dtype=dtype, device=device), signed, block)
 
 
 def _moment(form: Any, parts: dict[str, Tensor], shape: torch.Size) -> Any:

@@ -19,6 +19,7 @@ from .._compat.torch_private import disable_dynamo, foreach_copy, step_hooks
 from .._core.errors import InputError
 from .._core.ops import ops
 from .._core.placements import Placements
+from .._core.walker import leaves_in
 from .._model.host_memory import require_room
 from .._model.moments import as_state, is_moment, laid_out
 from .._model.storage import OPTIMIZER, PARAMETERS, Storage, piece_elements, storages
@@ -41,11 +42,19 @@ def _notice(optimizer: Optimizer, *_: object) -> None:
     if IS_TWIN in vars(optimizer) or not any(p in storages for p in parameters_of(optimizer)):
         return
     if optimizer not in _steps:
+        if _wraps_another(optimizer):
+            return
         _steps[optimizer] = _Steps(optimizer)
     # The program's own hooks must see the parameters, and not their stand-ins.
     before, after = step_hooks(optimizer)
     before.move_to_end(_steps[optimizer].keys[0])
     after.move_to_end(_steps[optimizer].keys[1], last=False)
+
+
+def _wraps_another(optimizer: Optimizer) -> bool:
+    """As Lookahead does. The inner one steps the parameters themselves, and gets the hooks."""
+    own = {name: value for name, value in vars(optimizer).items() if name not in ("state", "param_groups")}
+    return bool(leaves_in(Optimizer, own))
 
 
 class _Steps:
@@ -61,6 +70,7 @@ class _Steps:
         #: How often each parameter had been written to when it last took its master's values.
         self.writes = WeakIdKeyDictionary()
         self.stand_ins: dict[Tensor, Tensor] = {}
+        self.writes_before: list[int] = []
         self.offloads: set[str] = set()
         self.keys = (
             optimizer.register_step_pre_hook(self.before).id,
@@ -86,6 +96,7 @@ class _Steps:
         for group in twin.param_groups if self.offloads else ():
             if "foreach" in group and not group.get("fused"):
                 group["foreach"] = False
+        self.writes_before = ops.writes_of(list(self.stand_ins))
         return (twin, *args[1:]), kwargs
 
     def _stand_in(self, parameter: Tensor, states: Mapping[Tensor, Any]) -> Tensor:
@@ -116,7 +127,9 @@ class _Steps:
         originals = {stand_in: parameter for parameter, stand_in in stand_ins.items()}
         for key, state in twin.state.items():
             optimizer.state[originals.get(key, key)] = state
-        moved = {p: stand_in.detach() for p, stand_in in stand_ins.items() if stand_in is not p}
+        # A step that has reached a parameter by another way than its groups has left the stand-in behind.
+        writes = zip(stand_ins.items(), self.writes_before, ops.writes_of(list(stand_ins)), strict=True)
+        moved = {p: own.detach() for (p, own), before, now in writes if own is not p and before == now}
         if moved:
             with torch.no_grad():
                 foreach_copy(list(moved), list(moved.values()))
