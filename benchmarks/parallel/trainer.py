@@ -9,14 +9,20 @@ import torch
 import transformers
 from measure import report, start, synchronize
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 import shardwright as sw
 
-SIZES = {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 4}
-SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 4}
-ROWS, LENGTH, PASSES = 4, 128, 2
+NAMES = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
+NAMES += ["num_key_value_heads", "tie_word_embeddings"]
+#: The sizes by those names, and the rows and tokens of a rank's batch. The second has SmolLM2-135M's sizes.
+WORKLOADS = {
+    "a Llama of 5 million parameters": ((4096, 256, 704, 4, 8, 4, False), 4, 128),
+    "a Llama of 135 million parameters": ((49152, 576, 1536, 30, 9, 3, True), 1, 64),
+}
+PASSES = 2
 #: The contenders take turns. The first steps of each turn are not counted.
-TURNS, STEPS, WARM = 4, 10, 4
+TURNS, STEPS, WARM = 3, 9, 4
 
 
 class Clock(transformers.TrainerCallback):
@@ -28,13 +34,13 @@ class Clock(transformers.TrainerCallback):
         self.ends.append(time.perf_counter())
 
 
-def turn(model: nn.Module, rows: list[dict], on_cpu: bool) -> tuple[list[float], float]:
+def turn(model: nn.Module, rows: list[dict], batch: int, on_cpu: bool) -> tuple[list[float], float]:
     """The seconds of each step, with its loading and logging, and the mean loss."""
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
             folder,
             max_steps=STEPS,
-            per_device_train_batch_size=ROWS,
+            per_device_train_batch_size=batch,
             gradient_accumulation_steps=PASSES,
             ddp_find_unused_parameters=False,
             use_cpu=on_cpu,
@@ -50,25 +56,29 @@ def turn(model: nn.Module, rows: list[dict], on_cpu: bool) -> tuple[list[float],
     ], loss
 
 
-def main() -> None:
-    mesh = start()
-    whole = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES))
-    tokens = torch.randint(SIZES["vocab_size"], (mesh.size() * ROWS * PASSES * STEPS, LENGTH))
+def measure(mesh: DeviceMesh, sizes: tuple[int, ...], batch: int, length: int) -> dict[str, float]:
+    config = transformers.LlamaConfig(**dict(zip(NAMES, sizes, strict=True)))
+    whole = transformers.LlamaForCausalLM(config)
+    tokens = torch.randint(config.vocab_size, (mesh.size() * batch * PASSES * STEPS, length))
     rows = [{"input_ids": ids, "labels": ids} for ids in tokens]
     seconds: dict[str, list[float]] = {"DDP": [], "shardwright": []}
     for _ in range(TURNS):
         losses = []
         for name, times in seconds.items():
             model = copy.deepcopy(whole)
-            steps, loss = turn(
-                model if name == "DDP" else sw.parallelize(model, mesh, inputs="S0"),
-                rows,
-                mesh.device_type == "cpu",
-            )
+            if name != "DDP":
+                sw.parallelize(model, mesh, inputs="S0")
+            steps, loss = turn(model, rows, batch, mesh.device_type == "cpu")
             times += steps
             losses.append(loss)
         torch.testing.assert_close(*losses, rtol=1e-4, atol=0)
-    report("Trainer step", {name: statistics.median(times) for name, times in seconds.items()}, "DDP")
+    return {name: statistics.median(times) for name, times in seconds.items()}
+
+
+def main() -> None:
+    mesh = start()
+    for name, workload in WORKLOADS.items():
+        report(f"Trainer step of {name}", measure(mesh, *workload), "DDP")
 
 
 if __name__ == "__main__":
