@@ -40,6 +40,7 @@ def turn(model: nn.Module, rows: list[dict], batch: int, on_cpu: bool) -> tuple[
         arguments = transformers.TrainingArguments(
             folder,
             max_steps=STEPS,
+            logging_steps=STEPS,  # Under DDP, a loss that is not logged stays each rank's own.
             per_device_train_batch_size=batch,
             gradient_accumulation_steps=PASSES,
             ddp_find_unused_parameters=False,

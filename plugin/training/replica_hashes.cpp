@@ -40,17 +40,20 @@ struct Aside {
   c10::impl::ExcludeDispatchKeyGuard unseen{c10::python_ks | c10::autocast_dispatch_keyset};
 };
 
-bool hasPlainMemory(const Tensor& tensor) {
+bool isPlain(const Tensor& tensor) {
   constexpr c10::DispatchKeySet kWrappers(
       {kShardedKey, c10::DispatchKey::Python, c10::DispatchKey::Functionalize,
        c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::FuncTorchGradWrapper});
   return !tensor.key_set().has_any(kWrappers) && tensor.layout() == at::kStrided && !tensor.is_meta() &&
-         !tensor.is_nested() && !tensor.is_quantized() && tensor.numel() > 0;
+         !tensor.is_nested() && !tensor.is_quantized();
 }
+
+bool hasPlainMemory(const Tensor& tensor) { return isPlain(tensor) && tensor.numel() > 0; }
 
 // A few bytes as they are, which takes no kernel. Otherwise a hash, or else the norm and a projection, which
 // change only a little if the values do.
 Tensor sketchOnDevice(const Tensor& piece, bool exact) {
+  if (piece.numel() == 0) return at::empty({0}, piece.options().dtype(at::kByte));
   if (exact || !piece.is_floating_point())
     return piece.nbytes() > kMostBytesFetched ? hashOnDevice(piece)
                                               : flat(piece).as_strided({piece.numel()}, {1}).view(at::kByte);
@@ -90,7 +93,8 @@ ReplicaHash::ReplicaHash(at::TensorList pieces, const Likeness& likeness)
   const Aside aside;
   std::vector<Tensor> onDevice;
   for (const Tensor& piece : pieces) {
-    if (!hasPlainMemory(piece)) continue;
+    // A rank whose piece is empty must keep its series in step with the others'.
+    if (!isPlain(piece) || (piece.numel() == 0 && piece.is_cpu())) continue;
     if (piece.unsafeGetTensorImpl()->is_wrapped_number()) {
       // It may come from .item() on a replica, so rounding is allowed for.
       const float number = piece.item().toComplexFloat().real();

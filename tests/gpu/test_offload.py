@@ -104,7 +104,7 @@ def test_each_kind_lowers_the_peak(mesh):
     none, optimizer, both = (peak(1, ALL[:2][k:]) for k in (2, 1, 0))
     assert optimizer < none - 1.5 * share
     assert both < optimizer - share
-    assert peak(96, "activations") < 0.5 * peak(96, [])
+    assert peak(96, "activations") < peak(96, []) - 2 * share
 
 
 @pytest.mark.simulated

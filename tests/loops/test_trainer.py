@@ -154,3 +154,13 @@ def test_settings_that_cannot_work_are_refused_by_name(mesh):
         trainer.train()
     with alone(), pytest.raises(sw.InputError, match=r"on 2 ranks .* runs on 1 .*torchrun.*use_cpu"):
         trainer_of(model)
+
+
+@pytest.mark.cpu_only
+def test_a_trainer_with_ddp_in_the_same_program_is_left_alone(mesh):
+    launched()
+    single, rows = transformer(), [{"input_ids": ids, "labels": ids} for ids in torch.randint(2, 67, (4, 5))]
+    models = sw.parallelize(copy.deepcopy(single), mesh, inputs="S0"), single
+    arguments = settings(transformers.TrainingArguments, mesh=mesh, per_device_train_batch_size=2)
+    trainers = [transformers.Trainer(model, arguments, train_dataset=rows) for model in models]
+    assert trainers[1].train().training_loss == pytest.approx(trainers[0].train().training_loss, rel=1e-4)

@@ -4,8 +4,9 @@ A sharded tensor is whole already, and so is a value that all ranks have alike, 
 counts once. Only values that differ between the ranks are gathered from each.
 """
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -21,22 +22,27 @@ from .feeding import feedings
 Method = Callable[..., Any]
 
 
-class InTrainer:
-    """A scope in which transformers' Trainer runs as on one device, so that nothing is any rank's own."""
+#: For each Trainer that is running: whether its model is parallelized. If so, nothing is any rank's own.
+_trainers: list[bool] = []
 
-    depth = 0
 
-    def __enter__(self) -> None:
-        InTrainer.depth += 1
+@contextlib.contextmanager
+def in_trainer(is_parallelized: bool) -> Iterator[None]:
+    _trainers.append(is_parallelized)
+    try:
+        yield
+    finally:
+        _trainers.pop()
 
-    def __exit__(self, *_: object) -> None:
-        InTrainer.depth -= 1
+
+def _has_whole_results() -> bool:
+    return _trainers[-1] if _trainers else bool(feedings)
 
 
 def of_ranks(tensor: Tensor, tracks: bool = False) -> Tensor:
     """Stacks what each rank has along a new dim, which has one entry if that is the same on all."""
     tensor = tensor if tracks else tensor.detach()
-    if is_ours(tensor) or InTrainer.depth or not dist.is_initialized():
+    if is_ours(tensor) or any(_trainers[-1:]) or not dist.is_initialized():
         return full(tensor)[None]
     parts = [torch.empty_like(own := tensor.detach().contiguous()) for _ in range(dist.get_world_size())]
     dist.all_gather(parts, own)
@@ -65,30 +71,26 @@ def reduced(tensor: Tensor, how: object) -> Tensor:
     return {"max": stack.amax, "min": stack.amin, "product": stack.prod}.get(name, stack.sum)(0)  # type: ignore[no-any-return, operator]
 
 
-def _concerns(value: Any) -> bool:
-    return bool(feedings) or any(map(is_ours, tensors_in(value)))
-
-
 def gather(original: Method, value: Any) -> Any:
-    if not _concerns(value):
+    if not (_has_whole_results() or any(map(is_ours, tensors_in(value)))):
         return original(value)
-    if not feedings:  # The plain tensors are the ranks' own.
+    if not _has_whole_results():  # The plain tensors are the ranks' own.
         return map_tensors(lambda t: torch.atleast_1d(full(t)) if is_ours(t) else original(t), value)
     return map_tensors(lambda tensor: of_ranks(torch.atleast_1d(tensor)).flatten(0, 1), value)
 
 
 def gather_objects(original: Method, value: Any) -> Any:
-    if not feedings:
+    if not _has_whole_results():
         return original(value)
     whole = map_tensors(full, value)
-    if InTrainer.depth:
+    if any(_trainers[-1:]):
         return whole
     comparable = map_tensors(Tensor.tolist, whole)
     return whole if len(set(Job("gather_object").gather(repr(comparable)))) == 1 else original(whole)
 
 
 def reduce(original: Method, value: Any, reduction: str = "mean", *args: Any, **kwargs: Any) -> Any:
-    if not feedings:
+    if not _has_whole_results():
         return original(value, reduction, *args, **kwargs)
     return map_tensors(lambda tensor: reduced(tensor, reduction), value)
 
@@ -96,12 +98,12 @@ def reduce(original: Method, value: Any, reduction: str = "mean", *args: Any, **
 def sync_metric(original: Method, metric: Any, /, *args: Any, **kwargs: Any) -> None:
     """For torchmetrics. A metric that has seen the whole batch is the same on all ranks."""
     syncs = [*args[2:], kwargs.get("should_sync", True)][0]
-    if not (feedings and syncs and _is_whole(tensors_in(metric.metric_state))):
+    if not (_has_whole_results() and syncs and _is_whole(tensors_in(metric.metric_state))):
         original(metric, *args, **kwargs)
 
 
 def _is_whole(states: list[Tensor]) -> bool:
-    if InTrainer.depth or any(map(is_ours, states)):
+    if any(_trainers[-1:]) or any(map(is_ours, states)):
         return True
     first, *others = Job("a metric").gather([state.double().nan_to_num().sum().item() for state in states])
     return all(

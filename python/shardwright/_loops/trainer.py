@@ -4,6 +4,7 @@ The Trainer runs as on one device: its batches, losses and metrics are those of 
 loaders and its files know of the ranks. Each replacement is handed the original.
 """
 
+import contextlib
 import functools
 import importlib
 import os
@@ -28,7 +29,7 @@ from .._model.inputs import on_whole_batches
 from .._model.state import ParallelState, uncompiled
 from .accelerator import Bound, bind, refuse_engine
 from .feeding import take_in
-from .gathers import InTrainer
+from .gathers import in_trainer
 
 Method = Callable[..., Any]
 
@@ -126,9 +127,10 @@ def if_parallelized(replacement: Method) -> Method:
     return choose
 
 
-@if_parallelized
 def as_on_one_device(original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with on_whole_batches(), InTrainer():
+    """Another Trainer in the same program, as under DDP, must still gather from every rank."""
+    is_bound = isinstance(trainer.accelerator, Bound)
+    with on_whole_batches() if is_bound else contextlib.nullcontext(), in_trainer(is_bound):
         return original(trainer, *args, **kwargs)
 
 
