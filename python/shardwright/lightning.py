@@ -32,6 +32,10 @@ from ._model.state import ParallelState, parallelized_models
 __all__ = ["FabricStrategy", "Strategy"]
 
 
+def _keep_seeds(worker: int) -> None:
+    """Lightning adds its own function only to a loader that has none."""
+
+
 class _OnMesh:
     """What the two strategies share. Every rank has the whole batch, so Lightning must add nothing up."""
 
@@ -110,7 +114,7 @@ class _OnMesh:
             whole.worker_init_fn is None
             or getattr(whole.worker_init_fn, "func", None) is pl_worker_init_function
         ):
-            whole.worker_init_fn = int
+            whole.worker_init_fn = _keep_seeds
         return whole
 
     def barrier(self, *_: Any, **__: Any) -> None:

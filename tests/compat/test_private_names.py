@@ -18,9 +18,9 @@ from shardwright._compat import torch_private as private
 
 SOURCE = Path(__file__).parents[2] / "python"
 PRIVATE = re.compile(r"_(?!shardwright)[A-Za-z]\w*")
-#: Of named tuples, pickle, transformers, accelerate, Lightning and torchao.
+#: Of named tuples, pickle, os, transformers, accelerate, Lightning and torchao.
 NOT_TORCHS = {
-    *("_asdict", "_fields", "_make", "_replace", "_Unpickler"),
+    *("_asdict", "_fields", "_make", "_replace", "_Unpickler", "_exit"),
     *("_from_config", "_hf_peft_config_loaded", "_keys_to_ignore_on_load_missing"),
     *("_init_weights", "_keys_to_ignore_on_save", "_tied_weights_keys", "_weight_conversions"),
     *("_raise_exceptions_for_missing_entries", "_n_gpu", "_train_batch_size"),

@@ -1,5 +1,7 @@
 """sw.save(background=True): the state as it was at the call, and no error that goes unseen."""
 
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -85,3 +87,13 @@ def save_and_leave(mesh, folder):
 
 def test_the_end_of_the_job_waits_for_the_save(tmp_path):
     assert not ranks.job(save_and_leave, 2, folder=tmp_path)
+
+
+def test_a_program_whose_last_save_fails_unseen_exits_with_an_error(tmp_path):
+    (tmp_path / "file").touch()
+    program = "import shardwright as sw; sw.save({'step': 1}, 'file', background=True)"
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, timeout=120
+    )
+    assert done.returncode == 1
+    assert "cannot save to" in done.stderr

@@ -1,7 +1,10 @@
 """The thread that writes a checkpoint while the training goes on."""
 
 import atexit
+import os
+import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -73,7 +76,6 @@ def job_after_saves(step: str, group: dist.ProcessGroup | None) -> Job:
     return job
 
 
-@atexit.register
 def require_finished() -> None:
     """Waits for the save in progress. Raises its error, unless the program has had that."""
     if (
@@ -82,6 +84,17 @@ def require_finished() -> None:
         and not (last := _running.pop()).seen
     ):
         last.result()
+
+
+@atexit.register
+def _at_exit() -> None:
+    """Python only prints what such a function raises, but a job whose last save failed has not succeeded."""
+    try:
+        require_finished()
+    except Exception:
+        traceback.print_exc()
+        sys.stdout.flush()
+        os._exit(1)
 
 
 def before_shutdown(original: Callable[..., Any], group: dist.ProcessGroup) -> Any:
