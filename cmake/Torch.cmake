@@ -27,8 +27,11 @@ file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/built_with.json CONTENT
 install(FILES ${PROJECT_BINARY_DIR}/built_with.json DESTINATION shardwright)
 set(CMAKE_INSTALL_RPATH "$ORIGIN;$ORIGIN/../torch/lib")
 
+# The headers lie beside the libraries, which conda keeps outside the package and only links to.
+file(REAL_PATH ${TORCH_DIR}/lib/libc10.so torch_library)
+cmake_path(SET TORCH_INCLUDE NORMALIZE ${torch_library}/../../include)
 add_library(torch::headers INTERFACE IMPORTED)
-target_include_directories(torch::headers INTERFACE ${TORCH_DIR}/include ${TORCH_DIR}/include/torch/csrc/api/include)
+target_include_directories(torch::headers INTERFACE ${TORCH_INCLUDE} ${TORCH_INCLUDE}/torch/csrc/api/include)
 target_compile_definitions(torch::headers INTERFACE _GLIBCXX_USE_CXX11_ABI=${TORCH_CXX11_ABI})
 
 function(import_torch_library target file needs)
