@@ -214,7 +214,8 @@ Tensor sampleOf(const Tensor& tensor) {
   if (!(hasPlainMemory(tensor) || isEmpty) || streams::isCapturing(tensor.device())) return {};
   Tensor sample = tensor;
   while (sample.numel() > kMostSampled) {
-    const int64_t dim = std::ranges::max_element(sample.sizes()) - sample.sizes().begin();
+    const at::IntArrayRef sizes = sample.sizes();
+    const int64_t dim = std::ranges::max_element(sizes) - sizes.begin();
     sample =
         sample.slice(dim, 0, sample.size(dim), std::min<int64_t>(ceilDiv(sample.numel(), kMostSampled), 8));
   }
