@@ -45,7 +45,7 @@ Call withShardedTarget(const Call& call, int64_t dim, const Tensor& index, const
   if (!isInPlace(call)) return layout == now ? call : call.with(0, laidOut(self, layout));
   if (isSharded(self)) {
     if (layout != now && valueOf(self).isMovable())
-      valueOf(self).swap({obtain(self, layout).clone(), layout});
+      valueOf(self).swapIn({obtain(self, layout).clone(), layout});
     return call;
   }
   // In backward, a checkpoint runs a part of the model again.

@@ -154,7 +154,7 @@ std::string CompiledFunction::layOut(const Tensors& inputs, const Shape& free, b
     const LayoutPtr& layout = layouts[graph.inputs[k]];
     if (layout == inputs_[k].layout || !valueOf(inputs[k]).isRoot()) continue;
     if (wantsText) report += text("%", k, " becomes ", describe(inputs[k]), " -> ", shapeText(*layout), "\n");
-    valueOf(inputs[k]).swap({copyInOrder(obtain(inputs[k], layout), inputs[k].strides()), layout});
+    valueOf(inputs[k]).swapIn({copyInOrder(obtain(inputs[k], layout), inputs[k].strides()), layout});
     const at::AutoGradMode tracking(true);
     watchGradient(inputs[k]);
   }

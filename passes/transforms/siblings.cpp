@@ -116,7 +116,7 @@ void placeSiblings(const Graph& graph, const std::vector<Tensor>& inputs) {
     int64_t done = 0;
     for (size_t k = 0; k < members.size(); ++k) {
       Value& value = *parameters[members[k]];
-      value.swap({run.narrow(0, done, pieces[k].size(0)), value.lastLayout()});
+      value.swapIn({run.narrow(0, done, pieces[k].size(0)), value.lastLayout()});
       done += pieces[k].size(0);
     }
   }

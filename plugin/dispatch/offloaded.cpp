@@ -47,7 +47,7 @@ void runInParts(const Traits& traits, Stack& stack, size_t first, const Shape& e
       if (!value.isList() || value.toListRef().empty()) continue;
       c10::impl::GenericList own(value.toList().elementType());
       for (const IValue& entry : value.toListRef().slice(begin, end - begin)) own.push_back(entry);
-      value = std::move(own);
+      value = own;
     }
     const at::AutoDispatchBelowADInplaceOrView belowAutograd;
     traits.op.callBoxed(part);

@@ -80,7 +80,7 @@ void settle(const Tensor& tensor) {
   const at::AutoDispatchBelowADInplaceOrView belowAutograd;
   Value& root = valueOf(tensor).root();
   const LayoutPtr settled = root.lastLayout()->settled();
-  root.swap({transfer(root.piece(), settled, root.record().sumType), settled});
+  root.swapIn({transfer(root.piece(), settled, root.record().sumType), settled});
 }
 
 std::vector<Block> blocksOf(const Tensor& tensor, int64_t maxBytes) {

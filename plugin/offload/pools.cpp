@@ -102,7 +102,7 @@ void enrolGradient(const Tensor& parameter) {
   if (const Piece& piece = value.piece();
       !piece.layout->hasPending() && piece.data.storage().use_count() > 1) {
     const at::AutoDispatchBelowADInplaceOrView belowAutograd;
-    value.swap({copyInOrder(piece.data, value.strides()), piece.layout});
+    value.swapIn({copyInOrder(piece.data, value.strides()), piece.layout});
   }
   if (poolOf(parameter) == Pool::Parameters) enrol(parameter.grad(), Pool::Gradients);
 }

@@ -16,7 +16,7 @@ Tensor DryRun::read(Value& value, const LayoutPtr& layout, bool shares) {
   const at::ScalarType dtype = value.piece().data.scalar_type();
   if (now != layout) reads.push_back({static_cast<size_t>(found - operands.begin()), layout, shares});
   if (const LayoutPtr settled = settledFor(*now, *layout); settled != now)
-    value.swap({pieceWithoutData(*settled, value.strides(), dtype), settled});
+    value.swapIn({pieceWithoutData(*settled, value.strides(), dtype), settled});
   return value.lastLayout() == layout ? value.piece().data
                                       : pieceWithoutData(*layout, value.strides(), dtype);
 }

@@ -35,7 +35,7 @@ void settle(Value& value, const Layout& wanted) {
   const LayoutPtr settled = settledFor(*now.layout, wanted);
   if (settled == now.layout) return;
   root.outwaitReaders();
-  root.swap({transfer(now, settled, root.record().travelType(), memory), settled});
+  root.swapIn({transfer(now, settled, root.record().travelType(), memory), settled});
 }
 
 // Gathers the root and takes the view of that, so that all views of one value share the gather.
@@ -119,7 +119,7 @@ void store(const Tensor& tensor, const Piece& piece) {
   for (int a = 0; a < now.layout->mesh().rank(); ++a)
     adopts &= !(*now.layout)[a].isSplit() || (*piece.layout)[a].isSplit();
   if (adopts) {
-    value.swap(piece);
+    value.swapIn(piece);
   } else {
     now.data.copy_(transfer(piece, now.layout));
   }

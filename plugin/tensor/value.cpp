@@ -167,7 +167,7 @@ void Value::written() {
   if (detached_) noticeRawWrites();
 }
 
-void Value::swap(Piece piece) {
+void Value::swapIn(Piece piece) {
   if (record_.residence) offload::touch(*this);
   outwaitReaders();
   piece_ = {inOrder(piece.data, strides_), std::move(piece.layout)};

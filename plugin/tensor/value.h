@@ -156,7 +156,7 @@ class Value final : public c10::BackendMeta {
   /// Call before the buffer is summed where it lies.
   void outwaitReaders();
   /// For a root: swaps in the same value under another layout.
-  void swap(Piece piece);
+  void swapIn(Piece piece);
   /// What this view would be if its root held `piece`.
   Piece replayedOn(const Piece& piece) const;
 

@@ -177,7 +177,7 @@ bool takesAddend(const Tensor& earlier, const Tensor& addend, const LayoutPtr& l
   const Piece now = value.piece();
   if (now.layout == layout) return true;
   if (now.layout != layout->settled() || !value.isMovable()) return false;
-  value.swap({transfer(now, layout), layout});
+  value.swapIn({transfer(now, layout), layout});
   return true;
 }
 

@@ -54,7 +54,7 @@ void ScatterBucket::finish() {
         addends.push_back(data_[k]);
         gradient.written();
       } else {
-        gradient.swap({data_[k], gradient.lastLayout()});
+        gradient.swapIn({data_[k], gradient.lastLayout()});
       }
     }
     if (!totals.empty()) at::_foreach_add_(totals, addends);

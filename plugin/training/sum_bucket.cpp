@@ -126,7 +126,7 @@ void SumBucket::moveIn(std::span<const Member> members, bool forGood) {
       slots.push_back(piece);
       sources.push_back(now.resolve_conj().resolve_neg());
     }
-    value->swap({piece, forGood ? member.layout->settled() : member.layout});
+    value->swapIn({piece, forGood ? member.layout->settled() : member.layout});
     value->record().arriving = forGood;
   }
   if (!slots.empty()) at::_foreach_copy_(slots, sources);
