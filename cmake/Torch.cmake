@@ -25,12 +25,19 @@ endif()
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/built_with.json CONTENT
      "{\"torch\": \"${TORCH_FULL_VERSION}\", \"cuda\": \"${TORCH_CUDA_VERSION}\", \"cxx11_abi\": ${TORCH_CXX11_ABI}}\n")
 install(FILES ${PROJECT_BINARY_DIR}/built_with.json DESTINATION shardwright)
-set(CMAKE_INSTALL_RPATH "$ORIGIN;$ORIGIN/../torch/lib")
 
 # The headers lie beside the libraries, which conda keeps outside the package and only links to.
 file(REAL_PATH ${TORCH_DIR}/lib/libc10.so torch_library)
 cmake_path(SET TORCH_INCLUDE NORMALIZE ${torch_library}/../../include)
+file(REAL_PATH ${TORCH_DIR} torch_package)
+cmake_path(GET torch_library PARENT_PATH torch_libraries)
+cmake_path(RELATIVE_PATH torch_libraries BASE_DIRECTORY ${torch_package})
+set(CMAKE_INSTALL_RPATH "$ORIGIN;$ORIGIN/../torch/${torch_libraries};$ORIGIN/../torch/lib")
+list(REMOVE_DUPLICATES CMAKE_INSTALL_RPATH)
+
 add_library(torch::headers INTERFACE IMPORTED)
+# What torch's own libraries need is for the loader to find.
+target_link_options(torch::headers INTERFACE LINKER:--allow-shlib-undefined)
 target_include_directories(torch::headers INTERFACE ${TORCH_INCLUDE} ${TORCH_INCLUDE}/torch/csrc/api/include)
 target_compile_definitions(torch::headers INTERFACE _GLIBCXX_USE_CXX11_ABI=${TORCH_CXX11_ABI})
 
