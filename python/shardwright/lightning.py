@@ -4,6 +4,7 @@ Importing this module imports Lightning, and registers both under the name "shar
 """
 
 import contextlib
+import gc
 from typing import Any
 
 import torch
@@ -102,8 +103,11 @@ class _OnMesh:
         take_in(module, state)
 
     def loader_for(self, loader: Any, per_rank: bool) -> Any:
-        if self.feeding is None and len(models := list(parallelized_models)) == 1:
-            self.take(models[0])
+        if self.feeding is None:
+            # A discarded model lingers until it is collected, which ranks do at different times.
+            gc.collect()
+            if len(models := list(parallelized_models)) == 1:
+                self.take(models[0])
         if self.feeding is None:
             raise InputError("a loader is split by the model's mesh. Set the parallelized model up first.")
         if not isinstance(loader, DataLoader):

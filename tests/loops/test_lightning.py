@@ -113,6 +113,9 @@ def test_fabric_trains_saves_and_loads(mesh, tmp_path):
     model = sw.parallelize(copy.deepcopy(single), mesh, {"*.weight": "F0"}, "S0")
     fabric = lightning.Fabric(accelerator=mesh.device_type, strategy=FabricStrategy(), devices=2)
     fabric.launch()
+    discarded = [sw.parallelize(copy.deepcopy(single), mesh, {}, "S0")]
+    discarded.append(discarded)
+    del discarded
     loader = fabric.setup_dataloaders(DataLoader(images(), 2))
     wrapped, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.1, 0.9))
     reference = torch.optim.SGD(single.parameters(), 0.1, 0.9)
