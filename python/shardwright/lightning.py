@@ -4,7 +4,8 @@ Importing this module imports Lightning, and registers both under the name "shar
 """
 
 import contextlib
-import gc
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -28,13 +29,27 @@ from ._loops import gathers
 from ._loops.feeding import Feeding, take_in
 from ._loops.loader import for_whole_batches
 from ._model.inputs import on_whole_batches
-from ._model.state import ParallelState, parallelized_models
+from ._model.state import ParallelState
 
 __all__ = ["FabricStrategy", "Strategy"]
 
 
 def _keep_seeds(worker: int) -> None:
     """Lightning adds its own function only to a loader that has none."""
+
+
+class _Early:
+    """A loader that Fabric is given before the model, whose mesh says how to split it."""
+
+    def __init__(self, loader: DataLoader[Any], split: Callable[[DataLoader[Any]], Any]) -> None:
+        vars(self).update(vars(loader))
+        self._whole = functools.cache(lambda: split(loader))
+
+    def __len__(self) -> int:
+        return len(self._whole())
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._whole())
 
 
 class _OnMesh:
@@ -44,9 +59,12 @@ class _OnMesh:
     parallel_devices: Any
     _launcher: Any
     launcher_class: Any
+    checkpoint_io: Any
     is_distributed = False
     distributed_sampler_kwargs: Any = None
     num_nodes = _num_nodes = 1
+    #: Those of the first model that is set up. Plain modules that follow become replicas on its mesh.
+    state: ParallelState | None = None
     feeding: Feeding | None = None
 
     @property
@@ -91,27 +109,24 @@ class _OnMesh:
         )
 
     def take(self, module: nn.Module) -> None:
-        state = ParallelState.within(module) or next(map(ParallelState.of, parallelized_models), None)
-        if state is None or (self.feeding is None and not ParallelState.within(module)):
+        if (state := ParallelState.within(module) or self.state) is None:
             raise InputError(
                 "this strategy needs a parallelized model. Call sw.parallelize on it, or on a network in "
                 "it, before you hand it over or in configure_model."
             )
-        self.feeding = self.feeding or Feeding(state)
+        self.state, self.feeding = self.state or state, self.feeding or Feeding(state)
         remedy = "Build the mesh of all ranks, and pass the accelerator= that is its device."
         self.feeding.require_ranks(self.world_size, self.root_device, "Lightning", remedy)
         take_in(module, state)
 
     def loader_for(self, loader: Any, per_rank: bool) -> Any:
-        if self.feeding is None:
-            # A discarded model lingers until it is collected, which ranks do at different times.
-            gc.collect()
-            if len(models := list(parallelized_models)) == 1:
-                self.take(models[0])
-        if self.feeding is None:
-            raise InputError("a loader is split by the model's mesh. Set the parallelized model up first.")
         if not isinstance(loader, DataLoader):
             return loader
+        if self.feeding is None:
+            raise InputError(
+                "a loader is split by the model's mesh. Set the parallelized model up before you read the "
+                "loader or ask for its length."
+            )
         whole = for_whole_batches(loader, self.feeding, per_rank)
         # Lightning would seed each rank's workers apart, even where ranks read the same rows.
         if (
@@ -120,6 +135,11 @@ class _OnMesh:
         ):
             whole.worker_init_fn = _keep_seeds
         return whole
+
+    def write(self, checkpoint: Any, path: Any, storage_options: Any) -> None:
+        job = Job("saving a checkpoint")
+        whole = on_host(job, checkpoint, keeps=job.rank == 0)
+        job.first(lambda: self.checkpoint_io.save_checkpoint(whole, path, storage_options=storage_options))
 
     def barrier(self, *_: Any, **__: Any) -> None:
         Job("a barrier").gather(None)
@@ -167,11 +187,7 @@ class Strategy(_OnMesh, strategies.ParallelStrategy):
         return self.loader_for(dataloader, per_rank=not self.lightning_module.trainer.predicting)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        job = Job("save_checkpoint")
-        whole = on_host(job, checkpoint, keeps=job.rank == 0)
-        job.first(
-            lambda: self.checkpoint_io.save_checkpoint(whole, filepath, storage_options=storage_options)
-        )
+        self.write(checkpoint, filepath, storage_options)
 
     def teardown(self) -> None:
         """The model stays on its mesh's device, where Lightning would move it to the CPU."""
@@ -195,14 +211,11 @@ class FabricStrategy(_OnMesh, parallel.ParallelStrategy):
         return module
 
     def process_dataloader(self, dataloader: Any) -> Any:
-        return self.loader_for(dataloader, per_rank=True)
+        split = functools.partial(self.loader_for, per_rank=True)
+        return split(dataloader) if self.feeding else _Early(dataloader, split)
 
     def save_checkpoint(self, path: Any, state: Any, storage_options: Any = None, filter: Any = None) -> None:
-        job = Job("fabric.save")
-        whole = on_host(
-            job, self._convert_stateful_objects_in_state(state, filter or {}), keeps=job.rank == 0
-        )
-        job.first(lambda: self.checkpoint_io.save_checkpoint(whole, path, storage_options=storage_options))
+        self.write(self._convert_stateful_objects_in_state(state, filter or {}), path, storage_options)
 
 
 strategies.StrategyRegistry.register(Strategy.strategy_name, Strategy, "A model from sw.parallelize")

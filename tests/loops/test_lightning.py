@@ -113,11 +113,12 @@ def test_fabric_trains_saves_and_loads(mesh, tmp_path):
     model = sw.parallelize(copy.deepcopy(single), mesh, {"*.weight": "F0"}, "S0")
     fabric = lightning.Fabric(accelerator=mesh.device_type, strategy=FabricStrategy(), devices=2)
     fabric.launch()
-    discarded = [sw.parallelize(copy.deepcopy(single), mesh, {}, "S0")]
-    discarded.append(discarded)
-    del discarded
+    _unrelated = sw.parallelize(copy.deepcopy(single), mesh, {}, "S2")
     loader = fabric.setup_dataloaders(DataLoader(images(), 2))
+    with pytest.raises(sw.InputError, match="Set the parallelized model up"):
+        len(loader)
     wrapped, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.1, 0.9))
+    assert len(loader) == len(fabric.setup_dataloaders(DataLoader(images(), 2))) == 3
     reference = torch.optim.SGD(single.parameters(), 0.1, 0.9)
     for (x, y), (whole_x, whole_y) in zip(loader, DataLoader(images(), 4), strict=True):
         fabric.save(tmp_path / "last", state := {"model": wrapped, "optimizer": optimizer})
