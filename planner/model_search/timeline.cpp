@@ -12,10 +12,10 @@
 namespace shardwright::model_search {
 namespace {
 
-// Of all the stages on one rank.
 // What 16 lanes of PCIe 4 carry in each direction.
 constexpr double kHostBytesPerSecond = 25e9;
 
+// Of all the stages on one rank.
 struct StageCost {
   Prediction memory;
   double load = 0, excess = 0;

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "plugin/comm/recording.h"
+#include "plugin/dispatch/call_numbers.h"
 #include "plugin/dispatch/checked_call.h"
 #include "plugin/layout/error.h"
 #include "plugin/tensor/overwrites.h"
@@ -220,7 +221,9 @@ CallSubject::CallSubject(const Invocation& invocation) {
   const bool ofModel = results.isOfModel();
   const bool unchecked = (plain || putOff || (ofModel && (traits.seeded || scalesLoss(invocation)))) &&
                          !SharedRandom::isOpen() && isLive();
-  const bool thorough = (plain || putOff) && thoroughMesh == invocation.mesh && isLive();
+  const bool inThoroughCall = thoroughMesh == invocation.mesh && isLive();
+  if (inThoroughCall) noteNumbers(invocation);
+  const bool thorough = (plain || putOff) && inThoroughCall;
   followsModel_ = ofModel && unchecked;
   const bool takesBatch = filled && parameter != 0 && !SharedRandom::isOpen() && isLive();
   if (((followsModel_ && plain) || takesBatch) && !traits.writes) requireValues(invocation);

@@ -25,6 +25,10 @@ struct Pools {
   std::recursive_mutex mutex;
   std::array<Lists, kPoolNames.size()> lists;
   std::list<Departure> departures;
+  /// Of the activations' copies. PyTorch keeps the pinned memory that is freed, so it has the peak still.
+  struct {
+    size_t now = 0, peak = 0, most = SIZE_MAX;
+  } pinned;
 
   Lists& of(const Residence& member) { return lists.at(static_cast<size_t>(member.pool)); }
 
@@ -34,8 +38,19 @@ struct Pools {
     window.splice(window.end(), window, *member.inWindow);
   }
 
+  void makeRoom(Residence& member) {
+    if (pinned.now + member.pinnedBytes() > pinned.most)
+      refuse(
+          "offload=\"activations\" needs more than the ", pinned.most >> 20,
+          " MiB of host memory that each rank can have. Use a smaller batch, recompute some blocks, or take "
+          "\"activations\" out of offload=.");
+    pinned.now += member.counted = member.pinnedBytes();
+    pinned.peak = std::max(pinned.peak, pinned.now);
+  }
+
   void evict(Residence& member) {
     if (member.inWindow) of(member).window.erase(*std::exchange(member.inWindow, std::nullopt));
+    if (member.pool == Pool::Activations && member.counted == 0) makeRoom(member);
     member.evict(departures);
     if (departures.size() > kMostDepartures) departures.pop_front();
   }
@@ -158,6 +173,10 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
         std::exchange(poolOfResults(), pool.empty() ? std::nullopt : std::optional(poolNamed(pool)));
     return std::string(before ? kPoolNames.at(static_cast<size_t>(*before)) : "");
   });
+  m.def(conservative("allow_activations(int bytes) -> ()"), [](int64_t bytes) {
+    const std::lock_guard lock(pools().mutex);
+    pools().pinned.most = pools().pinned.peak + bytes;
+  });
   m.def(conservative("flush_offloaded() -> ()"), flush);
 }
 
@@ -166,6 +185,7 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
 Residence::~Residence() {
   offload::Pools& all = offload::pools();
   const std::lock_guard lock(all.mutex);
+  all.pinned.now -= counted;
   all.of(*this).order.erase(inOrder);
   if (inWindow) all.of(*this).window.erase(*inWindow);
   awaitArrival();

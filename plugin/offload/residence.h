@@ -6,6 +6,7 @@
 
 #include <c10/core/Event.h>
 
+#include <bit>
 #include <list>
 
 #include "plugin/offload/pools.h"
@@ -45,7 +46,12 @@ class Residence {
   /// Does nothing if anything else holds the buffer, or if it is a sum that awaits other ranks.
   void evict(std::list<Departure>& departures);
 
+  /// What its copy in host memory takes, or would take. PyTorch rounds that up to a power of two.
+  size_t pinnedBytes() const { return std::bit_ceil(buffer().storage().nbytes()); }
+
   const offload::Pool pool;
+  /// What has been counted against its pool's room.
+  size_t counted = 0;
   /// Its places in the pool's lists.
   std::list<Residence*>::iterator inOrder;
   std::optional<std::list<Residence*>::iterator> inWindow;

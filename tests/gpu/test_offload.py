@@ -139,6 +139,18 @@ def test_too_little_host_memory_is_refused_on_every_rank(mesh):
         step(model, torch.optim.SGD(model.parameters()), x)
 
 
+def test_too_little_host_memory_for_activations_is_refused_in_the_first_call(mesh):
+    model = sw.parallelize(net(), mesh, {}, "S0", offload="activations")
+    # Earlier tests' pinned memory is there to be used again, so this needs more than any of them.
+    x = torch.randn(1, 1024, WIDTH)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(host_memory, "available", lambda: 1 << (20 if dist.get_rank() else 40))
+        with pytest.raises(RuntimeError, match=r'offload="activations" needs more than .* host memory'):
+            model(x)
+    model(x[:, :96]).sum().backward()
+    assert model[0].weight.grad.isfinite().all()
+
+
 def test_a_plan_that_offloads_stays_within_its_memory(mesh):
     x, limit = torch.randn(4, WIDTH), 2.0 * DEPTH * WIDTH * WIDTH * 4 / 2
     step(warm := net(1).cuda(), torch.optim.AdamW(warm.parameters()), x.cuda())  # It makes the workspaces.

@@ -1,6 +1,7 @@
 """Ranks that pass None where others pass images, and what a model reads besides its arguments."""
 
 import copy
+import itertools
 import random
 
 import numpy
@@ -97,6 +98,52 @@ def test_a_call_draws_the_first_ranks_numbers_from_python_and_numpy(mesh):
     for expected in want:
         assert_same(model.train()(x), expected)
     assert (random.getstate() == own) == (dist.get_rank() > 0)
+
+
+def test_a_model_that_begins_to_draw_late_draws_alike_on_all_ranks(mesh):
+    model, x = sw.parallelize(Noisy().eval(), mesh, {"weight": "S0"}), torch.ones(2, 4)
+    seed_hosts(dist.get_rank())
+    late = itertools.chain([0, 0, 0], (numpy.random.rand() + random.random() for _ in range(2)))
+    model.register_forward_hook(lambda _, __, y: y * 0 + next(late), prepend=True)
+    results = [sw.full(model(x)) for _ in range(5)]
+    assert all(y.min() == y.max() for y in results)
+    assert results[3].min() != results[4].min() > 0
+
+
+class Tempered(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.temperature, self.shift, self.seen = 1.0, None, 0
+        self.register_buffer("scale", torch.ones(4))
+
+    def forward(self, x):
+        self.seen += dist.get_rank()
+        y = super().forward(x) / self.temperature * self.scale + getattr(self, "offset", 0)
+        return y if self.shift is None else y + self.shift
+
+
+CHANGES = {
+    "a number": lambda model, own: setattr(model, "temperature", own),
+    "a new number": lambda model, own: setattr(model, "offset", own),
+    "a tensor": lambda model, own: setattr(model, "shift", torch.full_like(model.scale, own)),
+    "a buffer": lambda model, own: model.scale.fill_(own),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize(("plan", "calls"), [({"0.weight": "S0"}, 0), ({"0.weight": "S0"}, 5), ({}, 5)])
+def test_what_begins_to_differ_at_any_call_is_refused_at_that_call(mesh, change, plan, calls):
+    model, x = sw.parallelize(nn.Sequential(Tempered()), mesh, plan), torch.ones(2, 4)
+    for step in range(calls):
+        model[0].temperature = 1.0 + step
+        model(x)
+    CHANGES[change](model[0], 1.0 + dist.get_rank())
+    # Where nothing is split, tensors are compared only in backward, and so only once.
+    for _ in range(2 if plan else 1):
+        with pytest.raises(RuntimeError, match=r"that aten::(div|add|mul).* differs between ranks"):
+            model(x).sum().backward()
+    CHANGES[change](model[0], 2.0)
+    assert model(x).isfinite().all()
 
 
 def test_an_attribute_that_differs_is_refused(mesh):

@@ -24,6 +24,7 @@ from .._core.walker import tensors_in
 from .._model.inputs import on_whole_batches
 from .._model.parallelize import parallelize
 from .._model.state import ParallelState
+from .._optim.twin import parameters_of
 from .feeding import Feeding, take_in
 from .loader import Marked, for_whole_batches
 
@@ -229,7 +230,7 @@ def load_shards(
 
 
 def _has_shards(weights: Any, optimizers: Any) -> bool:
-    parameters = [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
+    parameters = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
     return any(map(is_ours, [*parameters, *(value for state in weights for value in state.values())]))
 
 

@@ -26,35 +26,38 @@ class Scopes:
 
     def __init__(self, on_accelerator: bool) -> None:
         self.on_accelerator = on_accelerator
-        #: For each that is open: what was found, the mesh that was compared thoroughly before, and the
-        #: exception that was being handled.
-        self.open: list[tuple[Findings | None, str, object]] = []
+        #: For each that is open: its mesh, what was found, the mesh that was compared thoroughly before, and
+        #: the exception that was being handled.
+        self.open: list[tuple[str, Findings | None, str, object]] = []
 
     def enter(self, mesh: str, findings: Findings | None) -> None:
         """`findings` are those of the comparison just made, or None if an enclosing scope stands for it."""
         before = ""
         if findings:
             ops.enter_shared_random(mesh, False)
-            findings.draws.enter(mesh)
+            findings.draws.enter(mesh, findings.thorough)
             before = ops.compare_thoroughly_on(mesh) if findings.thorough else ""
-        self.open.append((findings, before, sys.exc_info()[1]))
+        self.open.append((mesh, findings, before, sys.exc_info()[1]))
         Scopes.anywhere += 1
         if self.on_accelerator:
             ops.begin_call()
 
     def leave(self) -> None:
-        if self.open:
-            Scopes.anywhere -= 1
-            findings, before, handled = self.open.pop()
-            if findings:
-                if (error := sys.exc_info()[1]) is handled or isinstance(error, Abandoned):
-                    findings.finish()
-                if findings.thorough:
-                    ops.compare_thoroughly_on(before)
-                findings.draws.leave()
-                ops.leave_shared_random()
-            if self.on_accelerator:
-                ops.end_call()
+        if not self.open:
+            return
+        Scopes.anywhere -= 1
+        mesh, findings, before, handled = self.open.pop()
+        if self.on_accelerator:
+            ops.end_call()
+        if findings:
+            findings.draws.leave()
+            ops.leave_shared_random()
+            returned = (error := sys.exc_info()[1]) is handled or isinstance(error, Abandoned)
+            if findings.thorough:
+                ops.compare_thoroughly_on(before)
+                ops.finish_numbers(mesh, returned)
+            if returned:
+                findings.finish()
 
 
 class Backbone:

@@ -3,7 +3,7 @@
 import json
 import random
 import sys
-import zlib
+from collections.abc import Sequence
 from typing import Any
 
 from .._core.ops import ops
@@ -45,36 +45,34 @@ def next_numbers() -> tuple[float, float]:
     return random.random(), numpy.random() if (numpy := _numpy()) else 0
 
 
-def _position() -> object:
-    """It changes with every draw, and is quicker to take than the states."""
-    state = numpy.get_bit_generator().state["state"] if (numpy := _numpy()) else None
-    return random.getstate(), state and (state["pos"], state["key"][0])
-
-
 class HostDraws:
-    """The numbers are shared in thorough calls, and in all calls once the model has been seen to draw any."""
+    """In a call, all ranks have one state of the generators. It is the first rank's: of this moment in a
+    thorough call or once the model has been seen to draw, and otherwise of the last such call."""
 
     def __init__(self) -> None:
         self.draws = False
-        #: Whether the ranks' digests differed at this call.
-        self.apart = 0
-        #: This rank's states, while it has the first rank's.
+        #: For each of the signals, whether the ranks differ in it at this call.
+        self.unlike: Sequence[int] = ()
+        #: This rank's states, the first rank's, and those that the call has begun with.
         self.own: list[Any] = []
-        self.start: object = None
+        self.first: list[Any] = []
+        self.start: list[Any] = []
 
-    def digest(self, thorough: bool) -> int:
-        return zlib.crc32(repr(states()).encode()) if thorough or self.draws else 0
+    def signals(self) -> list[int]:
+        """A few words tell two states apart: a seed changes them all, and a draw the position."""
+        self.own = states()
+        numpy = [number for _, key, position, *_ in self.own[1:] for number in (*key[:4], position)]
+        return [hash((*self.own[0][1][-4:], *numpy)), self.draws]
 
-    def enter(self, mesh: str) -> None:
-        if self.apart:
-            own = states()
-            if (first := json.loads(ops.texts_of_all_ranks(json.dumps(own), mesh)[0])) != own:
-                restore(first)
-                self.own = own
-        self.start = _position()
+    def enter(self, mesh: str, thorough: bool) -> None:
+        apart, disputed = self.unlike
+        if apart and (thorough or self.draws or disputed or not self.first):
+            self.first = json.loads(ops.texts_of_all_ranks(json.dumps(self.own), mesh)[0])
+        self.start = self.first if apart and self.first != self.own else self.own
+        if self.start is not self.own:
+            restore(self.start)
 
     def leave(self) -> None:
-        self.draws = self.draws or _position() != self.start
-        if self.own:
+        self.draws = self.draws or states()[: len(self.start)] != self.start
+        if self.start is not self.own:
             restore(self.own)
-            self.own = []

@@ -26,18 +26,32 @@ def available() -> int:
     return free
 
 
-def require_room(mesh: str, sizes: Iterable[int], kind: str, what: str) -> None:
-    """`sizes` are the bytes of this rank's buffers. Raises on every rank if a machine has too little."""
-    # PyTorch rounds each pinned buffer up to a power of two.
-    own = sum(1 << (size - 1).bit_length() for size in sizes if size)
+def _machines(mesh: str, own: int) -> dict[str, tuple[list[int], int]]:
+    """By name: what each of its ranks has passed, and the bytes that are free there."""
     told = ops.texts_of_all_ranks(json.dumps([socket.gethostname(), own, available()]), mesh)
     machines = collections.defaultdict(list)
     for host, needed, free in map(json.loads, told):
         machines[host].append((needed, free))
-    for host, ranks in machines.items():
-        if (needed := sum(n for n, _ in ranks)) > (free := min(f for _, f in ranks)):
+    return {host: ([n for n, _ in ranks], min(f for _, f in ranks)) for host, ranks in machines.items()}
+
+
+def _pinned(sizes: Iterable[int]) -> int:
+    """PyTorch rounds each pinned buffer up to a power of two."""
+    return sum(1 << (size - 1).bit_length() for size in sizes if size)
+
+
+def require_room(mesh: str, sizes: Iterable[int], kind: str, what: str) -> None:
+    """`sizes` are the bytes of this rank's buffers. Raises on every rank if a machine has too little."""
+    for host, (ranks, free) in _machines(mesh, _pinned(sizes)).items():
+        if (needed := sum(ranks)) > free:
             raise InputError(
                 f'offload="{kind}" needs {needed / 2**20:,.0f} MiB of host memory on {host} for {what}, but '
                 f'{free / 2**20:,.0f} MiB are free. Take "{kind}" out of offload=, split the parameters with '
                 "F0, or use more machines."
             )
+
+
+def least_share(mesh: str, reserved: Iterable[int]) -> int:
+    """The bytes that any rank may take, once each has room for its buffers of these sizes."""
+    machines = _machines(mesh, _pinned(reserved)).values()
+    return min(max(free - sum(ranks), 0) // len(ranks) for ranks, free in machines)

@@ -13,6 +13,7 @@ from .._core.errors import InputError
 from .._core.ops import ops
 from .._core.tensors import is_sharded
 from .._core.walker import tensors_in
+from .attributes import Attributes
 from .buffers import Buffers
 from .host_draws import HostDraws
 from .inputs import has_whole_batches
@@ -23,7 +24,7 @@ REVIEWS = "_shardwright_reviews"
 #: Parameters that are filled from plain tensors before every call, as from master weights, are compared
 #: only at the first few, since that waits for the device.
 FED_CALLS = 2
-#: The first call in each mode is thorough, and then one in so many.
+#: The first call in each mode is thorough, as is one after attributes have changed, and then one in so many.
 THOROUGH_EVERY = 1024
 ZEROING = "the zeroing of gradients"
 
@@ -60,7 +61,7 @@ class Review:
         self.edits, self.fed, self.fed_calls = 0, 0, 0
         #: How often backward had added to an earlier gradient on this mesh.
         self.accumulations: int | None = None
-        self.buffers = Buffers()
+        self.buffers, self.attributes = Buffers(), Attributes()
         self.due = self.first = True
         #: By training mode and grad mode.
         self.calls: Counter[tuple[bool, bool]] = Counter()
@@ -88,14 +89,11 @@ class Review:
         facts.append((ZEROING, added))
         first, self.first = self.first, False
         mode = model.training, torch.is_grad_enabled()
-        thorough = self.calls[mode] % THOROUGH_EVERY == 0
-        signals = [
-            -1 if asks else changes,
-            zlib.crc32(pieces.encode()),
-            self.draws.digest(thorough),
-            thorough,
-        ]
-        unlike, lately, (due, pieces_differ, self.draws.apart, disputed) = ops.compare_call(
+        has_new_tensors, settings = self.attributes.look(model, first)
+        thorough = has_new_tensors or self.calls[mode] % THOROUGH_EVERY == 0
+        signals = [-1 if asks else changes, zlib.crc32(pieces.encode())]
+        signals += [2 * zlib.crc32(settings.encode()) + thorough, *self.draws.signals()]
+        unlike, lately, (due, pieces_differ, disputed, *self.draws.unlike) = ops.compare_call(
             mesh, [tensor for _, tensor in given], str(dict(facts).values()), signals, first
         )
         if unlike:
@@ -109,15 +107,15 @@ class Review:
             late_versions = versions(list(self.late.values()))
         self.edits, self.fed, self.late_versions = edits, fed, late_versions
         self.buffers.accept()
-        if disputed:
+        if thorough or disputed:
             self.calls[mode] = 0
-        return Findings(
-            thorough or bool(disputed),
-            bool(pieces_differ),
-            self.draws,
-            lambda: self.calls.update([mode]),
-            self.late,
-        )
+        self.attributes.accept(mesh, bool(disputed))
+
+        def finish() -> None:
+            self.calls[mode] += 1
+            self.attributes.acquit()
+
+        return Findings(thorough or bool(disputed), bool(pieces_differ), self.draws, finish, self.late)
 
     def _survey(self, model: nn.Module) -> None:
         self.tables = [
@@ -126,6 +124,7 @@ class Review:
             for table in (own_modules, own_parameters, own_buffers)
         ]
         self.buffers.survey(model)
+        self.attributes.survey(model)
         self.structure = Review.registrations, sum(map(len, self.tables))
         late = plain_parameters(model)
         known = {id(p): version for p, version in zip(self.late.values(), self.late_versions, strict=False)}

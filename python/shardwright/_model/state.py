@@ -181,9 +181,9 @@ class ParallelState:
 
     @disable_dynamo
     def after(self, *_: object) -> None:
-        self.scopes.leave()
-        if self.storage.offload and not self.scopes.open:
+        if self.storage.offload and len(self.scopes.open) <= 1:
             ops.offload_results("")
+        self.scopes.leave()
 
 
 def _refuse_capture() -> None:

@@ -12,7 +12,7 @@ from .._core.errors import InputError
 from .._core.ops import ops
 from .._core.placements import Placements, Replicate, Split
 from .._core.tensors import is_sharded
-from .host_memory import require_room
+from .host_memory import least_share, require_room
 
 PARAMETERS, OPTIMIZER, ACTIVATIONS = OFFLOADS = "parameters", "optimizer", "activations"
 
@@ -32,7 +32,7 @@ class Storage:
     offload: tuple[str, ...] = ()
     #: By position, the sizes of the axes that split the optimizer's state.
     split_optimizer: dict[int, int] = dataclasses.field(default_factory=dict)
-    has_room_for_gradients: bool = False
+    has_trained: bool = dataclasses.field(default=False, compare=False, repr=False)
 
     @property
     def changes_steps(self) -> bool:
@@ -66,14 +66,20 @@ class Storage:
     def begin_call(self, model: nn.Module, mesh: str) -> None:
         """Casts and copies make new tensors, and only now is it known which of them are trained."""
         self.declare(model)
-        trains = torch.is_grad_enabled()
-        if PARAMETERS in self.offload and trains and not self.has_room_for_gradients:
+        if not self.offload:
+            return
+        trains, gradients = torch.is_grad_enabled(), []
+        if PARAMETERS in self.offload and trains and not self.has_trained:
             trained = (p for p in model.parameters() if p.requires_grad and is_sharded(p))
-            sizes = (piece_elements(p, ops.mesh_of(p), Placements.of(p)) * p.element_size() for p in trained)
-            require_room(mesh, sizes, PARAMETERS, "the gradients")
-            self.has_room_for_gradients = True
-        if self.offload:
-            ops.offload_results(ACTIVATIONS if ACTIVATIONS in self.offload and trains else "")
+            gradients = [
+                piece_elements(p, ops.mesh_of(p), Placements.of(p)) * p.element_size() for p in trained
+            ]
+            require_room(mesh, gradients, PARAMETERS, "the gradients")
+        self.has_trained |= trains
+        # Their size shows only as the model runs, and changes with the batch.
+        if leaves := trains and ACTIVATIONS in self.offload:
+            ops.allow_activations(least_share(mesh, gradients))
+        ops.offload_results(ACTIVATIONS if leaves else "")
 
     def state_placements(self, parameter: Tensor) -> Placements:
         """Each axis takes a dim that no other splits, if there is one that is long enough."""
