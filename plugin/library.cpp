@@ -103,10 +103,11 @@ Tensor onDeviceOf(const Tensor& tensor, const Mesh& mesh) {
 
 // Replicas are compared before they leave the host, where that costs no wait.
 Tensor joinInput(const Tensor& piece, const std::string& meshName, const std::string& placements,
-                 const std::optional<at::Scalar>& pad, const std::string& name, bool first) {
+                 const std::optional<at::Scalar>& pad, const std::string& name, bool first, bool front) {
   const traffic::Cause cause("shardwright::from_local");
   const Mesh& mesh = Mesh::named(meshName);
-  const Piece joined = join(piece, mesh, placements, {.name = name, .pad = pad, .first = first});
+  const Piece joined =
+      join(piece, mesh, placements, {.name = name, .pad = pad, .first = first, .padsFront = front});
   const Subject subject(0, 0, {std::hash<std::string>()(name) % Provenance::kOfModel});
   return fromLocal(onDeviceOf(joined.data, mesh), joined.layout);
 }
@@ -176,10 +177,9 @@ TORCH_LIBRARY(shardwright, m) {
             "from_local(Tensor piece, str mesh, str placements, int[]? shape=None, Scalar? pad=None, str "
             "name='the tensor') -> Tensor"),
         fromLocalOn);
-  m.def(
-      conservative(
-          "join_input(Tensor piece, str mesh, str placements, Scalar? pad, str name, bool first) -> Tensor"),
-      joinInput);
+  m.def(conservative("join_input(Tensor piece, str mesh, str placements, Scalar? pad, str name, bool first, "
+                     "bool front=False) -> Tensor"),
+        joinInput);
   m.def(conservative("move_input(Tensor tensor, str mesh) -> Tensor"),
         [](const Tensor& tensor, const std::string& mesh) { return onDeviceOf(tensor, Mesh::named(mesh)); });
   m.def(conservative("local(Tensor tensor) -> Tensor"), [](const Tensor& tensor) {

@@ -87,7 +87,9 @@ Piece join(const Tensor& piece, const Mesh& mesh, const std::string& placements,
     for (int64_t d = piece.dim() - 1; d >= 0; --d) {
       const int64_t longest = std::ranges::max(shapes, {}, [&](const Shape& shape) { return shape[d]; })[d];
       const bool split = std::ranges::count(parsed, d, &Word::dim) > 0;
-      amounts.insert(amounts.end(), {0, split ? 0 : longest - piece.size(d)});
+      const int64_t missing = split ? 0 : longest - piece.size(d);
+      const int64_t before = options.padsFront && d == 1 ? missing : 0;
+      amounts.insert(amounts.end(), {before, missing - before});
       for (Shape& shape : shapes) shape[d] = split ? shape[d] : longest;
     }
     if (std::reduce(amounts.begin(), amounts.end()) > 0)

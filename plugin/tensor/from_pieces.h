@@ -14,6 +14,8 @@ struct JoinOptions {
   bool compare = true;
   /// This is the first call of a model, so the comparison is not put off; see replica_hashes.h.
   bool first = false;
+  /// The padding of dim 1 goes before the values, as that of a decoder's prompts must.
+  bool padsFront = false;
 };
 
 /// The piece, padded if need be, and the layout of the tensor that the ranks' pieces form.

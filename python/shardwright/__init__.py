@@ -24,6 +24,7 @@ from ._inspect.verify.api import verify
 from ._inspect.verify.report import Verification
 from ._model.construct import initialize, meta_parameters
 from ._model.parallelize import parallelize
+from ._model.replan import replan
 from ._plan.search import import_plan, plan
 from ._plan.spec import Plan
 from ._plan.step import step
@@ -65,6 +66,7 @@ __all__ = [
     "placements",
     "plan",
     "register_rule",
+    "replan",
     "reshard",
     "save",
     "save_pretrained",

@@ -13,6 +13,7 @@ from torch import Tensor
 from .._core.ops import ops
 from .._core.placements import Placements
 from .._core.tensors import is_ours
+from .._model.entries import Scopes
 from .tensor_methods import Method
 
 #: Its `embeddings` refers to those of the mask that this thread is making.
@@ -46,9 +47,22 @@ def split_mapped_indices(original: Method, mask_function: Method) -> Method:
     return lambda *indices: split_indices(mapped, *indices)
 
 
+def _is_captured() -> bool:
+    """Whether Dynamo is tracing a parallelized model, whose stand-ins do not say that they are sharded."""
+    return torch.compiler.is_dynamo_compiling() and Scopes.anywhere > 0
+
+
+def cache_like_states(original: Method, layer: Any, key_states: Tensor, value_states: Tensor) -> None:
+    """In eager code a plain cache becomes sharded at its first write, which a graph cannot do."""
+    original(layer, key_states, value_states)
+    if _is_captured():
+        layer.keys = key_states.new_zeros(layer.keys.shape)
+        layer.values = value_states.new_zeros(layer.values.shape)
+
+
 def cache_whole_heads(
     original: Method, cache: Any, key_states: Any, value_states: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if not torch.compiler.is_compiling() and is_ours(key_states) and is_ours(value_states):
+    if _is_captured() if torch.compiler.is_compiling() else is_ours(key_states) and is_ours(value_states):
         key_states, value_states = ops.with_whole_heads(key_states), ops.with_whole_heads(value_states)
     return original(cache, key_states, value_states, *args, **kwargs)

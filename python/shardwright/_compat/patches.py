@@ -133,6 +133,11 @@ PATCHES = (
         around(attention_inputs.cache_whole_heads),
     ),
     Patch(
+        "transformers.cache_utils:StaticLayer.lazy_initialization",
+        "Under `sw.compile`, a static cache is made with the splits of its first keys and values.",
+        around(attention_inputs.cache_like_states),
+    ),
+    Patch(
         "torch.nn.modules.module:register_module_module_registration_hook",
         "One hook refuses DDP and `DataParallel` around a parallelized model, and follows peft's wrappers.",
     ),
@@ -279,6 +284,16 @@ PATCHES = (
     Patch(
         "torch._dynamo:config.use_numpy_random_stream",
         "It is turned on, so that `numpy.random` ends the graph, and draws what it draws in eager code.",
+        when="during a call of what `sw.compile` returned",
+    ),
+    Patch(
+        "torch._dynamo:config.specialize_float",
+        "It is turned on, so that a Python float stays a constant where sizes become symbols.",
+        when="during a call of what `sw.compile` returned",
+    ),
+    Patch(
+        "torch._dynamo:config.skip_fwd_side_effects_in_bwd_under_checkpoint",
+        "It is turned on, so that a checkpointed block may change Python's state, in forward only.",
         when="during a call of what `sw.compile` returned",
     ),
     Patch(

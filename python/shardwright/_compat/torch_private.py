@@ -380,22 +380,31 @@ def _log_after_graph(original: Any, logger: Any, tx: Any, name: str, args: Any, 
     return ConstantVariable.create(None)
 
 
+_DYNAMO_SETTINGS = {
+    "skip_nnmodule_hook_guards": False,
+    "use_numpy_random_stream": True,
+    "specialize_float": True,
+    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
+}
+
+
 @contextlib.contextmanager
 def dynamo_settings() -> Iterator[None]:
-    """Dynamo goes on past a logger's notices, sees a hook that is added after the first call, and leaves
-    NumPy's random numbers to NumPy."""
+    """Dynamo goes on past a logger's notices, and has the settings that patches.py explains."""
     from torch._dynamo import config
     from torch._dynamo.variables.misc import LoggingLoggerVariable
 
     loggers: Any = LoggingLoggerVariable
     original = loggers.call_method
     loggers.call_method = lambda *arguments: _log_after_graph(original, *arguments)
-    skipped, config.skip_nnmodule_hook_guards = config.skip_nnmodule_hook_guards, False
-    stream, config.use_numpy_random_stream = config.use_numpy_random_stream, True
+    before = {name: getattr(config, name) for name in _DYNAMO_SETTINGS}
     try:
+        for name, value in _DYNAMO_SETTINGS.items():
+            setattr(config, name, value)
         yield
     finally:
-        config.skip_nnmodule_hook_guards, config.use_numpy_random_stream = skipped, stream
+        for name, value in before.items():
+            setattr(config, name, value)
         loggers.call_method = original
 
 

@@ -10,8 +10,10 @@ from typing import Any, TypeVar, cast, overload
 import torch
 from torch import nn
 
+from .._checkpoint.adapters import is_peft
 from .._compat.torch_private import is_under_dispatch_mode
-from .._model.state import uncompiled
+from .._model.state import ParallelState, uncompiled
+from . import generation
 from .dynamo import Forward, through_dynamo
 from .function import Compilation
 from .script import Promoted, ScriptFrontEnd, places_own_collectives
@@ -30,7 +32,8 @@ def compile(model: Model, fullgraph: bool = ..., **options: bool) -> Model: ...
 def compile(model: Any, fullgraph: bool = False, **options: bool) -> Any:
     """Turns a model's forward and backward into one optimized graph for each rank.
 
-    The first call with new shapes or layouts compiles.
+    The first call compiles. Once a size has changed, one captured graph serves all sizes, and each shape that
+    comes often gets an optimized graph of its own.
 
     Args:
         model: A module, a function, an exported program or a TorchScript module. Parallelize it first.
@@ -61,7 +64,13 @@ def compile(model: Any, fullgraph: bool = False, **options: bool) -> Any:
             return model
         return twin_of(model, promoted := Promoted(model), methods | promoted.members())
     forward = front_end(model, compilation)
-    result = twin_of(model, forward, methods) if isinstance(model, nn.Module) else forward
+    result: Any = forward
+    if isinstance(model, nn.Module):
+        if is_peft(model) and (state := ParallelState.within(model)):
+            forward = _around_parallelized(model, state, forward)
+        elif ParallelState.of(model) and "generate" in vars(model):
+            methods["generate"] = _Own(type(model), "generate", _generator(model, compilation))
+        result = twin_of(model, forward, methods)
     _compilations[result] = compilation
     return result
 
@@ -96,24 +105,56 @@ def front_end(model: Any, compilation: Compilation) -> Forward:
     return call if scripted else functools.update_wrapper(call, forward, updated=())
 
 
-class _OwnForward:
-    """Outranks a `forward` in the instance's dictionary, which the twin shares with its model."""
+def _around_parallelized(wrapper: nn.Module, state: ParallelState, forward: Forward) -> Forward:
+    """The wrapper takes the model's arguments, so it can join and compare them before its graph begins."""
+    if not ParallelState.of(wrapper):
+        state.attach(wrapper)
 
-    def __init__(self, kind: type[nn.Module], forward: Forward) -> None:
-        self.kind, self.forward = kind, forward
+    @functools.wraps(forward, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        before, state.is_in_compiled_wrapper = state.is_in_compiled_wrapper, bool(state.scopes.open)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            state.is_in_compiled_wrapper = before
 
-    def __get__(self, instance: object, owner: object = None) -> Forward:
-        return self.kind.forward if instance is None else self.forward
+    return call
 
-    def __set__(self, instance: object, forward: Forward) -> None:
-        self.forward = forward
+
+def _generator(model: nn.Module, compilation: Compilation) -> Forward:
+    """It has graphs of its own, so that what ends one of them leaves those of training whole."""
+
+    @functools.cache
+    def generating() -> nn.Module:
+        return twin_of(model, front_end(model, compilation.lenient()), generation.members_for(model))
+
+    def generate(*args: Any, **kwargs: Any) -> Any:
+        state = ParallelState.of(model)
+        assert state
+        return state.generate(model if state.pipeline else generating(), *args, **kwargs)
+
+    return generate
+
+
+class _Own:
+    """A method that outranks an entry in the instance's dictionary, which the twin shares with its model."""
+
+    def __init__(self, kind: type[nn.Module], name: str, method: Forward) -> None:
+        self.kind, self.name, self.method = kind, name, method
+
+    def __get__(self, instance: object, owner: object = None) -> Any:
+        return getattr(self.kind, self.name) if instance is None else self.method
+
+    def __set__(self, instance: object, method: Forward) -> None:
+        self.method = method
 
 
 def twin_of(model: nn.Module, forward: Forward, methods: dict[str, Any]) -> nn.Module:
     """Another object with the model's own attributes, so that both always have the same mode and state."""
     kind = type(model)
     members = {"__module__": kind.__module__, "_shardwright_original": model, **methods}
-    members["forward"] = _OwnForward(kind, forward)
-    twin: Any = object.__new__(types.new_class(kind.__name__, (kind,), {}, lambda body: body.update(members)))
+    subclass: Any = types.new_class(kind.__name__, (kind,), {}, lambda body: body.update(members))
+    subclass.forward = _Own(kind, "forward", forward)  # Only now, since __init_subclass__ may replace it.
+    twin = object.__new__(subclass)
     object.__setattr__(twin, "__dict__", model.__dict__)
     return cast(nn.Module, twin)

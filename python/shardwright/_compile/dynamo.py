@@ -23,9 +23,12 @@ from .._compat.torch_private import (
 from .._core.tensors import is_ours
 from .._core.walker import tensors_in
 from .._inspect.traffic import without_module_hooks
-from .function import Compilation, StraightLine
+from .function import AnyShape, Compilation, StraightLine
+from .logits import slice_logits
 
 Forward = Callable[..., Any]
+
+_entries = itertools.count()
 
 
 class _Assumption(Exception):
@@ -40,15 +43,18 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
     def entry(*args: Any, **kwargs: Any) -> Any:
         return forward(*args, **kwargs)
 
-    def backend(graph: torch.fx.GraphModule, _: list[Any]) -> Forward:
+    def backend(graph: torch.fx.GraphModule, examples: list[Any]) -> Forward:
         if not in_pieces and _assumes_values(graph):
             raise _Assumption("a shape depends on a tensor's values")
-        return StraightLine(as_in_eager(graph), compilation).__call__
+        if "slice_logits" in compilation.on:
+            slice_logits(graph)
+        varies = any(isinstance(example, torch.SymInt) for example in examples)
+        return (AnyShape if varies else StraightLine)(as_in_eager(graph), compilation).__call__
 
     def afresh() -> Forward:
-        # Dynamo's cache and its limit belong to a code object, so each model gets its own.
-        entry.__code__ = entry.__code__.replace()
-        return torch.compile(entry, backend=backend, fullgraph=True, dynamic=False)
+        # Dynamo's cache belongs to a code object, and the sizes that it has seen change to that one's name.
+        entry.__code__ = entry.__code__.replace(co_name=f"entry_{next(_entries)}")
+        return torch.compile(entry, backend=backend, fullgraph=True)
 
     run, in_pieces = afresh(), False
     captures: collections.Counter[str] = collections.Counter()
@@ -91,7 +97,7 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
             compilation.forbid(cause)
         if divisible and not raised:
             compilation.warn(cause)
-            run, in_pieces = torch.compile(entry, backend=backend, dynamic=False), True
+            run, in_pieces = torch.compile(entry, backend=backend), True
             return call(*args, **kwargs)
         # If the call itself is wrong, this raises the model's own error, and nothing changes.
         result = forward(*args, **kwargs)

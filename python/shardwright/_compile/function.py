@@ -1,6 +1,8 @@
 """A straight-line function of tensors: recorded once for each signature, and then replayed."""
 
+import collections
 import contextlib
+import copy
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -22,8 +24,21 @@ from .replay import replay
 from .rerun import DEVICES, autocast, autocast_state, gradients_of
 
 MAX_VARIANTS = 16
+#: In a graph for any shape, one is recorded once it has come so often within so many calls.
+OFTEN, RECENT_CALLS = 3, 48
+#: There a recording gives way to another only after so many calls without it.
+IDLE_CALLS = 1024
 #: The options that are no passes over a rank's graph, with their defaults.
-SWITCHES = {"propagate": True, "reduce_gradients": False, "inductor": False, "verbose": False}
+SWITCHES = {
+    "propagate": True,
+    "slice_logits": True,
+    "reduce_gradients": False,
+    "inductor": False,
+    "verbose": False,
+}
+
+#: The signature of a call's tensors, and its other arguments as text.
+Key = tuple[int, str | None]
 
 
 class Pass(NamedTuple):
@@ -62,13 +77,14 @@ class Compilation:
         #: If set, outputs are gathered, and this is told of each replay: its step, inputs and outputs.
         self.on_replay: Callable[[Any, list[Tensor], list[Tensor]], None] | None = None
 
+    def lenient(self) -> "Compilation":
+        """One with the same list of graphs, which runs eagerly what it cannot capture."""
+        other = copy.copy(self)
+        other.fullgraph = other.warned = False
+        return other
+
     def texts(self) -> list[str]:
-        return [
-            variant.step.text()
-            for line in self.functions
-            for variant in line.variants.values()
-            if not variant.refusal
-        ]
+        return [text for line in self.functions for text in line.texts()]
 
     def forbid(self, cause: str) -> None:
         if self.fullgraph:
@@ -111,7 +127,7 @@ class StraightLine:
 
     def __init__(self, function: Callable[..., Any], compilation: Compilation) -> None:
         self.function, self.compilation = function, compilation
-        self.variants: dict[Any, Variant] = {}
+        self.variants: dict[Key, Variant] = {}
         compilation.functions.append(self)
 
     def __call__(self, *args: Any) -> Any:
@@ -119,10 +135,14 @@ class StraightLine:
         others = (
             None if len(inputs) == len(args) else repr([... if isinstance(v, Tensor) else v for v in args])
         )
-        variant = self.variants.get((ops.signature(inputs), others))
+        variant = self.variants.get(key := (ops.signature(inputs), others))
+        if not self.wants_graph(key, variant):
+            return self.function(*args)
+        if variant is None and "propagate" in self.compilation.on:
+            self.lay_out(args, inputs)
+            variant = self.variants.get(key := (ops.signature(inputs), others))
         if variant is None or variant.stale:
-            variant = self.compile(args, inputs, variant)
-            self.variants[ops.signature(inputs), others] = variant
+            variant = self.variants[key] = self.compile(args, inputs, variant)
             if len(self.variants) > MAX_VARIANTS:
                 del self.variants[next(iter(self.variants))]
         if variant.refusal or variant.tree is None:
@@ -143,6 +163,12 @@ class StraightLine:
                 leaves[place] = output
         return tree_unflatten(leaves, variant.tree)
 
+    def wants_graph(self, key: Key, variant: Variant | None) -> bool:
+        return True
+
+    def texts(self) -> list[str]:
+        return [variant.step.text() for variant in self.variants.values() if not variant.refusal]
+
     def outputs_of(self, variant: Variant, args: Sequence[Any], tensors: Sequence[Tensor]) -> list[Tensor]:
         """Those of the variant's graph, but from eager code."""
         leaves, _ = self.run_on(args, tensors)
@@ -154,8 +180,6 @@ class StraightLine:
 
     def compile(self, args: Sequence[Any], inputs: list[Tensor], earlier: Variant | None) -> Variant:
         on = self.compilation.on
-        if "propagate" in on:
-            self.lay_out(args, inputs)
         step = torch.classes.shardwright.Step(inputs)
         if earlier:
             step.learn_from(earlier.step)
@@ -235,6 +259,36 @@ class StraightLine:
         for optimizer in optimizers_of(moved) if moved else ():
             with torch.inference_mode(False):
                 place_moments(optimizer)
+
+
+class AnyShape(StraightLine):
+    """Wraps a captured graph whose sizes are symbols. A rare shape runs that once, under the eager rules,
+    since recording it would cost more than its replays could gain."""
+
+    def __init__(self, graph: torch.fx.GraphModule, compilation: Compilation) -> None:
+        super().__init__(graph, compilation)
+        self.code, self.calls = graph.code, 0
+        self.recent: collections.deque[object] = collections.deque(maxlen=RECENT_CALLS)
+        self.last_calls: dict[Key, int] = {}
+
+    def wants_graph(self, key: Key, variant: Variant | None) -> bool:
+        self.calls += 1
+        if variant is None and not self.compilation.on_replay:
+            # The sizes are among the other arguments. A signature repeats only while its graph is kept.
+            self.recent.append(sizes := key[1])
+            if self.recent.count(sizes) < OFTEN:
+                return False
+            if len(self.variants) >= MAX_VARIANTS:
+                idlest = min(self.variants, key=lambda own: self.last_calls.get(own, 0))
+                if self.calls - self.last_calls.get(idlest, 0) < IDLE_CALLS:
+                    return False
+                del self.variants[idlest]
+                self.last_calls.pop(idlest, None)
+        self.last_calls[key] = self.calls
+        return True
+
+    def texts(self) -> list[str]:
+        return [f"# for any shape{self.code}", *super().texts()]
 
 
 def _places_of_tensors(leaves: list[Any]) -> list[list[int]]:

@@ -98,6 +98,15 @@ def watch_backbones(model: nn.Module, mesh: str, on_accelerator: bool) -> None:
             Backbone(module, mesh, on_accelerator)
 
 
+def move_backbones(model: nn.Module, mesh: str) -> None:
+    """The hooks stay, since Dynamo would compile again for new ones."""
+    for module in model.modules():
+        vars(module).pop(REVIEWS, None)
+        for hook in forward_pre_hooks(module).values():
+            if isinstance(owner := getattr(hook, "__self__", None), Backbone):
+                owner.mesh = mesh
+
+
 def _around(module: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Module]:
     for child in module.children():
         if (

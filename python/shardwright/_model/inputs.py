@@ -20,8 +20,8 @@ ANY_NAME = "*"
 ANY_SHAPE = [0] * 16
 
 
-#: An entry for each running loop that gives the program whole batches.
-_loops: list[None] = []
+#: How many running loops give the program whole batches.
+_loops = 0
 
 
 def has_whole_batches() -> bool:
@@ -31,11 +31,12 @@ def has_whole_batches() -> bool:
 
 @contextlib.contextmanager
 def on_whole_batches() -> Iterator[None]:
-    _loops.append(None)
+    global _loops
+    _loops += 1
     try:
         yield
     finally:
-        _loops.pop()
+        _loops -= 1
 
 
 class Form(NamedTuple):
@@ -87,6 +88,9 @@ class InputRules:
 
     def placements_of(self, name: str) -> Placements | None:
         return self.placements.get(name, self.placements.get(ANY_NAME))
+
+    def pad_of(self, name: str) -> float | None:
+        return self.pad.get(name, self.pad.get(ANY_NAME))
 
     def is_piece(self, name: str, tensor: Tensor) -> bool:
         named = name in self.placements
@@ -172,7 +176,7 @@ class Inputs:
         dtype = getattr(torch, form.dtype)
         return torch.empty(shape, dtype=dtype, device=form.device, requires_grad=form.requires_grad)
 
-    def joined(self, first_call: bool, pads: bool) -> dict[str, Any]:
+    def joined(self, first_call: bool, in_front: Sequence[str]) -> dict[str, Any]:
         """The arguments on the mesh's device, and with whole tensors where the rank passed its pieces."""
         joined = dict(self.values)
         # Keywords may come in another order on each rank.
@@ -181,19 +185,21 @@ class Inputs:
         ):
             if name in self.absent:
                 with checking(f"{name} is None on rank {self.absent[name]}, which counts as an empty piece"):
-                    joined[name] = self._join(name, first_call, pads)
+                    joined[name] = self._join(name, first_call, name in in_front)
             elif not (joined[name] is None or isinstance(joined[name], int | float | str)):
-                joined[name] = self._join(name, first_call, pads)
+                joined[name] = self._join(name, first_call, name in in_front)
         return joined
 
-    def _join(self, name: str, first_call: bool, pads: bool) -> Any:
+    def _join(self, name: str, first_call: bool, front: bool) -> Any:
         rules, rule = self.rules, self.aliases.get(name, name)
-        pad = rules.pad.get(rule, rules.pad.get(ANY_NAME)) if pads else None
+        pad = rules.pad_of(rule)
+        if pad is not None and name != rule and name.endswith("mask"):  # It only borrows a prompt's rule.
+            pad = 0
 
         def join(tensor: Tensor) -> Tensor:
             if not self.whole and rules.is_piece(rule, tensor):
                 return ops.join_input(
-                    tensor, self.mesh, str(rules.placements_of(rule)), pad, rule, first_call
+                    tensor, self.mesh, str(rules.placements_of(rule)), pad, rule, first_call, front
                 )
             tensor = ops.move_input(tensor, self.mesh) if rules.on_accelerator else tensor
             return rules.cut(rule, tensor, self.mesh) if self.whole else tensor

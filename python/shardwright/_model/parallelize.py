@@ -75,8 +75,7 @@ def parallelize(
     """
     name = mesh_name(mesh)
     refuse_wrapped(model)
-    require_type(Mapping | None, 'a Plan, or a dict such as {"*": "F0"}', plan=plan)
-    spec = _agreed_spec(model, mesh, {} if plan is None else plan)
+    spec = agreed_spec(model, mesh, plan)
     for dtype in (reduce_dtype, gather_dtype, master_dtype):
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise InputError(f"{dtype!r} is no floating dtype. Pass one such as torch.bfloat16.")
@@ -95,12 +94,7 @@ def parallelize(
         raise InputError(
             f"the ranks pass different values for {list(vars(storage))[k]}=. Pass the same on all."
         )
-    pipeline = Pipeline(StageMap(mesh, spec)) if spec.pipeline_axis else None
-    planned = pipeline.map.placements() if pipeline else {n: p.placements for n, p in spec.parameters.items()}
-    chosen: dict[Tensor, Placements] = {}
-    for label, parameter in model.named_parameters():
-        chosen[parameter] = planned.get(label, Placements.whole(mesh.ndim))
-        _check_parameter(label, parameter, name, chosen[parameter])
+    pipeline, chosen = placed_by(spec, model, mesh, name)
     rules = InputRules(model, name, mesh.device_type != "cpu", inputs, pad)
     state = ParallelState(model, name, spec, rules, pipeline, storage)
     storage.require_room(chosen, name)
@@ -117,7 +111,7 @@ def parallelize(
         ops.leave_shared_random()
     unsynchronize(model, mesh)
     name_modules(model)
-    _follow_plan(model, state)
+    follow_plan(model, state)
     state.blank = bool(blanks) and not is_virtual(mesh)
     state.take_stock(model)
     if storage.changes_steps:
@@ -128,9 +122,10 @@ def parallelize(
     return model
 
 
-def _agreed_spec(model: nn.Module, mesh: DeviceMesh, plan: Mapping[str, PlacementsLike]) -> PlanSpec:
+def agreed_spec(model: nn.Module, mesh: DeviceMesh, plan: Mapping[str, PlacementsLike] | None) -> PlanSpec:
     """The ranks compare what they were given first, so that any later fault is everyone's."""
-    tensors = named_tensors(model)
+    require_type(Mapping | None, 'a Plan, or a dict such as {"*": "F0"}', plan=plan)
+    plan, tensors = {} if plan is None else plan, named_tensors(model)
     choices = (
         plan.spec.choices() if isinstance(plan, Plan) else [f"{g}: {as_text(p)}" for g, p in plan.items()]
     )
@@ -148,12 +143,23 @@ def _agreed_spec(model: nn.Module, mesh: DeviceMesh, plan: Mapping[str, Placemen
     return plan.spec
 
 
-def _check_parameter(label: str, parameter: Tensor, mesh: str, placements: Placements) -> None:
-    placements.check(label, parameter.shape, mesh)
-    if parameter.layout != torch.strided or type(parameter.detach()) is not Tensor:
-        raise InputError(f"{label} is no ordinary dense tensor. Convert it to one first.")
-    if is_sharded(parameter) and (own := ops.mesh_of(parameter)) != mesh:
-        raise InputError(f"{label} is on mesh {own} already. Parallelize a fresh model on {mesh}.")
+def placed_by(
+    spec: PlanSpec, model: nn.Module, mesh: DeviceMesh, present: str
+) -> tuple[Pipeline | None, dict[Tensor, Placements]]:
+    """Checks the parameters, of which any that is sharded must be on the mesh `present`."""
+    pipeline = Pipeline(StageMap(mesh, spec)) if spec.pipeline_axis else None
+    planned = pipeline.map.placements() if pipeline else {n: p.placements for n, p in spec.parameters.items()}
+    chosen: dict[Tensor, Placements] = {}
+    for label, parameter in model.named_parameters():
+        chosen[parameter] = planned.get(label, Placements.whole(mesh.ndim))
+        chosen[parameter].check(label, parameter.shape, mesh_name(mesh))
+        if parameter.layout != torch.strided or type(parameter.detach()) is not Tensor:
+            raise InputError(f"{label} is no ordinary dense tensor. Convert it to one first.")
+        if is_sharded(parameter) and (own := ops.mesh_of(parameter)) != present:
+            raise InputError(
+                f"{label} is on mesh {own} already. Use sw.replan, or parallelize a fresh model on {present}."
+            )
+    return pipeline, chosen
 
 
 def _distribute(
@@ -183,7 +189,7 @@ def _distribute(
             )
 
 
-def _follow_plan(model: nn.Module, state: ParallelState) -> None:
+def follow_plan(model: nn.Module, state: ParallelState) -> None:
     """Applies what the plan says beyond the placements of parameters, in place of any earlier plan."""
     plan_forwards(model, state)
     mark_planned(list(model.parameters()))

@@ -17,7 +17,7 @@ from .._core.placements import Placements
 from .._core.tensors import full, is_sharded
 from .._core.walker import map_leaves, map_tensors
 from .._plan.spec import PlanSpec
-from . import late
+from . import late, prompts
 from .arguments import Arguments, map_named, named_arguments, positional_names
 from .blank import require_filled
 from .bundles import Bundles
@@ -59,7 +59,7 @@ class ParallelState:
         self.unplanned = WeakIdKeyDictionary()
         self.blank = False  #: whether tensors from the meta device may still lack values
         self.called = False
-        self.generating = False
+        self.generating = self.is_in_compiled_wrapper = False
         self.scopes = Scopes(rules.on_accelerator)
 
     @staticmethod
@@ -103,7 +103,10 @@ class ParallelState:
         first = getattr(model, "main_input_name", "input_ids")
         # The prompt's mask has the prompt's rows, whether or not inputs= names it.
         aliases = {"inputs": first, "attention_mask": first}
-        (args, kwargs), findings = self._reviewed(model, [first], (args, kwargs), aliases, pads=False)
+        arguments = prompts.with_mask(model, (args, kwargs), first, self.rules, self.mesh)
+        (args, kwargs), findings = self._reviewed(
+            uncompiled(model), [first], arguments, aliases, prompts.padded_in_front(model)
+        )
         whole = Scopes(False)
         whole.enter(self.mesh, findings)
         self.generating = True
@@ -126,7 +129,7 @@ class ParallelState:
         positional: Sequence[str],
         arguments: Arguments,
         aliases: Mapping[str, str] | None = None,
-        pads: bool = True,
+        in_front: Sequence[str] = (),
     ) -> tuple[Arguments, Findings]:
         named = named_arguments(positional, arguments)
         inputs = Inputs(self.rules, self.mesh, named, aliases)
@@ -140,7 +143,7 @@ class ParallelState:
             self.adopt(model, findings.late)
         if findings.pieces_differ:
             inputs.fill_absent()
-        joined = inputs.joined(not self.called, pads)
+        joined = inputs.joined(not self.called, in_front)
         self.called = True
         args = tuple(joined.pop(name) for name, _ in named[: len(arguments[0])])
         return (args, joined), findings
@@ -165,8 +168,19 @@ class ParallelState:
             return tensor
         return ops.shard(tensor, self.mesh, str(placements))
 
+    def before(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        return None if self._is_in_wrappers_graph() else self._before(model, args, kwargs)
+
+    def after(self, *_: object) -> None:
+        if not self._is_in_wrappers_graph():
+            self._after()
+
+    def _is_in_wrappers_graph(self) -> bool:
+        """A compiled wrapper that shares this state has done all the work outside its graph."""
+        return torch.compiler.is_dynamo_compiling() and self.is_in_compiled_wrapper
+
     @disable_dynamo
-    def before(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    def _before(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         if torch.compiler.is_exporting() or is_tracing():
             _refuse_capture()
         arguments, findings = (args, kwargs), None
@@ -180,7 +194,7 @@ class ParallelState:
         return map_named(self.positional, arguments, self.placed) if self.spec.inputs else arguments
 
     @disable_dynamo
-    def after(self, *_: object) -> None:
+    def _after(self) -> None:
         if self.storage.offload and len(self.scopes.open) <= 1:
             ops.offload_results("")
         self.scopes.leave()

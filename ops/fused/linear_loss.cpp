@@ -1,0 +1,205 @@
+// The cross entropy of a linear layer's outputs, a slice of rows at a time, so that those are never whole.
+//
+// Forward keeps two numbers for each row: the logsumexp of its logits, and its target's logit. Backward makes
+// each slice again.
+#include <ATen/core/Reduction.h>
+#include <ATen/ops/cross_entropy_loss.h>
+#include <ATen/ops/linear.h>
+#include <ATen/ops/ones_like.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "ops/common/statistics.h"
+#include "plugin/operators.h"
+
+namespace shardwright::fused {
+namespace {
+
+using MaybeTensor = std::optional<Tensor>;
+using Triple = std::tuple<Tensor, Tensor, Tensor>;
+
+// Each slice reads all of the weight and of its gradient, so short ones would be bound by memory.
+constexpr int64_t kSlices = 8, kFewestRows = 256, kMostRows = 2048;
+
+template <class F>
+void forEachSlice(int64_t rows, int64_t wanted, const F& f) {
+  const int64_t step = wanted > 0 ? wanted : std::clamp(ceilDiv(rows, kSlices), kFewestRows, kMostRows);
+  for (int64_t begin = 0; begin < rows; begin += step)
+    f([=](const Tensor& tensor) { return tensor.slice(0, begin, begin + step); });
+}
+
+// A negative target picks nothing.
+std::tuple<Tensor, Tensor> logitTotals(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
+                                       const Tensor& target, int64_t rows) {
+  const auto options = input.options().dtype(at::toOpMathType(input.scalar_type()));
+  const Tensor total = at::empty({input.size(0)}, options).fill_(-INFINITY), picked = at::zeros_like(total);
+  if (weight.size(0) == 0 || input.is_meta()) return {total, picked};
+  forEachSlice(input.size(0), rows, [&](const auto& of) {
+    const Tensor logits = widened(at::linear(of(input), weight, bias));
+    of(picked).copy_(logits.gather(1, of(target).clamp_min(0).unsqueeze(1)).squeeze(1));
+    const Tensor top = logits.amax(1).nan_to_num_(0, 0, 0);
+    of(total).copy_(logits.sub_(top.unsqueeze(1)).exp_().sum(1).log_().add_(top));
+  });
+  return {total, picked.masked_fill_(target.lt(0), 0)};
+}
+
+// A gradient that is not wanted has no elements.
+Triple logitTotalsBackward(const Tensor& ofTotal, const Tensor& ofPicked, const Tensor& input,
+                           const Tensor& weight, const MaybeTensor& bias, const Tensor& target,
+                           const Tensor& total, int64_t rows, bool wantsWeight) {
+  const Tensor ofInput = at::zeros(input.sizes(), input.options());
+  const Tensor ofWeight = at::zeros(wantsWeight ? weight.sizes() : at::IntArrayRef{0}, total.options());
+  const Tensor ofBias = at::zeros({weight.size(0)}, total.options());
+  const Tensor picks = ofPicked.masked_fill(target.lt(0), 0);
+  forEachSlice(weight.size(0) == 0 || input.is_meta() ? 0 : input.size(0), rows, [&](const auto& of) {
+    Tensor slope = widened(at::linear(of(input), weight, bias));
+    slope.sub_(of(total).unsqueeze(1)).exp_().mul_(of(ofTotal).unsqueeze(1));
+    slope.scatter_add_(1, of(target).clamp_min(0).unsqueeze(1), of(picks).unsqueeze(1));
+    if (bias && bias->defined()) ofBias.add_(slope.sum(0));
+    slope = slope.to(input.dtype());
+    of(ofInput).addmm_(slope, weight);
+    if (!wantsWeight) return;
+    ofWeight.dtype() == slope.dtype() ? ofWeight.addmm_(slope.t(), of(input))
+                                      : ofWeight.add_(slope.t().mm(of(input)));
+  });
+  return {ofInput, ofWeight.to(weight.dtype()), ofBias.to(weight.dtype())};
+}
+
+Call onOwnWords(const Local& local, Dim words) {
+  const Lookup lookup = lookUp(local.tensor("target"), local.indices(words, local.mesh.here()));
+  return local.with("target", at::where(lookup.found, lookup.positions, -1));
+}
+
+void totalsRule(Rule& r) {
+  const Dim rows = r.factor(), words = r.factor(Kind::Exchange);
+  r.in("input", {rows}).in("weight", {words}).in("bias", {words}).in("target", {rows}).out({rows});
+  r.runsOnEmpty = true;
+  r.multiplyAdds = static_cast<double>(r.shape("input")[0]) * static_cast<double>(product(r.shape("weight")));
+  r.onPieces = [words](const Local& local) {
+    const Stack own = onOwnWords(local, words).run();
+    const Tensor all = shareAcross(local, {words}, at::stack({own[0].toTensor(), own[1].toTensor()})).values;
+    return Stack{all.select(1, 0).logsumexp(0), all.select(1, 1).sum(0)};
+  };
+}
+
+void totalsBackwardRule(Rule& r) {
+  const Dim rows = r.factor(Kind::Sum), words = r.factor(Kind::Masked);
+  for (const char* name : {"of_total", "of_picked", "input", "target", "total"}) r.in(name, {rows});
+  r.in("weight", {words}).in("bias", {words});
+  r.out({rows}).out(r.call().flag("wants_weight") ? Dims{words} : Dims()).out({words});
+  r.runsOnEmpty = true;
+  r.onPieces = [words](const Local& local) { return onOwnWords(local, words).run(); };
+}
+
+SHARDWRIGHT_RULES(linearLoss) {
+  rule({"shardwright::logit_totals"}, totalsRule);
+  rule({"shardwright::logit_totals_backward"}, totalsBackwardRule);
+}
+
+}  // namespace
+
+// Outside the anonymous namespace, as users see this name in grad_fn.
+struct LogitTotals : torch::autograd::Function<LogitTotals> {
+  static torch::autograd::variable_list forward(torch::autograd::AutogradContext* context,
+                                                const Tensor& input, const Tensor& weight,
+                                                const MaybeTensor& bias, const Tensor& target, int64_t rows) {
+    static const auto op = typedOperator("shardwright::logit_totals", logitTotals);
+    const auto [total, picked] = op.call(input, weight, bias, target, rows);
+    context->save_for_backward({input, weight, bias.value_or(Tensor()), target, total});
+    context->saved_data["rows"] = rows;
+    return {total, picked};
+  }
+
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
+                                                 const torch::autograd::variable_list& gradients) {
+    static const auto op = typedOperator("shardwright::logit_totals_backward", logitTotalsBackward);
+    const torch::autograd::variable_list kept = context->get_saved_variables();
+    const Tensor &input = kept[0], &weight = kept[1], &target = kept[3];
+    const MaybeTensor bias = kept[2].defined() ? MaybeTensor(kept[2]) : std::nullopt;
+    const c10::impl::ExcludeDispatchKeyGuard noAutocast(c10::autocast_dispatch_keyset);
+    if (at::GradMode::is_enabled()) {  // For a second backward, these steps must be differentiable.
+      const Tensor logits = widened(at::linear(input, weight, bias));
+      const Tensor picks = gradients[1].masked_fill(target.lt(0), 0).unsqueeze(1);
+      const Tensor slope = (logits.softmax(1) * gradients[0].unsqueeze(1))
+                               .scatter_add(1, target.clamp_min(0).unsqueeze(1), picks)
+                               .to(input.dtype());
+      return {slope.mm(weight), slope.t().mm(input), bias ? slope.sum(0) : Tensor(), {}, {}};
+    }
+    const bool wantsWeight = context->needs_input_grad(1);
+    const auto [ofInput, ofWeight, ofBias] =
+        op.call(gradients[0], gradients[1], input, weight, bias, target, kept[4],
+                context->saved_data["rows"].toInt(), wantsWeight);
+    return {ofInput, wantsWeight ? ofWeight : Tensor(), bias ? ofBias : Tensor(), {}, {}};
+  }
+};
+
+namespace {
+
+// The result has at least float32. With `rows` 0, it chooses the slices' length.
+Tensor linearLoss(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, const Tensor& target,
+                  const MaybeTensor& classWeights, std::string_view reduction, int64_t ignored,
+                  int64_t rows) {
+  const c10::impl::ExcludeDispatchKeyGuard noAutocast(c10::autocast_dispatch_keyset);
+  // No operator sees these with their history, as they go into a custom function.
+  for (const Tensor& operand : {input, weight, bias.value_or(Tensor())})
+    if (operand.defined()) watchGradient(operand);
+  const int64_t words = weight.size(0);
+  const Tensor skipped = target.eq(ignored), valid = target.clamp(0, words - 1);
+  const Tensor isWrong = valid.ne(target).logical_and(skipped.logical_not());
+  checkIndices(gathered(isWrong.any()).logical_not(),
+               text("a target is out of bounds for ", words, " classes"));
+  const auto totals = LogitTotals::apply(input, weight, bias, valid.masked_fill(skipped, -1), rows);
+  const bool weighs = classWeights && classWeights->defined();
+  const Tensor shares = (weighs ? classWeights->index_select(0, valid) : at::ones_like(valid))
+                            .to(totals[0].dtype())
+                            .masked_fill(skipped, 0);
+  const Tensor losses = ((totals[0] - totals[1]) * shares).masked_fill(skipped, 0);
+  return reduction == "none" ? losses : reduction == "sum" ? losses.sum() : losses.sum() / shares.sum();
+}
+
+// For PyTorch's two operators behind linear_cross_entropy. The first also returns gradients, for its own
+// formula, which is not used here.
+void chunkedByPyTorch(const c10::OperatorHandle& op, Stack* stack) {
+  const c10::FunctionSchema& schema = op.schema();
+  const Call call{op, torch::jit::pop(*stack, schema.arguments().size())};
+  const auto maybe = [&](const char* name) {
+    return call.given(name) ? MaybeTensor(call.tensor(name)) : std::nullopt;
+  };
+  const Tensor input = call.tensor("input"), weight = call.tensor("linear_weight"),
+               target = call.tensor("target");
+  const std::string reduction = call.given("reduction") ? call["reduction"].toStringRef() : "none";
+  const int64_t way = reduction == "none"  ? at::Reduction::None
+                      : reduction == "sum" ? at::Reduction::Sum
+                                           : at::Reduction::Mean;
+  const Tensor loss =
+      target.is_floating_point()
+          ? at::cross_entropy_loss(at::linear(input, weight, maybe("linear_bias")), target, maybe("weight"),
+                                   way)
+          : linearLoss(input, weight, maybe("linear_bias"), target, maybe("weight"), reduction,
+                       call.integer("ignore_index"), call.integer("batch_chunk_size"));
+  stack->emplace_back(loss.to(input.dtype()));
+  for (size_t k = 1; k < schema.returns().size(); ++k) stack->emplace_back(at::empty({0}, input.options()));
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(shardwright, m) {
+  m.def(
+      "logit_totals(Tensor input, Tensor weight, Tensor? bias, Tensor target, int rows) -> (Tensor, Tensor)");
+  m.def(
+      "logit_totals_backward(Tensor of_total, Tensor of_picked, Tensor input, Tensor weight, Tensor? bias, "
+      "Tensor target, Tensor total, int rows, bool wants_weight) -> (Tensor, Tensor, Tensor)");
+  m.impl("logit_totals", c10::DispatchKey::CompositeExplicitAutograd, logitTotals);
+  m.impl("logit_totals_backward", c10::DispatchKey::CompositeExplicitAutograd, logitTotalsBackward);
+  m.def(
+      "linear_loss(Tensor input, Tensor weight, Tensor? bias, Tensor target, Tensor? class_weights, "
+      "str reduction, int ignore_index, int rows) -> Tensor",
+      linearLoss);
+}
+
+SHARDWRIGHT_FIRST_USE_IMPL(torch_nn, m) {
+  for (const char* name :
+       {"_linear_cross_entropy_batch_chunked", "_linear_cross_entropy_batch_chunked_no_reduction"})
+    m.impl(name, torch::CppFunction::makeFromBoxedFunction<&chunkedByPyTorch>());
+}
+
+}  // namespace shardwright::fused

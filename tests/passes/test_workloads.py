@@ -1,0 +1,165 @@
+"""sw.compile on what people run: shapes that vary, generation, blocks, adapters and large vocabularies."""
+
+import copy
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from compiled import MLP, MLP_PLAN, pair, same_step
+from torch import nn
+
+import shardwright as sw
+from shardwright._compile import function
+from support import assert_same
+
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.filterwarnings("error:.*(runs eagerly|has no sharding rule)")
+
+
+def llama(mesh, **more):
+    sizes = {"vocab_size": 41, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2, "initializer_range": 0.3, "pad_token_id": 0, "eos_token_id": None}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes | more)).to(mesh.device_type)
+
+
+def test_a_shape_is_recorded_only_once_it_comes_often(mesh):
+    reference, compiled = pair(MLP(), mesh, MLP_PLAN, fullgraph=True)
+
+    def graphs_after(*sizes):
+        for rows in sizes:
+            x = torch.randn(rows, 6, device=mesh.device_type)
+            same_step(reference, compiled, x, placements="S0", mesh=mesh)
+        return len(sw.graphs(compiled))
+
+    assert graphs_after(*range(2, 30)) == 2
+    assert sw.graphs(compiled)[1].startswith("# for any shape")
+    assert graphs_after(7) == 2
+    assert graphs_after(7, 7) == 3
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(function, "MAX_VARIANTS", 1)
+        kept = sw.graphs(compiled)
+        assert graphs_after(9, 9, 9) == 3 and sw.graphs(compiled) == kept
+        patch.setattr(function, "IDLE_CALLS", 2)
+        assert graphs_after(9) == 3 and sw.graphs(compiled) != kept
+
+
+@pytest.mark.parametrize(("by_heads", "key_heads"), [(True, 6), (True, 3), (False, 6)])
+def test_generation_runs_from_a_few_graphs(mesh, by_heads, key_heads):
+    one = llama(mesh, num_attention_heads=6, num_key_value_heads=key_heads, hidden_size=48).eval()
+    plan = (one.tp_plan,) if by_heads else ({}, "S0")
+    model = sw.compile(sw.parallelize(copy.deepcopy(one), mesh, *plan))
+    for length, options in ((5, {}), (9, {"do_sample": True}), (3, {}), (6, {"num_beams": 2})):
+        prompts = torch.randint(1, 41, (2, length), device=mesh.device_type)
+        own = prompts if by_heads else prompts.chunk(2)[dist.get_rank()]
+        tokens = []
+        for candidate, given in ((one, prompts), (model, own)):
+            torch.manual_seed(length)
+            tokens.append(sw.full(candidate.generate(given, max_new_tokens=6, **options)))
+        assert torch.equal(*tokens)
+        if length == 3:
+            assert 2 <= len(sw.graphs(model)) <= 4
+            (decoding,) = [text for text in sw.graphs(model)[1:] if "any shape" not in text]
+            # A rank's part of the cache, which has room for 64 tokens.
+            caches = set(re.findall(r"^input .*\[(\d),(\d),64,8\]", decoding, re.MULTILINE))
+            heads = (key_heads + 1 - dist.get_rank()) // 2
+            assert caches == {("2", str(heads)) if by_heads else ("1", "6")}
+
+
+@pytest.mark.parametrize("masked", [True, False])
+def test_prompts_of_unlike_length_are_padded_in_front(mesh, masked):
+    one = llama(mesh).eval()
+    prompts = [torch.randint(1, 41, (1, length), device=mesh.device_type) for length in (6, 3)]
+    want = torch.cat([one.generate(prompt, max_new_tokens=4)[:, -4:] for prompt in prompts])
+    model = sw.parallelize(one, mesh, inputs={"input_ids": "S0"}, pad={"input_ids": 7})
+    own = prompts[dist.get_rank()]
+    mask = {"attention_mask": torch.ones_like(own)} if masked else {}
+    got = sw.full(model.generate(own, max_new_tokens=4, **mask))
+    assert torch.equal(got[:, -4:], want) and got[1, :3].tolist() == [7] * 3
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("part", ["blocks", "checkpointed blocks", "adapters"])
+def test_blocks_and_adapters_compile_whole(mesh, part):
+    one = llama(mesh, use_cache=False).train()
+    model = sw.parallelize(copy.deepcopy(one), mesh, {"*": "F0"}, "S0")
+    if part == "adapters":
+        peft, adapted = pytest.importorskip("peft"), []
+        for base in (one, model):
+            torch.manual_seed(1)
+            config = peft.LoraConfig(r=2, task_type="CAUSAL_LM", init_lora_weights=False)
+            adapted.append(peft.get_peft_model(base, config))
+        one, model = adapted[0], (compiled := sw.compile(adapted[1], fullgraph=True))
+    else:
+        if part != "blocks":
+            model.gradient_checkpointing_enable()
+        model.model.layers[0] = compiled = sw.compile(model.model.layers[0], fullgraph=True)
+    for _ in range(2):
+        ids = torch.randint(1, 41, (4, 5), device=mesh.device_type)
+        own = ids.chunk(2)[dist.get_rank()]
+        one(input_ids=ids, labels=ids).loss.backward()
+        model(input_ids=own, labels=own).loss.backward()
+    for got, want in zip(model.parameters(), one.parameters(), strict=True):
+        if want.requires_grad:
+            assert_same(got.grad, want.grad)
+    assert len(sw.graphs(compiled)) == 1
+
+
+WORDS = 4099
+
+
+class Head(nn.Linear):
+    def __init__(self, form):
+        super().__init__(6, WORDS)
+        self.form = form
+        self.register_buffer("shares", torch.rand(WORDS))
+
+    def forward(self, x, labels):
+        logits = super().forward(x)
+        if self.form == "shifted":
+            rows = logits.float()[..., :-1, :].contiguous().view(-1, WORDS)
+            return F.cross_entropy(rows, labels[:, 1:].flatten(), self.shares)
+        if self.form == "smoothed":
+            return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), label_smoothing=0.1)
+        losses = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
+        return (losses, logits) if self.form == "kept" else losses
+
+
+@pytest.mark.parametrize("form", ["shifted", "by token", "kept", "smoothed"])
+@pytest.mark.parametrize(("plan", "rows"), [({}, "S0"), ({"*": "S0"}, None), ({"*": "F0"}, "S1")])
+def test_logits_that_only_a_loss_reads_are_made_in_slices(mesh, form, plan, rows):
+    reference, compiled = pair(Head(form), mesh, plan, fullgraph=True)
+    labels = torch.randint(WORDS, (3, 100), device=mesh.device_type)
+    labels[0, :60] = -100
+    x = torch.randn(3, 100, 6, device=mesh.device_type)
+    same_step(reference, compiled, x, labels, placements=rows, mesh=mesh, tolerance=2e-3)
+    assert ("logit_totals_backward" in sw.graphs(compiled)[0]) == (form in ("shifted", "by token"))
+
+
+@pytest.mark.skipif(not hasattr(nn, "LinearCrossEntropyOptions"), reason="this torch has no chunked loss")
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize(("rows", "words"), [("S0", "R"), ("R", "S0")])
+@pytest.mark.parametrize(("count", "classes"), [(37, 300), (1, 1)])
+def test_pytorchs_chunked_loss_keeps_its_splits(mesh, reduction, rows, words, count, classes):
+    with torch.device(mesh.device_type):
+        whole = [torch.randn(count, 64), torch.randn(classes, 64) / 8, torch.randn(classes)]
+        labels, shares = torch.randint(classes, (count,)), torch.rand(classes)
+    labels[1::5] = -100
+    split = [sw.shard(t, mesh, word) for t, word in zip(whole, (rows, words, words), strict=True)]
+    options = {"weight": shares, "reduction": reduction}
+    chunks = nn.LinearCrossEntropyOptions(batch_chunk_size=8)
+    x, weight, bias = (t.requires_grad_() for t in whole)
+    (want := F.cross_entropy(F.linear(x, weight, bias), labels, **options)).sin().sum().backward()
+    x, weight, bias = (t.requires_grad_() for t in split)
+    with sw.traffic() as log:
+        own = sw.shard(labels, mesh, rows)
+        got = F.linear_cross_entropy(x, weight, own, linear_bias=bias, options=chunks, **options)
+    got.sin().sum().backward()
+    assert log.bytes < 1000
+    assert_same(got, want)
+    for ours, theirs in zip(split, whole, strict=True):
+        assert_same(ours.grad, theirs.grad, tolerance=1e-3)
+    if mesh.device_type == "cpu":
+        with pytest.raises(IndexError, match="out of bounds"):
+            F.linear_cross_entropy(x, weight, own + classes, options=chunks)
