@@ -15,7 +15,8 @@ from compiled import MLP, MLP_PLAN, pair, same_step
 from tiny import assert_equal, on_meta, transformer, wholes
 
 import shardwright as sw
-from shardwright._compat import patches, training
+from shardwright._compat import patches
+from shardwright._compile import inductor
 
 
 @pytest.mark.parametrize("patch", patches.PATCHES, ids=lambda patch: patch.target)
@@ -53,13 +54,17 @@ def test_a_method_takes_a_sharded_tensor_through_its_class_and_under_grad(mesh):
     assert torch.func.grad(lambda t: (t * t.new_tensor(3)).sum())(x).tolist() == [3] * 4
 
 
-def test_torch_compile_says_once_that_it_skips_inductor(mesh):
-    training.warn_of_inductor.cache_clear()
+def test_torch_compile_goes_on_where_inductor_fails(mesh):
     x = sw.shard(torch.ones(4, device=mesh.device_type), mesh, "S0")
-    with pytest.warns(UserWarning) as caught:
-        results = [torch.compile(function)(x).tolist() for function in (lambda t: t * 2, lambda t: t + 2)]
-    assert results == [[2] * 4, [3] * 4]
-    assert sum("Inductor cannot read" in str(warning.message) for warning in caught) == 1
+    with pytest.MonkeyPatch.context() as patch, pytest.warns(match="without Inductor.*division by zero"):
+        patch.setattr(inductor, "inductor_compile", lambda *_: 1 / 0)
+        assert torch.compile(lambda t: t * 2)(x).tolist() == [2] * 4
+
+
+def test_one_rank_alone_may_compile_a_metric_of_replicas(mesh):
+    x = sw.shard(torch.ones(4, device=mesh.device_type), mesh, "R")
+    if mesh.get_rank() == 0:
+        assert torch.compile(lambda t: t.sum() * 3)(x).item() == 12
 
 
 def test_compiling_leaves_dynamo_as_it_was(mesh):

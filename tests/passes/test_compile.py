@@ -263,7 +263,29 @@ def test_a_users_own_torch_compile_is_right(mesh, backend):
     reference = MLP().to(mesh.device_type)
     model = sw.parallelize(copy.deepcopy(reference), mesh, MLP_PLAN)
     torch.compiler.reset()
-    same_step(reference, torch.compile(model, backend=backend), batch(mesh))
+    same_step(reference, torch.compile(model, backend=backend, fullgraph=True), batch(mesh))
+
+
+@pytest.mark.hardware
+@pytest.mark.filterwarnings("error:.*(without Inductor|runs eagerly)")
+def test_a_users_own_torch_compile_has_inductor_write_the_step_and_the_update(mesh):
+    from torch._inductor import metrics
+
+    reference = nn.Linear(6, 4, False, mesh.device_type)
+    model = sw.parallelize(copy.deepcopy(reference), mesh, {"*": "F0"}, "S0")
+    compiled, x = torch.compile(model, fullgraph=True), batch(mesh)
+    steps = [torch.optim.Adam(own.parameters(), 0.1).step for own in (reference, model)]
+    steps[1] = torch.compile(steps[1])
+    with torch._inductor.config.patch(force_disable_caches=True):
+        for index in range(3):
+            metrics.reset()
+            reference(x).square().sum().backward()
+            compiled(x.chunk(2)[mesh.get_rank()]).square().sum().backward()
+            before = metrics.ir_nodes_pre_fusion
+            for step in steps:
+                step()
+            assert index > 0 or 0 < before < metrics.ir_nodes_pre_fusion
+    assert_same(model.weight, reference.weight)
 
 
 @pytest.mark.hardware

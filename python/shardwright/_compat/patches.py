@@ -22,7 +22,18 @@ from .._core.custom import register_rule
 from .._loops.patches import LOOP_PATCHES
 from .._model.review import note_registration
 from .._optim import low_bit, muon
-from . import attention_inputs, cuda_graphs, dcp, flex, loaders, training, tuning, wrappers, writers
+from . import (
+    attention_inputs,
+    compiling,
+    cuda_graphs,
+    dcp,
+    flex,
+    loaders,
+    training,
+    tuning,
+    wrappers,
+    writers,
+)
 from . import tensor_methods as methods
 from .patch import Patch, around
 from .torch_private import passing_our_keys
@@ -96,9 +107,13 @@ PATCHES = (
     ),
     Patch(
         "torch:_TorchCompileInductorWrapper.__call__",
-        "Inductor's kernels take raw pointers, so `torch.compile` runs a graph over sharded tensors "
-        "without it, and warns once.",
-        around(training.skip_inductor),
+        "Inductor's kernels take raw pointers, so a graph over sharded tensors is partitioned first.",
+        around(compiling.partition_first),
+    ),
+    Patch(
+        "torch._dynamo.eval_frame:OptimizedModule._initialize",
+        "The hooks of a parallelized model run around its graph, which they would otherwise end.",
+        around(compiling.compile_forward_only),
     ),
     Patch(
         "torch._functorch.autograd_function:custom_function_call",

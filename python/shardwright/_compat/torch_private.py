@@ -322,6 +322,10 @@ function_from_graph: Callable[[str, Any], Any] = torch._C._create_function_from_
 # Dynamo and Inductor
 
 
+#: The module that torch.compile was given, from the one that it returned.
+compiled_module_of: Callable[[Any], nn.Module] = attrgetter("_orig_mod")
+
+
 def dynamo_errors() -> Any:
     """The module of Dynamo's exceptions."""
     from torch._dynamo import exc

@@ -64,13 +64,9 @@ def compile(model: Any, fullgraph: bool = False, **options: bool) -> Any:
             return model
         return twin_of(model, promoted := Promoted(model), methods | promoted.members())
     forward = front_end(model, compilation)
-    result: Any = forward
-    if isinstance(model, nn.Module):
-        if is_peft(model) and (state := ParallelState.within(model)):
-            forward = _around_parallelized(model, state, forward)
-        elif ParallelState.of(model) and "generate" in vars(model):
-            methods["generate"] = _Own(type(model), "generate", _generator(model, compilation))
-        result = twin_of(model, forward, methods)
+    if isinstance(model, nn.Module) and "generate" in vars(model) and _generates_itself(model):
+        methods["generate"] = _Own(type(model), "generate", _generator(model, compilation))
+    result = stand_in_for(model, forward, methods) if isinstance(model, nn.Module) else forward
     _compilations[result] = compilation
     return result
 
@@ -105,10 +101,13 @@ def front_end(model: Any, compilation: Compilation) -> Forward:
     return call if scripted else functools.update_wrapper(call, forward, updated=())
 
 
-def _around_parallelized(wrapper: nn.Module, state: ParallelState, forward: Forward) -> Forward:
-    """The wrapper takes the model's arguments, so it can join and compare them before its graph begins."""
-    if not ParallelState.of(wrapper):
-        state.attach(wrapper)
+def stand_in_for(model: nn.Module, forward: Forward, methods: dict[str, Any]) -> nn.Module:
+    """The model with a compiled forward. peft's wrapper takes the arguments of the model in it, so that can
+    join and compare them before the graph begins."""
+    if not (is_peft(model) and (state := ParallelState.within(model))):
+        return twin_of(model, forward, methods)
+    if not ParallelState.of(model):
+        state.attach(model)
 
     @functools.wraps(forward, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -118,7 +117,14 @@ def _around_parallelized(wrapper: nn.Module, state: ParallelState, forward: Forw
         finally:
             state.is_in_compiled_wrapper = before
 
-    return call
+    return twin_of(model, call, methods)
+
+
+def _generates_itself(model: nn.Module) -> bool:
+    """A wrapper hands that to the model in it."""
+    return sum(ParallelState.of(module) is not None for module in model.modules()) == 1 and bool(
+        ParallelState.of(model)
+    )
 
 
 def _generator(model: nn.Module, compilation: Compilation) -> Forward:

@@ -1,7 +1,9 @@
 """The front end for Python modules and functions."""
 
 import collections
+import copy
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -46,10 +48,7 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
     def backend(graph: torch.fx.GraphModule, examples: list[Any]) -> Forward:
         if not in_pieces and _assumes_values(graph):
             raise _Assumption("a shape depends on a tensor's values")
-        if "slice_logits" in compilation.on:
-            slice_logits(graph)
-        varies = any(isinstance(example, torch.SymInt) for example in examples)
-        return (AnyShape if varies else StraightLine)(as_in_eager(graph), compilation).__call__
+        return partitioned(graph, examples, compilation)
 
     def afresh() -> Forward:
         # Dynamo's cache belongs to a code object, and the sizes that it has seen change to that one's name.
@@ -106,6 +105,30 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
         return result
 
     return call
+
+
+def partitioned(graph: torch.fx.GraphModule, examples: list[Any], compilation: Compilation) -> Forward:
+    """What runs in place of a graph of Dynamo's."""
+    if "slice_logits" in compilation.on:
+        slice_logits(graph)
+    varies = any(isinstance(example, torch.SymInt) for example in examples)
+    graph = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))  # Dynamo reads its own inputs again.
+    held = _as_first_inputs(graph)
+    line = (AnyShape if varies else StraightLine)(as_in_eager(graph), compilation)
+    return lambda *args: line(*held, *args)
+
+
+def _as_first_inputs(module: torch.fx.GraphModule) -> list[Tensor]:
+    """Makes inputs of the tensors that a graph holds itself, as an optimizer's does its state."""
+    graph, inputs = module.graph, {}
+    first = next(iter(graph.nodes))
+    for node in graph.find_nodes(op="get_attr"):
+        if isinstance(tensor := operator.attrgetter(node.target)(module), Tensor):
+            if tensor not in inputs:
+                with graph.inserting_before(first):
+                    inputs[tensor] = graph.placeholder(f"held_{len(inputs)}")
+            node.replace_all_uses_with(inputs[tensor])
+    return list(inputs)
 
 
 def _assumes_values(graph: torch.fx.GraphModule) -> bool:

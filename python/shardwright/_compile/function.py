@@ -73,6 +73,7 @@ class Compilation:
         allowed = [own.name for own in passes() if own.with_inductor or "inductor" not in self.on]
         self.passes = [name for name in allowed if name in self.on]
         self.functions: list[StraightLine] = []
+        self.inductor_options: dict[str, Any] = {}
         self.warned = False
         #: If set, outputs are gathered, and this is told of each replay: its step, inputs and outputs.
         self.on_replay: Callable[[Any, list[Tensor], list[Tensor]], None] | None = None
@@ -204,7 +205,7 @@ class StraightLine:
         if not variant.refusal:
             step.place_siblings(inputs)
         if "inductor" in on and not variant.refusal:
-            variant.runner, variant.portions = InductorStep(step), []
+            variant.runner, variant.portions = InductorStep(step, self.compilation.inductor_options), []
         return variant
 
     def record(self, step: Any, args: Sequence[Any], inputs: list[Tensor]) -> tuple[list[Any], TreeSpec]:

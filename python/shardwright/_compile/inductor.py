@@ -1,5 +1,6 @@
 """Handing a rank's graph to Inductor."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._compat.torch_private import DisableAutocast, inductor_compile, trace_on_fakes
+from .._core.errors import PREFIX
 from .._core.ops import ops
 from .flights import split_collectives
 
@@ -17,8 +19,8 @@ OPTIONS = {"fallback_random": True, "reorder_for_locality": False, "reorder_for_
 class InductorStep:
     """Runs a step as the step itself would. Each of its two parts is compiled at its first use."""
 
-    def __init__(self, step: Any) -> None:
-        self.step = step
+    def __init__(self, step: Any, options: dict[str, Any]) -> None:
+        self.step, self.options = step, options | OPTIONS
         self.parts: dict[bool, Callable[[list[Tensor]], list[Tensor]]] = {}
         self.saved: list[Tensor] = []
 
@@ -44,14 +46,29 @@ class InductorStep:
         pieces = [piece.detach() for piece in pieces]
         with torch.no_grad(), DisableAutocast():
             if backward not in self.parts:
-                self.parts[backward] = _compiled(lambda *tensors: self.step.run(tensors, backward), pieces)
+                self.parts[backward] = self._part(pieces, backward)
             return self.parts[backward](pieces)
 
+    def _part(self, pieces: list[Tensor], backward: bool) -> Callable[[list[Tensor]], list[Tensor]]:
+        """With or without Inductor, a part runs the same collectives, so the ranks need not agree on that."""
+        try:
+            return _compiled(lambda *tensors: self.step.run(tensors, backward), pieces, self.options)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0] or repr(error)
+            warnings.warn(
+                f"{PREFIX}a graph runs without Inductor, which has failed on it: {cause}", stacklevel=1
+            )
+            return lambda tensors: list(self.step.run(tensors, backward))
 
-def _compiled(run: Callable[..., Any], pieces: list[Tensor]) -> Callable[[list[Tensor]], list[Tensor]]:
+
+def _compiled(
+    run: Callable[..., Any], pieces: list[Tensor], options: dict[str, Any]
+) -> Callable[[list[Tensor]], list[Tensor]]:
     # Tracing tells inputs apart by identity, and Inductor builds their sharing of memory into its code.
     apart = [torch.empty_strided(p.shape, p.stride(), dtype=p.dtype, device=p.device) for p in pieces]
     module = trace_on_fakes(run, apart)
     count = split_collectives(module)
-    compiled = inductor_compile(module, apart, OPTIONS)
+    compiled = inductor_compile(module, apart, options)
     return lambda tensors: list(compiled(*tensors))[:count]

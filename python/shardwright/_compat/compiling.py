@@ -1,0 +1,59 @@
+"""Replacements for parts of the program's own torch.compile. Each is handed the original."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from .._compile.api import stand_in_for
+from .._compile.dynamo import as_in_eager, partitioned
+from .._compile.function import Compilation
+from .._core.ops import ops
+from .._core.placements import Placements
+from .._core.tensors import is_ours, is_sharded
+from .._model.state import ParallelState, uncompiled
+from . import flex
+from .tensor_methods import Method
+from .torch_private import VMAP_ENTRY, compiled_module_of, versions
+
+
+def compile_forward_only(original: Method, optimized: Any) -> None:
+    """The hooks that join and compare a model's arguments would end its graph, so they run around it."""
+    original(optimized)
+    model = compiled_module_of(optimized)
+    if ParallelState.within(model) and uncompiled(model) is model:
+        optimized.forward = stand_in_for(model, optimized.dynamo_ctx(model.forward), {}).__call__
+
+
+def partition_first(original: Method, backend: Any, graph: Any, inputs: list[Any], **kwargs: Any) -> Any:
+    """Inductor's kernels take raw pointers, so it gets the rank's graph."""
+    ours = [tensor for tensor in inputs if is_ours(tensor)]
+    if not ours:
+        return original(backend, graph, inputs, **kwargs)
+    calls = {getattr(node.target, "__name__", "") for node in graph.graph.nodes}
+    # A block mask is small, but only a fused kernel makes it without a mask of length squared.
+    if VMAP_ENTRY in calls and all(t.dim() <= 2 and not t.is_floating_point() for t in ours):
+        compiled = original(backend, graph, _whole(inputs), **kwargs)
+        return functools.partial(_on_whole, compiled)
+    # A recording takes all ranks, but one alone may compute a metric from replicas.
+    is_local = all(is_sharded(t) and Placements.of(t).is_whole and not t.requires_grad for t in ours)
+    if "flex_attention" in calls or is_local:
+        return flex.with_fused_kernels()(as_in_eager(graph).forward)
+    compilation = Compilation(False, {"inductor": True, "propagate": False})
+    # Its CUDA graphs would not hold the collectives.
+    compilation.inductor_options = {**backend.config, "triton.cudagraphs": False}
+    return partitioned(graph, inputs, compilation)
+
+
+def _on_whole(compiled: Method, *args: Any) -> Any:
+    wholes = _whole(args)
+    copies = [(tensor, whole) for tensor, whole in zip(args, wholes, strict=True) if is_ours(tensor)]
+    before = versions([whole for _, whole in copies])
+    results = compiled(*wholes)
+    for (tensor, whole), version in zip(copies, before, strict=True):
+        if (tensor.is_inference() and whole.is_inference()) or versions([whole]) != [version]:
+            tensor.copy_(whole)
+    return results
+
+
+def _whole(values: Sequence[Any]) -> list[Any]:
+    return [ops.full(value) if is_ours(value) else value for value in values]
