@@ -5,6 +5,7 @@
 #include <chrono>
 
 #include "passes/runtime/saved.h"
+#include "plugin/comm/traffic.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/notation.h"
 
@@ -70,6 +71,8 @@ std::tuple<Names, double> propagateOnText(const std::string& source, const std::
 struct Flight : torch::CustomClassHolder {
   Deferral::Steps steps;
   std::optional<Deferral> open;
+  /// As in the executor, which another rank may be using for the same graph.
+  std::optional<traffic::Cause> cause;
 };
 
 // Unlike as_strided, it does not depend on where the tensor starts in its storage.
@@ -115,6 +118,7 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
            [](const StepPtr& step, const Tensors& inputs) {
              return step->sharesRandom(inputs) ? step->mesh().name : std::string();
            })
+      .def("mesh", [](const StepPtr& step) { return step->communicatesOn().name; })
       .def("compare_inputs", &CompiledFunction::compareInputs)
       .def("input_pieces", &CompiledFunction::inputPieces)
       .def("wrap_outputs",
@@ -148,8 +152,16 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
   using Held = const c10::intrusive_ptr<Flight>&;
   m.class_<Flight>("Flight")
       .def(torch::init<>())
-      .def("begin", [](Held flight) { flight->open.emplace(flight->steps); })
-      .def("end", [](Held flight) { flight->open.reset(); })
+      .def("begin",
+           [](Held flight) {
+             flight->open.emplace(flight->steps);
+             flight->cause.emplace("shardwright::compile");
+           })
+      .def("end",
+           [](Held flight) {
+             flight->open.reset();
+             flight->cause.reset();
+           })
       .def("wait", [](Held flight) { Deferral::run(flight->steps); });
   m.def("restride(Tensor(a) tensor, int[] sizes, int[] strides, int shift) -> Tensor(a)", restride);
 

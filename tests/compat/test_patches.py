@@ -61,6 +61,17 @@ def test_torch_compile_goes_on_where_inductor_fails(mesh):
         assert torch.compile(lambda t: t * 2)(x).tolist() == [2] * 4
 
 
+def test_code_that_is_wrong_on_one_rank_is_used_on_none(mesh):
+    def faulty(graph, *_):
+        return lambda *inputs: [result + mesh.get_rank() for result in graph(*inputs)]
+
+    x = sw.shard(torch.ones(4, device=mesh.device_type), mesh, "S0")
+    with pytest.MonkeyPatch.context() as patch, pytest.warns(match="without Inductor.*other values"):
+        patch.setattr(inductor, "inductor_compile", faulty)
+        assert torch.compile(lambda t: t.mul_(3) + 1)(x).tolist() == [4] * 4
+    assert x.tolist() == [3] * 4
+
+
 def test_one_rank_alone_may_compile_a_metric_of_replicas(mesh):
     x = sw.shard(torch.ones(4, device=mesh.device_type), mesh, "R")
     if mesh.get_rank() == 0:

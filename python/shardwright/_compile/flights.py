@@ -1,7 +1,7 @@
 """Collectives in a graph for Inductor: each becomes an operator that starts it, and one that waits for it.
 
 Inductor would drop, reorder or recycle what it cannot see in use. So a start returns only a token and takes
-the one before it, and the wait takes the operands too and returns the results.
+the one before it, a wait returns a token that leaves the graph, and an operand that Inductor owns is copied.
 """
 
 import functools
@@ -19,6 +19,10 @@ class _Call(NamedTuple):
     target: Any
     takes_list: bool
     constants: tuple[Any, ...]
+    #: For each operand, whether it is an input of the graph, whose memory Inductor leaves alone.
+    stays: list[bool]
+    #: The shape, strides and dtype of each result.
+    results: list[tuple[torch.Size, tuple[int, ...], torch.dtype]]
 
     def __call__(self, operands: list[Tensor]) -> list[Tensor]:
         results = self.target(operands if self.takes_list else operands[0], *self.constants)
@@ -34,28 +38,38 @@ _numbers = itertools.count()
 def _operators() -> tuple[Any, Any]:
     @torch.library.custom_op("shardwright::start_collective", mutates_args=())
     def start(operands: list[Tensor], after: list[Tensor], number: int) -> Tensor:
-        flight = torch.classes.shardwright.Flight()
+        call, flight = _calls[number], torch.classes.shardwright.Flight()
+        own = [t if stays else t.clone() for t, stays in zip(operands, call.stays, strict=True)]
         flight.begin()
         try:
-            _started[number] = flight, _calls[number](operands)
+            _started[number] = flight, call(own)
         finally:
             flight.end()
         return operands[0].new_empty(1)
 
     @torch.library.custom_op("shardwright::await_collective", mutates_args=())
-    def wait(token: Tensor, operands: list[Tensor], number: int) -> list[Tensor]:
+    def wait(token: Tensor, number: int) -> list[Tensor]:
         flight, results = _started.pop(number)
         flight.wait()
         # Inductor takes each result for memory of its own.
-        return results if len(results) == 1 else list(foreach_add(results, 0))
+        results = results if len(results) == 1 else list(foreach_add(results, 0))
+        pairs = zip(results, _calls[number].results, strict=True)
+        return [*(_with_strides(result, strides) for result, (_, strides, _) in pairs), token.new_empty(1)]
 
     start.register_fake(lambda operands, after, number: operands[0].new_empty(1))
     wait.register_fake(
-        lambda token, operands, number: [
-            r.new_empty_strided(r.shape, r.stride()) for r in _calls[number](operands)
+        lambda token, number: [
+            *(token.new_empty_strided(*form[:2], dtype=form[2]) for form in _calls[number].results),
+            token.new_empty(1),
         ]
     )
     return torch.ops.shardwright.start_collective.default, torch.ops.shardwright.await_collective.default
+
+
+def _with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
+    if all(a == b or size == 1 for size, a, b in zip(tensor.shape, tensor.stride(), strides, strict=True)):
+        return tensor.as_strided(tensor.shape, strides)
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
 def _is_collective(target: object) -> bool:
@@ -73,31 +87,31 @@ def split_collectives(module: fx.GraphModule) -> int:
             waits[result.args[0] if result.target is operator.getitem else result] = node
 
     after: list[fx.Node] = []
-    unread = []
+    kept: list[fx.Node] = []
     for node in [node for node in graph.nodes if _is_collective(node.target)]:
         first: Any = node.args[0]
         operands = list(first) if isinstance(first, list | tuple) else [first]
+        single = isinstance(value := node.meta["val"], Tensor)
+        forms = [(result.shape, result.stride(), result.dtype) for result in ([value] if single else value)]
+        stays = [operand.op == "placeholder" for operand in operands]
         number = next(_numbers)
-        _calls[number] = _Call(node.target, isinstance(first, list | tuple), node.args[1:])
+        _calls[number] = _Call(node.target, isinstance(first, list | tuple), node.args[1:], stays, forms)
         with graph.inserting_before(node):
             after = [graph.call_function(start, (operands, after, number))]
-        single = isinstance(node.meta["val"], Tensor)
         taken = {node: 0} if single else {user: user.args[1] for user in node.users}
         with graph.inserting_before(waits.get(node, node)):
-            results = graph.call_function(wait, (after[0], operands, number))
+            results = graph.call_function(wait, (after[0], number))
             for old, index in taken.items():
                 old.replace_all_uses_with(graph.call_function(operator.getitem, (results, index)))
-            unread.append(graph.call_function(operator.getitem, (results, 0)))
+            # Other ranks need a collective even where this one has no use for it.
+            kept.append(graph.call_function(operator.getitem, (results, len(forms))))
         for old in dict.fromkeys([*taken, node]):
             graph.erase_node(old)
     for node in set(waits.values()):
         graph.erase_node(node)
 
-    # Other ranks need a collective even where this one has no use for it.
-    graph.eliminate_dead_code(lambda node: node.is_impure() or node in unread)
-    unread = [node for node in unread if len(node.all_input_nodes[0].users) == 1]
     output: Any = graph.output_node()
     outputs = list(output.args[0])
-    output.args = ((*outputs, *unread),)
+    output.args = ((*outputs, *kept),)
     module.recompile()
     return len(outputs)

@@ -205,7 +205,8 @@ class StraightLine:
         if not variant.refusal:
             step.place_siblings(inputs)
         if "inductor" in on and not variant.refusal:
-            variant.runner, variant.portions = InductorStep(step, self.compilation.inductor_options), []
+            variant.runner = InductorStep(step, len(variant.places), self.compilation.inductor_options)
+            variant.portions = []
         return variant
 
     def record(self, step: Any, args: Sequence[Any], inputs: list[Tensor]) -> tuple[list[Any], TreeSpec]:

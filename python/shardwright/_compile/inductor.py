@@ -1,5 +1,6 @@
 """Handing a rank's graph to Inductor."""
 
+import operator
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,17 +12,24 @@ from .._compat.torch_private import DisableAutocast, inductor_compile, trace_on_
 from .._core.errors import PREFIX
 from .._core.ops import ops
 from .flights import split_collectives
+from .outcomes import are_alike, outcome_of
 
 #: Inductor's own generator would not draw what one device draws, and its own order would undo the overlap.
 OPTIONS = {"fallback_random": True, "reorder_for_locality": False, "reorder_for_peak_memory": False}
 
+Part = Callable[[list[Tensor]], list[Tensor]]
+
 
 class InductorStep:
-    """Runs a step as the step itself would. Each of its two parts is compiled at its first use."""
+    """Runs a step as the step itself would. Each of its two parts is compiled at its first use.
 
-    def __init__(self, step: Any, options: dict[str, Any]) -> None:
-        self.step, self.options = step, options | OPTIONS
-        self.parts: dict[bool, Callable[[list[Tensor]], list[Tensor]]] = {}
+    A rank's graph writes through views and has empty pieces, some of which Inductor gets wrong. So its code
+    is used only if it first gives what the step itself gives.
+    """
+
+    def __init__(self, step: Any, outputs: int, options: dict[str, Any]) -> None:
+        self.step, self.outputs, self.options = step, outputs, options | OPTIONS
+        self.parts: dict[bool, Part] = {}
         self.saved: list[Tensor] = []
 
     def forward(self, inputs: Sequence[Tensor]) -> Any:
@@ -49,26 +57,52 @@ class InductorStep:
                 self.parts[backward] = self._part(pieces, backward)
             return self.parts[backward](pieces)
 
-    def _part(self, pieces: list[Tensor], backward: bool) -> Callable[[list[Tensor]], list[Tensor]]:
-        """With or without Inductor, a part runs the same collectives, so the ranks need not agree on that."""
+    def _part(self, pieces: list[Tensor], backward: bool) -> Part:
+        def plain(tensors: Sequence[Tensor]) -> list[Tensor]:
+            return list(self.step.run(tensors, backward))
+
+        compiled, fault = plain, ""
         try:
-            return _compiled(lambda *tensors: self.step.run(tensors, backward), pieces, self.options)
+            compiled = _compiled(lambda *tensors: plain(tensors), pieces, self.options)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0] or repr(error)
-            warnings.warn(
-                f"{PREFIX}a graph runs without Inductor, which has failed on it: {cause}", stacklevel=1
-            )
-            return lambda tensors: list(self.step.run(tensors, backward))
+            fault = "it has failed: " + (str(error).strip().partition("\n")[0] or repr(error))
+        if not (fault := self._first_fault(fault)):
+            written, count = ([], None) if backward else (self.step.facts()[0], self.outputs)
+            want, got = (outcome_of(part, pieces, written, count) for part in (plain, compiled))
+            fault = self._first_fault("" if are_alike(want, got) else "its code gives other values")
+        if fault:
+            warnings.warn(f"{PREFIX}a graph runs without Inductor, since {fault}.", stacklevel=1)
+        return plain if fault else compiled
+
+    def _first_fault(self, own: str) -> str:
+        return next(filter(None, ops.texts_of_all_ranks(own, self.step.mesh())), "")
 
 
-def _compiled(
-    run: Callable[..., Any], pieces: list[Tensor], options: dict[str, Any]
-) -> Callable[[list[Tensor]], list[Tensor]]:
+def _compiled(run: Callable[..., Any], pieces: list[Tensor], options: dict[str, Any]) -> Part:
     # Tracing tells inputs apart by identity, and Inductor builds their sharing of memory into its code.
     apart = [torch.empty_strided(p.shape, p.stride(), dtype=p.dtype, device=p.device) for p in pieces]
     module = trace_on_fakes(run, apart)
     count = split_collectives(module)
+    _keep_draws(module)
     compiled = inductor_compile(module, apart, options)
     return lambda tensors: list(compiled(*tensors))[:count]
+
+
+def _keep_draws(module: torch.fx.GraphModule) -> None:
+    """A draw advances the generator even if nothing reads it, so an element of each leaves the graph."""
+    graph, aten, kept = module.graph, torch.ops.aten, []
+    for node in list(graph.nodes):
+        if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+            continue
+        with graph.inserting_before(node.next):
+            result, value = node, node.meta["val"]
+            if not isinstance(value, Tensor):
+                result, value = graph.call_function(operator.getitem, (node, 0)), value[0]
+            for dim in range(value.dim()):
+                result = graph.call_function(aten.slice.Tensor, (result, dim, 0, 1))
+            kept.append(graph.call_function(aten.clone.default, (result,)) if value.numel() else result)
+    output: Any = graph.output_node()
+    output.args = ((*output.args[0], *kept),)
+    module.recompile()

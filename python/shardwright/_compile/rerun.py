@@ -26,7 +26,7 @@ class Rerun:
             self.values[k] = inputs[k].detach().clone()
         self.versions = versions(self.values)
         self.autocast = autocast_state()
-        self.generators = _generator_states() if random else []
+        self.generators = generator_states() if random else []
         #: The inputs and the outputs of the eager run, if there has been one.
         self.ends: tuple[list[Tensor], list[Tensor]] | None = None
 
@@ -127,7 +127,7 @@ def autocast(state: Sequence[tuple[bool, torch.dtype | None]]) -> Iterator[None]
         yield
 
 
-def _generator_states() -> list[tuple[torch.Generator, Tensor]]:
+def generator_states() -> list[tuple[torch.Generator, Tensor]]:
     generators = [torch.default_generator]
     if torch.cuda.is_initialized():
         generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
