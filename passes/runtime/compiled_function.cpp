@@ -4,6 +4,7 @@
 
 #include "passes/runtime/compiled_function.h"
 #include "plugin/comm/traffic.h"
+#include "plugin/dispatch/call_subject.h"
 #include "plugin/layout/error.h"
 #include "plugin/training/buckets.h"
 #include "plugin/training/gathered_parameters.h"
@@ -94,16 +95,22 @@ bool CompiledFunction::sharesRandom(const Tensors& inputs) const {
 
 // Without gradients, one rank alone may compute on whole tensors, and an update may mix in plain state.
 void CompiledFunction::compareInputs(const Tensors& inputs) const {
-  if (byHand_ || !takesModelsOutsideIt(inputs, *mesh_)) return;
+  const bool thorough = comparesThoroughlyOn(*mesh_) && !inBackward() && !isVirtual(*mesh_);
+  if (byHand_ || !(thorough || takesModelsOutsideIt(inputs, *mesh_))) return;
   const bool tracked = !cotangents_.empty();
   const auto isWhole = [](const Form& form) { return !form.layout || form.layout->isWhole(); };
-  if (!tracked && (!written.empty() || std::ranges::all_of(inputs_, isWhole))) return;
+  if (!tracked && ((!thorough && !written.empty()) || std::ranges::all_of(inputs_, isWhole))) return;
   Tensors plain;
-  for (const Tensor& input : inputs)
-    if (!isSharded(input)) plain.push_back(input.tensor_data());
+  // What a model writes to may be a count of its rank's own work.
+  for (int64_t k = 0; k < std::ssize(inputs); ++k)
+    if (!isSharded(inputs[k]) && !(thorough && std::ranges::count(written, k) > 0))
+      plain.push_back(inputs[k].tensor_data());
   if (plain.empty()) return;
   requireAlike(
-      plain, {*mesh_, "a plain tensor that a compiled function took beside a model's"},
+      plain,
+      {.mesh = *mesh_,
+       .name = "a plain tensor that a compiled function took beside a model's",
+       .restart = thorough},
       "A plain tensor counts as replicated. If each rank has its own batch or labels, join them with "
       "sw.from_local(batch, mesh, \"S0\"); otherwise give all ranks the same data.");
 }

@@ -50,7 +50,7 @@ bool differ(const Numbers& own, const Mesh& mesh) {
 void finishNumbers(const std::string& name, bool compare) {
   const Mesh& mesh = Mesh::named(name);
   const ByOperator all = std::exchange(noted[&mesh], {});
-  if (!compare) return;
+  if (!compare || isVirtual(mesh)) return;
   const traffic::Cause cause("shardwright::call");
   const traffic::Diversion unlogged;
   for (const bool whole : {false, true}) {
@@ -82,8 +82,10 @@ void noteNumbers(const Invocation& invocation) {
   const auto add = [&](const at::Scalar& number) {
     noted[invocation.mesh][{invocation.whole, invocation.traits.name}].add(number, mayRound);
   };
-  for (const IValue& argument : std::span(invocation.stack).subspan(invocation.first))
-    if (argument.isInt() || argument.isDouble()) add(argument.toScalar());
+  for (const IValue& argument : std::span(invocation.stack).subspan(invocation.first)) {
+    for (const IValue& value : argument.isList() ? argument.toListRef() : at::ArrayRef<IValue>(argument))
+      if (value.isInt() || value.isDouble() || value.isBool()) add(value.toScalar());
+  }
   for (const auto& slot : invocation.slots)
     if (slot.tensor.unsafeGetTensorImpl()->is_wrapped_number()) add(slot.tensor.item());
 }

@@ -189,6 +189,8 @@ void compareBeforeReading(const Tensor& tensor) {
 
 const Mesh* compareThoroughlyOn(const Mesh* mesh) { return std::exchange(thoroughMesh, mesh); }
 
+bool comparesThoroughlyOn(const Mesh& mesh) { return thoroughMesh == &mesh; }
+
 CallSubject::CallSubject(const Invocation& invocation) {
   if (Subject::current() != nullptr) return;
   const Traits& traits = invocation.traits;
@@ -221,9 +223,9 @@ CallSubject::CallSubject(const Invocation& invocation) {
   const bool ofModel = results.isOfModel();
   const bool unchecked = (plain || putOff || (ofModel && (traits.seeded || scalesLoss(invocation)))) &&
                          !SharedRandom::isOpen() && isLive();
-  const bool inThoroughCall = thoroughMesh == invocation.mesh && isLive();
-  if (inThoroughCall) noteNumbers(invocation);
-  const bool thorough = (plain || putOff) && inThoroughCall;
+  // A graph's numbers show only as it is recorded, and a new number makes a new graph.
+  if (thoroughMesh == invocation.mesh && !inBackward()) noteNumbers(invocation);
+  const bool thorough = (plain || putOff) && thoroughMesh == invocation.mesh && isLive();
   followsModel_ = ofModel && unchecked;
   const bool takesBatch = filled && parameter != 0 && !SharedRandom::isOpen() && isLive();
   if (((followsModel_ && plain) || takesBatch) && !traits.writes) requireValues(invocation);

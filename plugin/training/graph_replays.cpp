@@ -10,6 +10,7 @@
 #include "plugin/comm/traffic.h"
 #include "plugin/layout/error.h"
 #include "plugin/tensor/tensor.h"
+#include "plugin/training/replica_hashes.h"
 #include "plugin/training/shared_random.h"
 
 namespace shardwright::replays {
@@ -37,11 +38,16 @@ struct ViewCopy {
   uint64_t capture;
 };
 
+using Replicas = std::vector<std::pair<std::vector<Tensor>, Likeness>>;
+// A comparison waits for the device. So only the first replays have one, and then one in so many.
+constexpr uint64_t kComparedReplays = 2, kCompareEvery = 1024;
+
 struct Captures {
   std::mutex mutex;
   /// Captures are numbered from 1. `open` is 0 outside one.
   uint64_t count = 0, open = 0;
   Draws draws;
+  Replicas replicas;
   std::vector<ViewCopy> copies;
   size_t pruneAt = 0;
 };
@@ -100,6 +106,8 @@ class GraphWatch final : public torch::CustomClassHolder {
     const std::lock_guard lock(captures().mutex);
     captures().open = 0;
     draws_ = std::exchange(captures().draws, {});
+    replicas_ = std::exchange(captures().replicas, {});
+    replays_ = 0;
     if (draws_.own && !draws_.shared) draws_.meshes.clear();
   }
 
@@ -124,9 +132,20 @@ class GraphWatch final : public torch::CustomClassHolder {
       draws_.meshes.clear();
     while (!scopes_.empty()) scopes_.pop_back();
     outdateCopies(number_);
+    if (ran) compareReplicas();
   }
 
  private:
+  void compareReplicas() {
+    const traffic::Cause cause("shardwright::call");
+    if (replays_ < kComparedReplays || replays_ % kCompareEvery == 0)
+      for (const auto& [tensors, likeness] : replicas_)
+        requireAlike(tensors, likeness,
+                     "Copy the same data into the CUDA graph's inputs on those ranks, or pass inputs= to "
+                     "sw.parallelize if each has its own batch.");
+    ++replays_;
+  }
+
   int64_t generatorDigest() const {
     at::Generator generator =
         at::globalContext().defaultGenerator(at::Device(draws_.meshes[0]->axes[0].device));
@@ -138,6 +157,8 @@ class GraphWatch final : public torch::CustomClassHolder {
   uint64_t number_ = UINT64_MAX;
   std::optional<at::CallbackHandle> observer_;
   Draws draws_;
+  Replicas replicas_;
+  uint64_t replays_ = 0;
   std::vector<std::unique_ptr<SharedRandom>> scopes_;
   int64_t before_ = 0;
 };
@@ -183,6 +204,12 @@ void noteSharing(const Mesh& mesh) {
   const std::lock_guard lock(captures().mutex);
   std::vector<const Mesh*>& meshes = captures().draws.meshes;
   if (captures().open != 0 && std::ranges::count(meshes, &mesh) == 0) meshes.push_back(&mesh);
+}
+
+void noteReplicas(std::vector<Tensor> tensors, const Likeness& likeness) {
+  const std::lock_guard lock(captures().mutex);
+  if (captures().open != 0)
+    captures().replicas.emplace_back(std::move(tensors), likeness).second.restart = true;
 }
 
 TORCH_LIBRARY_FRAGMENT(shardwright, m) {

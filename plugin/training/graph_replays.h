@@ -2,10 +2,11 @@
 // once a process has captured one, a gathered copy lasts no longer than a model's call and its backward.
 #pragma once
 
-#include <c10/core/Device.h>
+#include <ATen/core/Tensor.h>
 
 namespace shardwright {
 class Value;
+struct Likeness;
 struct Mesh;
 }  // namespace shardwright
 
@@ -24,5 +25,7 @@ uint64_t openCall();
 void noteCopy(Value& root, bool isNew);
 /// The ranks of the mesh draw the same random numbers now. A graph that is being captured remembers that.
 void noteSharing(const Mesh& mesh);
+/// The ranks would compare these now, were they not capturing. They do so after some of the graph's replays.
+void noteReplicas(std::vector<at::Tensor> tensors, const Likeness& likeness);
 
 }  // namespace shardwright::replays

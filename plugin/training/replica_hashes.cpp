@@ -18,7 +18,9 @@
 #include "plugin/comm/traffic.h"
 #include "plugin/layout/assemble.h"
 #include "plugin/layout/error.h"
+#include "plugin/rules/call.h"
 #include "plugin/torch_internals.h"
+#include "plugin/training/graph_replays.h"
 
 namespace shardwright {
 namespace {
@@ -91,7 +93,7 @@ std::map<std::string, ReplicaHash::Series>& ReplicaHash::allSeries() {
 ReplicaHash::ReplicaHash(at::TensorList pieces, const Likeness& likeness)
     : mesh_(likeness.mesh), axes_(likeness.axes) {
   const Aside aside;
-  std::vector<Tensor> onDevice;
+  std::vector<Tensor> onDevice, captured;
   for (const Tensor& piece : pieces) {
     // A rank whose piece is empty must keep its series in step with the others'.
     if (!isPlain(piece) || (piece.numel() == 0 && piece.is_cpu())) continue;
@@ -103,8 +105,11 @@ ReplicaHash::ReplicaHash(at::TensorList pieces, const Likeness& likeness)
       exact_ = mixed(exact_, checksum(piece));
     } else if (!streams::isCapturing(piece.device())) {
       onDevice.push_back(piece);
+    } else if (!inBackward()) {  // A gradient may be too large to keep.
+      captured.push_back(piece.tensor_data());
     }
   }
+  if (!captured.empty()) replays::noteReplicas(std::move(captured), likeness);
   if (onDevice.empty()) return;
   const std::lock_guard lock(seriesMutex);
   Series& series = allSeries()[text(mesh_.name, axes_, likeness.name, likeness.site)];

@@ -73,9 +73,10 @@ def test_code_that_is_wrong_on_one_rank_is_used_on_none(mesh):
 
 
 def test_one_rank_alone_may_compile_a_metric_of_replicas(mesh):
-    x = sw.shard(torch.ones(4, device=mesh.device_type), mesh, "R")
+    x = sw.shard(torch.ones(4, device=mesh.device_type), mesh, "R").requires_grad_()
     if mesh.get_rank() == 0:
-        assert torch.compile(lambda t: t.sum() * 3)(x).item() == 12
+        with torch.no_grad():
+            assert torch.compile(lambda t: t.sum() * 3)(x).item() == 12
 
 
 def test_compiling_leaves_dynamo_as_it_was(mesh):

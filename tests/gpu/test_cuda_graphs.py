@@ -140,3 +140,22 @@ def test_a_replay_draws_the_first_ranks_numbers(mesh):
     graphs[2].replay()
     torch.cuda.manual_seed(rank)
     assert_same(noise, torch.rand_like(x))
+
+
+def test_unlike_inputs_of_a_replay_are_refused(mesh):
+    model, x = sw.parallelize(MLP(), mesh, MLP_PLAN), torch.ones(4, 6, device="cuda")
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.no_grad():
+        with torch.cuda.stream(side):
+            for _ in range(3):
+                model(x)
+        with torch.cuda.graph(graph, stream=side):
+            model(x)
+    graph.replay()
+    x.fill_(1 + 3 * mesh.get_rank())
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"an argument of the model differs.*CUDA graph's inputs"):
+            graph.replay()
+    x.fill_(2)
+    graph.replay()

@@ -106,6 +106,49 @@ def test_blocks_and_adapters_compile_whole(mesh, part):
     assert len(sw.graphs(compiled)) == 1
 
 
+def test_a_rank_makes_only_its_rows_of_a_mask(mesh):
+    one = llama(mesh, use_cache=False)
+    model = sw.compile(sw.parallelize(copy.deepcopy(one), mesh, inputs="S1"), fullgraph=True)
+    ids = torch.randint(1, 41, (1, 256), device=mesh.device_type)
+    mask = torch.arange(256, device=mesh.device_type)[None] < 200
+    own, rows = (tensor.chunk(2, 1)[dist.get_rank()] for tensor in (ids, mask))
+    assert_same(model(own, rows, labels=own).loss, one(ids, mask, labels=ids).loss)
+    assert "128,256]" in sw.graphs(model)[0] and "256,256]" not in sw.graphs(model)[0]
+
+
+class Scaled(MLP):
+    def __init__(self):
+        super().__init__()
+        self.factor = 1.0
+        self.register_buffer("shift", torch.zeros(16))
+
+    def forward(self, x):
+        return self.down(self.up(x) * self.factor + self.shift)
+
+
+@pytest.mark.parametrize("what", ["number", "plain tensor"])
+def test_a_compiled_model_compares_what_it_reads(mesh, what):
+    model, x = sw.compile(sw.parallelize(Scaled(), mesh, MLP_PLAN), fullgraph=True), torch.ones(2, 6)
+    for _ in range(3):
+        model(x)
+    if what == "number":
+        model.factor = 2.0 + dist.get_rank()
+    else:
+        model.shift.fill_(1 + dist.get_rank())
+    with pytest.raises(RuntimeError, match=f"a {what} that .* differs between ranks"):
+        model(x)
+
+
+def test_torch_compile_calls_the_model_itself_as_it_is_now(mesh):
+    model, x, seen = sw.parallelize(MLP(), mesh, MLP_PLAN), torch.ones(2, 6), []
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    model.register_forward_hook(lambda module, *_: seen.append(module))
+    before, forward = compiled(x), model.forward
+    model.forward = lambda x: forward(x) + 1
+    assert_same(compiled(x), sw.full(before) + 1)
+    assert seen == [model] * 2 and not hasattr(compiled.forward, "__func__")
+
+
 WORDS = 4099
 
 
@@ -115,8 +158,17 @@ class Head(nn.Linear):
         self.form = form
         self.register_buffer("shares", torch.rand(WORDS))
 
+    def frozen(self, x):
+        return F.linear(x, self.weight.detach(), self.bias)
+
     def forward(self, x, labels):
-        logits = super().forward(x)
+        hidden = x * 1
+        with torch.set_grad_enabled(self.form != "frozen"):
+            logits = (
+                super().forward(hidden[:, :]) if self.form != "overwritten" else self.frozen(hidden[:, :])
+            )
+        if self.form == "overwritten":
+            hidden += 1
         if self.form == "shifted":
             rows = logits.float()[..., :-1, :].contiguous().view(-1, WORDS)
             return F.cross_entropy(rows, labels[:, 1:].flatten(), self.shares)
@@ -126,7 +178,7 @@ class Head(nn.Linear):
         return (losses, logits) if self.form == "kept" else losses
 
 
-@pytest.mark.parametrize("form", ["shifted", "by token", "kept", "smoothed"])
+@pytest.mark.parametrize("form", ["shifted", "by token", "kept", "smoothed", "frozen", "overwritten"])
 @pytest.mark.parametrize(("plan", "rows"), [({}, "S0"), ({"*": "S0"}, None), ({"*": "F0"}, "S1")])
 def test_logits_that_only_a_loss_reads_are_made_in_slices(mesh, form, plan, rows):
     reference, compiled = pair(Head(form), mesh, plan, fullgraph=True)

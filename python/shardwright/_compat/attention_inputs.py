@@ -4,6 +4,7 @@ Both are made of sizes alone, so no operator would learn how they should be spli
 """
 
 import threading
+import types
 import weakref
 from typing import Any
 
@@ -18,11 +19,17 @@ from .tensor_methods import Method
 
 #: Its `embeddings` refers to those of the mask that this thread is making.
 _making = threading.local()
+#: In a graph, a thin tensor that lies as they do. It costs little if no mask follows.
+_captured = types.SimpleNamespace(embeddings=None)
+#: The plugin splits the rows of no shorter mask.
+FEWEST_TOKENS = 128
 
 
 def note_embeddings(original: Method, config: Any, inputs_embeds: Tensor, *args: Any, **kwargs: Any) -> Any:
     results = original(config, inputs_embeds, *args, **kwargs)
     if torch.compiler.is_compiling():
+        if _is_captured() and inputs_embeds.size(1) >= max(FEWEST_TOKENS, inputs_embeds.size(2)):
+            _captured.embeddings = inputs_embeds.detach().new_empty((*inputs_embeds.shape[:2], 1))
         return results
     _making.embeddings = weakref.ref(inputs_embeds) if is_ours(inputs_embeds) else None
     # Models make their kinds of mask in the order of a set, which differs between processes. With the padding
@@ -34,8 +41,14 @@ def note_embeddings(original: Method, config: Any, inputs_embeds: Tensor, *args:
 
 
 def split_indices(original: Method, samples: Tensor, heads: Tensor, queries: Tensor, keys: Tensor) -> Any:
-    noted = None if torch.compiler.is_compiling() else vars(_making).pop("embeddings", None)
-    if noted and (embeddings := noted()) is not None:
+    if torch.compiler.is_compiling():
+        is_long = _is_captured() and len(queries) >= FEWEST_TOKENS
+        embeddings = _captured.embeddings if is_long else None
+        if is_long:
+            _captured.embeddings = None
+    else:
+        embeddings = (noted := vars(_making).pop("embeddings", None)) and noted()
+    if embeddings is not None:
         samples, queries = (
             ops.split_mask_indices(t, embeddings, dim) for dim, t in enumerate((samples, queries))
         )

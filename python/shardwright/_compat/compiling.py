@@ -4,12 +4,15 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from .._compile.api import stand_in_for
+import torch
+
+from .._compile.api import joining_first
 from .._compile.dynamo import as_in_eager, partitioned
 from .._compile.function import Compilation
 from .._core.ops import ops
 from .._core.placements import Placements
 from .._core.tensors import is_ours, is_sharded
+from .._model.blocks import forward_replaced
 from .._model.state import ParallelState, uncompiled
 from . import flex
 from .tensor_methods import Method
@@ -20,8 +23,17 @@ def compile_forward_only(original: Method, optimized: Any) -> None:
     """The hooks that join and compare a model's arguments would end its graph, so they run around it."""
     original(optimized)
     model = compiled_module_of(optimized)
-    if ParallelState.within(model) and uncompiled(model) is model:
-        optimized.forward = stand_in_for(model, optimized.dynamo_ctx(model.forward), {}).__call__
+    if not ParallelState.within(model) or uncompiled(model) is not model:
+        return
+    context = optimized.dynamo_ctx
+    # The program may give the model another forward later.
+    compiled = functools.lru_cache(1)(lambda forward: joining_first(model, context(forward)))
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with forward_replaced(model, compiled(model.forward)):
+            return model(*args, **kwargs)
+
+    optimized.forward = call
 
 
 def partition_first(original: Method, backend: Any, graph: Any, inputs: list[Any], **kwargs: Any) -> Any:
@@ -35,7 +47,8 @@ def partition_first(original: Method, backend: Any, graph: Any, inputs: list[Any
         compiled = original(backend, graph, _whole(inputs), **kwargs)
         return functools.partial(_on_whole, compiled)
     # A recording takes all ranks, but one alone may compute a metric from replicas.
-    is_local = all(is_sharded(t) and Placements.of(t).is_whole and not t.requires_grad for t in ours)
+    tracks = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in ours)
+    is_local = not tracks and all(is_sharded(t) and Placements.of(t).is_whole for t in ours)
     if "flex_attention" in calls or is_local:
         return flex.with_fused_kernels()(as_in_eager(graph).forward)
     compilation = Compilation(False, {"inductor": True, "propagate": False})

@@ -66,7 +66,9 @@ def compile(model: Any, fullgraph: bool = False, **options: bool) -> Any:
     forward = front_end(model, compilation)
     if isinstance(model, nn.Module) and "generate" in vars(model) and _generates_itself(model):
         methods["generate"] = _Own(type(model), "generate", _generator(model, compilation))
-    result = stand_in_for(model, forward, methods) if isinstance(model, nn.Module) else forward
+    result = (
+        twin_of(model, joining_first(model, forward), methods) if isinstance(model, nn.Module) else forward
+    )
     _compilations[result] = compilation
     return result
 
@@ -101,11 +103,11 @@ def front_end(model: Any, compilation: Compilation) -> Forward:
     return call if scripted else functools.update_wrapper(call, forward, updated=())
 
 
-def stand_in_for(model: nn.Module, forward: Forward, methods: dict[str, Any]) -> nn.Module:
-    """The model with a compiled forward. peft's wrapper takes the arguments of the model in it, so that can
-    join and compare them before the graph begins."""
+def joining_first(model: nn.Module, forward: Forward) -> Forward:
+    """For a model's compiled forward. peft's wrapper takes the arguments of the model in it, so that can join
+    and compare them before the graph begins."""
     if not (is_peft(model) and (state := ParallelState.within(model))):
-        return twin_of(model, forward, methods)
+        return forward
     if not ParallelState.of(model):
         state.attach(model)
 
@@ -117,7 +119,7 @@ def stand_in_for(model: nn.Module, forward: Forward, methods: dict[str, Any]) ->
         finally:
             state.is_in_compiled_wrapper = before
 
-    return twin_of(model, call, methods)
+    return call
 
 
 def _generates_itself(model: nn.Module) -> bool:

@@ -19,6 +19,7 @@ def members_for(model: Any) -> dict[str, Any]:
         # A cache that is returned may be continued, which a static one has no room for.
         is_private = not (config.return_dict_in_generate or getattr(config, "is_assistant", False))
         suits = getattr(self, "_can_compile_fullgraph", False) and not self.config.is_encoder_decoder
+        suits = suits and not getattr(config, "prefill_chunk_size", None)  # That fixes the cache's dtype.
         if is_free and is_private and suits and mode in MODES and tokens <= MOST_TOKENS:
             config.cache_implementation = "static"
             tokens = max(1 << (tokens - 1).bit_length(), LEAST_TOKENS)

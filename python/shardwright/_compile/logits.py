@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.nn import functional
 
+from .._compat.torch_private import versions
 from .._core.ops import ops
 
 #: Below this, the logits are too small to be worth computing twice.
@@ -46,8 +47,11 @@ def _rewrite(graph: torch.fx.Graph, loss: Node) -> None:
         **dict(zip(names, product.args, strict=False)),
         **product.kwargs,
     }
-    # They are read later than before, so nothing may come at them in between.
-    if any(product < user < loss for own in operands.values() if own for user in own.users):
+    # The product will run later than it did, so no operand may be written to, and no mode may change.
+    between = [node for node in graph.nodes if product < node < loss]
+    if any(versions([_example(own) for own in operands.values() if own])) or any(
+        _example(node) is None for node in between
+    ):
         return
     picks = [node.args[1] for node in path if node.target is operator.getitem]
     options = [given[name] for name in ("target", "weight", "reduction", "ignore_index")]
