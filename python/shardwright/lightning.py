@@ -49,7 +49,7 @@ class _Early:
         return len(self._whole())
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._whole())
+        yield from self._whole()
 
 
 class _OnMesh:

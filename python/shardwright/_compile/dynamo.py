@@ -120,7 +120,8 @@ def partitioned(graph: torch.fx.GraphModule, examples: list[Any], compilation: C
 
 def _as_first_inputs(module: torch.fx.GraphModule) -> list[Tensor]:
     """Makes inputs of the tensors that a graph holds itself, as an optimizer's does its state."""
-    graph, inputs = module.graph, {}
+    graph = module.graph
+    inputs: dict[Tensor, torch.fx.Node] = {}
     first = next(iter(graph.nodes))
     for node in graph.find_nodes(op="get_attr"):
         if isinstance(tensor := operator.attrgetter(node.target)(module), Tensor):

@@ -58,12 +58,13 @@ class InductorStep:
             return self.parts[backward](pieces)
 
     def _part(self, pieces: list[Tensor], backward: bool) -> Part:
-        def plain(tensors: Sequence[Tensor]) -> list[Tensor]:
+        def plain(tensors: list[Tensor]) -> list[Tensor]:
             return list(self.step.run(tensors, backward))
 
-        compiled, fault = plain, ""
+        compiled: Part = plain
+        fault = ""
         try:
-            compiled = _compiled(lambda *tensors: plain(tensors), pieces, self.options)
+            compiled = _compiled(lambda *tensors: plain([*tensors]), pieces, self.options)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

@@ -104,6 +104,6 @@ def _loss_in_slices(
     for index in picks:
         hidden = hidden[index]
     rows, weight = hidden.reshape(-1, hidden.size(-1)).to(dtypes[0]), weight.to(dtypes[0])
-    return ops.linear_loss(rows, weight, None if bias is None else bias.to(dtypes[0]), *options, 0).to(
-        dtypes[1]
-    )
+    target, shares, reduction, ignored = options
+    bias = None if bias is None else bias.to(dtypes[0])
+    return ops.linear_loss(rows, weight, bias, target, shares, reduction, ignored, 0).to(dtypes[1])

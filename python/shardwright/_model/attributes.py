@@ -102,4 +102,5 @@ class Attributes:
 
 
 def _is_steady(table: Table, key: str, then: weakref.ref[Tensor], version: int) -> bool:
-    return (tensor := then()) is not None and table.get(key) is tensor and versions([tensor]) == [version]
+    tensor = table.get(key)
+    return isinstance(tensor, Tensor) and versions([tensor]) == [version] and tensor is then()

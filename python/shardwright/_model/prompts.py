@@ -38,6 +38,7 @@ def with_mask(model: Any, arguments: Arguments, first: str, rules: InputRules, m
     if ops.first_difference([str(prompt.size(1))], mesh) < 0:
         return arguments
     config = kwargs.get("generation_config") or getattr(model, "generation_config", None)
+    pad: Any
     pad, ends = (kwargs.get(key, getattr(config, key, None)) for key in ("pad_token_id", "eos_token_id"))
     marks = pad is not None and pad not in (ends if isinstance(ends, list) else [ends])
-    return args, {**kwargs, MASK: (prompt != pad if marks else torch.ones_like(prompt)).long()}
+    return args, {**kwargs, MASK: (prompt.ne(pad) if marks else torch.ones_like(prompt)).long()}
