@@ -354,6 +354,7 @@ void CompiledFunction::scheduleKeptCopies() {
 
 std::string CompiledFunction::finish(std::string refusal, const std::vector<std::string>& passes, bool logs) {
   const traffic::Cause cause("shardwright::compile");
+  const traffic::Diversion onlyComparisons;
   Graph graph;
   if (recorder_ && refusal.empty()) refusal = recorder_->refusal();
   if (refusal.empty()) {
