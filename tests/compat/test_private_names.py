@@ -26,6 +26,7 @@ NOT_TORCHS = {
     *("_raise_exceptions_for_missing_entries", "_n_gpu", "_train_batch_size"),
     *("_dataloaders", "_is_accelerate_prepared", "_subclass_zeros"),
     *("_convert_stateful_objects_in_state", "_num_nodes", "_SubprocessScriptLauncher"),
+    *("_can_compile_fullgraph", "_prepare_cache_for_generation"),
 }
 
 
