@@ -103,7 +103,7 @@ void CompiledFunction::compareInputs(const Tensors& inputs) const {
   Tensors plain;
   // What a model writes to may be a count of its rank's own work.
   for (int64_t k = 0; k < std::ssize(inputs); ++k)
-    if (!isSharded(inputs[k]) && !(thorough && std::ranges::count(written, k) > 0))
+    if (!isSharded(inputs[k]) && (!thorough || std::ranges::count(written, k) == 0))
       plain.push_back(inputs[k].tensor_data());
   if (plain.empty()) return;
   requireAlike(
