@@ -32,6 +32,11 @@ def place(device=None, backend=None, chosen=None, bound=None, first=None, timeou
         torch.cuda.set_device(chosen[rank])
     if backend:
         dist.init_process_group(backend, device_id=bound and torch.device("cuda", bound[rank]))
+        # The first rank serves the store, and so must not be refused and go while others still connect.
+        store = dist.distributed_c10d._get_default_store()
+        store.set(f"joined {rank}", "")
+        if rank == 0:
+            store.wait([f"joined {other}" for other in range(dist.get_world_size())])
     if first:
         sw.mesh(dp=-1, device=first)
     mesh = sw.mesh(tp=-1, device=device, timeout=timeout)
