@@ -71,7 +71,7 @@ at::DimVector denseStrides(at::IntArrayRef sizes, at::IntArrayRef like) {
     for (const int64_t d : order)
       if (like[d] != 0) placed.push_back(d);
     std::stable_sort(placed.begin(), placed.end(), [&](int64_t a, int64_t b) {
-      return like[a] != like[b] ? like[a] > like[b] : sizes[a] > std::max<int64_t>(sizes[b], 1);
+      return like[a] != like[b] ? like[a] > like[b] : sizes[a] > 1 && sizes[b] <= 1;
     });
     auto* next = placed.begin();
     for (int64_t& d : order)

@@ -1,4 +1,5 @@
 #include "plugin/tensor/api.h"
+#include <ATen/ExpandUtils.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
 
@@ -30,6 +31,17 @@ Tensor ownCopy(const Tensor& result, const Tensor& source, at::IntArrayRef order
   return fresh ? inOrder(result, order) : copyInOrder(result, order);
 }
 
+// Overlapping windows have two dims of one stride, which a clone orders by their sizes. A thin piece has such
+// strides too, but for other sizes than its whole, so denseStrides cannot do that.
+at::DimVector orderOfCopy(const Tensor& tensor) {
+  const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
+  for (int64_t a = 0; a < tensor.dim(); ++a)
+    for (int64_t b = 0; b < a; ++b)
+      if (strides[a] != 0 && strides[a] == strides[b] && sizes[a] > 1 && sizes[b] > 1)
+        return at::DimVector(at::IntArrayRef(at::infer_dense_strides(sizes, strides)));
+  return at::DimVector(strides);
+}
+
 }  // namespace
 
 Tensor moved(const Tensor& tensor, const LayoutPtr& layout) {
@@ -39,8 +51,8 @@ Tensor moved(const Tensor& tensor, const LayoutPtr& layout) {
       tensor,
       [&] {
         const Tensor piece = obtain(tensor, layout);
-        return wrap(ownCopy(piece, sharded ? pieceOf(tensor) : tensor, tensor.strides()), layout,
-                    tensor.strides());
+        const at::DimVector order = orderOfCopy(tensor);
+        return wrap(ownCopy(piece, sharded ? pieceOf(tensor) : tensor, order), layout, order);
       },
       [from](const Tensor& gradient) { return from ? gradientOfMove(gradient, *from) : full(gradient); });
 }

@@ -113,3 +113,10 @@ def test_a_view_keeps_its_gradient_through_a_reshape_in_place(mesh, text):
 
     for placements in ("R", "S0"):
         check(program, mesh, (randn(4, 4, 2), placements))
+
+
+@pytest.mark.mesh((3,))
+def test_a_gather_of_thin_pieces_keeps_its_order_in_memory(mesh):
+    query, keys = (torch.randn(3, 3, rows, 3, device=mesh.device_type) for rows in (2, 6))
+    attend = torch.nn.functional.scaled_dot_product_attention
+    assert_same(attend(sw.shard(query, mesh, "S3"), keys, keys), attend(query, keys, keys))
