@@ -97,3 +97,24 @@ def test_a_refused_replan_changes_nothing(mesh):
     assert {sw.placements(p) for p in model.parameters()} == {"F0"}
     backward(one, model, mesh, "S0")
     assert_same(model[0].weight.grad, one[0].weight.grad)
+
+
+def test_two_optimizers_of_one_model_keep_their_own_states(mesh):
+    one = net(mesh)
+    model = sw.parallelize(copy.deepcopy(one), mesh, {"*": "F0"}, "S0")
+    pairs = [None, None]
+    for k in (0, 1) if dist.get_rank() else (1, 0):  # The order in which a search finds them.
+        pairs[k] = [torch.optim.Adam(own.parameters(), 1e-2, eps=1e-4) for own in (one, model)]
+    for pair in pairs:
+        backward(one, model, mesh, "S0")
+        for optimizer in pair:
+            optimizer.step()
+            optimizer.zero_grad()
+    flat = sw.mesh(device=mesh.device_type, all=-1)
+    with pytest.raises(sw.InputError, match="two Adam optimizers"):
+        sw.replan(model, flat, BY_HEADS)
+    for name, pair in zip("ab", pairs, strict=True):
+        pair[1].param_groups[0]["name"] = name
+    sw.replan(model, flat, BY_HEADS)
+    for pair in pairs:
+        assert_alike(one, model, pair)

@@ -50,5 +50,6 @@ def place_moments(optimizer: Optimizer) -> None:
 
 def optimizers_of(parameters: Sequence[Tensor]) -> list[Optimizer]:
     """Those with a state for one of them. A parameter does not know its optimizers, so this is a search."""
+    gc.collect()  # A discarded optimizer may linger on some ranks only.
     optimizers = [found for found in gc.get_objects() if issubclass(type(found), Optimizer)]
     return [own for own in optimizers if any(p in vars(own).get("state", ()) for p in parameters)]

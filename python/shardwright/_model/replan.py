@@ -72,6 +72,7 @@ def replan(
     whole = Placements.whole(mesh.ndim)
     around = [p for p in outer.parameters() if p not in chosen and _is_on(p, state.mesh)]
     chosen |= dict.fromkeys(around if name != state.mesh else [], whole)
+    optimizers = _ordered_optimizers(list(chosen))
     ops.begin_model(name)
     with torch.inference_mode(False), torch.enable_grad():
         for parameter, placements in chosen.items():
@@ -98,7 +99,7 @@ def replan(
         follow_plan(inner, state)
         state.take_stock(inner)
         move_backbones(inner, name)
-        for optimizer in _in_one_order(optimizers_of(list(chosen)), list(chosen)):
+        for optimizer in optimizers:
             _move_state(optimizer, chosen, state, move)
     return model
 
@@ -134,11 +135,21 @@ def _everyone(device: str, _job: object) -> str:
     return grids.mesh_name(grids.mesh(device=device, ranks=-1))
 
 
-def _in_one_order(
-    optimizers: list[torch.optim.Optimizer], parameters: list[Tensor]
-) -> list[torch.optim.Optimizer]:
-    """The search finds them in another order on each rank."""
-    return sorted(optimizers, key=lambda own: ([p in own.state for p in parameters], type(own).__name__))
+def _ordered_optimizers(parameters: list[Tensor]) -> list[torch.optim.Optimizer]:
+    """The search finds them in another order on each rank, and all ranks must move the same state at once."""
+    found = {}
+    for optimizer in optimizers_of(parameters):
+        settings = [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
+        plain = [
+            {k: v for k, v in own.items() if isinstance(v, int | float | str | tuple)} for own in settings
+        ]
+        key = tuple(p in optimizer.state for p in parameters), type(optimizer).__name__, repr(plain)
+        if found.setdefault(key, optimizer) is not optimizer:
+            raise InputError(
+                f"sw.replan cannot tell two {key[1]} optimizers apart, since they have the same parameters "
+                'and settings. Delete one, or name it, as in optimizer.param_groups[0]["name"] = "a".'
+            )
+    return [found[key] for key in sorted(found)]
 
 
 def _move_state(
