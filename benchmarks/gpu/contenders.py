@@ -3,8 +3,9 @@
 import copy
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
@@ -48,6 +49,16 @@ class Llama(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
 
 
+class SavesOnCpu(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *batch: Tensor) -> Tensor:
+        with torch.autograd.graph.save_on_cpu(pin_memory=True):
+            return self.model(*batch)
+
+
 class Trainer:
     """One step returns the loss over all ranks' tokens, which a data-parallel peer has to average by hand."""
 
@@ -57,6 +68,10 @@ class Trainer:
         kinds = dict.fromkeys(map(type, model.parameters()))
         groups = [{"params": [p for p in model.parameters() if type(p) is kind]} for kind in kinds]
         self.optimizer = torch.optim.AdamW(groups, 1e-4, fused=True)
+
+    def through(self, wrap: Callable[[nn.Module], Any]) -> "Trainer":
+        self.model = wrap(self.model)
+        return self
 
     def __call__(self) -> Tensor:
         loss = self.model(*self.batch)
@@ -69,60 +84,90 @@ class Trainer:
         return loss
 
 
-def contests(
-    mesh: DeviceMesh, size: Size, with_dtensor: bool = False
-) -> dict[str, dict[str, Callable[[], Trainer]]]:
-    """For each strategy, what makes each contender. The peer comes first."""
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        whole = Llama(size).to(DTYPE)
-    batches = torch.randint(size.words, (mesh.size(), 2, *size.batch)).cuda()
-    shared, own = batches[0], batches[dist.get_rank()]
+Contests = dict[str, dict[str, Callable[[], Trainer]]]
 
-    def fresh() -> Llama:
-        return copy.deepcopy(whole)
 
-    def megatron() -> Trainer:
-        model = fresh()
+class Contenders:
+    """Each method makes one, from the same weights. In a contest, the peer comes first."""
+
+    def __init__(self, mesh: DeviceMesh, size: Size) -> None:
+        torch.manual_seed(0)
+        with torch.device("cuda"):
+            self.whole = Llama(size).to(DTYPE)
+        batches = torch.randint(size.words, (mesh.size(), 2, *size.batch)).cuda()
+        self.mesh, self.shared, self.own = mesh, batches[0], batches[dist.get_rank()]
+
+    def fresh(self) -> Llama:
+        return copy.deepcopy(self.whole)
+
+    def plain(self) -> Trainer:
+        return Trainer(self.fresh(), self.shared)
+
+    def megatron(self) -> Trainer:
+        model = self.fresh()
         model.decoder = by_hand(model.decoder)
-        return Trainer(model, shared)
+        return Trainer(model, self.shared)
 
-    def dtensor() -> Trainer:
+    def dtensor(self) -> Trainer:
         styles = {
             key.removesuffix(".weight"): ColwiseParallel() if word == "S0" else RowwiseParallel()
             for key, word in PLAN.items()
         }
-        model = fresh()
-        parallelize_module(model.decoder.layers, mesh, styles)
-        return Trainer(model, shared)
+        model = self.fresh()
+        parallelize_module(model.decoder.layers, self.mesh, styles)
+        return Trainer(model, self.shared)
 
-    def ddp() -> Trainer:
+    def ddp(self) -> Trainer:
         options = {"gradient_as_bucket_view": True, "broadcast_buffers": False, "bucket_cap_mb": 25}
-        model = DistributedDataParallel(fresh(), **options)
+        model = DistributedDataParallel(self.fresh(), **options)
         if dist.get_backend() == "fake":  # Its all-reduce returns no result for DDP's own hook.
             model.register_comm_hook(None, noop_hook)
-        return Trainer(model, own, True)
+        return Trainer(model, self.own, True)
 
-    def fsdp2() -> Trainer:
-        model = fresh()
+    def fsdp2(self, **options: Any) -> Trainer:
+        model = self.fresh()
         for module in (*model.decoder.layers, model):
-            fully_shard(module, mesh=mesh)
-        return Trainer(model, own, True)
+            fully_shard(module, mesh=self.mesh, **options)
+        return Trainer(model, self.own, True)
 
-    def ours(plan: dict[str, str], inputs: str | None) -> dict[str, Callable[[], Trainer]]:
-        def make(then: Callable[[nn.Module], nn.Module]) -> Trainer:
-            return Trainer(then(sw.parallelize(fresh(), mesh, plan, inputs)), own if inputs else shared)
+    def ours(self, plan: dict[str, str], inputs: str | None = None, **options: Any) -> Trainer:
+        model = sw.parallelize(self.fresh(), self.mesh, plan, inputs, **options)
+        return Trainer(model, self.own if inputs else self.shared)
 
+    def strategies(self, with_dtensor: bool = False) -> Contests:
+        def ours(plan: dict[str, str], inputs: str | None = None) -> dict[str, Callable[[], Trainer]]:
+            return {
+                "shardwright": lambda: self.ours(plan, inputs),
+                "compiled": lambda: self.ours(plan, inputs).through(partial(sw.compile, fullgraph=True)),
+            }
+
+        if self.mesh.size() == 1:
+            return {"One rank": {"plain": self.plain, **ours(PLAN)}}
+        others = {"DTensor": self.dtensor} if with_dtensor else {}
         return {
-            "shardwright": lambda: make(lambda model: model),
-            "compiled": lambda: make(lambda model: sw.compile(model, True)),
+            "Tensor parallel": {"by hand": self.megatron, **ours(PLAN), **others},
+            "Data parallel": {"DDP": self.ddp, **ours({}, "S0")},
+            "ZeRO-3": {"FSDP2": self.fsdp2, **ours({"*": "F0"}, "S0")},
         }
 
-    if mesh.size() == 1:
-        return {"One rank": {"plain": lambda: Trainer(fresh(), shared), **ours(PLAN, None)}}
-    others = {"DTensor": dtensor} if with_dtensor else {}
-    return {
-        "Tensor parallel": {"by hand": megatron, **ours(PLAN, None), **others},
-        "Data parallel": {"DDP": ddp, **ours({}, "S0")},
-        "ZeRO-3": {"FSDP2": fsdp2, **ours({"*": "F0"}, "S0")},
-    }
+    def inductor(self) -> Contests:
+        torch.compiler.reset()  # Otherwise a second size would make all sizes symbolic.
+        contenders = {
+            "by hand under torch.compile": lambda: self.megatron().through(torch.compile),
+            "shardwright under torch.compile": lambda: self.ours(PLAN).through(torch.compile),
+            "by hand, eager": self.megatron,
+        }
+        return {"Tensor parallel": contenders}
+
+    def offloading(self) -> Contests:
+        state = ["parameters", "optimizer"]
+        return {
+            "Offloading": {
+                "plain": self.plain,
+                "activations": lambda: self.ours({}, offload="activations"),
+                "save_on_cpu": lambda: self.plain().through(SavesOnCpu),
+                "optimizer": lambda: self.ours({}, offload="optimizer"),
+                "parameters and optimizer": lambda: self.ours({"*": "F0"}, "S0", offload=state),
+                "FSDP2 with CPUOffloadPolicy": lambda: self.fsdp2(offload_policy=CPUOffloadPolicy()),
+            }
+        }

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import simgpu
 import torch
 import torch.distributed as dist
-from contenders import SMALL, Trainer, contests
+from contenders import SMALL, Contenders, Trainer
 from torch.distributed.device_mesh import DeviceMesh
 
 import shardwright as sw
@@ -47,7 +47,7 @@ def count(make: Callable[[], Trainer], steps: int) -> tuple[Figures, list[float]
 
 def measure(mesh: DeviceMesh) -> dict[str, dict[str, Figures]]:
     results: dict[str, dict[str, Figures]] = {}
-    for strategy, contenders in contests(mesh, SMALL).items():
+    for strategy, contenders in Contenders(mesh, SMALL).strategies().items():
         counted = {
             name: count(make, DDP_STEPS if name == "DDP" else STEPS) for name, make in contenders.items()
         }

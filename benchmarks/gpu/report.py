@@ -23,10 +23,13 @@ def parts() -> dict[str, list[str]]:
     commands = {
         "one-rank": [*torchrun(1, "steps.py"), *size],
         "played": [str(HERE / "steps.py"), f"--play={4 if SIMULATED else 8}", *size],
+        "offloading": [*torchrun(1, "steps.py"), "--kind=offloading", *size],
         "fused-linear": [str(HERE.parent / "passes" / "fused_linear.py"), *size],
         "draws": [str(HERE / "draws.py"), *size],
         "allocator": [str(HERE.parent / "allocator" / "training.py"), *size],
     }
+    if not SIMULATED:  # Triton's kernels cannot run there.
+        commands["inductor"] = [*commands["played"], "--kind=inductor"]
     if gpus > 1:
         commands["several"] = [*torchrun(gpus, "steps.py"), *size]
     if gpus > 1 and SIMULATED:

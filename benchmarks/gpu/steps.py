@@ -2,15 +2,21 @@
 
 import argparse
 import gc
+import os
 from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-from contenders import LARGE, SHORT, SMALL, Trainer, contests
+from contenders import LARGE, SHORT, SMALL, Contenders, Trainer
 from measure import race, start
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 STEPS = 4
+KINDS = {
+    "strategies": lambda contenders: contenders.strategies(with_dtensor=True),
+    "inductor": Contenders.inductor,
+    "offloading": Contenders.offloading,
+}
 
 
 def warmed(make: Callable[[], Trainer]) -> tuple[Trainer, int, list[float]]:
@@ -28,16 +34,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true", help="only check that it runs")
     parser.add_argument("--play", type=int, help="play one of so many ranks, whose collectives do nothing")
+    parser.add_argument("--kind", choices=KINDS, default="strategies")
     options = parser.parse_args()
     if options.play:
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=options.play)
     mesh = start("cuda")
-    for size in [SMALL] if options.small else [LARGE, SHORT]:
-        for strategy, contenders in contests(mesh, size, with_dtensor=True).items():
+    sizes = [LARGE, SHORT]
+    if options.kind == "offloading":
+        sizes = [LARGE]
+        torch.set_num_threads(os.cpu_count() or 1)  # FSDP2 then runs its optimizer on the CPU.
+    for size in [SMALL] if options.small else sizes:
+        for strategy, contenders in KINDS[options.kind](Contenders(mesh, size)).items():
             steps, peaks, losses = zip(*map(warmed, contenders.values()), strict=True)
             for name, own in zip(contenders, [] if options.play else losses, strict=False):
                 torch.testing.assert_close(own, losses[0], rtol=1e-2, atol=0, msg=f"{name}: ".__add__)
-            turns = {"turns": 2} if options.small else {"repeats": 2, "turns": 8, "warm": 4}
+            turns = {"turns": 3} if options.small else {"repeats": 2, "turns": 8, "warm": 4}
             seconds = race(dict(zip(contenders, steps, strict=True)), **turns)
             del steps
             (peer, least), *others = seconds.items()

@@ -20,7 +20,7 @@ SHAPES = (
 )
 TURNS, REPEATS = 12, 5
 if "--small" in sys.argv:  # Only checks that it runs.
-    SHAPES, TURNS, REPEATS = [(32, 64, 128)], 2, 1
+    SHAPES, TURNS, REPEATS = [(32, 64, 128)], 3, 1
 
 
 def seconds(layer, operands, seed):
