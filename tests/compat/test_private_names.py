@@ -23,7 +23,7 @@ NOT_TORCHS = {
     *("_asdict", "_fields", "_make", "_replace", "_Unpickler", "_exit"),
     *("_from_config", "_hf_peft_config_loaded", "_keys_to_ignore_on_load_missing"),
     *("_init_weights", "_keys_to_ignore_on_save", "_tied_weights_keys", "_weight_conversions"),
-    *("_raise_exceptions_for_missing_entries", "_n_gpu", "_train_batch_size"),
+    *("_raise_exceptions_for_missing_entries", "_n_gpu", "_save", "_train_batch_size"),
     *("_dataloaders", "_is_accelerate_prepared", "_subclass_zeros"),
     *("_convert_stateful_objects_in_state", "_num_nodes", "_SubprocessScriptLauncher"),
     *("_can_compile_fullgraph", "_prepare_cache_for_generation"),

@@ -4,7 +4,6 @@ Both are made of sizes alone, so no operator would learn how they should be spli
 """
 
 import threading
-import types
 import weakref
 from typing import Any
 
@@ -20,7 +19,7 @@ from .tensor_methods import Method
 #: Its `embeddings` refers to those of the mask that this thread is making.
 _making = threading.local()
 #: In a graph, a thin tensor that lies as they do. It costs little if no mask follows.
-_captured = types.SimpleNamespace(embeddings=None)
+_captured: dict[str, Tensor | None] = {"embeddings": None}
 #: The plugin splits the rows of no shorter mask.
 FEWEST_TOKENS = 128
 
@@ -29,7 +28,7 @@ def note_embeddings(original: Method, config: Any, inputs_embeds: Tensor, *args:
     results = original(config, inputs_embeds, *args, **kwargs)
     if torch.compiler.is_compiling():
         if _is_captured() and inputs_embeds.size(1) >= max(FEWEST_TOKENS, inputs_embeds.size(2)):
-            _captured.embeddings = inputs_embeds.detach().new_empty((*inputs_embeds.shape[:2], 1))
+            _captured["embeddings"] = inputs_embeds.detach().new_empty((*inputs_embeds.shape[:2], 1))
         return results
     _making.embeddings = weakref.ref(inputs_embeds) if is_ours(inputs_embeds) else None
     # Models make their kinds of mask in the order of a set, which differs between processes. With the padding
@@ -43,9 +42,9 @@ def note_embeddings(original: Method, config: Any, inputs_embeds: Tensor, *args:
 def split_indices(original: Method, samples: Tensor, heads: Tensor, queries: Tensor, keys: Tensor) -> Any:
     if torch.compiler.is_compiling():
         is_long = _is_captured() and len(queries) >= FEWEST_TOKENS
-        embeddings = _captured.embeddings if is_long else None
+        embeddings = _captured["embeddings"] if is_long else None
         if is_long:
-            _captured.embeddings = None
+            _captured["embeddings"] = None
     else:
         embeddings = (noted := vars(_making).pop("embeddings", None)) and noted()
     if embeddings is not None:

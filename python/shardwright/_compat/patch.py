@@ -18,6 +18,7 @@ class Patch(NamedTuple):
     replace: Callable[[Any], Any] | None = None
     when: str = FIRST_MESH
     adds: bool = False  #: there is no old attribute
+    optional: bool = False  #: a release without the attribute is right as it is
 
 
 def around(replacement: Method) -> Callable[[Method], Method]:

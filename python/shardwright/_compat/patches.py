@@ -199,6 +199,7 @@ PATCHES = (
         "transformers.integrations.moe:_unsort",
         "Experts' rows go back by the order that the host has read already, also without gradients.",
         around(tuning.unsort_by_copy),
+        optional=True,
     ),
     Patch(
         f"{FSDP}.fully_sharded_data_parallel:FullyShardedDataParallel.__init__",
@@ -347,10 +348,11 @@ def _patch(module: ModuleType) -> None:
             owner = functools.reduce(getattr, owners, module)
             original = None if patch.adds else getattr(owner, name)
         except AttributeError as error:
-            warnings.warn(
-                f"[shardwright] this release of {module.__name__} may not take sharded tensors: {error}",
-                stacklevel=1,
-            )
+            if not patch.optional:
+                warnings.warn(
+                    f"[shardwright] this release of {module.__name__} may not take sharded tensors: {error}",
+                    stacklevel=1,
+                )
             continue
         assert patch.replace
         applied[patch.target] = patch.replace(original)

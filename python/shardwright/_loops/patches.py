@@ -48,6 +48,7 @@ LOOP_PATCHES = (
                 "The first rank's random numbers serve any number of ranks.",
                 trainer.on_first_rank,
             ),
+            ("save_model", "Every rank takes part.", trainer.save_on_all_ranks),
             ("_save", "The weights are gathered one tensor at a time.", trainer.save_model),
             ("_load_from_checkpoint", SAVES, trainer.load_model),
             ("_load_best_model", SAVES, trainer.load_best_model),

@@ -158,6 +158,16 @@ def _has_own_files(model: Any) -> bool:
 
 
 @if_parallelized
+def save_on_all_ranks(
+    _: Method, trainer: Any, output_dir: str | None = None, _internal_call: bool = False
+) -> None:
+    """Some releases of transformers leave the save to the first rank."""
+    trainer._save(output_dir or trainer.args.output_dir)
+    if trainer.args.push_to_hub and not _internal_call:
+        trainer.push_to_hub(commit_message="Model save", revision=trainer.args.hub_revision)
+
+
+@if_parallelized
 def save_model(_: Method, trainer: Any, output_dir: str | None = None, state_dict: Any = None) -> None:
     folder, model = output_dir or trainer.args.output_dir, _model_of(trainer)
     if state_dict is not None or _has_own_files(model):

@@ -137,7 +137,7 @@ def _everyone(device: str, _job: object) -> str:
 
 def _ordered_optimizers(parameters: list[Tensor]) -> list[torch.optim.Optimizer]:
     """The search finds them in another order on each rank, and all ranks must move the same state at once."""
-    found = {}
+    found: dict[tuple[tuple[bool, ...], str, str], torch.optim.Optimizer] = {}
     for optimizer in optimizers_of(parameters):
         settings = [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
         plain = [
