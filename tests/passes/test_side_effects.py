@@ -112,3 +112,17 @@ def test_lengths_are_read_as_a_list_between_graphs(mesh):
 
     x = torch.randn(4, 6, device=mesh.device_type)
     torch.testing.assert_close(sw.full(sw.compile(parts)(sw.shard(x, mesh, "S0"))), parts(x))
+
+
+def test_a_second_backward_after_an_inputs_view_was_transposed_in_place(mesh):
+    def product(x, weight):
+        return x[:].t_() @ weight
+
+    def gradient(function, x):
+        weight = torch.arange(4.0, device=mesh.device_type, requires_grad=True)
+        loss = function(x, weight).square().sum()
+        (loss + torch.autograd.grad(loss, weight, create_graph=True)[0].square().sum()).backward()
+        return weight.grad
+
+    x = torch.randn(4, 6, device=mesh.device_type)
+    assert_same(gradient(sw.compile(product, True), sw.shard(x, mesh, "S1")), gradient(product, x))

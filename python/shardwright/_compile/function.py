@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._compat.torch_private import TreeSpec, has_saved_tensors_hooks, tree_flatten, tree_unflatten
+from .._compat.torch_private import TreeSpec, has_saved_tensors_hooks, tree_flatten, tree_unflatten, versions
 from .._core.errors import cause_of
 from .._core.ops import ops
 from .._core.placements import Placements
@@ -108,7 +108,9 @@ class Compilation:
 class Variant:
     """What a function became for one signature."""
 
-    def __init__(self, step: Any, refusal: str, leaves: list[Any], tree: TreeSpec | None) -> None:
+    def __init__(
+        self, step: Any, refusal: str, leaves: list[Any], tree: TreeSpec | None, touched: list[int]
+    ) -> None:
         self.step = self.runner = step
         self.refusal, self.tree = refusal, tree
         #: The results that are no tensors.
@@ -117,6 +119,8 @@ class Variant:
         self.places = _places_of_tensors(leaves)
         self.lineage = Lineage([] if refusal else [leaves[places[0]] for places in self.places])
         self.written, self.reread, self.constant_outputs, self.random, self.log = step.facts()
+        #: The inputs whose versions eager code advances. Transposing a view in place does, with no write.
+        self.touched = sorted({*self.written, *touched})
         self.differentiable = len(self.constant_outputs) < len(self.places)
         self.portions: list[list[int]] = step.portions()
         self.stale = False
@@ -185,10 +189,11 @@ class StraightLine:
         if earlier:
             step.learn_from(earlier.step)
         leaves: list[Any] = []
+        touched: list[int] = []
         tree, refusal = None, ""
         try:
             with _rehearsal():
-                leaves, tree = self.record(step, args, inputs)
+                leaves, tree, touched = self.record(step, args, inputs)
         except BaseException as error:
             if (
                 step.met_error()
@@ -199,7 +204,8 @@ class StraightLine:
                 raise
             cause = cause_of(error).strip().split("\n")[0].rstrip(".")
             refusal = cause or repr(error)
-        variant = Variant(step, step.finish(refusal, self.compilation.passes, "verbose" in on), leaves, tree)
+        refusal = step.finish(refusal, self.compilation.passes, "verbose" in on)
+        variant = Variant(step, refusal, leaves, tree, touched)
         variant.retries = earlier.retries + 1 if earlier else 0
         print(variant.log, end="", flush=bool(variant.log))
         if not variant.refusal:
@@ -209,13 +215,17 @@ class StraightLine:
             variant.portions = []
         return variant
 
-    def record(self, step: Any, args: Sequence[Any], inputs: list[Tensor]) -> tuple[list[Any], TreeSpec]:
+    def record(
+        self, step: Any, args: Sequence[Any], inputs: list[Tensor]
+    ) -> tuple[list[Any], TreeSpec, list[int]]:
         stand_ins = step.begin(inputs, False)
         # A saved rank holds its pieces of the parameters, not their gathered copies.
         if not self.compilation.on_replay:
             step.take_kept_copies(inputs)
         modes = (torch.is_grad_enabled(), autocast_state())
+        before = versions(stand_ins)
         leaves, tree = self.run_on(args, stand_ins)
+        touched = [k for k, version in enumerate(versions(stand_ins)) if version != before[k]]
         if modes != (torch.is_grad_enabled(), autocast_state()):
             raise ValueError("it leaves grad mode or autocast changed")
         if not all(isinstance(leaf, Tensor | int | float | str | None) for leaf in leaves):
@@ -233,7 +243,7 @@ class StraightLine:
             # The recorder listens on this thread only.
             with torch.autograd.set_multithreading_enabled(False), autocast([(False, None)] * len(DEVICES)):
                 step.end_backward(gradients_of(outputs, stand_ins, cotangents, False))
-        return leaves, tree
+        return leaves, tree, touched
 
     def lay_out(self, args: Sequence[Any], inputs: list[Tensor]) -> None:
         """Gives the parameters that the plan left out the splits that the others imply."""

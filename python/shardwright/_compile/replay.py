@@ -26,7 +26,7 @@ MAX_RETRIES = 2
 
 def replay(variant: "Variant", function: Function, inputs: list[Tensor]) -> list[Tensor]:
     """The outputs of the variant's graph. `function` computes the same eagerly."""
-    call = _Call(variant, Rerun(function, inputs, variant.written, variant.random))
+    call = _Call(variant, Rerun(function, inputs, variant.touched, variant.random))
     results = Replay.apply(call, call.portions.chain(inputs), *inputs)
     if not call.has_nodes:
         return list(results)
