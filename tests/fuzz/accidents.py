@@ -9,6 +9,7 @@ import re
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -62,9 +63,14 @@ class OtherRounding(OtherFormulas):
 
 
 class UnwrittenMemory(OtherFormulas):
-    """Circular padding reads its own unwritten result if cropping leaves less than it must repeat."""
+    """Circular padding reads its own unwritten result if cropping leaves less than it must repeat.
+
+    It then copies between overlapping slices, so the kernel's order decides what is written by that time.
+    """
 
     def run(self, operator, name, args, kwargs):
+        if name == "copy_":
+            args = [args[0], args[1].clone(), *args[2:]]
         result = operator(*args, **kwargs)
         if name == "new_empty":
             result.fill_(self.value if result.is_floating_point() or result.is_complex() else self.value > 0)
@@ -110,6 +116,19 @@ class ReplayedViews(OtherFormulas):
 
     def __exit__(self, *error):
         self.replaying.__exit__(*error)
+        return super().__exit__(*error)
+
+
+class UnfusedAttention(OtherFormulas):
+    """Only fused attention reads its result in backward, and so sees a write to it through .data."""
+
+    def __enter__(self):
+        self.unfused = sdpa_kernel(SDPBackend.MATH)
+        self.unfused.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self.unfused.__exit__(*error)
         return super().__exit__(*error)
 
 
@@ -201,7 +220,8 @@ def accident_behind(program, expected, got, tolerance):
     if any(where is True for where in left.values()):
         return None
     # These have one other answer, which the ranks must give.
-    for decision in (OtherFormulas(), DenseGradient(), OwnStorage(), OwnElements(), ReplayedViews()):
+    definite = [OtherFormulas(), DenseGradient(), OwnStorage(), OwnElements(), ReplayedViews()]
+    for decision in definite + [UnfusedAttention()] * mentions(program, ".data"):
         if other := arrays_under(decision, program):
             still = differing(other, got, tolerance)
             left = {name: where & still[name] for name, where in left.items() if name in still}

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import re
 
 import torch
 import torch.nn.functional as F
@@ -50,7 +51,13 @@ def scope_for(mesh):
     """The names that a program's text may use."""
 
     def move(x, place):
-        return x.clone() if mesh is None else sw.shard(x, mesh, place)
+        if mesh is not None:
+            return sw.shard(x, mesh, place)
+        # A size that depends on values may differ from the one that the program was written for.
+        for dim, groups in re.findall(r"S(\d)/([\d:]+)", place):
+            if x.size(int(dim)) % sum(map(int, groups.split(":"))):
+                raise ValueError(f"the groups of {place} do not divide {x.shape}")
+        return x.clone()
 
     def whole(x):
         return x.clone() if mesh is None else sw.full(x).clone()

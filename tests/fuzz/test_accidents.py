@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fuzz.accidents import OtherFormulas, UnwrittenMemory, accident_behind
+from fuzz.accidents import OtherFormulas, UnfusedAttention, UnwrittenMemory, accident_behind
 from fuzz.running import run
 
 INF = math.inf
@@ -115,6 +115,24 @@ def test_attention_notices_nan_by_the_number_of_keys():
     query = torch.full((1, 1, 1, 2), math.nan, dtype=torch.float64)
     keys = [torch.ones(1, 1, count, 2, dtype=torch.float64) for count in (1, 2, 3, 16)]
     assert len({F.scaled_dot_product_attention(query, k, k).isnan().all().item() for k in keys}) == 2
+
+
+def test_a_hidden_write_to_attentions_result_changes_gradients_by_the_kernel():
+    def attend(x):
+        result = F.scaled_dot_product_attention(*[x.view(1, 1, 2, 2)] * 3)
+        result.data.zero_()
+        return result
+
+    with UnfusedAttention():
+        unfused = gradient(attend, [1, 0, 0.5, 2])
+    assert not alike(gradient(attend, [1, 0, 0.5, 2]), unfused)
+
+
+def test_circular_padding_that_overlaps_itself_has_a_gradient_that_its_values_deny():
+    x = torch.randn(2, 2, 2, 3, dtype=torch.float64, requires_grad=True)
+    assert not torch.autograd.gradcheck(
+        lambda x: F.pad(x, [1, 2, -1, 2], "circular"), x, raise_exception=False
+    )
 
 
 def test_only_the_elements_that_an_accident_reaches_are_excused():
