@@ -1,6 +1,5 @@
 add_executable(shardwright-run-rank run_rank.cpp)
-# The program names no symbol of the plugin: loading it registers the operators.
-target_link_libraries(shardwright-run-rank PRIVATE -Wl,--no-as-needed shardwright_plugin)
+target_link_libraries(shardwright-run-rank PRIVATE shardwright_plugin)
 target_compile_definitions(shardwright-run-rank PRIVATE USE_DISTRIBUTED)
 # Nearly all of its compile time goes to PyTorch's headers, and none of its run time to its own code.
 target_compile_options(shardwright-run-rank PRIVATE -O0)

@@ -16,6 +16,7 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "cpp_examples/store_backend.h"
+#include "plugin/comm/shared/c10d_backend.h"
 
 namespace {
 
@@ -84,9 +85,7 @@ struct Job {
       const std::string& name = names.emplace_back(c10::str(axes[a], "@", rank - place * stride));
       const auto own = c10::make_intrusive<c10d::PrefixStore>(name, store);
       const auto& group = groups.emplace_back(c10::make_intrusive<c10d::ProcessGroup>(own, place, sizes[a]));
-      group->setBackend(at::kCPU, c10d::ProcessGroup::CUSTOM,
-                        c10::make_intrusive<StoreBackend>(own, place, sizes[a]));
-      group->setDefaultBackend(c10d::ProcessGroup::CUSTOM);
+      shardwright::useSharedMemory(*group, c10::make_intrusive<StoreBackend>(own, place, sizes[a], kTimeout));
       c10d::register_process_group(name, group);
     }
     torch::jit::Stack arguments{axes, sizes, coordinates, names, members, "cpu"};

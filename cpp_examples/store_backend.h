@@ -1,5 +1,6 @@
-// A c10d backend for CPU tensors that passes its messages through the job's store. PyTorch's wheels have no
-// gloo headers; with a LibTorch that has them, use c10d::ProcessGroupGloo, which is much faster.
+// A c10d backend for CPU tensors that passes its messages through the job's store, for ranks that cannot
+// share memory. PyTorch's wheels have no gloo headers; with a LibTorch that has them, use
+// c10d::ProcessGroupGloo, which is much faster.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -12,9 +13,12 @@ class StoreBackend final : public c10d::Backend {
  public:
   using Done = c10::intrusive_ptr<c10d::Work>;
 
-  StoreBackend(c10::intrusive_ptr<c10d::Store> store, int rank, int size)
-      : Backend(rank, size), messages_(std::move(store)) {}
+  StoreBackend(c10::intrusive_ptr<c10d::Store> store, int rank, int size, std::chrono::milliseconds timeout)
+      : Backend(rank, size),
+        messages_(std::move(store)),
+        options_(c10::make_intrusive<Options>("store", timeout)) {}
 
+  c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
   const std::string getBackendName() const override { return "store"; }
 
   Done alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& receive,
@@ -67,5 +71,6 @@ class StoreBackend final : public c10d::Backend {
   }
 
   c10::intrusive_ptr<c10d::Store> messages_;
+  c10::intrusive_ptr<Options> options_;
   int64_t round_ = 0;
 };

@@ -78,9 +78,9 @@ Tensor sumByExchange(const Tensor& piece, const Axis& axis, const Hop& hop, SumT
 Tensor sumWhole(const Tensor& tensor, const Axis& axis, SumType sumType, Memory memory, bool frugal) {
   const Tensor mine = flat(forTravel(tensor, sumType));
   const at::ScalarType dtype = mine.scalar_type();
-  const bool backendSums =
-      canSum(dtype) && (axis.backend.reduces || sumType || !at::isReducedFloatingType(dtype));
-  if (axis.size == 2 && !axis.backend.reduces && !(frugal && backendSums)) {
+  const bool reduces = Group(axis).reduces();
+  const bool backendSums = canSum(dtype) && (reduces || sumType || !at::isReducedFloatingType(dtype));
+  if (axis.size == 2 && !reduces && !(frugal && backendSums)) {
     // Swapping takes one round trip and no more bytes than a ring, and a + b equals b + a.
     std::vector<int64_t> counts(2, mine.numel());
     counts[axis.coordinate] = 0;
@@ -104,7 +104,7 @@ Tensor sumPart(const Tensor& tensor, const Axis& axis, const Hop& hop, SumType s
   const Tensor mine = forTravel(tensor, sumType);
   const Box &held = hop.have[axis.coordinate], &wanted = hop.need[axis.coordinate];
   const int64_t slot = slotFor(hop.need, axis);
-  if (slot == 0 || !axis.backend.reduces || !canSum(mine.scalar_type()))
+  if (slot == 0 || !Group(axis).reduces() || !canSum(mine.scalar_type()))
     return castOnArrival(sumByExchange(mine, axis, hop, sumType), tensor.scalar_type());
   const Tensor parts = partsByRank(mine, held, hop.need);
   const Tensor sum = Group(axis).reduceScatter(

@@ -14,9 +14,9 @@ std::string environmentWord(const char* name) {
   return word;
 }
 
-bool environmentFlag(const char* name) {
+bool environmentFlag(const char* name, bool usual) {
   const std::string word = environmentWord(name);
-  return !word.empty() && word != "0" && word != "false" && word != "no" && word != "off";
+  return word.empty() ? usual : word != "0" && word != "false" && word != "no" && word != "off";
 }
 
 }  // namespace shardwright

@@ -7,7 +7,7 @@ namespace shardwright {
 
 /// The variable's value in lower case and without blanks; empty if it is not set.
 std::string environmentWord(const char* name);
-/// Whether the variable is set to anything but 0, false, no or off.
-bool environmentFlag(const char* name);
+/// Whether the variable is set to anything but 0, false, no or off; `usual` if it is not set.
+bool environmentFlag(const char* name, bool usual = false);
 
 }  // namespace shardwright

@@ -16,9 +16,6 @@
 #include "plugin/layout/error.h"
 #include "plugin/layout/picture.h"
 
-// Later releases rename these calls but keep the old names, which every supported release has.
-#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
-
 namespace shardwright {
 namespace {
 
@@ -75,13 +72,6 @@ class Started {
 
 // A call that is waited for at once stays on the caller's stream, which spares two events between streams.
 bool isAsync(const Axis& axis) { return !axis.backend.onStreams || Deferral::isOpen(); }
-
-template <class Options>
-Options optionsFor(const Axis& axis) {
-  Options options;
-  options.asyncOp = isAsync(axis);
-  return options;
-}
 
 // Logs a collective in which this rank receives `bytes`. Returns false on a virtual mesh, where the caller
 // makes up what arrives.
@@ -210,29 +200,28 @@ std::vector<int64_t> Group::meet(const std::vector<int64_t>& numbers) const {
 
 at::Tensor Group::broadcast(const at::Tensor& buffer, int root) const {
   const at::Tensor wire = onWire(buffer, axis_);
-  std::vector<at::Tensor> tensors{bytesOf(wire)};
-  communicate(axis_, "broadcast", axis_.coordinate == root ? 0 : tensors[0].numel(),
-              mixed(buffer.nbytes(), root), [&](c10d::ProcessGroup& group) {
-                auto options = optionsFor<c10d::BroadcastOptions>(axis_);
-                options.rootRank = root;
-                return group.broadcast(tensors, options);
+  at::Tensor bytes = bytesOf(wire);
+  communicate(axis_, "broadcast", axis_.coordinate == root ? 0 : bytes.numel(), mixed(buffer.nbytes(), root),
+              [&](c10d::ProcessGroup& group) {
+                return Transport::of(axis_).broadcast(group, bytes, root, isAsync(axis_));
               });
   return offWire(wire, buffer);
 }
 
+bool Group::reduces() const { return Transport::of(axis_).reduces(axis_); }
+
 at::Tensor Group::allReduce(const at::Tensor& buffer) const {
-  std::vector<at::Tensor> tensors{onWire(buffer, axis_)};
-  communicate(axis_, "all_reduce", 2 * buffer.nbytes() * (axis_.size - 1) / axis_.size, buffer.nbytes(),
-              [&](c10d::ProcessGroup& group) {
-                return group.allreduce(tensors, optionsFor<c10d::AllreduceOptions>(axis_));
-              });
-  return offWire(tensors[0], buffer);
+  at::Tensor wire = onWire(buffer, axis_);
+  communicate(
+      axis_, "all_reduce", 2 * buffer.nbytes() * (axis_.size - 1) / axis_.size, buffer.nbytes(),
+      [&](c10d::ProcessGroup& group) { return Transport::of(axis_).allReduce(group, wire, isAsync(axis_)); });
+  return offWire(wire, buffer);
 }
 
 at::Tensor Group::reduceScatter(const at::Tensor& input) const {
   at::Tensor source = onWire(input, axis_), output = source.new_empty({input.numel() / axis_.size});
   const auto start = [&](c10d::ProcessGroup& group) {
-    return group._reduce_scatter_base(output, source, optionsFor<c10d::ReduceScatterOptions>(axis_));
+    return Transport::of(axis_).reduceScatter(group, output, source, isAsync(axis_));
   };
   if (!communicate(axis_, "reduce_scatter", output.nbytes() * (axis_.size - 1), output.nbytes(), start))
     output.zero_();

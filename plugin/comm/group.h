@@ -31,6 +31,8 @@ class Group {
   at::Tensor broadcast(const at::Tensor& buffer, int root = 0) const;
   at::Tensor allReduce(const at::Tensor& buffer) const;
   at::Tensor reduceScatter(const at::Tensor& input) const;
+  /// Whether those two beat an exchange and a local sum. All ranks agree.
+  bool reduces() const;
 
  private:
   const Axis& axis_;

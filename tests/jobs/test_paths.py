@@ -149,6 +149,8 @@ def test_a_group_with_only_nccl_compares_through_its_store(mesh):
 
 @pytest.mark.cpu_only
 def test_a_steady_step_has_no_more_meetings_than_its_call_of_the_model(mesh):
+    os.environ["SHARDWRIGHT_SHARED_MEMORY"] = "0"  # The profiler shows gloo's messages.
+    mesh = fresh(mesh, "gloo")
     model = nn.Sequential(*(nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 6), nn.Tanh()) for _ in range(3)))
     sw.parallelize(model, mesh, {"*.0.weight": "S0", "*.0.bias": "S0", "*.1.weight": "S1"})
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

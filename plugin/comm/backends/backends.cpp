@@ -1,5 +1,7 @@
 #include "plugin/comm/backends/transport.h"
 
+#include <mutex>
+
 // Later releases rename these calls but keep the old names, which every supported release has.
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
 
@@ -29,6 +31,35 @@ WorkPtr Transport::allGather(c10d::ProcessGroup& group, at::Tensor& to, at::Tens
   c10d::AllgatherOptions options;
   options.asyncOp = async;
   return group._allgather_base(to, from, options);
+}
+
+WorkPtr Transport::broadcast(c10d::ProcessGroup& group, at::Tensor& buffer, int root, bool async) const {
+  c10d::BroadcastOptions options;
+  options.asyncOp = async;
+  options.rootRank = root;
+  std::vector tensors{buffer};
+  return group.broadcast(tensors, options);
+}
+
+WorkPtr Transport::allReduce(c10d::ProcessGroup& group, at::Tensor& buffer, bool async) const {
+  c10d::AllreduceOptions options;
+  options.asyncOp = async;
+  std::vector tensors{buffer};
+  return group.allreduce(tensors, options);
+}
+
+WorkPtr Transport::reduceScatter(c10d::ProcessGroup& group, at::Tensor& to, at::Tensor& from,
+                                 bool async) const {
+  c10d::ReduceScatterOptions options;
+  options.asyncOp = async;
+  return group._reduce_scatter_base(to, from, options);
+}
+
+void keepForever(const std::vector<WorkPtr>& works, const std::vector<at::Tensor>& tensors) {
+  static std::mutex mutex;
+  static auto* const kept = new std::vector<std::pair<std::vector<WorkPtr>, std::vector<at::Tensor>>>;
+  const std::lock_guard lock(mutex);
+  kept->emplace_back(works, tensors);
 }
 
 void Transport::meet(c10d::ProcessGroup& group, const at::Tensor& rows, int64_t /*bytes*/) const {

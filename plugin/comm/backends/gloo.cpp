@@ -1,7 +1,5 @@
 // gloo's own exchanges post their messages from a worker, and waking that and then the caller takes a third
 // of a small exchange's time. So host tensors go as sends and receives from the caller's thread.
-#include <mutex>
-
 #include "plugin/comm/backends/transport.h"
 #include "plugin/comm/watch.h"
 
@@ -15,20 +13,11 @@ constexpr int64_t kSmallGather = 4096;
 // How often a wait for the worker looks for a verdict.
 constexpr std::chrono::milliseconds kLook(250);
 
-using Works = std::vector<WorkPtr>;
-
-void keepForever(const Works& works) {
-  static std::mutex mutex;
-  static auto* const kept = new Works;
-  const std::lock_guard lock(mutex);
-  kept->insert(kept->end(), works.begin(), works.end());
-}
-
 struct Messages final : c10d::Work {
   explicit Messages(c10d::ProcessGroup& members)
       : group(members), groupTimeout(members.getBackend(at::kCPU)->getBackendOptions()->timeout) {}
 
-  Works pending;
+  std::vector<WorkPtr> pending;
   const c10d::ProcessGroup& group;
   // Left to themselves, gloo's messages keep the timeout that the group was made with, and miss a later one.
   std::chrono::milliseconds groupTimeout;
@@ -111,10 +100,11 @@ struct GlooOnHost final : Gloo {
 Backend glooBackend(Backend usual, bool onHost) {
   static const GlooOnHost withMessages;
   static const Gloo withWorker;
+  static const Transport* const sharing = throughSharedMemory(withMessages).release();
   // Its reduce-scatter costs a whole all-reduce, and its all-reduce takes several round trips.
   usual.reduces = false;
   usual.onStreams = false;
-  usual.transport = onHost ? &withMessages : &withWorker;
+  usual.transport = onHost ? sharing : &withWorker;
   return usual;
 }
 

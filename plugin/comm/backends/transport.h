@@ -18,6 +18,13 @@ struct Transport {
   virtual WorkPtr allToAll(c10d::ProcessGroup& group, at::Tensor& to, at::Tensor& from,
                            std::vector<int64_t>& receive, std::vector<int64_t>& send, bool async) const;
   virtual WorkPtr allGather(c10d::ProcessGroup& group, at::Tensor& to, at::Tensor& from, bool async) const;
+  virtual WorkPtr broadcast(c10d::ProcessGroup& group, at::Tensor& buffer, int root, bool async) const;
+  /// These two take tensors in their own dtype.
+  virtual WorkPtr allReduce(c10d::ProcessGroup& group, at::Tensor& buffer, bool async) const;
+  virtual WorkPtr reduceScatter(c10d::ProcessGroup& group, at::Tensor& to, at::Tensor& from,
+                                bool async) const;
+  /// As Backend::reduces, for a transport that learns it at the group's first meeting.
+  virtual bool reduces(const Axis& axis) const { return axis.backend.reduces; }
   /// Fills the other ranks' rows of a host tensor. This rank's has `bytes` bytes, and theirs any number.
   virtual void meet(c10d::ProcessGroup& group, const at::Tensor& rows, int64_t bytes) const;
   /// Waits for a call that it has started. Where that stops the host, a verdict of watch.h ends the wait.
@@ -28,5 +35,11 @@ struct Transport {
 
 /// Takes the record of an unknown backend on the same device.
 Backend glooBackend(Backend usual, bool onHost);
+/// Uses shared memory for a group whose ranks can share some, and `fallback` for the others. Both are for
+/// host tensors.
+std::unique_ptr<Transport> throughSharedMemory(const Transport& fallback);
+
+/// After an error nobody may wait for a call, whose memory must then never get a new owner.
+void keepForever(const std::vector<WorkPtr>& works, const std::vector<at::Tensor>& tensors = {});
 
 }  // namespace shardwright

@@ -265,6 +265,11 @@ PATCHES = (
         for method in (cuda_graphs.capture_begin, cuda_graphs.capture_end, cuda_graphs.replay)
     ),
     *LOOP_PATCHES,
+    Patch(
+        "torch.distributed:Backend.register_backend",
+        'The backend `"shardwright"` is registered, for CPU ranks that share memory.',
+        when="at import",
+    ),
     Patch("sys:meta_path", "A finder patches the modules of this table that are imported later."),
     Patch(
         "torch._C:_jit_override_can_fuse_on_gpu",

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch._C import ScriptModule as CppModule
 from torch._C import _DisableAutocast as DisableAutocast
 from torch._C import _dispatch_key_parse, _dispatch_keys
-from torch._C._distributed_c10d import FileStore, HashStore, PrefixStore, Store, TCPStore
+from torch._C._distributed_c10d import FileStore, HashStore, PrefixStore, ProcessGroupGloo, Store, TCPStore
 from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
 from torch._compile import _disable_dynamo as disable_dynamo
 from torch._ops import HigherOrderOperator, OpOverload
@@ -54,11 +54,18 @@ NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, Unsup
 _SHARDED_KEY = _dispatch_key_parse("CustomRNGKeyId")
 #: The plugin's kFirstUseKey.
 _FIRST_USE_KEY = _dispatch_key_parse("TESTING_ONLY_GenericWrapper")
+#: The plugin's kRecordKey.
+_RECORD_KEY = _dispatch_key_parse("DeferredInit")
 
 
 def plugin_above_autograd(is_on: bool) -> Any:
     """A scope with or without it. It is off in a dispatch mode, where new operators would go unnoticed."""
     return torch._C._SetExcludeDispatchKeyGuard(_FIRST_USE_KEY, not is_on)
+
+
+def plugins_recorder(is_on: bool) -> Any:
+    """The same for the recorder of graphs, which lies above dispatch modes too."""
+    return torch._C._SetExcludeDispatchKeyGuard(_RECORD_KEY, not is_on)
 
 
 def passing_our_keys(operator: HigherOrderOperator) -> HigherOrderOperator:
@@ -280,6 +287,13 @@ def load_archive(file: Any, unpickler: type, **options: Any) -> Any:
 def set_group_timeout(timeout: datetime.timedelta, group: Any) -> None:
     """torch 2.11 has no public name for it."""
     (getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout)(timeout, group)
+
+
+def gloo_group(store: Store, rank: int, ranks: int, timeout: datetime.timedelta) -> Any:
+    """A process group that has no name yet."""
+    group, gloo = dist.ProcessGroup(store, rank, ranks), ProcessGroupGloo(store, rank, ranks, timeout)
+    group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
+    return group
 
 
 def mesh_without_groups(members: Tensor, names: tuple[str, ...], rank: int) -> DeviceMesh:

@@ -21,6 +21,7 @@ from .._compat.torch_private import (
     mesh_without_groups,
     set_group_timeout,
 )
+from . import backend  # noqa: F401 (it registers itself)
 from .devices import backends, require_backend, take_gpu
 from .errors import InputError
 from .ops import ops
