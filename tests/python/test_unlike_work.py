@@ -3,6 +3,7 @@
 import copy
 import itertools
 import random
+import types
 
 import numpy
 import pytest
@@ -143,6 +144,36 @@ def test_what_begins_to_differ_at_any_call_is_refused_at_that_call(mesh, change,
         with pytest.raises(RuntimeError, match=r"that aten::(div|add|mul).* differs between ranks"):
             model(x).sum().backward()
     CHANGES[change](model[0], 2.0)
+    assert model(x).isfinite().all()
+
+
+SCALE, SETTINGS = 1.0, {"shift": 0.0, "unread": 0}
+
+
+def shifted(y):
+    return y + SETTINGS["shift"]
+
+
+class Surrounded(nn.Linear):
+    def forward(self, x):
+        return self.finish(super().forward(x) * SCALE)
+
+    def finish(self, y):
+        return shifted(y) / self.config.temperature
+
+
+@pytest.mark.parametrize("key", ["SCALE", "shift", "temperature"])
+def test_a_global_or_a_setting_that_begins_to_differ_is_refused_at_that_call(mesh, key):
+    model, x = sw.parallelize(Surrounded(4, 4), mesh, {"weight": "S0"}), torch.ones(2, 4)
+    model.config = types.SimpleNamespace(temperature=1.0)
+    table = {"SCALE": globals(), "shift": SETTINGS, "temperature": vars(model.config)}[key]
+    for step in range(5):
+        table[key], SETTINGS["unread"] = 1.0 + step, step * dist.get_rank()
+        model(x)
+    table[key] = 1.0 + dist.get_rank()
+    with pytest.raises(RuntimeError, match=r"that aten::(div|add|mul).* differs between ranks"):
+        model(x)
+    table[key] = 1.0
     assert model(x).isfinite().all()
 
 

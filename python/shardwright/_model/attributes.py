@@ -11,12 +11,11 @@ from torch import Tensor, nn
 
 from .._compat.torch_private import own_buffers, versions
 from .._core.ops import ops
+from .surroundings import Table, named_tables
 
 SIMPLE = (type(None), bool, int, float, str)
 #: Every module has these, and its mode is compared in another way.
 BUILT_IN = set(vars(nn.Module()))
-
-Table = dict[str, Any]
 
 
 class Attributes:
@@ -27,6 +26,8 @@ class Attributes:
         #: A copy of the model's own table, only while that is read. It would keep the model alive.
         self.root: Table = {}
         self.tables: list[Table] = []
+        #: By a table's id, the keys that count, if not all do.
+        self.named: dict[int, set[str]] = {}
         self.most_entries = 0
         #: By a table's id and a key.
         self.known: set[tuple[int, str]] = set()
@@ -43,6 +44,9 @@ class Attributes:
     def survey(self, model: nn.Module) -> None:
         modules = [module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)]
         self.tables = [self.root, *(vars(m) for m in modules if m is not model), *map(own_buffers, modules)]
+        around = named_tables(modules)
+        self.tables += (table for table, _ in around)
+        self.named = {id(table): keys for table, keys in around}
         living = set(map(id, self.tables))
         self._keep([id(table) in living for table in self.places])
         self.tensors = [entry for entry in self.tensors if id(entry[0]) in living]
@@ -84,8 +88,12 @@ class Attributes:
     def _take_in(self, is_first: bool) -> None:
         """After the first call, a new attribute counts as one that was None."""
         for table in self.tables:
-            for key, value in table.items():
-                if key in BUILT_IN or (id(table), key) in self.known:
+            for key, value in list(table.items()):
+                if (
+                    key in BUILT_IN
+                    or (id(table), key) in self.known
+                    or key not in self.named.get(id(table), table)
+                ):
                     continue
                 self.known.add((id(table), key))
                 if is_first and isinstance(value, Tensor):
