@@ -4,6 +4,7 @@
 #include <span>
 #include <unordered_set>
 
+#include "passes/capture/repeated_draws.h"
 #include "passes/ir/rewrite.h"
 #include "passes/runtime/compiled_function.h"
 #include "plugin/comm/agree.h"
@@ -359,6 +360,7 @@ std::string CompiledFunction::finish(std::string refusal, const std::vector<std:
   if (recorder_ && refusal.empty()) refusal = recorder_->refusal();
   if (refusal.empty()) {
     graph = std::move(recorder().graph());
+    if (!settleRepeatedDraws(graph)) refusal = "it draws random numbers in backward";
     studyEffects(graph, refusal);
     describeInputs(graph);
     giveOwnMemory(graph, refusal);

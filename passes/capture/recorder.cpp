@@ -237,7 +237,6 @@ void Recorder::check(const Node& node, const Stack& arguments, const IValue* res
   const auto refuseIf = [&](bool condition, const char* what) {
     if (condition) cannotRecord(text(what, " (", node.op.operator_name(), ")"));
   };
-  refuseIf(backward_ && node.isRandom(), "it draws random numbers in backward");
   for (size_t k = 0; k < arguments.size(); ++k) {
     refuseIf(arguments[k].isGenerator(), "it draws from a generator of its own");
     refuseIf(arguments[k].isObject() && !node.op.operator_name().name.starts_with("profiler::"),

@@ -13,7 +13,8 @@ constexpr auto kPasses = std::to_array<Pass>({
      .run = promoteLinear,
      .touchesCollectives = true,
      .summary = "Moves a bias into the matrix product before it, across a collective. Not if the product or "
-                "the sum has another user, if the addend is no replicated vector as wide as the rows, or if "
+                "the sum has another user, if the addend is no replicated vector as long as one dim of the "
+                "product, or if "
                 "it has a wider dtype and is no learned weight"},
     {.name = "simplify",
      .run = simplify,

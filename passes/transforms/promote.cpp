@@ -11,18 +11,24 @@ struct Bias {
   int input = kNone;
   /// The eager rules have given the bias to another rank already, and this one adds zeros.
   bool elsewhere = false;
+  /// The dim of the sum along which it runs.
+  int64_t dim = 0;
 };
 
-// A vector from outside, as wide as the rows that it is added to.
-std::optional<Bias> findBias(const Rewrite& graph, int value, int64_t width) {
-  Bias bias;
+// A vector from outside, as long as one dim of the sum that it is added to.
+std::optional<Bias> findBias(const Rewrite& graph, int value, const Type& sum) {
   if (const int n = graph.producer(value); n != kNone && graph[n].is("aten::expand"))
     value = graph[n].operand(0);
+  if (value == kNone || graph.type(value).dims() == 0) return std::nullopt;
+  const Shape& sizes = graph.type(value).sizes;
+  const auto longest = std::ranges::max_element(sizes.rbegin(), sizes.rend());
+  Bias bias{.dim = sum.dims() - 1 - (longest - sizes.rbegin())};
+  const int64_t width = *longest;
+  if (bias.dim < 0 || sum.sizes[bias.dim] != width) return std::nullopt;
   for (;; value = graph[graph.producer(value)].operand(0)) {
     if (value == kNone) return std::nullopt;
     const Type& type = graph.type(value);
-    if (type.dims() == 0 || type.sizes.back() != width || product(type.sizes) != width ||
-        !at::isFloatingType(type.dtype) || graph.lastWrite(value) != kNone)
+    if (product(type.sizes) != width || !at::isFloatingType(type.dtype) || graph.lastWrite(value) != kNone)
       return std::nullopt;
     if (graph.producer(value) == kNone) break;
     const Node& node = graph[graph.producer(value)];
@@ -33,17 +39,20 @@ std::optional<Bias> findBias(const Rewrite& graph, int value, int64_t width) {
   return graph.type(value).dims() == 1 ? std::optional(bias) : std::nullopt;
 }
 
-// The dim that runs along a row of `width` numbers: the last one, but for dims of size 1 after it.
-std::optional<int64_t> columnDim(const Type& type, int64_t width) {
-  int64_t dim = type.dims() - 1;
-  while (dim > 0 && width != 1 && type.sizes[dim] == 1) --dim;
-  return dim >= 0 && type.sizes[dim] == width ? std::optional(dim) : std::nullopt;
+// The dim of a reshape's operand that is `dim` of its result.
+std::optional<int64_t> dimBeforeReshape(const Type& operand, const Type& result, int64_t dim) {
+  for (int64_t d = operand.dims() - 1; d >= 0; --d)
+    if (operand.sizes[d] == result.sizes[dim] &&
+        product(operand.sizes, d + 1) == product(result.sizes, dim + 1))
+      return d;
+  return std::nullopt;
 }
 
 // The operand's dim that a transpose puts at `dim`, or nothing for another operator.
 std::optional<int64_t> dimBefore(const Node& node, int64_t dim, int64_t dims) {
   const auto wrapped = [&](int64_t given) { return c10::maybe_wrap_dim(given, dims); };
   if (node.is("aten::permute")) return wrapped(node.constant(1).toIntVector().at(dim));
+  if (node.is("aten::t")) return dims - 1 - dim;
   if (!node.is("aten::transpose.int")) return std::nullopt;
   const int64_t a = wrapped(node.constant(1).toInt()), b = wrapped(node.constant(2).toInt());
   return dim == a ? b : dim == b ? a : dim;
@@ -60,31 +69,34 @@ bool sharesWeight(const Rewrite& graph, const Node& node) {
 struct Product {
   int node = kNone;
   std::vector<int> sums;
+  /// The weight is the left operand, so the bias has an element for each row.
+  bool byRows = false;
 };
 
 // Follows `value` back through steps that commute with adding a bias, and that nothing else looks at.
-std::optional<Product> findProduct(const Rewrite& graph, int value, int64_t width) {
+std::optional<Product> findProduct(const Rewrite& graph, int value, int64_t dim) {
   Product found;
   for (;;) {
     const Type& type = graph.type(value);
     const int n = graph.producer(value);
-    const auto column = columnDim(type, width);
-    if (n == kNone || !column || !at::isFloatingType(type.dtype)) return std::nullopt;
+    if (n == kNone || !at::isFloatingType(type.dtype)) return std::nullopt;
     const Node& node = graph[n];
     if (node.is("aten::mm") || sharesWeight(graph, node)) {
-      if (*column != type.dims() - 1 || (type.dims() == 3 && !type.isContiguous())) return std::nullopt;
+      found.byRows = dim != type.dims() - 1;
+      if (type.dims() == 3 && (found.byRows || !type.isContiguous())) return std::nullopt;
       return found.node = n, found;
     }
     value = node.args.empty() ? kNone : node.operand(0);
     if (value == kNone || !graph.isUsedOnce(value)) return std::nullopt;
     const bool scatters = node.is("shardwright::reduce_scatter") &&
-                          c10::maybe_wrap_dim(node.constant(3).toInt(), type.dims()) < *column;
+                          c10::maybe_wrap_dim(node.constant(3).toInt(), type.dims()) != dim;
     if (scatters || node.is("shardwright::all_reduce")) {
       found.sums.push_back(n);
-    } else if (const auto before = dimBefore(node, *column, type.dims())) {
-      if (before != columnDim(graph.type(value), width)) return std::nullopt;
-    } else if (!node.isReshape() && !node.isCast() && !node.is("aten::clone")) {
-      return std::nullopt;
+    } else if (!node.isCast() && !node.is("aten::clone")) {
+      const std::optional<int64_t> before = node.isReshape() ? dimBeforeReshape(graph.type(value), type, dim)
+                                                             : dimBefore(node, dim, type.dims());
+      if (!before) return std::nullopt;
+      dim = *before;
     }
   }
 }
@@ -122,6 +134,16 @@ void replaceProduct(Rewrite& graph, int n, int bias) {
   graph.erase(n);
 }
 
+// The same for a bias that has an element for each row.
+void addToRows(Rewrite& graph, int n, int bias) {
+  if (bias == kNone) return;
+  const Type& made = graph.type(graph[n].result());
+  const int column = graph.emitView(n, graph.emitCast(n, bias, made.dtype), {made.sizes[0], 1});
+  graph.emit(n, "aten::addmm", {Argument::of(column), graph[n].args[0], graph[n].args[1]},
+             {graph[n].result()});
+  graph.erase(n);
+}
+
 bool promote(Rewrite& graph, int add, int side) {
   const int sum = graph[add].operand(side), addend = graph[add].operand(1 - side),
             result = graph[add].result();
@@ -132,8 +154,8 @@ bool promote(Rewrite& graph, int add, int side) {
   if (!alone || type.dims() == 0) return false;
   const Type& wanted = result == kNone ? type : graph.type(result);
   if (!wanted.matches({wanted.dtype, type.sizes, type.strides})) return false;
-  const auto bias = findBias(graph, addend, type.sizes.back());
-  const auto product = bias ? findProduct(graph, sum, type.sizes.back()) : std::nullopt;
+  const auto bias = findBias(graph, addend, type);
+  const auto product = bias ? findProduct(graph, sum, bias->dim) : std::nullopt;
   if (!product || graph[product->node].backward) return false;
   const Type &given = graph.type(bias->input), &made = graph.type(graph[product->node].result());
   if (given.exact && c10::promoteTypes(given.dtype, made.dtype) != made.dtype) return false;
@@ -146,7 +168,7 @@ bool promote(Rewrite& graph, int add, int side) {
   }
   for (const int n : product->sums) graph[n].history = mixed(graph[n].history, 1);
 
-  replaceProduct(graph, product->node, adds ? bias->input : kNone);
+  (product->byRows ? addToRows : replaceProduct)(graph, product->node, adds ? bias->input : kNone);
   graph.erase(add);
   if (wanted.dtype != type.dtype) {
     graph.emitCast(add, sum, wanted.dtype, result);

@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import tiny
 import torch
 from compiled import MLP, MLP_PLAN
 from plans import Transformer, tensor_parallel, tokens
@@ -159,3 +160,40 @@ def test_unlike_inputs_of_a_replay_are_refused(mesh):
             graph.replay()
     x.fill_(2)
     graph.replay()
+
+
+@pytest.mark.simulated
+@pytest.mark.allocator("native", "caching")
+def test_a_replayed_decoding_step_is_one_launch(mesh):
+    import simgpu
+    import transformers
+
+    single = tiny.transformer().cuda().eval()
+    model = sw.compile(sw.parallelize(copy.deepcopy(single), mesh, single.tp_plan), fullgraph=True)
+    token = torch.full((2, 1), 5, device="cuda")
+    want = single.generate(token, max_new_tokens=8, do_sample=False)
+    cache, side, graph = (
+        transformers.StaticCache(single.config, 16),
+        torch.cuda.Stream(),
+        torch.cuda.CUDAGraph(),
+    )
+
+    @torch.no_grad()
+    def decode():
+        token.copy_(sw.full(model(token, past_key_values=cache).logits.argmax(-1)))
+
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(4):
+            decode()
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph, stream=side):
+        decode()
+    for position in range(5, 9):
+        allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
+        with simgpu.counting() as counts:
+            graph.replay()
+        assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
+        assert torch.equal(token[:, 0], want[:, position])
+    assert counts["graph.launch"] == 1
+    assert counts.total_of("sync.") == counts["driver.allocate"] == 0

@@ -1,6 +1,7 @@
 """What Dynamo captures in its own way, or would freeze."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -8,10 +9,11 @@ import torch.nn.functional as F
 from compiled import MLP, MLP_PLAN, pair, same_step
 from torch import nn
 from torch.jit._script import script
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 import shardwright as sw
+from support import assert_same
 
 
 def batch(mesh, rows=4):
@@ -28,14 +30,47 @@ def test_activation_checkpoints_follow_their_inputs(mesh):
     for _ in range(2):
         same_step(reference, compiled, batch(mesh))
     assert sw.placements(compiled.down.weight) == "S1"
-    for inner, cause in [
-        (nn.Dropout(0.5), "random numbers in backward"),
-        (nn.BatchNorm1d(16), "in backward"),
-    ]:
-        reference, compiled = pair(Recomputing(inner), mesh, MLP_PLAN)
-        with pytest.warns(UserWarning, match=cause):
-            for _ in range(2):
-                same_step(reference, compiled, batch(mesh))
+    assert "_draws" not in sw.graphs(compiled)[-1] and "generator_state" not in sw.graphs(compiled)[-1]
+    reference, compiled = pair(Recomputing(nn.BatchNorm1d(16)), mesh, MLP_PLAN)
+    with pytest.warns(UserWarning, match="in backward"):
+        for _ in range(2):
+            same_step(reference, compiled, batch(mesh))
+
+
+def test_dropout_under_checkpoints_stays_in_the_graph(mesh):
+    blocks = nn.Sequential(Recomputing(nn.Dropout(0.5)), nn.Dropout(0.2), Recomputing(nn.Dropout(0.5)))
+    reference, compiled = pair(blocks, mesh, {f"*.{k}": v for k, v in MLP_PLAN.items()}, fullgraph=True)
+    for _ in range(3):
+        same_step(reference, compiled, batch(mesh))
+    gradients, x = [], batch(mesh)
+    for model, seed in ((reference, 0), (compiled, mesh.get_rank())):
+        model.zero_grad()
+        torch.manual_seed(seed)
+        loss = model(x).square().sum() + model(x).sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+        gradients.append(model[0].up.weight.grad)
+    assert_same(gradients[1], gradients[0])
+
+
+def test_a_selective_checkpoint_keeps_what_its_policy_names(mesh):
+    class Selective(MLP):
+        def forward(self, x):
+            contexts = functools.partial(create_selective_checkpoint_contexts, self.kept)
+            return checkpoint(
+                lambda x: MLP.forward(self, x).tanh(), x, use_reentrant=False, context_fn=contexts
+            )
+
+    products = []
+    for kept in ([], [torch.ops.aten.addmm.default]):
+        Selective.kept = kept
+        reference, compiled = pair(Selective(torch.sin), mesh, MLP_PLAN, fullgraph=True)
+        for _ in range(2):
+            same_step(reference, compiled, batch(mesh))
+        backward = sw.graphs(compiled)[-1].split("\nreturn")[1]
+        products.append(backward.count("mm(") + backward.count("fused_linear("))
+        assert "aten::sin(" in backward
+    assert products[0] == products[1] + 2
 
 
 class Choosing(MLP):

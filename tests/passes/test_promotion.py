@@ -90,6 +90,25 @@ def test_promotion_sees_through_an_expanded_bias_and_a_transpose(mesh):
     assert "aten::add" not in forward_part(compiled)
 
 
+@pytest.mark.parametrize("placements", [None, "R", "S0", "S1"])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("rows", [6, 4, 1])
+def test_promotion_where_the_weight_is_the_left_operand(mesh, placements, transposed, rows):
+    class Left(nn.Linear):
+        def forward(self, x):
+            y = self.weight @ x.t()
+            y = sw.reshard(y, self.placements) if self.placements else y
+            return (y.t() + self.bias if transposed else y + self.bias[:, None]).tanh()
+
+    Left.placements = placements
+    reference, compiled = pair(Left(4, 6), mesh, {"weight": "S1"}, fullgraph=True)
+    reference.placements = None
+    same_step(reference, compiled, torch.randn(rows, 4, device=mesh.device_type))
+    # Under S0 each rank adds only a part of the bias, and under S1 one has no column.
+    if placements != "S0" and (placements, rows) != ("S1", 1):
+        assert "aten::add." not in forward_part(compiled)
+
+
 SPELLINGS = {
     "einsum": lambda x, weight: torch.einsum("bsk,nk->bsn", x, weight),
     "einsum over heads": lambda x, weight: torch.einsum(

@@ -25,6 +25,7 @@ from .._compat.torch_private import (
 from .._core.tensors import is_ours
 from .._core.walker import tensors_in
 from .._inspect.traffic import without_module_hooks
+from .checkpoints import checkpointed
 from .function import AnyShape, Compilation, StraightLine
 from .logits import slice_logits
 
@@ -144,7 +145,7 @@ def _shapes_of(*arguments: Any) -> str:
 def as_in_eager(graph: torch.fx.GraphModule) -> torch.fx.GraphModule:
     """Puts plain Python in the place of the operators that Dynamo leaves for a compiler to finish."""
     plain: dict[str, Forward] = {
-        "tag_activation_checkpoint": _checkpoint,
+        "tag_activation_checkpoint": checkpointed,
         "cond": _cond,
         "while_loop": _while_loop,
         "prims::fma": _fma,
@@ -158,24 +159,6 @@ def as_in_eager(graph: torch.fx.GraphModule) -> torch.fx.GraphModule:
                 node.target = plain[target.name()]
         module.recompile()
     return graph
-
-
-def _checkpoint(body: Forward, *args: Any, preserve_rng_state: bool | None = None, **_: Any) -> Any:
-    """Dynamo's own stand-in draws new random numbers in backward, and hides its work from the recorder."""
-    from torch.utils.checkpoint import checkpoint
-
-    # The buffers are arguments too by now, and checkpoint forbids writes to those that it is shown.
-    tracked = [isinstance(value, Tensor) and value.requires_grad for value in args]
-    rest = [None if shown else value for value, shown in zip(args, tracked, strict=True)]
-
-    def run(*tensors: Tensor) -> Any:
-        remaining = iter(tensors)
-        return body(
-            *(next(remaining) if shown else value for value, shown in zip(rest, tracked, strict=True))
-        )
-
-    keep = preserve_rng_state is not False
-    return checkpoint(run, *itertools.compress(args, tracked), use_reentrant=False, preserve_rng_state=keep)
 
 
 def _fma(first: Any, second: Any, addend: Any) -> Any:

@@ -210,7 +210,8 @@ class StraightLine:
         print(variant.log, end="", flush=bool(variant.log))
         if not variant.refusal:
             step.place_siblings(inputs)
-        if "inductor" in on and not variant.refusal:
+        # Inductor would not keep the draws between the two changes of the generator's state.
+        if "inductor" in on and not variant.refusal and "shardwright::enter_draws" not in step.text():
             variant.runner = InductorStep(step, len(variant.places), self.compilation.inductor_options)
             variant.portions = []
         return variant
