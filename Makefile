@@ -71,6 +71,7 @@ demo: build
 
 bench: build-tests
 	$(BIN)/python benchmarks/report.py
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/parallel/all_reduce.py
 	MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=2147483647 OMP_NUM_THREADS=1 \
 	  $(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/parallel/experts.py
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc-per-node 4 --master-addr 127.0.0.1 benchmarks/parallel/long_sequences.py

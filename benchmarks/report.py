@@ -95,7 +95,7 @@ def hardware() -> str:
     if torch.cuda.is_available():
         return f"{torch.cuda.device_count()} {torch.cuda.get_device_name()}"
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return f"{os.cpu_count()} cores of {model[1] if model else platform.machine()}, with gloo over loopback"
+    return f"{os.cpu_count()} cores of {model[1] if model else platform.machine()}"
 
 
 def main() -> None:

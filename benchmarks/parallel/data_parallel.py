@@ -7,6 +7,7 @@ import torch.distributed as dist
 from llama import Decoder
 from measure import Step, check_agreement, peak_bytes, race, report, start
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
@@ -39,24 +40,27 @@ def piece(tensor: Tensor) -> Tensor:
 
 
 def main() -> None:
-    mesh = start()
+    mesh = start("cpu")
     whole = Decoder(WIDTH).to(mesh.device_type)
     batch = torch.randn(mesh.size(), *BATCH, WIDTH)[dist.get_rank()].to(mesh.device_type)
     split = sw.from_local(batch, mesh, "S0")
 
-    ddp = DistributedDataParallel(
-        copy.deepcopy(whole), gradient_as_bucket_view=True, static_graph=True, broadcast_buffers=False
-    )
-    fsdp = copy.deepcopy(whole)
-    for module in (*fsdp.layers, fsdp):
-        fully_shard(module, mesh=mesh)
+    shared = DeviceMesh.from_group(dist.new_group(backend="shardwright"), "cpu")
 
-    for workload, peer, model, plan in (
-        ("Data parallel", "DDP", ddp, {}),
-        ("F0", "FSDP2", fsdp, {"*": "F0"}),
-    ):
+    def ddp(ranks: DeviceMesh) -> nn.Module:
+        options = {"gradient_as_bucket_view": True, "static_graph": True, "broadcast_buffers": False}
+        return DistributedDataParallel(copy.deepcopy(whole), process_group=ranks.get_group(), **options)
+
+    def fsdp(ranks: DeviceMesh) -> nn.Module:
+        model = copy.deepcopy(whole)
+        for module in (*model.layers, model):
+            fully_shard(module, mesh=ranks)
+        return model
+
+    for workload, peer, make, plan in (("Data parallel", "DDP", ddp, {}), ("F0", "FSDP2", fsdp, {"*": "F0"})):
         ours = sw.parallelize(copy.deepcopy(whole), mesh, plan)
-        trainers = {peer: Trainer(model, batch), "shardwright": Trainer(ours, split)}
+        trainers = {f"{peer} on gloo": Trainer(make(mesh), batch), peer: Trainer(make(shared), batch)}
+        trainers["shardwright"] = Trainer(ours, split)
         if not plan:
             trainers["compiled"] = Trainer(
                 sw.compile(sw.parallelize(copy.deepcopy(whole), mesh), True), split
@@ -64,7 +68,8 @@ def main() -> None:
         steps: dict[str, Step] = dict(trainers)
         seconds = race(steps, turns=25, warm=3)
         check_agreement({name: trainer.piece_of_weight for name, trainer in trainers.items()})
-        report(f"{workload}, step", seconds, peer)
+        for name in (f"{peer} on gloo", peer):
+            report(f"{workload}, step", seconds, name)
         if plan:
             peaks = {name: peak_bytes(trainer, trainer.resident()) for name, trainer in trainers.items()}
             report(f"{workload}, peak memory", peaks, peer, "B")

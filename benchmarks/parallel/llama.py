@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed._functional_collectives import all_reduce, wait_tensor
 
 HEAD = 32
 COLUMNS, ROWS = ("q", "k", "v", "gate", "up"), ("out", "down")
@@ -58,29 +59,48 @@ class AllReduce(torch.autograd.Function):
     """Sums in forward or in backward, in place."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, in_forward: bool) -> Tensor:
-        ctx.in_forward = in_forward
+    def forward(ctx: Any, x: Tensor, in_forward: bool, group: Any) -> Tensor:
+        ctx.in_forward, ctx.group = in_forward, group
         if in_forward:
-            dist.all_reduce(x)
+            dist.all_reduce(x, group=group)
         return x
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         if not ctx.in_forward:
-            dist.all_reduce(gradient)
-        return gradient, None
+            dist.all_reduce(gradient, group=ctx.group)
+        return gradient, None, None
+
+
+class FunctionalAllReduce(torch.autograd.Function):
+    """The same for torch.compile, which refuses writes to a custom function's arguments."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, in_forward: bool, group: Any) -> Tensor:
+        ctx.in_forward, ctx.group = in_forward, group
+        return wait_tensor(all_reduce(x, "sum", group)) if in_forward else x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient if ctx.in_forward else wait_tensor(all_reduce(gradient, "sum", ctx.group)), None, None
 
 
 class HandLayer(Layer):
+    group: Any
+
+    def summed(self, x: Tensor, in_forward: bool) -> Tensor:
+        function = FunctionalAllReduce if torch.compiler.is_compiling() else AllReduce
+        return function.apply(x, in_forward, self.group)
+
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        x = x + AllReduce.apply(self.attend(AllReduce.apply(self.norm1(x), False), cos, sin), True)
-        return x + AllReduce.apply(self.feed(AllReduce.apply(self.norm2(x), False)), True)
+        x = x + self.summed(self.attend(self.summed(self.norm1(x), False), cos, sin), True)
+        return x + self.summed(self.feed(self.summed(self.norm2(x), False)), True)
 
 
-def by_hand(whole: Decoder) -> Decoder:
+def by_hand(whole: Decoder, group: dist.ProcessGroup | None = None) -> Decoder:
     model = copy.deepcopy(whole)
     for layer in model.layers:
-        layer.__class__ = HandLayer
+        layer.__class__, layer.group = HandLayer, group or dist.group.WORLD
         for name in COLUMNS + ROWS:
             linear = getattr(layer, name)
             pieces = linear.weight.detach().chunk(dist.get_world_size(), int(name in ROWS))

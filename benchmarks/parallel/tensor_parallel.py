@@ -20,11 +20,15 @@ def contenders(width: int, mesh: DeviceMesh) -> dict[str, nn.Module]:
         f"layers.*.{name}": ColwiseParallel() if name in COLUMNS else RowwiseParallel()
         for name in COLUMNS + ROWS
     }
+    shared = dist.new_group(backend="shardwright")
+    torch.compiler.reset()  # Otherwise the second width would make all sizes symbolic.
     return {
-        "by hand": by_hand(whole),
+        "by hand on gloo": by_hand(whole),
+        "by hand": by_hand(whole, shared),
+        "by hand, compiled": torch.compile(by_hand(whole, shared), dynamic=False, fullgraph=True),
         "shardwright": sw.parallelize(copy.deepcopy(whole), mesh, PLAN),
         "compiled": sw.compile(sw.parallelize(copy.deepcopy(whole), mesh, PLAN), fullgraph=True),
-        "DTensor": parallelize_module(copy.deepcopy(whole), mesh, styles),
+        "DTensor": parallelize_module(copy.deepcopy(whole), DeviceMesh.from_group(shared, "cpu"), styles),
     }
 
 
@@ -53,7 +57,7 @@ def decode(model: nn.Module, token: Tensor) -> Tensor:
 
 
 def main() -> None:
-    mesh = start()
+    mesh = start("cpu")
     for width in (256, 832):
         models = contenders(width, mesh)
         batch, token = (torch.randn(*shape, width).to(mesh.device_type) for shape in ((2, 32), (1, 1)))
@@ -66,7 +70,9 @@ def main() -> None:
         }
         for workload, (steps, repeats) in workloads.items():
             check_agreement(steps)
-            report(f"Llama of width {width}, {workload}", race(steps, repeats, turns=25), "by hand")
+            seconds = race(steps, repeats, turns=25)
+            for peer in (name for name in steps if name.startswith("by hand")):
+                report(f"Llama of width {width}, {workload}", seconds, peer)
     dist.destroy_process_group()
 
 
