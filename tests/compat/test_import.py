@@ -20,8 +20,8 @@ def report():
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def test_the_import_changes_no_attribute_and_loads_nothing_slow(report):
-    assert report["import changed"] == []
+def test_the_import_only_registers_a_backend_and_loads_nothing_slow(report):
+    assert report["import changed"] == ["Backend.SHARDWRIGHT"]  # register_backend adds it.
     assert report["import loaded"] == []
 
 

@@ -72,13 +72,23 @@ def test_the_backends_collectives(mesh):
         dist.all_to_all_single(got, sent[rank], list(map(len, want)), lengths[rank], group)
         assert torch.equal(got, torch.cat(want))
 
-    strided = torch.full((3, 4), rank + 1.0)
+    with torch.inference_mode():
+        strided = torch.full((3, 4), rank + 1.0)
     dist.all_reduce(strided[:, 1], dist.ReduceOp.AVG, group, async_op=True).get_future().wait()
     dist.all_reduce(most := torch.tensor(rank), dist.ReduceOp.MAX, group)
     assert strided[2].tolist() == [rank + 1, (size + 1) / 2, rank + 1, rank + 1] and most == size - 1
     with pytest.raises(RuntimeError, match=r"another call or size|given up"):
-        dist.all_reduce(torch.ones(rank + 1), group=group)
+        dist.all_reduce(torch.ones(rank), group=group)
     dist.destroy_process_group(group)
+
+
+def test_a_rank_that_destroys_its_group_is_not_waited_for(mesh):
+    group = dist.new_group(backend="shardwright")
+    if mesh.get_rank() == 0:
+        with pytest.raises(RuntimeError, match="has ended, or has given up"):
+            dist.all_reduce(torch.ones(1), group=group)
+    dist.destroy_process_group(group)
+    dist.barrier()
 
 
 def train_on_the_backend():

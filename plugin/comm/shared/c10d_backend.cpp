@@ -1,5 +1,6 @@
 #include "plugin/comm/shared/c10d_backend.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/library.h>
 
 #include "plugin/comm/shared/add_up.h"
@@ -45,8 +46,6 @@ class Forwarding : public c10d::Backend {
   c10::intrusive_ptr<Options> getBackendOptions() override { return inner_->getBackendOptions(); }
   void setTimeout(std::chrono::milliseconds timeout) override { inner_->setTimeout(timeout); }
   uint64_t getSequenceNumberForGroup() override { return inner_->getSequenceNumberForGroup(); }
-  void abort() override { inner_->abort(); }
-  void shutdown() override { inner_->shutdown(); }
 
   Done allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& options) override {
     return inner_->allreduce_coalesced(tensors, options);
@@ -56,6 +55,10 @@ class Forwarding : public c10d::Backend {
   }
   Done allgather(std::vector<Tensors>& to, Tensors& from, const c10d::AllgatherOptions& options) override {
     return inner_->allgather(to, from, options);
+  }
+  Done allgather_coalesced(std::vector<Tensors>& to, Tensors& from,
+                           const c10d::AllgatherOptions& options) override {
+    return inner_->allgather_coalesced(to, from, options);
   }
   Done allgather_into_tensor_coalesced(Tensors& to, Tensors& from,
                                        const c10d::AllgatherOptions& options) override {
@@ -102,6 +105,15 @@ class Sharing final : public Forwarding {
     };
     channel_ =
         join(getRank(), getSize(), gather, [alive = std::weak_ptr(alive_)] { return !alive.expired(); });
+  }
+
+  void abort() override {
+    alive_.reset();
+    inner().abort();
+  }
+  void shutdown() override {
+    alive_.reset();
+    inner().shutdown();
   }
 
   Done allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
@@ -167,7 +179,7 @@ class Sharing final : public Forwarding {
 
   Done run(const at::Tensor& output, const at::Tensor& input, const c10d::ReduceOp& op,
            c10::function_ref<void(Rounds&, Bytes, Bytes)> steps) {
-    const at::NoGradGuard noGrad;
+    const at::AutoDispatchBelowADInplaceOrView belowAutograd;
     const auto plain = [](const at::Tensor& tensor) {
       return tensor.resolve_conj().resolve_neg().contiguous();
     };

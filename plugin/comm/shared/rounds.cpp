@@ -19,6 +19,9 @@ Bytes sliceOf(Bytes all, size_t first, size_t most) {
   return all.subspan(first, std::min(most, all.size() - first));
 }
 
+// Empty data takes a round too, in which the ranks compare their calls.
+bool goesOn(size_t done, Bytes all) { return done == 0 || done < all.size(); }
+
 void copyOut(std::byte* to, Bytes from) {
   if (!from.empty() && to != from.data()) std::memcpy(to, from.data(), from.size());
 }
@@ -72,7 +75,7 @@ void Rounds::allToAll(const std::vector<Bytes>& incoming, const std::vector<Byte
 }
 
 void Rounds::allGather(Bytes to, Bytes from) {
-  for (size_t done = 0; done < from.size(); done += room()) {
+  for (size_t done = 0; goesOn(done, from); done += room()) {
     const Bytes piece = sliceOf(from, done, room());
     copyOut(own(), piece);
     swap({Kind::AllGather, 0, from.size()});
@@ -84,7 +87,7 @@ void Rounds::allGather(Bytes to, Bytes from) {
 }
 
 void Rounds::broadcast(Bytes data, int root) {
-  for (size_t done = 0; done < data.size(); done += room()) {
+  for (size_t done = 0; goesOn(done, data); done += room()) {
     const Bytes piece = sliceOf(data, done, room());
     if (board_.rank() == root) copyOut(own(), piece);
     swap({Kind::Broadcast, root, data.size()});
@@ -96,7 +99,7 @@ void Rounds::allReduce(Bytes data, c10::ScalarType dtype) {
   const int me = board_.rank(), ranks = board_.ranks();
   const Heading::Call call{Kind::AllReduce, static_cast<int>(dtype), data.size()};
   const size_t step = share() * ranks;
-  for (size_t done = 0; done < data.size(); done += step) {
+  for (size_t done = 0; goesOn(done, data); done += step) {
     const Bytes piece = sliceOf(data, done, step);
     if (ranks <= 2 || piece.size() <= kSmallSum) {
       copyOut(own(), piece);
@@ -117,7 +120,7 @@ void Rounds::allReduce(Bytes data, c10::ScalarType dtype) {
 
 void Rounds::reduceScatter(Bytes to, Bytes from, c10::ScalarType dtype) {
   const int me = board_.rank();
-  for (size_t done = 0; done < to.size(); done += share()) {
+  for (size_t done = 0; goesOn(done, to); done += share()) {
     const Bytes piece = sliceOf(to, done, share());
     const auto termFor = [&](int q) { return from.subspan(q * to.size() + done, piece.size()); };
     for (int q = 0; q < board_.ranks(); ++q)
