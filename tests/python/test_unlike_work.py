@@ -4,6 +4,7 @@ import copy
 import itertools
 import random
 import types
+import weakref
 
 import numpy
 import pytest
@@ -175,6 +176,19 @@ def test_a_global_or_a_setting_that_begins_to_differ_is_refused_at_that_call(mes
         model(x)
     table[key] = 1.0
     assert model(x).isfinite().all()
+
+
+def test_a_replaced_config_is_watched_and_the_old_one_freed(mesh):
+    model, x = sw.parallelize(Surrounded(4, 4), mesh, {"weight": "S0"}), torch.ones(2, 4)
+    model.config = types.SimpleNamespace(temperature=1.0, large=torch.ones(4))
+    old = weakref.ref(model.config.large)
+    model(x)
+    model.config = types.SimpleNamespace(temperature=1.0)
+    model(x)
+    assert old() is None
+    model.config.temperature += dist.get_rank()
+    with pytest.raises(RuntimeError, match=r"that aten::div.* differs between ranks"):
+        model(x)
 
 
 def test_an_attribute_that_differs_is_refused(mesh):

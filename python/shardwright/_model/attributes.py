@@ -11,11 +11,9 @@ from torch import Tensor, nn
 
 from .._compat.torch_private import own_buffers, versions
 from .._core.ops import ops
-from .surroundings import Table, named_tables
+from .surroundings import OF_TORCH, Surroundings, Table
 
 SIMPLE = (type(None), bool, int, float, str)
-#: Every module has these, and its mode is compared in another way.
-BUILT_IN = set(vars(nn.Module()))
 
 
 class Attributes:
@@ -26,9 +24,9 @@ class Attributes:
         #: A copy of the model's own table, only while that is read. It would keep the model alive.
         self.root: Table = {}
         self.tables: list[Table] = []
-        #: By a table's id, the keys that count, if not all do.
-        self.named: dict[int, set[str]] = {}
-        self.most_entries = 0
+        self.around = Surroundings()
+        #: The most entries that each table has had.
+        self.lengths: list[int] = []
         #: By a table's id and a key.
         self.known: set[tuple[int, str]] = set()
         #: Three columns, so that no Python runs for a value that has stayed.
@@ -44,21 +42,26 @@ class Attributes:
     def survey(self, model: nn.Module) -> None:
         modules = [module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)]
         self.tables = [self.root, *(vars(m) for m in modules if m is not model), *map(own_buffers, modules)]
-        around = named_tables(modules)
-        self.tables += (table for table, _ in around)
-        self.named = {id(table): keys for table, keys in around}
+        self.root.update(vars(model))
+        self.around.find((type(m), self.root if m is model else vars(m)) for m in modules)
+        self.root.clear()
+        self.tables += (table for table, _ in self.around.tables.values())
         living = set(map(id, self.tables))
         self._keep([id(table) in living for table in self.places])
         self.tensors = [entry for entry in self.tensors if id(entry[0]) in living]
         self.known = {place for place in self.known if place[0] in living}
-        self.most_entries = 0
+        self.lengths = [0] * len(self.tables)
 
     def look(self, model: nn.Module, is_first: bool) -> tuple[bool, str]:
         """Whether a tensor is new or written to, and the simple values that have changed, as text."""
         self.root.update(vars(model))
-        if (entries := sum(map(len, self.tables))) > self.most_entries:
-            self.most_entries = entries
-            self._take_in(is_first)
+        if self.around.are_replaced():
+            self.survey(model)
+            self.root.update(vars(model))
+        lengths = list(map(len, self.tables))
+        for k in itertools.compress(itertools.count(), map(operator.gt, lengths, self.lengths)):
+            self.lengths[k] = lengths[k]
+            self._take_in(self.tables[k], is_first)
         differs = map(operator.is_not, map(dict.get, self.places, self.keys), self.accepted)
         now = {k: self.places[k].get(self.keys[k]) for k in itertools.compress(itertools.count(), differs)}
         self.steady = [entry for entry in self.tensors if _is_steady(*entry)]
@@ -66,7 +69,7 @@ class Attributes:
         self.changed = {k: value if isinstance(value, SIMPLE) else ... for k, value in now.items()}
         self.news = {k: f"{self.keys[k]}={v!r}" for k, v in self.changed.items() if v != self.accepted[k]}
         is_opaque = ... in self.changed.values() or len(self.steady) < len(self.tensors)
-        return is_opaque, json.dumps(list(self.news.values()))
+        return is_opaque, json.dumps(sorted(self.news.values()))
 
     def accept(self, mesh: str, is_disputed: bool) -> None:
         """Accepts the simple values that all ranks have changed alike. If they have not, all must call it."""
@@ -85,23 +88,21 @@ class Attributes:
             self._keep([k not in self.changed for k in range(len(self.keys))])
         self.tensors, self.changed = self.steady, {}
 
-    def _take_in(self, is_first: bool) -> None:
-        """After the first call, a new attribute counts as one that was None."""
-        for table in self.tables:
-            for key, value in list(table.items()):
-                if (
-                    key in BUILT_IN
-                    or (id(table), key) in self.known
-                    or key not in self.named.get(id(table), table)
-                ):
-                    continue
-                self.known.add((id(table), key))
-                if is_first and isinstance(value, Tensor):
-                    self.tensors.append((table, key, weakref.ref(value), versions([value])[0]))
-                elif isinstance(value, (*SIMPLE, Tensor)):
-                    self.places.append(table)
-                    self.keys.append(key)
-                    self.accepted.append(value if is_first else None)
+    def _take_in(self, table: Table, is_first: bool) -> None:
+        """After the first call, a new attribute counts as one that was None. A module's mode is compared in
+        another way."""
+        _, keys = self.around.tables.get(id(table), (table, table.keys()))
+        for key in keys - OF_TORCH:
+            if key not in table or (id(table), key) in self.known:
+                continue
+            self.known.add((id(table), key))
+            value = table[key]
+            if is_first and isinstance(value, Tensor):
+                self.tensors.append((table, key, weakref.ref(value), versions([value])[0]))
+            elif isinstance(value, (*SIMPLE, Tensor)):
+                self.places.append(table)
+                self.keys.append(key)
+                self.accepted.append(value if is_first else None)
 
     def _keep(self, wanted: list[bool]) -> None:
         self.places = list(itertools.compress(self.places, wanted))

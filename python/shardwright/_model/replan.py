@@ -48,7 +48,8 @@ def replan(
         `model` itself.
 
     Raises:
-        InputError: On every rank, before anything has changed.
+        InputError: On every rank, before anything has changed. Two optimizers of one class that have the
+            same parameters must differ in a setting, so that the ranks can tell them apart.
     """
     name, outer = grids.mesh_name(mesh), uncompiled(model)
     if (state := ParallelState.within(outer)) is None:
@@ -72,7 +73,7 @@ def replan(
     whole = Placements.whole(mesh.ndim)
     around = [p for p in outer.parameters() if p not in chosen and _is_on(p, state.mesh)]
     chosen |= dict.fromkeys(around if name != state.mesh else [], whole)
-    optimizers = _ordered_optimizers(list(chosen))
+    optimizers = _ordered_optimizers(list(chosen), name)
     ops.begin_model(name)
     with torch.inference_mode(False), torch.enable_grad():
         for parameter, placements in chosen.items():
@@ -135,7 +136,7 @@ def _everyone(device: str, _job: object) -> str:
     return grids.mesh_name(grids.mesh(device=device, ranks=-1))
 
 
-def _ordered_optimizers(parameters: list[Tensor]) -> list[torch.optim.Optimizer]:
+def _ordered_optimizers(parameters: list[Tensor], mesh: str) -> list[torch.optim.Optimizer]:
     """The search finds them in another order on each rank, and all ranks must move the same state at once."""
     found: dict[tuple[tuple[bool, ...], str, str], torch.optim.Optimizer] = {}
     for optimizer in optimizers_of(parameters):
@@ -149,6 +150,10 @@ def _ordered_optimizers(parameters: list[Tensor]) -> list[torch.optim.Optimizer]
                 f"sw.replan cannot tell two {key[1]} optimizers apart, since they have the same parameters "
                 'and settings. Delete one, or name it, as in optimizer.param_groups[0]["name"] = "a".'
             )
+    if ops.first_difference([repr(sorted(found) if len(found) > 1 else len(found))], mesh) >= 0:
+        raise InputError(
+            "sw.replan finds other optimizers of the model, or other settings, on each rank. Make them alike."
+        )
     return [found[key] for key in sorted(found)]
 
 

@@ -3,6 +3,7 @@
 import dis
 import functools
 import inspect
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -12,21 +13,46 @@ from torch import Tensor, nn
 Table = dict[str, Any]
 #: Their code reads no setting that a program would change.
 LIBRARIES = ("torch.", "shardwright.")
+#: Every module has these attributes.
+OF_TORCH = frozenset(vars(nn.Module()))
+#: An object that is replaced more often, such as a cache, is no setting.
+MOST_REPLACEMENTS = 2
 
 
-def named_tables(modules: Iterable[nn.Module]) -> list[tuple[Table, set[str]]]:
-    """Tables that the modules' `forward` may read, each with the keys that the code names."""
-    found: dict[int, tuple[Table, set[str]]] = {}
-    reads: Callable[[Any], list[FunctionType]] = functools.cache(lambda kind: list(_functions_of(kind)))
-    for module in modules:
-        for function in reads(type(module)):
-            variables, words = _names_in(function.__code__)
-            scope = function.__globals__
-            found.setdefault(id(scope), (scope, set()))[1].update(variables)
-            for value in (*map(scope.get, variables), *map(vars(module).get, words)):
-                if (table := _table_of(value)) is not None:
-                    found.setdefault(id(table), (table, set()))[1].update(words)
-    return list(found.values())
+class Surroundings:
+    """The tables that some modules' `forward` may read."""
+
+    def __init__(self) -> None:
+        #: By id: each table, with the keys that the code names.
+        self.tables: dict[int, tuple[Table, set[str]]] = {}
+        #: Where the objects with those tables were found.
+        self.places: list[tuple[Table, str, object]] = []
+        #: By a table's id and a key: how often the object there has been replaced.
+        self.replacements: Counter[tuple[int, str]] = Counter()
+
+    def find(self, modules: Iterable[tuple[type, Table]]) -> None:
+        """Takes each module's class and attributes."""
+        self.tables, places = {}, {}
+        reads: Callable[[Any], list[FunctionType]] = functools.cache(lambda kind: list(_functions_of(kind)))
+        for kind, attributes in modules:
+            for function in reads(kind):
+                variables, words = _names_in(function.__code__)
+                self._add(function.__globals__, variables)
+                for owner, keys in ((function.__globals__, variables), (attributes, words - OF_TORCH)):
+                    for key in keys & owner.keys():
+                        table = _table_of(owner[key])
+                        if table is not None and self.replacements[id(owner), key] <= MOST_REPLACEMENTS:
+                            self._add(table, words)
+                            places[id(owner), key] = owner, key, owner[key]
+        self.places = list(places.values())
+
+    def are_replaced(self) -> bool:
+        gone = [(id(owner), key) for owner, key, value in self.places if owner.get(key) is not value]
+        self.replacements.update(gone)
+        return bool(gone)
+
+    def _add(self, table: Table, keys: Iterable[str]) -> None:
+        self.tables.setdefault(id(table), (table, set()))[1].update(keys)
 
 
 def _functions_of(kind: type) -> Iterator[FunctionType]:
