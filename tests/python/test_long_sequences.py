@@ -1,7 +1,9 @@
 """A split sequence: equal shares of causal attention, masks that are split by rows, and FlexAttention."""
 
+import contextlib
 import copy
 import warnings
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, fle
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardwright as sw
+from shardwright._compat import attention_inputs, range_masks
 from support import assert_same, check, randn, strict
 
 LENGTH = 192
@@ -57,28 +60,82 @@ class Squares(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("word", ["S1", "Z1"])
-@pytest.mark.parametrize("kind", ["packed", "padded", "window", "eager"])
-def test_no_rank_holds_a_whole_mask(mesh, kind, word):
+def masked_step(mesh, kind, words, key_heads=2, prepare=lambda model: None):
+    """Checks a step against one device's. Returns the model, and this rank's batch."""
     strict()
-    options = {"num_key_value_heads": 2, "attn_implementation": "eager" if kind == "eager" else "sdpa"}
+    options = {
+        "num_key_value_heads": key_heads,
+        "attn_implementation": "eager" if kind == "eager" else "sdpa",
+    }
     one = transformer("MistralForCausalLM", sliding_window=50 if kind == "window" else None, **options)
-    model = sw.parallelize(copy.deepcopy(one.to(mesh.device_type)), mesh, inputs=word)
+    model = sw.parallelize(copy.deepcopy(one.to(mesh.device_type)), mesh, inputs=words)
+    prepare(model)
     ids = torch.randint(1, 67, (2, LENGTH), device=mesh.device_type)
     batch = {"input_ids": ids, "labels": ids, "use_cache": False}
     if kind == "packed":
         batch["position_ids"] = (
             torch.cat([torch.arange(n) for n in (30, 100, 62)]).expand(2, -1).to(ids.device)
         )
-    elif kind != "window":
-        batch["attention_mask"] = (
-            (torch.arange(LENGTH) < torch.tensor([[LENGTH], [120]])).long().to(ids.device)
-        )
-    own = {k: v[sw.local_slices(v.shape, mesh, word)] if torch.is_tensor(v) else v for k, v in batch.items()}
+    elif kind not in ("window", "plain"):
+        mask = (torch.arange(LENGTH) < torch.tensor([[LENGTH], [120]])).long().to(ids.device)
+        batch["attention_mask"] = mask.flip(1) if kind == "padded in front" else mask
+    own = {k: v[sw.local_slices(v.shape, mesh, words)] if torch.is_tensor(v) else v for k, v in batch.items()}
     one(**batch).loss.backward()
     model(**own).loss.backward()
     for ours, theirs in zip(model.parameters(), one.parameters(), strict=True):
         assert_same(ours.grad, theirs.grad)
+    return model, own
+
+
+@contextlib.contextmanager
+def short_ranges():
+    """Yields the masks that are kept as ranges."""
+    masks, make = [], range_masks.RangeMask.of
+    with (
+        patch.object(attention_inputs, "MOST_DENSE_TOKENS", 128),
+        patch.object(range_masks, "STRIP", 40),
+        patch.object(range_masks.RangeMask, "of", lambda *args: masks.append(make(*args)) or masks[-1]),
+    ):
+        yield masks
+
+
+@pytest.mark.mesh((2,), (3,), (2, 2))
+@pytest.mark.parametrize("kind", ["packed", "padded", "padded in front", "window", "plain"])
+def test_a_long_mask_is_never_dense(mesh, kind):
+    for words, key_heads in (("S1", 2), ("Z1", 1)) if mesh.ndim == 1 else (("S0,S1", 2), ("S1,S1", 3)):
+        with short_ranges() as masks:
+            masked_step(mesh, kind, words, key_heads)
+        assert [mask.dense.cache_info().misses for mask in masks] == [0] * (kind != "plain")
+
+
+def test_a_long_mask_serves_checkpoints_compiled_blocks_and_code_that_reads_it(mesh):
+    seen = []
+
+    def read(model):
+        hook = lambda _, args, kwargs: seen.append(kwargs["attention_mask"].sum().item())  # noqa: E731
+        model.model.layers[1].register_forward_pre_hook(hook, with_kwargs=True)
+
+    def compile_block(model):
+        model.model.layers[0] = sw.compile(model.model.layers[0], fullgraph=True)
+
+    with short_ranges() as masks:
+        for prepare in (read, lambda model: model.gradient_checkpointing_enable(), compile_block):
+            masked_step(mesh, "packed", "S1", prepare=prepare)
+    assert seen == [sum(n * (n + 1) for n in (30, 100, 62))]
+    assert [mask.dense.cache_info().misses for mask in masks] == [1, 0]
+
+
+def test_a_mask_with_a_gap_is_no_range():
+    band = torch.ones(1, 6, 6, dtype=torch.bool).tril().triu(-1)
+    assert range_masks.ranges_in(band.split(4, 2)).tolist() == [[[0, 0, 1, 2, 3, 4]], [[1, 2, 3, 4, 5, 6]]]
+    band[0, 5, 0] = True
+    assert range_masks.ranges_in(band.split(4, 2)) is None
+
+
+@pytest.mark.parametrize("word", ["S1", "Z1"])
+@pytest.mark.parametrize("kind", ["packed", "padded", "window", "eager"])
+def test_no_rank_holds_a_whole_mask(mesh, kind, word):
+    model, own = masked_step(mesh, kind, word)
     with Squares() as squares:
         model(**own)
     assert squares.most == LENGTH**2 / 2

@@ -3,6 +3,7 @@
 Both are made of sizes alone, so no operator would learn how they should be split.
 """
 
+import functools
 import threading
 import weakref
 from typing import Any
@@ -10,11 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core.custom import watchers
 from .._core.ops import ops
-from .._core.placements import Placements
-from .._core.tensors import is_ours
+from .._core.placements import Placements, Split
+from .._core.tensors import full, is_ours
 from .._model.entries import Scopes
+from .._model.state import STATE, parallelized_models, uncompiled
+from . import range_masks
 from .tensor_methods import Method
+from .torch_private import is_compiled, is_under_dispatch_mode
 
 #: Its `embeddings` refers to those of the mask that this thread is making.
 _making = threading.local()
@@ -22,6 +27,8 @@ _making = threading.local()
 _captured: dict[str, Tensor | None] = {"embeddings": None}
 #: The plugin splits the rows of no shorter mask.
 FEWEST_TOKENS = 128
+#: Over a split sequence, a longer mask is kept as ranges.
+MOST_DENSE_TOKENS = 4096
 
 
 def note_embeddings(original: Method, config: Any, inputs_embeds: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -52,6 +59,57 @@ def split_indices(original: Method, samples: Tensor, heads: Tensor, queries: Ten
             ops.split_mask_indices(t, embeddings, dim) for dim, t in enumerate((samples, queries))
         )
     return original(samples, heads, queries, keys)
+
+
+def choose_mask_maker(original: Method, makers: Any, name: str) -> Any:
+    make = original(makers, name)
+    return make if name != "sdpa" or torch.compiler.is_compiling() else functools.partial(_as_ranges, make)
+
+
+def _as_ranges(make: Method, *args: Any, **options: Any) -> Any:
+    noted = getattr(_making, "embeddings", None)
+    if args or (embeddings := noted and noted()) is None or not _takes_ranges(embeddings, options):
+        return make(*args, **options)
+
+    def made(**changes: Any) -> Any:
+        _making.embeddings = weakref.ref(embeddings)
+        return make(**options | changes)
+
+    def strip(first: int) -> Tensor:
+        width = min(range_masks.STRIP, embeddings.size(1) - first)
+        skips = {key: False for key in options if key.startswith("allow_is_")} | {
+            "allow_is_causal_skip": False
+        }
+        return made(kv_offset=first, kv_length=width, attention_mask=None, **skips)[:, 0]  # type: ignore[no-any-return]
+
+    if made(mask_function=lambda samples, *_: samples >= 0) is None:  # The kernel's own mask will do.
+        return None
+    ranges = range_masks.ranges_in(map(strip, range(0, embeddings.size(1), range_masks.STRIP)))
+    if ranges is None:
+        return made()
+    padding = None if options.get("attention_mask") is None else full(options["attention_mask"]).bool()
+    return range_masks.RangeMask.of(ranges, padding, embeddings.device, made)
+
+
+def _takes_ranges(embeddings: Tensor, options: dict[str, Any]) -> bool:
+    if embeddings.dim() != 3 or (length := embeddings.size(1)) <= MOST_DENSE_TOKENS:
+        return False
+    sizes = [options.get(key) for key in ("q_offset", "kv_offset", "q_length", "kv_length")]
+    padding = options.get("attention_mask")
+    if any(type(size) is not int for size in sizes) or sizes != [0, 0, length, length]:
+        return False
+    if options.get("use_vmap") or (padding is not None and padding.shape != embeddings.shape[:2]):
+        return False
+    if not any(isinstance(word, Split) and word.dim == 1 for word in Placements.of(embeddings)):
+        return False
+    # Graphs, a pipeline's stages, the planner and sw.verify take a block's arguments for ordinary tensors.
+    if embeddings.is_meta or ops.is_virtual(ops.mesh_of(embeddings)) or watchers or is_under_dispatch_mode():
+        return False
+    return not any(
+        vars(model)[STATE].pipeline or any(is_compiled(m) or uncompiled(m) is not m for m in model.modules())
+        for model in parallelized_models
+        if vars(model)[STATE].scopes.open
+    )
 
 
 def split_mapped_indices(original: Method, mask_function: Method) -> Method:

@@ -55,7 +55,7 @@ def _interned(mod: Method) -> Method:
     return _mods.setdefault(repr(steps), mod)
 
 
-class _Indices:
+class Indices:
     """The indices of one dim that this rank has."""
 
     def __init__(self, edges: Sequence[int], device: torch.device) -> None:
@@ -68,7 +68,7 @@ class _Indices:
         return torch.cat([torch.arange(a // size, -(-b // size), device=self.device) for a, b in ranges])
 
 
-def _translated(mod: Method, buffers: Sequence[Any], own: Sequence[_Indices]) -> Method:
+def _translated(mod: Method, buffers: Sequence[Any], own: Sequence[Indices]) -> Method:
     """A score_mod or mask_mod that takes positions in this rank's piece."""
     places = [(indices.first, indices.table) for indices in own]
 
@@ -84,7 +84,7 @@ def _translated(mod: Method, buffers: Sequence[Any], own: Sequence[_Indices]) ->
     return on_pieces
 
 
-def _own_blocks(mask: Sequence[Any], mod: Method, own: Sequence[_Indices], lengths: tuple[int, int]) -> Any:
+def _own_blocks(mask: Sequence[Any], mod: Method, own: Sequence[Indices], lengths: tuple[int, int]) -> Any:
     """`mask` is a BlockMask as a tuple. Its tensors are indexed by sample, head and block of queries."""
     from torch.nn.attention.flex_attention import BlockMask
 
@@ -107,6 +107,16 @@ def _own_blocks(mask: Sequence[Any], mod: Method, own: Sequence[_Indices], lengt
         lambda b, h, q, k: mod(b, h, q, k),
         lengths,
     )
+
+
+def back_in_sequence(result: Tensor, query: Tensor) -> Tensor:
+    """Results of queries that were moved go back to the sequence's own split."""
+    placed = Placements.of(result)
+    home = Placements(
+        own if isinstance(own, Split) and own.dim == 2 else word
+        for word, own in zip(placed, Placements.of(query) if is_ours(query) else placed, strict=True)
+    )
+    return result if home == placed else ops.reshard(result, str(home))
 
 
 def attend(original: Method, operator: Any, *args: Any, **kwargs: Any) -> Any:
@@ -143,7 +153,7 @@ def attend(original: Method, operator: Any, *args: Any, **kwargs: Any) -> Any:
         output = pieces[0].new_zeros(*rows, value.size(3)) + nothing
         totals = peaks = output.sum(3, dtype=torch.promote_types(query.dtype, torch.float32))
     else:
-        own = [_Indices(edges, query.device) for edges in ops.local_ranges(query.shape, mesh, of_queries)[:3]]
+        own = [Indices(edges, query.device) for edges in ops.local_ranges(query.shape, mesh, of_queries)[:3]]
         on_scores = _translated(_interned(score_mod), of_scores, own)
         on_mask = _translated(_interned(mask[-1]), of_mask, own)
         output, (totals, peaks) = _kernel(getattr(_asked, "fused", False))(
@@ -160,19 +170,11 @@ def attend(original: Method, operator: Any, *args: Any, **kwargs: Any) -> Any:
             ),
         )
 
-    # Queries that were balanced go back to the sequence's own split.
-    placed = Placements.parse(of_queries)
-    home = Placements(
-        own if isinstance(own, Split) and own.dim == 2 else word
-        for word, own in zip(placed, Placements.of(query) if is_ours(query) else placed, strict=True)
-    )
-
     def joined(piece: Tensor | None, shape: Sequence[int], unit: float) -> Tensor:
         if piece is None:
             return torch.empty(0, device=query.device)
         piece = piece if unit == 1 else piece / unit
-        result = ops.from_local(piece, mesh, of_queries, shape)
-        return result if home == placed else ops.reshard(result, str(home))
+        return back_in_sequence(ops.from_local(piece, mesh, of_queries, shape), query)
 
     # The operator gives these two as logarithms to base 2.
     unit = 1 if options.get("BACKEND") == "FLASH" else math.log(2)

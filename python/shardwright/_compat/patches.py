@@ -143,6 +143,11 @@ PATCHES = (
         _with_rules_for_grouped_products,
     ),
     Patch(
+        "transformers.masking_utils:AttentionMaskInterface.__getitem__",
+        "The mask of a long, split sequence is kept as a range of keys for each query.",
+        around(attention_inputs.choose_mask_maker),
+    ),
+    Patch(
         "transformers.cache_utils:Cache.update",
         "A key head that several ranks share is put together first, so that the cache never travels.",
         around(attention_inputs.cache_whole_heads),

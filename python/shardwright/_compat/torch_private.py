@@ -19,6 +19,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._C import DisableTorchFunctionSubclass as without_torch_function
 from torch._C import ScriptModule as CppModule
 from torch._C import _DisableAutocast as DisableAutocast
 from torch._C import _dispatch_key_parse, _dispatch_keys
@@ -61,6 +62,11 @@ _RECORD_KEY = _dispatch_key_parse("DeferredInit")
 def plugin_above_autograd(is_on: bool) -> Any:
     """A scope with or without it. It is off in a dispatch mode, where new operators would go unnoticed."""
     return torch._C._SetExcludeDispatchKeyGuard(_FIRST_USE_KEY, not is_on)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """By its `compile` method, or as what torch.compile returns."""
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
 
 
 def plugins_recorder(is_on: bool) -> Any:
@@ -107,9 +113,11 @@ def swap_tensor_impl(first: Tensor, second: Tensor) -> None:
     torch._C._swap_tensor_impl(first, second)
 
 
-def tensor_without_data(kind: type[Tensor], shape: torch.Size, dtype: torch.dtype) -> Any:
+def tensor_without_data(
+    kind: type[Tensor], shape: Sequence[int], dtype: torch.dtype, device: Any = "cpu"
+) -> Any:
     """An instance of a subclass that has __torch_dispatch__."""
-    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=torch.device("cpu"))
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=torch.device(device))
 
 
 # Operators

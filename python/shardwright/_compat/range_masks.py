@@ -1,0 +1,198 @@
+"""A long attention mask that is kept as a range of keys for each query, and attention under such a mask."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .._compile.rerun import DEVICES, autocast
+from .._core.mesh import meshes
+from .._core.ops import ops
+from .._core.placements import Placements, Split
+from .._core.tensors import full, is_ours
+from .._core.walker import map_leaves
+from .flex import Indices, back_in_sequence
+from .torch_private import plugin_above_autograd, tensor_without_data, without_torch_function
+
+#: So many rows or columns of the mask exist at a time.
+STRIP = 512
+
+
+def ranges_in(strips: Iterable[Tensor]) -> Tensor | None:
+    """For each sample and query, the first key that it sees and the end of those. None if a row has a gap.
+
+    `strips` are the mask's columns in turn, as booleans by sample, query and key.
+    """
+    done, counts, firsts, ends = 0, [], [], []
+    for strip in strips:
+        places = torch.arange(done, done := done + strip.size(2), dtype=torch.int32, device=strip.device)
+        counts.append(strip.sum(2, dtype=torch.int32))
+        firsts.append(torch.where(strip, places, torch.iinfo(torch.int32).max).amin(2))
+        ends.append(torch.where(strip, places + 1, 0).amax(2))
+        if len(counts) > 1:
+            counts, firsts, ends = [torch.add(*counts)], [torch.minimum(*firsts)], [torch.maximum(*ends)]
+    count, first, end = full(torch.stack([counts[0], firsts[0].minimum(ends[0]), ends[0]])).cpu()
+    return torch.stack([first, end]) if torch.equal(count, end - first) else None
+
+
+class RangeMask(Tensor):
+    """Any operator but attention gets the dense mask in its place."""
+
+    #: What ranges_in returns, on the host and on the device.
+    ranges: Tensor
+    on_device: Tensor
+    #: By sample and key: whether any query may see it.
+    padding: Tensor | None
+    dense: Callable[[], Tensor]
+
+    @staticmethod
+    def of(
+        ranges: Tensor, padding: Tensor | None, device: torch.device, dense: Callable[[], Tensor]
+    ) -> Tensor:
+        _, samples, length = ranges.shape
+        mask: RangeMask = tensor_without_data(RangeMask, (samples, 1, length, length), torch.bool, device)
+        mask.ranges, mask.on_device, mask.padding = ranges, ranges.to(device), padding
+        mask.dense = functools.cache(dense)
+        return mask
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        with plugin_above_autograd(True):
+            return _with_dense_masks(operator, args, kwargs)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with without_torch_function():
+            if function is not F.scaled_dot_product_attention:
+                return function(*args, **(kwargs or {}))
+            result = _attend(*args, **(kwargs or {}))
+            return _with_dense_masks(function, args, kwargs) if result is None else result
+
+
+def _with_dense_masks(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    args, kwargs = map_leaves(RangeMask, lambda _, mask: mask.dense(), (args, kwargs or {}))
+    return function(*args, **kwargs)
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Any = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """None for a call that needs the dense mask."""
+    operands = [query, key, value]
+    if not isinstance(attn_mask, RangeMask) or attn_mask.dense.cache_info().currsize:  # type: ignore[attr-defined]
+        return None  # The program may have written to the dense one.
+    if dropout_p or is_causal or not all(is_ours(t) and t.dim() == 4 for t in operands):
+        return None
+    if any((t.size(0), t.size(2)) != (attn_mask.size(0), attn_mask.size(2)) for t in operands):
+        return None
+    if key.size(1) != value.size(1) or (
+        query.size(1) % key.size(1) if enable_gqa else query.size(1) - key.size(1)
+    ):
+        return None
+    if torch.is_autocast_enabled(device := query.device.type) and query.dtype != torch.float64:
+        operands = [t.to(torch.get_autocast_dtype(device)) for t in operands]
+    return _Attention.apply(attn_mask, scale, *operands)
+
+
+class _Pieces:
+    """A rank's queries, beside all the keys and values of their samples and heads."""
+
+    def __init__(self, query: Tensor, key: Tensor, value: Tensor) -> None:
+        self.mesh = ops.mesh_of(query)
+        self.words, of_keys, repeats = ops.place_flex_attention(query, key, query, 1)
+        dims = [word.dim if isinstance(word, Split) else None for word in Placements.parse(self.words)]
+        ranks = math.prod(size for size, dim in zip(meshes[self.mesh].shape, dims, strict=True) if dim == 2)
+        # Trading the sequence for the heads sends less than gathering the keys does.
+        if 1 not in dims and key.size(1) % ranks == 0:
+            self.words, of_keys = (
+                str(
+                    Placements(
+                        Split(1) if d == 2 else w for d, w in zip(dims, Placements.parse(own), strict=True)
+                    )
+                )
+                for own in (self.words, of_keys)
+            )
+        if repeats:
+            key, value = (t.repeat_interleave(query.size(1) // t.size(1), 1) for t in (key, value))
+        self.tensors = ops.enter_local([query, key, value], self.mesh, [self.words, of_keys, of_keys])[0]
+        self.edges = ops.local_ranges(query.shape, self.mesh, self.words)
+
+    def strips(self, mask: RangeMask) -> Iterator[tuple[slice, slice, Tensor]]:
+        """Some rows of the queries, the keys that any of them sees, and that part of the mask."""
+        if self.tensors[0].numel() == 0:
+            return
+
+        def own(ranges: Tensor) -> tuple[Tensor, Tensor]:
+            samples, rows = (Indices(self.edges[dim], ranges.device).in_blocks(1) for dim in (0, 2))
+            return ranges[:, samples][:, :, rows], samples
+
+        (ranges, _), (on_device, samples) = own(mask.ranges), own(mask.on_device)
+        padding = None if mask.padding is None else mask.padding[samples, None]
+        for row in range(0, ranges.size(2), STRIP):
+            rows = slice(row, row + STRIP)
+            begin = int(ranges[0, :, rows].min())
+            keys = slice(begin, max(int(ranges[1, :, rows].max()), begin + 1))
+            places = torch.arange(keys.start, keys.stop, device=on_device.device)
+            first, end = on_device[:, :, rows, None]
+            seen = (first <= places) & (places < end)
+            yield rows, keys, (seen if padding is None else seen & padding[..., keys])[:, None]
+
+
+def _on_strip(query: Tensor, key: Tensor, value: Tensor, seen: Tensor, scale: float | None) -> Tensor:
+    # With a mask, CUDA's fused kernels take no grouped keys.
+    if (shares := query.size(1) // key.size(1)) > 1:
+        key, value = (t.repeat_interleave(shares, 1) for t in (key, value))
+    with autocast([(False, None)] * len(DEVICES)):
+        return F.scaled_dot_product_attention(query, key, value, seen, scale=scale)
+
+
+class _Attention(torch.autograd.Function):
+    """Backward fetches the keys and computes each strip again, so that it keeps only the operands' shards."""
+
+    @staticmethod
+    def forward(ctx: Any, mask: RangeMask, scale: float | None, *operands: Tensor) -> Tensor:
+        ctx.mask, ctx.scale = mask, scale
+        ctx.save_for_backward(*operands)
+        pieces = _Pieces(*operands)
+        query, key, value = pieces.tensors
+        output = query.new_empty(*query.shape[:3], value.size(3))
+        for rows, keys, seen in pieces.strips(mask):
+            output[:, :, rows] = _on_strip(query[:, :, rows], key[:, :, keys], value[:, :, keys], seen, scale)
+        joined = ops.from_local(output, pieces.mesh, pieces.words, [*operands[0].shape[:3], value.size(3)])
+        return back_in_sequence(joined, operands[0])
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        operands = [tensor.detach().requires_grad_() for tensor in ctx.saved_tensors]
+        with torch.enable_grad():
+            pieces = _Pieces(*operands)
+        (incoming,), _ = ops.enter_local([gradient], pieces.mesh, [pieces.words])
+        wide = torch.promote_types(operands[0].dtype, torch.float32)
+        sums = [torch.zeros_like(piece, dtype=wide) for piece in pieces.tensors]
+        for rows, keys, seen in pieces.strips(ctx.mask):
+            places = rows, keys, keys
+            query, key, value = parts = [
+                piece[:, :, own].detach().requires_grad_()
+                for piece, own in zip(pieces.tensors, places, strict=True)
+            ]
+            with torch.enable_grad():
+                output = _on_strip(query, key, value, seen, ctx.scale)
+            for total, own, term in zip(
+                sums, places, torch.autograd.grad(output, parts, incoming[:, :, rows]), strict=True
+            ):
+                total[:, :, own] += term
+        narrowed = [total.to(piece.dtype) for total, piece in zip(sums, pieces.tensors, strict=True)]
+        return None, None, *torch.autograd.grad(pieces.tensors, operands, narrowed)
