@@ -22,7 +22,7 @@ WORKLOADS = {
 }
 PASSES = 2
 #: The contenders take turns. The first steps of each turn are not counted.
-TURNS, STEPS, WARM = 3, 9, 4
+TURNS, STEPS, WARM = 5, 9, 4
 
 
 class Clock(transformers.TrainerCallback):

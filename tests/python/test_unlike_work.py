@@ -5,6 +5,7 @@ import itertools
 import random
 import types
 import weakref
+from unittest.mock import patch
 
 import numpy
 import pytest
@@ -14,6 +15,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import shardwright as sw
+from shardwright._model.review import Review
 from support import assert_same
 
 
@@ -189,6 +191,21 @@ def test_a_replaced_config_is_watched_and_the_old_one_freed(mesh):
     model.config.temperature += dist.get_rank()
     with pytest.raises(RuntimeError, match=r"that aten::div.* differs between ranks"):
         model(x)
+
+
+def test_modules_that_a_call_makes_cause_no_new_survey(mesh):
+    class Sliced(nn.Sequential):
+        def forward(self, x):
+            return nn.Sequential(*self)(x)
+
+    model, x = sw.parallelize(Sliced(nn.Linear(4, 4)), mesh, {"0.weight": "S0"}), torch.ones(2, 4)
+    model(x)
+    with patch.object(Review, "_survey", autospec=True, side_effect=Review._survey) as survey:
+        model(x)
+        assert survey.call_count == 0
+        model[0] = nn.Linear(4, 4)
+        model(x)
+        assert survey.call_count == 1
 
 
 def test_an_attribute_that_differs_is_refused(mesh):

@@ -49,7 +49,7 @@ def on_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     """Runs whenever a module gets a submodule. DDP takes its own before it sends anything."""
     if child is None or torch.compiler.is_dynamo_compiling():
         return
-    note_registration()
+    note_registration(parent)
     for kind in DATA_PARALLEL:
         if isinstance(parent, kind):
             _refuse_parallelized(child, kind.__name__)

@@ -1,5 +1,6 @@
 """Comparing the ranks at each call of a model: its arguments, and what has happened to its parameters."""
 
+import weakref
 import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -30,6 +31,8 @@ ZEROING = "the zeroing of gradients"
 
 Named = Sequence[tuple[str, Tensor]]
 
+_surveyed: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+
 
 class Findings(NamedTuple):
     """What the ranks have learnt at a call."""
@@ -48,7 +51,8 @@ class Findings(NamedTuple):
 class Review:
     """What one module looked like at its last call. It holds no reference to that module."""
 
-    #: Counts the submodules and parameters that any module has been given.
+    #: Counts the submodules and parameters that any surveyed module has been given. Others do not count,
+    #: since a slice of a ModuleList, as many a `forward` takes, is a new module.
     registrations = 0
 
     def __init__(self) -> None:
@@ -123,6 +127,7 @@ class Review:
             for module in model.modules()
             for table in (own_modules, own_parameters, own_buffers)
         ]
+        _surveyed.update(model.modules())
         self.buffers.survey(model)
         self.attributes.survey(model)
         self.structure = Review.registrations, sum(map(len, self.tables))
@@ -207,8 +212,8 @@ def _data_in(value: Any, has_text: bool) -> object:
     return None if content is None else f"a {type(value).__name__} with checksum {zlib.crc32(content)}"
 
 
-def note_registration(*_: object) -> None:
-    if not torch.compiler.is_dynamo_compiling():
+def note_registration(module: nn.Module, *_: object) -> None:
+    if not torch.compiler.is_dynamo_compiling() and module in _surveyed:
         Review.registrations += 1
 
 
