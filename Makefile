@@ -71,7 +71,6 @@ demo: build
 
 bench: build-tests
 	$(BIN)/python benchmarks/report.py
-	OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/parallel/all_reduce.py
 	MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=2147483647 OMP_NUM_THREADS=1 \
 	  $(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/parallel/experts.py
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc-per-node 4 --master-addr 127.0.0.1 benchmarks/parallel/long_sequences.py
@@ -83,6 +82,9 @@ bench: build-tests
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/planner/scale.py
 	$(BIN)/python benchmarks/allocator/traces.py
+	$(BIN)/uv pip install --python $(BIN)/python --group bench
+	OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo mpirun -n 2 --bind-to none --mca btl self,vader \
+	  $(BIN)/python benchmarks/parallel/all_reduce.py
 
 # These two use the torch that $(PYTHON) already has, and no network.
 site:

@@ -190,7 +190,8 @@ def private_python_names() -> list[str]:
 def pytorch() -> Iterator[str]:
     yield "# What shardwright changes in PyTorch"
     yield fill(
-        "Importing shardwright patches nothing. The changes below come later, and plain tensors behave as "
+        "Importing shardwright only registers a backend, and the other changes come later. "
+        "Plain tensors behave as "
         "before, although a patched method costs them a few microseconds. A library is patched when it is "
         "imported. If a release of PyTorch has moved a target, the first mesh warns."
     )

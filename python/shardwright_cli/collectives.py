@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
+from shardwright._core.backend import SHARED_MEMORY
+
 from .job import Call, Job
 from .messages import Document
 
@@ -88,7 +90,8 @@ class Group:
 
 def time_layout(job: Job, size: int, stride: int, messages: Sequence[int]) -> list[Document]:
     """One curve for each kind of collective. All groups of the layout work at once."""
-    ranks, _ = dist.new_subgroups_by_enumeration(members(job.ranks, size, stride), timeout=job.timeout)
+    backend = SHARED_MEMORY if job.device.type == "cpu" else None
+    ranks, _ = dist.new_subgroups_by_enumeration(members(job.ranks, size, stride), job.timeout, backend)
     assert isinstance(ranks, dist.ProcessGroup)  # every rank is in one
     group = Group(job, ranks, max(messages))
     sizes = sorted({group.fitting(message) for message in messages})

@@ -7,6 +7,8 @@ import torch.distributed as dist
 from .._compat.torch_private import Store, gloo_group
 from .ops import ops
 
+SHARED_MEMORY = "shardwright"
+
 
 def _create(store: Store, rank: int, ranks: int, timeout: datetime.timedelta) -> dist.ProcessGroup:
     group: dist.ProcessGroup = gloo_group(store, rank, ranks, timeout)
@@ -14,4 +16,4 @@ def _create(store: Store, rank: int, ranks: int, timeout: datetime.timedelta) ->
     return group
 
 
-dist.Backend.register_backend("shardwright", _create, devices=["cpu"])
+dist.Backend.register_backend(SHARED_MEMORY, _create, devices=["cpu"])

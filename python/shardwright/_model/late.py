@@ -1,7 +1,7 @@
 """Parameters that a model gets after sw.parallelize, such as adapters and longer tables of tokens."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -13,18 +13,24 @@ from .._core.tensors import is_sharded
 from .moments import optimizers_of, place_moments
 from .storage import Storage
 
+Move = Callable[[Tensor, Placements], Tensor]
+
 #: The storages of replicated parameters that began as plain ones. One rank alone may save these.
 adopted: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
 
 
-def place(chosen: Mapping[Tensor, Placements], mesh: str, storage: Storage) -> None:
-    """Gives each parameter these placements, and the first rank's values. The objects stay."""
+def place(chosen: Mapping[Tensor, Placements], mesh: str, storage: Storage, move: Move | None = None) -> None:
+    """Gives each parameter these placements, and the first rank's values. The objects stay.
+
+    `move` brings a tensor onto the mesh, if it may lie on another.
+    """
+    move = move or (lambda tensor, _: ops.move_input(tensor, mesh))
     with torch.inference_mode(False):
         for parameter, placements in chosen.items():
             gradient, parameter.grad = parameter.grad, None
-            parameter.data = storage.parameter(ops.move_input(parameter.detach(), mesh), mesh, placements)
+            parameter.data = storage.parameter(move(parameter.detach(), placements), mesh, placements)
             if gradient is not None:
-                parameter.grad = ops.shard(ops.move_input(gradient, mesh), mesh, str(placements))
+                parameter.grad = ops.shard(move(gradient.detach(), placements), mesh, str(placements))
 
 
 def adopt(parameters: Mapping[str, Tensor], mesh: str, storage: Storage) -> bool:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 import torch.distributed as dist
@@ -18,11 +18,10 @@ from .._plan.micro.cutting import forget_trials
 from .blank import require_filled
 from .entries import move_backbones
 from .inputs import InputRules
+from .late import Move, place
 from .moments import is_moment, optimizers_of, place_moments
 from .parallelize import Model, agreed_spec, follow_plan, placed_by
 from .state import ParallelState, uncompiled
-
-Move = Callable[[Tensor, Placements], Tensor]
 
 
 def replan(
@@ -76,11 +75,8 @@ def replan(
     optimizers = _ordered_optimizers(list(chosen), name)
     ops.begin_model(name)
     with torch.inference_mode(False), torch.enable_grad():
-        for parameter, placements in chosen.items():
-            gradient, parameter.grad = parameter.grad, None
-            parameter.data = storage.parameter(move(parameter.detach(), placements), name, placements)
-            if gradient is not None:
-                parameter.grad = ops.shard(move(gradient.detach(), placements), name, str(placements))
+        place(chosen, name, storage, move)
+        for parameter in chosen:
             # A gradient lies as its parameter did at its last operator, and a compiled graph runs none on it.
             parameter.view_as(parameter)
         for buffer in outer.buffers() if name != state.mesh else ():
