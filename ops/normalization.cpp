@@ -263,12 +263,14 @@ std::optional<Stack> asNativeBatchNorm(const Call& call) {
   return results;
 }
 
-// The CPU's kernel misreads an input that has its channels last, if a dim of size 1 hides that.
+// The CPU's kernel misreads an operand that has its channels last, if a dim of size 1 hides that.
 std::optional<Stack> inPlainOrder(const Call& call) {
-  const Tensor input = call.tensor("input");
-  if (!input.is_cpu() || input.dim() < 4 || input.is_contiguous() || !imageOrder(input).empty())
-    return std::nullopt;
-  return call.with("input", input.contiguous()).run();
+  for (const char* name : {"input", "grad_out"}) {
+    const Tensor operand = call.tensor(name);
+    if (operand.is_cpu() && operand.dim() >= 4 && !operand.is_contiguous() && imageOrder(operand).empty())
+      return call.with(name, operand.contiguous()).run();
+  }
+  return std::nullopt;
 }
 
 std::optional<Stack> asNativeBatchNormBackward(const Call& call) {

@@ -34,6 +34,9 @@ def spread_over_ranks(pending, whole, mesh, words):
 
 def placed(whole, spec, mesh):
     place = spec["place"]
+    # Python asks a subclass first, so `x == parameter` takes the parameter's order in memory.
+    if mesh is None and place is not None and spec["param"]:
+        return torch.nn.Parameter(whole, spec["grad"])
     if mesh is None or place is None:
         return whole.requires_grad_(spec["grad"])
     if spec["param"]:

@@ -238,6 +238,18 @@ def test_batch_norm_reads_an_input_whose_order_is_in_doubt(mesh):
 
 
 @pytest.mark.cpu_only
+def test_batch_norm_reads_a_gradient_whose_order_is_in_doubt(mesh):
+    x, gradient = randn(1, 12, 1, 2), randn(24).as_strided((1, 12, 1, 2), (12, 1, 24, 12))
+
+    def of_input(x, gradient):
+        return torch.autograd.grad(F.batch_norm(x.requires_grad_(), None, None, training=True), x, gradient)[
+            0
+        ]
+
+    assert_same(of_input(sw.shard(x, mesh, "S1"), gradient), of_input(x, gradient.contiguous()))
+
+
+@pytest.mark.cpu_only
 def test_another_operand_decides_between_the_dims_of_windows(mesh):
     windows = randn(6, 2, 3, 4).unfold(0, 2, 1)
     other = randn(4, 2, 2, 3, 5).permute(4, 2, 3, 0, 1)
