@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from tiny import transformer
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -90,11 +91,11 @@ def masked_step(mesh, kind, words, key_heads=2, prepare=lambda model: None):
 @contextlib.contextmanager
 def short_ranges():
     """Yields the masks that are kept as ranges."""
-    masks, make = [], range_masks.RangeMask.of
+    masks, make, fill = [], range_masks.Ranges, range_masks.Ranges.__init__
     with (
         patch.object(attention_inputs, "MOST_DENSE_TOKENS", 128),
         patch.object(range_masks, "STRIP", 40),
-        patch.object(range_masks.RangeMask, "of", lambda *args: masks.append(make(*args)) or masks[-1]),
+        patch.object(make, "__init__", lambda own, *args: masks.append(own) or fill(own, *args)),
     ):
         yield masks
 
@@ -105,24 +106,60 @@ def test_a_long_mask_is_never_dense(mesh, kind):
     for words, key_heads in (("S1", 2), ("Z1", 1)) if mesh.ndim == 1 else (("S0,S1", 2), ("S1,S1", 3)):
         with short_ranges() as masks:
             masked_step(mesh, kind, words, key_heads)
-        assert [mask.dense.cache_info().misses for mask in masks] == [0] * (kind != "plain")
+        assert [mask.made for mask in masks] == [None] * (kind != "plain")
 
 
-def test_a_long_mask_serves_checkpoints_compiled_blocks_and_code_that_reads_it(mesh):
-    seen = []
+def with_hook(look):
+    def prepare(model):
+        model.gradient_checkpointing_enable()
+        hook = model.model.layers[1].register_forward_pre_hook
+        hook(lambda _, args, kwargs: look(kwargs["attention_mask"]) and None, with_kwargs=True)
 
-    def read(model):
-        hook = lambda _, args, kwargs: seen.append(kwargs["attention_mask"].sum().item())  # noqa: E731
-        model.model.layers[1].register_forward_pre_hook(hook, with_kwargs=True)
+    return prepare
 
-    def compile_block(model):
-        model.model.layers[0] = sw.compile(model.model.layers[0], fullgraph=True)
 
+def compile_forward(compiler):
+    return lambda model: setattr(layer := model.model.layers[0], "forward", compiler(layer.forward))
+
+
+def require_documents(rows):
+    assert sum(map(sum, rows[0][0])) == sum(n * (n + 1) // 2 for n in (30, 100, 62))
+
+
+#: What the program does, and for each mask that is kept as ranges whether it becomes dense too.
+USES = {
+    "a list": (with_hook(lambda mask: require_documents(mask.tolist())), [True]),
+    "a copy": (with_hook(lambda mask: require_documents(copy.deepcopy(mask).tolist())), [True]),
+    "an alias": (with_hook(lambda mask: mask.detach() is not None), [False]),
+    "sw.compile": (compile_forward(lambda forward: sw.compile(forward, fullgraph=True)), [True]),
+    "torch.compile": (compile_forward(lambda forward: torch.compile(forward, backend="eager")), []),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_a_long_mask_serves_code_that_reads_it(mesh, use):
     with short_ranges() as masks:
-        for prepare in (read, lambda model: model.gradient_checkpointing_enable(), compile_block):
-            masked_step(mesh, "packed", "S1", prepare=prepare)
-    assert seen == [sum(n * (n + 1) for n in (30, 100, 62))]
-    assert [mask.dense.cache_info().misses for mask in masks] == [1, 0]
+        masked_step(mesh, "packed", "S1", prepare=USES[use][0])
+    assert [mask.made is not None for mask in masks] == USES[use][1]
+
+
+def test_a_mask_of_ranges_takes_writes_and_second_derivatives_and_one_ranks_reads(mesh):
+    device, name = torch.device(mesh.device_type), sw.mesh_name(mesh)
+    dense = torch.ones(1, 1, 9, 9, dtype=torch.bool, device=device).tril().triu(-3)
+    mask = range_masks.Ranges(range_masks.ranges_in([dense[:, 0]]), None, device, name, "S2").as_mask()
+    if mesh.get_rank() == 0:
+        assert sw.local(~mask).tolist() == (~dense)[:, :, :5].tolist()
+
+    def curvature(x, mask):
+        with sdpa_kernel(SDPBackend.MATH):
+            loss = F.scaled_dot_product_attention(x, x, x, mask).sin().sum()
+        return torch.autograd.grad(torch.autograd.grad(loss, x, create_graph=True)[0].square().sum(), x)[0]
+
+    x = torch.randn(1, 1, 9, 4, device=device)
+    for _ in range(2):
+        got = curvature(sw.shard(x, mesh, "S2").requires_grad_(), mask)
+        assert_same(got, curvature(x.clone().requires_grad_(), dense))
+        mask[..., 0] = dense[..., 0] = True
 
 
 def test_a_mask_with_a_gap_is_no_range():

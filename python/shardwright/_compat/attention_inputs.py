@@ -3,6 +3,7 @@
 Both are made of sizes alone, so no operator would learn how they should be split.
 """
 
+import dataclasses
 import functools
 import threading
 import weakref
@@ -13,10 +14,10 @@ from torch import Tensor
 
 from .._core.custom import watchers
 from .._core.ops import ops
-from .._core.placements import Placements, Split
-from .._core.tensors import full, is_ours
+from .._core.placements import Placements, Replicate, Split
+from .._core.tensors import full, is_ours, is_sharded
 from .._model.entries import Scopes
-from .._model.state import STATE, parallelized_models, uncompiled
+from .._model.state import STATE, parallelized_models
 from . import range_masks
 from .tensor_methods import Method
 from .torch_private import is_compiled, is_under_dispatch_mode
@@ -87,12 +88,24 @@ def _as_ranges(make: Method, *args: Any, **options: Any) -> Any:
     ranges = range_masks.ranges_in(map(strip, range(0, embeddings.size(1), range_masks.STRIP)))
     if ranges is None:
         return made()
-    padding = None if options.get("attention_mask") is None else full(options["attention_mask"]).bool()
-    return range_masks.RangeMask.of(ranges, padding, embeddings.device, made)
+    padding = options.get("attention_mask")
+    padding = None if padding is None else full(padding).to(torch.bool, copy=True)
+    words = Placements(
+        dataclasses.replace(word, dim=2 * word.dim)
+        if isinstance(word, Split) and word.dim < 2
+        else Replicate()
+        for word in Placements.of(embeddings)
+    )
+    return range_masks.Ranges(
+        ranges, padding, embeddings.device, ops.mesh_of(embeddings), str(words)
+    ).as_mask()
 
 
 def _takes_ranges(embeddings: Tensor, options: dict[str, Any]) -> bool:
-    if embeddings.dim() != 3 or (length := embeddings.size(1)) <= MOST_DENSE_TOKENS:
+    # Under torch.func they are a wrapper.
+    if not is_sharded(embeddings) or embeddings.dim() != 3:
+        return False
+    if (length := embeddings.size(1)) <= MOST_DENSE_TOKENS:
         return False
     sizes = [options.get(key) for key in ("q_offset", "kv_offset", "q_length", "kv_length")]
     padding = options.get("attention_mask")
@@ -102,11 +115,11 @@ def _takes_ranges(embeddings: Tensor, options: dict[str, Any]) -> bool:
         return False
     if not any(isinstance(word, Split) and word.dim == 1 for word in Placements.of(embeddings)):
         return False
-    # Graphs, a pipeline's stages, the planner and sw.verify take a block's arguments for ordinary tensors.
+    # torch.compile, a pipeline, the planner and sw.verify take a block's arguments for ordinary tensors.
     if embeddings.is_meta or ops.is_virtual(ops.mesh_of(embeddings)) or watchers or is_under_dispatch_mode():
         return False
     return not any(
-        vars(model)[STATE].pipeline or any(is_compiled(m) or uncompiled(m) is not m for m in model.modules())
+        vars(model)[STATE].pipeline or any(map(is_compiled, model.modules()))
         for model in parallelized_models
         if vars(model)[STATE].scopes.open
     )

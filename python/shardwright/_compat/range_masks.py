@@ -1,26 +1,27 @@
 """A long attention mask that is kept as a range of keys for each query, and attention under such a mask."""
 
-import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .._compile.rerun import DEVICES, autocast
+from .._compile.rerun import DEVICES, autocast, gradients_of
 from .._core.mesh import meshes
 from .._core.ops import ops
 from .._core.placements import Placements, Split
 from .._core.tensors import full, is_ours
 from .._core.walker import map_leaves
 from .flex import Indices, back_in_sequence
-from .torch_private import plugin_above_autograd, tensor_without_data, without_torch_function
+from .torch_private import plugin_above_autograd, tensor_without_data, versions, without_torch_function
 
 #: So many rows or columns of the mask exist at a time.
 STRIP = 512
+PAST_THE_DISPATCHER = ("tolist", "numpy", "__array__", "__deepcopy__", "__reduce_ex__")
 
 
 def ranges_in(strips: Iterable[Tensor]) -> Tensor | None:
@@ -40,43 +41,83 @@ def ranges_in(strips: Iterable[Tensor]) -> Tensor | None:
     return torch.stack([first, end]) if torch.equal(count, end - first) else None
 
 
+class Ranges:
+    """What a mask and its aliases share. `words` are the placements that the dense mask is to have."""
+
+    #: Usually none, which saves looking for masks among arguments.
+    alive: "weakref.WeakSet[Ranges]" = weakref.WeakSet()  # noqa: RUF012
+
+    def __init__(
+        self, ranges: Tensor, padding: Tensor | None, device: torch.device, mesh: str, words: str
+    ) -> None:
+        #: What ranges_in returns.
+        self.on_host, self.on_device = ranges, ranges.to(device)
+        #: By sample and key: whether any query may see it.
+        self.padding = padding
+        self.shape = ranges.size(1), 1, ranges.size(2), ranges.size(2)
+        self.mesh, self.words = mesh, words
+        self.made: Tensor | None = None
+        Ranges.alive.add(self)
+
+    def as_mask(self) -> Tensor:
+        mask: RangeMask = tensor_without_data(RangeMask, self.shape, torch.bool, self.on_device.device)
+        mask.ranges = self
+        return mask
+
+    def part(self, samples: Tensor, rows: Tensor, keys: slice) -> Tensor:
+        places = torch.arange(keys.start, keys.stop, device=self.on_device.device)
+        first, end = self.on_device[:, samples[:, None], rows, None]
+        seen: Tensor = (first <= places) & (places < end)
+        return (seen if self.padding is None else seen & self.padding[samples, None, keys])[:, None]
+
+    def dense(self) -> Tensor:
+        """It takes no collective, so one rank alone may read its piece."""
+        if self.made is None:
+            edges = ops.local_ranges(self.shape, self.mesh, self.words)
+            samples, rows = (_indices(edges[dim], self.on_device.device) for dim in (0, 2))
+            piece = self.part(samples, rows, slice(0, self.shape[3]))
+            self.made = ops.from_local(piece, self.mesh, self.words, self.shape)
+        return self.made
+
+
+def _indices(edges: Sequence[int], device: torch.device) -> Tensor:
+    return Indices(edges or [0, 0], device).in_blocks(1)
+
+
 class RangeMask(Tensor):
     """Any operator but attention gets the dense mask in its place."""
 
-    #: What ranges_in returns, on the host and on the device.
-    ranges: Tensor
-    on_device: Tensor
-    #: By sample and key: whether any query may see it.
-    padding: Tensor | None
-    dense: Callable[[], Tensor]
+    ranges: Ranges
 
-    @staticmethod
-    def of(
-        ranges: Tensor, padding: Tensor | None, device: torch.device, dense: Callable[[], Tensor]
-    ) -> Tensor:
-        _, samples, length = ranges.shape
-        mask: RangeMask = tensor_without_data(RangeMask, (samples, 1, length, length), torch.bool, device)
-        mask.ranges, mask.on_device, mask.padding = ranges, ranges.to(device), padding
-        mask.dense = functools.cache(dense)
-        return mask
+    def may_have_changed(self) -> bool:
+        made = self.ranges.made
+        return made is not None and (self.is_inference() or any(versions([self, made])))
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if operator in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
+            return args[0].ranges.as_mask()
         with plugin_above_autograd(True):
-            return _with_dense_masks(operator, args, kwargs)
+            args, kwargs = with_dense_masks((args, kwargs or {}))
+            return operator(*args, **kwargs)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         with without_torch_function():
-            if function is not F.scaled_dot_product_attention:
-                return function(*args, **(kwargs or {}))
-            result = _attend(*args, **(kwargs or {}))
-            return _with_dense_masks(function, args, kwargs) if result is None else result
+            if function is F.scaled_dot_product_attention:
+                if (result := _attend(*args, **kwargs)) is not None:
+                    return result
+                args, kwargs = with_dense_masks((args, kwargs))
+            elif (name := getattr(function, "__name__", "")) in PAST_THE_DISPATCHER:
+                return getattr(args[0].ranges.dense(), name)(*args[1:], **kwargs)
+            return function(*args, **kwargs)
 
 
-def _with_dense_masks(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    args, kwargs = map_leaves(RangeMask, lambda _, mask: mask.dense(), (args, kwargs or {}))
-    return function(*args, **kwargs)
+def with_dense_masks(arguments: Any) -> Any:
+    return (
+        map_leaves(RangeMask, lambda _, mask: mask.ranges.dense(), arguments) if Ranges.alive else arguments
+    )
 
 
 def _attend(
@@ -91,8 +132,8 @@ def _attend(
 ) -> Any:
     """None for a call that needs the dense mask."""
     operands = [query, key, value]
-    if not isinstance(attn_mask, RangeMask) or attn_mask.dense.cache_info().currsize:  # type: ignore[attr-defined]
-        return None  # The program may have written to the dense one.
+    if not isinstance(attn_mask, RangeMask) or attn_mask.may_have_changed():
+        return None
     if dropout_p or is_causal or not all(is_ours(t) and t.dim() == 4 for t in operands):
         return None
     if any((t.size(0), t.size(2)) != (attn_mask.size(0), attn_mask.size(2)) for t in operands):
@@ -103,7 +144,7 @@ def _attend(
         return None
     if torch.is_autocast_enabled(device := query.device.type) and query.dtype != torch.float64:
         operands = [t.to(torch.get_autocast_dtype(device)) for t in operands]
-    return _Attention.apply(attn_mask, scale, *operands)
+    return _Attention.apply(attn_mask.ranges, scale, *operands)
 
 
 class _Pieces:
@@ -129,25 +170,20 @@ class _Pieces:
         self.tensors = ops.enter_local([query, key, value], self.mesh, [self.words, of_keys, of_keys])[0]
         self.edges = ops.local_ranges(query.shape, self.mesh, self.words)
 
-    def strips(self, mask: RangeMask) -> Iterator[tuple[slice, slice, Tensor]]:
+    def strips(self, mask: Ranges) -> Iterator[tuple[slice, slice, Tensor]]:
         """Some rows of the queries, the keys that any of them sees, and that part of the mask."""
         if self.tensors[0].numel() == 0:
             return
-
-        def own(ranges: Tensor) -> tuple[Tensor, Tensor]:
-            samples, rows = (Indices(self.edges[dim], ranges.device).in_blocks(1) for dim in (0, 2))
-            return ranges[:, samples][:, :, rows], samples
-
-        (ranges, _), (on_device, samples) = own(mask.ranges), own(mask.on_device)
-        padding = None if mask.padding is None else mask.padding[samples, None]
-        for row in range(0, ranges.size(2), STRIP):
-            rows = slice(row, row + STRIP)
-            begin = int(ranges[0, :, rows].min())
-            keys = slice(begin, max(int(ranges[1, :, rows].max()), begin + 1))
-            places = torch.arange(keys.start, keys.stop, device=on_device.device)
-            first, end = on_device[:, :, rows, None]
-            seen = (first <= places) & (places < end)
-            yield rows, keys, (seen if padding is None else seen & padding[..., keys])[:, None]
+        (samples, rows), on_host = (
+            [_indices(self.edges[dim], own.device) for dim in (0, 2)]
+            for own in (mask.on_device, mask.on_host)
+        )
+        firsts, ends = mask.on_host[:, on_host[0][:, None], on_host[1]]
+        for row in range(0, len(rows), STRIP):
+            strip = slice(row, row + STRIP)
+            begin = int(firsts[:, strip].min())
+            keys = slice(begin, max(int(ends[:, strip].max()), begin + 1))
+            yield strip, keys, mask.part(samples, rows[strip], keys)
 
 
 def _on_strip(query: Tensor, key: Tensor, value: Tensor, seen: Tensor, scale: float | None) -> Tensor:
@@ -162,7 +198,7 @@ class _Attention(torch.autograd.Function):
     """Backward fetches the keys and computes each strip again, so that it keeps only the operands' shards."""
 
     @staticmethod
-    def forward(ctx: Any, mask: RangeMask, scale: float | None, *operands: Tensor) -> Tensor:
+    def forward(ctx: Any, mask: Ranges, scale: float | None, *operands: Tensor) -> Tensor:
         ctx.mask, ctx.scale = mask, scale
         ctx.save_for_backward(*operands)
         pieces = _Pieces(*operands)
@@ -174,8 +210,12 @@ class _Attention(torch.autograd.Function):
         return back_in_sequence(joined, operands[0])
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Any:
+        if torch.is_grad_enabled():  # Only unfused attention has a second derivative.
+            query, key, value = (tensor.view_as(tensor) for tensor in ctx.saved_tensors)
+            with sdpa_kernel(SDPBackend.MATH):
+                output = _on_strip(query, key, value, ctx.mask.dense(), ctx.scale)
+            return None, None, *gradients_of([output], [query, key, value], [gradient], True, True)
         operands = [tensor.detach().requires_grad_() for tensor in ctx.saved_tensors]
         with torch.enable_grad():
             pieces = _Pieces(*operands)

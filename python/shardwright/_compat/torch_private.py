@@ -65,8 +65,9 @@ def plugin_above_autograd(is_on: bool) -> Any:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    """By its `compile` method, or as what torch.compile returns."""
-    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
+    """By its `compile` method, or by torch.compile of itself or of its `forward`."""
+    forward = hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
+    return forward or module._compiled_call_impl is not None or "_orig_mod" in module._modules
 
 
 def plugins_recorder(is_on: bool) -> Any:

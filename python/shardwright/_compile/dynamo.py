@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat.range_masks import with_dense_masks
 from .._compat.tensor_methods import ShardedMethod
 from .._compat.torch_private import (
     HigherOrderOperator,
@@ -73,6 +74,7 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         nonlocal run, in_pieces
+        args, kwargs = with_dense_masks((args, kwargs))
         try:
             return capture(args, kwargs)
         except (exc.TorchDynamoException, exc.FailOnRecompileLimitHit, needs_values) as error:

@@ -134,23 +134,24 @@ def _everyone(device: str, _job: object) -> str:
 
 def _ordered_optimizers(parameters: list[Tensor], mesh: str) -> list[torch.optim.Optimizer]:
     """The search finds them in another order on each rank, and all ranks must move the same state at once."""
-    found: dict[tuple[tuple[bool, ...], str, str], torch.optim.Optimizer] = {}
-    for optimizer in optimizers_of(parameters):
-        settings = [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
-        plain = [
-            {k: v for k, v in own.items() if isinstance(v, int | float | str | tuple)} for own in settings
-        ]
-        key = tuple(p in optimizer.state for p in parameters), type(optimizer).__name__, repr(plain)
-        if found.setdefault(key, optimizer) is not optimizer:
-            raise InputError(
-                f"sw.replan cannot tell two {key[1]} optimizers apart, since they have the same parameters "
-                'and settings. Delete one, or name it, as in optimizer.param_groups[0]["name"] = "a".'
-            )
-    if ops.first_difference([repr(sorted(found) if len(found) > 1 else len(found))], mesh) >= 0:
+
+    def key_of(own: torch.optim.Optimizer) -> str:
+        kinds = int, float, str, tuple
+        settings = [{k: v for k, v in group.items() if isinstance(v, kinds)} for group in own.param_groups]
+        return repr(([p in own.state for p in parameters], type(own).__name__, settings))
+
+    found = sorted(optimizers_of(parameters), key=key_of)
+    keys = list(map(key_of, found))
+    if ops.first_difference([repr(keys if len(keys) > 1 else len(keys))], mesh) >= 0:
         raise InputError(
             "sw.replan finds other optimizers of the model, or other settings, on each rank. Make them alike."
         )
-    return [found[key] for key in sorted(found)]
+    if twins := [own for own, key in zip(found, keys, strict=True) if keys.count(key) > 1]:
+        raise InputError(
+            f"sw.replan cannot tell two {type(twins[0]).__name__} optimizers apart, since they have the same "
+            'parameters and settings. Delete one, or name it, as in optimizer.param_groups[0]["name"] = "a".'
+        )
+    return found
 
 
 def _move_state(

@@ -31,7 +31,8 @@ ZEROING = "the zeroing of gradients"
 
 Named = Sequence[tuple[str, Tensor]]
 
-_surveyed: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+#: By id, since a module that is not in a model may have no hash.
+_surveyed: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
 
 
 class Findings(NamedTuple):
@@ -127,7 +128,7 @@ class Review:
             for module in model.modules()
             for table in (own_modules, own_parameters, own_buffers)
         ]
-        _surveyed.update(model.modules())
+        _surveyed.update((id(module), module) for module in model.modules())
         self.buffers.survey(model)
         self.attributes.survey(model)
         self.structure = Review.registrations, sum(map(len, self.tables))
@@ -213,7 +214,7 @@ def _data_in(value: Any, has_text: bool) -> object:
 
 
 def note_registration(module: nn.Module, *_: object) -> None:
-    if not torch.compiler.is_dynamo_compiling() and module in _surveyed:
+    if not torch.compiler.is_dynamo_compiling() and id(module) in _surveyed:
         Review.registrations += 1
 
 

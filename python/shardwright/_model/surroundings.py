@@ -25,7 +25,7 @@ class Surroundings:
     def __init__(self) -> None:
         #: By id: each table, with the keys that the code names.
         self.tables: dict[int, tuple[Table, set[str]]] = {}
-        #: Where the objects with those tables were found.
+        #: Where the objects with those tables were found, or None was.
         self.places: list[tuple[Table, str, object]] = []
         #: By a table's id and a key: how often the object there has been replaced.
         self.replacements: Counter[tuple[int, str]] = Counter()
@@ -40,9 +40,11 @@ class Surroundings:
                 self._add(function.__globals__, variables)
                 for owner, keys in ((function.__globals__, variables), (attributes, words - OF_TORCH)):
                     for key in keys & owner.keys():
-                        table = _table_of(owner[key])
-                        if table is not None and self.replacements[id(owner), key] <= MOST_REPLACEMENTS:
+                        if self.replacements[id(owner), key] > MOST_REPLACEMENTS:
+                            continue
+                        if (table := _table_of(owner[key])) is not None:
                             self._add(table, words)
+                        if table is not None or owner[key] is None:
                             places[id(owner), key] = owner, key, owner[key]
         self.places = list(places.values())
 
