@@ -290,6 +290,26 @@ def test_transforms_work_through_a_call(mesh, plan):
         torch.testing.assert_close(sw.full(got).cpu(), transform(one, batch(0)))
 
 
+def test_a_transform_takes_the_ranks_own_rows(mesh):
+    one = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2)).to(mesh.device_type)
+    model, x = (
+        sw.parallelize(copy.deepcopy(one), mesh, inputs="S0"),
+        torch.randn(5, 4, device=mesh.device_type),
+    )
+    own = x[sw.local_slices(x.shape, mesh, "S0")]
+
+    def gradient(model, x):
+        def loss(weights, x):
+            return torch.func.functional_call(model, weights, x).square().mean()
+
+        return torch.func.grad(loss)(dict(model.named_parameters()), x)["0.weight"]
+
+    torch.testing.assert_close(sw.full(gradient(model, own)), gradient(one, x))
+    for transform in (lambda f: torch.func.grad(f)(own), lambda f: torch.func.jvp(f, (own,), (own,))):
+        with pytest.raises(sw.InputError, match=r"sw\.from_local"):
+            transform(lambda x: model(x).sum())
+
+
 def test_a_layer_that_is_added_later_takes_the_first_ranks_values(mesh):
     model, one = pair(mesh, TENSOR_PARALLEL)
     layers = []

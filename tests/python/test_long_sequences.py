@@ -143,6 +143,14 @@ def test_a_long_mask_serves_code_that_reads_it(mesh, use):
     assert [mask.made is not None for mask in masks] == USES[use][1]
 
 
+def test_a_long_mask_under_a_transform(mesh):
+    with short_ranges():
+        model, own = masked_step(mesh, "packed", "S1")
+        weights = {name: weight.detach() for name, weight in model.named_parameters()}
+        found = torch.func.grad(lambda w: torch.func.functional_call(model, w, (), own).loss)(weights)
+    assert_same(found["lm_head.weight"], sw.full(model.lm_head.weight.grad))
+
+
 def test_a_mask_of_ranges_takes_writes_and_second_derivatives_and_one_ranks_reads(mesh):
     device, name = torch.device(mesh.device_type), sw.mesh_name(mesh)
     dense = torch.ones(1, 1, 9, 9, dtype=torch.bool, device=device).tril().triu(-3)

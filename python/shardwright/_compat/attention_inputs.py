@@ -15,12 +15,12 @@ from torch import Tensor
 from .._core.custom import watchers
 from .._core.ops import ops
 from .._core.placements import Placements, Replicate, Split
-from .._core.tensors import full, is_ours, is_sharded
+from .._core.tensors import full, is_ours
 from .._model.entries import Scopes
 from .._model.state import STATE, parallelized_models
 from . import range_masks
 from .tensor_methods import Method
-from .torch_private import is_compiled, is_under_dispatch_mode
+from .torch_private import is_compiled, is_under_dispatch_mode, without_transforms
 
 #: Its `embeddings` refers to those of the mask that this thread is making.
 _making = threading.local()
@@ -102,8 +102,7 @@ def _as_ranges(make: Method, *args: Any, **options: Any) -> Any:
 
 
 def _takes_ranges(embeddings: Tensor, options: dict[str, Any]) -> bool:
-    # Under torch.func they are a wrapper.
-    if not is_sharded(embeddings) or embeddings.dim() != 3:
+    if without_transforms(embeddings) is not embeddings or embeddings.dim() != 3:
         return False
     if (length := embeddings.size(1)) <= MOST_DENSE_TOKENS:
         return False

@@ -87,6 +87,16 @@ def outside_transforms() -> Any:
     return torch._C._DisableFuncTorch()
 
 
+def without_transforms(tensor: Tensor) -> Tensor | None:
+    """The tensor inside torch.func's wrappers, or None if a transform may differentiate or map over it."""
+    while is_functorch_wrapped_tensor(tensor):
+        is_constant = torch._C._functorch.is_gradtrackingtensor(tensor) and not tensor.requires_grad
+        if not is_constant or (tensor.is_floating_point() and torch.autograd.forward_ad._current_level >= 0):
+            return None
+        tensor = get_unwrapped(tensor)
+    return tensor
+
+
 def has_sharded_key(tensor: Tensor) -> bool:
     """Runs no operator, so no transform, mode or tracer sees the question."""
     while is_functorch_wrapped_tensor(tensor):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from .._compat.torch_private import outside_transforms, without_transforms
 from .._core.errors import InputError, checking
 from .._core.ops import ops
 from .._core.placements import Placements, PlacementsLike, Replicate, Split
@@ -198,9 +199,14 @@ class Inputs:
 
         def join(tensor: Tensor) -> Tensor:
             if not self.whole and rules.is_piece(rule, tensor):
-                return ops.join_input(
-                    tensor, self.mesh, str(rules.placements_of(rule)), pad, rule, first_call, front
-                )
+                words = str(rules.placements_of(rule))
+                if (piece := without_transforms(tensor)) is None:
+                    raise InputError(
+                        f"torch.func cannot differentiate or map over a rank's piece of {name}. Join it "
+                        f'before the transform, with sw.from_local({name}, mesh, "{words}").'
+                    )
+                with outside_transforms():
+                    return ops.join_input(piece, self.mesh, words, pad, rule, first_call, front)
             tensor = ops.move_input(tensor, self.mesh) if rules.on_accelerator else tensor
             return rules.cut(rule, tensor, self.mesh) if self.whole else tensor
 
