@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import itertools
+import math
 import warnings
 
 import pytest
@@ -82,6 +83,7 @@ CUT = {
     "summed": lambda m, z, y, _: entropy(z, y, reduction="sum"),
     "given_divisor": lambda m, z, y, _: entropy(z, y, reduction="sum") / 8,
     "own_length": lambda m, z, y, _: z.square().sum() / len(z) + (z / z.numel()).sum(),
+    "guarded_length": lambda m, z, y, _: z.square().sum() / max(z.size(0) * z.size(1), 1) / min(len(z), 64),
     "batch_mean": lambda m, z, y, _: F.kl_div(z.log_softmax(-1), z.detach().sigmoid(), reduction="batchmean"),
     "masked": lambda m, z, y, _: masked(z, y),
     "normalised": lambda m, z, y, _: (each(z, y) * (y.ge(0) / y.ge(0).sum(dtype=z.dtype))).sum(),
@@ -101,6 +103,10 @@ UNCUT = {
     "contrastive": lambda m, z, y, _: (z[:, 0] @ z[:, 1].t()).logsumexp(1).mean(),
     "neighbours": lambda m, z, y, _: (z - z.roll(1, 0)).square().mean(),
     "halves": lambda m, z, y, _: z[: len(z) // 2].square().mean(),
+    "least_length": lambda m, z, y, _: z.square().sum() / max(len(z), 4),
+    "most_tokens": lambda m, z, y, _: z.square().sum() / min(z.shape[0] * z.shape[1], 12),
+    "rounded_length": lambda m, z, y, _: z.square().sum() / math.ceil(z.size(0) / 4),
+    "large_batches": lambda m, z, y, _: z.square().mean() + (z.mean(0).square().sum() if len(y) >= 8 else 0),
     "first_rows": lambda m, z, y, _: z[:4].square().mean(),
     "by_place": lambda m, z, y, _: (z.mean((1, 2)) * ramp(z, len(z))).mean(),
     "centred": lambda m, z, y, _: (z - z.mean(0)).square().mean(),

@@ -42,6 +42,9 @@ class Cutting(NamedTuple):
                 )
             warn_uncut(fault.cause)
             count = 1
+        if count > 1 and not all(holds(batch_size(arguments)) for holds in self.findings.conditions):
+            warn_uncut("the model compares or rounds the size of the batch, as in max(len(x), 4)")
+            count = 1
         return [piece_of(arguments, self.cut, index, count) for index in range(count)]
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Literal, NamedTuple
 
 from ..taps import Tap
@@ -102,3 +102,5 @@ class Findings(NamedTuple):
     truths: Mapping[Place, bool] = types.MappingProxyType({})
     #: The buffers that a call changes. Only a pipeline's trial looks for them.
     buffers: Mapping[str, BufferWrite] = types.MappingProxyType({})
+    #: Each tells whether the model's Python treats a batch of so many rows as it did the trial's.
+    conditions: tuple[Callable[[int], bool], ...] = ()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from ..._compat.torch_private import is_in_autograd_function, saved_tensors_pack
 from ..._core.walker import tensors_in
 from ..._model.arguments import Arguments
 from ..taps import Tap
+from .counts import MORE, counted
 from .facts import AFFINE, CURVED, EXACT, Fact, Fault, Findings, Handover, Size, Sum, joined
 from .first_run import FACTORIES, SAMPLES, FirstRun, Note, forget
 from .rows import Mixed, Operation, Outcome, Rows, check_indices, follow, is_mask
@@ -64,6 +65,7 @@ class SecondRun(Watcher):
         self.steering: set[Handover] = set()
         self.fault: Fault | None = None
         self.unrepeatable: Place | None = None
+        self.conditions: list[Callable[[int], bool]] = []
         #: A length has depended on values; and it was the same in both runs, so its uses do not show.
         self.ragged = self.blind = False
 
@@ -94,6 +96,20 @@ class SecondRun(Watcher):
     def memory(self, tensor: Tensor) -> _Memory:
         memory: _Memory = self.memories.setdefault(tensor, _Memory(is_temporary=False))
         return memory
+
+    def sizes_of(self, tensor: Tensor, sizes: torch.Size) -> torch.Size:
+        """Outside the blocks, the size that counts the rows is one of counts.py."""
+        rows = None if self.block else self.facts.get(tensor, Fact()).rows
+        if rows is None or rows.ragged or sizes[rows.dim] % MORE:
+            return sizes
+        each = sizes[rows.dim] // MORE
+
+        def note(condition: Callable[[int], bool]) -> None:
+            if self.calling and not self.block and not self.pauses:
+                self.conditions.append(condition)
+
+        own = counted(sizes[rows.dim], lambda count: each * count, note)
+        return torch.Size([*sizes[: rows.dim], own, *sizes[rows.dim + 1 :]])
 
     def stop(self, cause: str) -> None:
         self.fault = self.fault or Fault(cause)
@@ -322,7 +338,8 @@ class SecondRun(Watcher):
         expected = frozenset(place for place in changes if place in fact.places and not place.block)
         fault = self.fault or fact.fault
         handovers = fact.handovers | fact.origins | self.steering
-        return Findings(fault, changes, expected, frozenset(self.known), surveys, handovers, self.truths)
+        found = Findings(fault, changes, expected, frozenset(self.known), surveys, handovers, self.truths)
+        return found._replace(conditions=tuple(self.conditions))
 
 
 def _faulty(fact: Fact, cause: str) -> Fact:

@@ -17,6 +17,7 @@ from ..._model.dry_run import dry_run
 from ..block_calls import STATE_DEPTH, snapshot, without_dynamo
 from ..taps import watching_taps
 from .buffer_writes import BufferWrites
+from .counts import lengths_by
 from .facts import Fault, Findings, joined
 from .first_run import SAMPLES, FirstRun, forget
 from .pieces import batch_size, map_cut, tensor_names, with_rows
@@ -51,6 +52,12 @@ class _AboveOperators(TorchFunctionMode):
             return self.of_plugin(function, args, kwargs)
         if not isinstance(run, SecondRun):
             return function(*args, **kwargs)
+        if function is Tensor.size or function == Tensor.shape.__get__:  # type: ignore[attr-defined]
+            sizes, dims = run.sizes_of(args[0], args[0].shape), [*args[1:], *kwargs.values()]
+            if dims in ([], [None]):
+                return sizes
+            if isinstance(dims[0], int) and -len(sizes) <= dims[0] < len(sizes):
+                return sizes[dims[0]]
         if function in EXPORTS:
             run.note_read(function.__name__, [run.fact(args[0])], is_truth=False)
         if function is nn.functional.one_hot and (*args[1:], kwargs.get("num_classes", -1))[0] > 0:
@@ -105,7 +112,8 @@ def trial(
             sample = map_cut(arguments, cut, functools.partial(_rows_of, count, rows), Tensor.clone)
             try:
                 taps = watching_taps(blocks if run is second else {}, second.note_tap)
-                with run.attached(model, blocks), taps, _AboveOperators(run):
+                lengths = lengths_by(lambda t: t.size(0)) if run is second else contextlib.nullcontext()
+                with run.attached(model, blocks), taps, lengths, _AboveOperators(run):
                     output = run.call(model, sample)
             except Exception as error:
                 if str(error).startswith(PREFIX) or isinstance(error, torch.OutOfMemoryError):
