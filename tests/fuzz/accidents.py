@@ -62,6 +62,16 @@ class OtherRounding(OtherFormulas):
         return result
 
 
+class CancelledSums(OtherFormulas):
+    """A sum that is zero on paper may come out as zero or not."""
+
+    def run(self, operator, name, args, kwargs):
+        result = operator(*args, **kwargs)
+        if name in SUMS and result.is_floating_point():
+            result.masked_fill_(result.abs() < 1e-14, 0)
+        return result
+
+
 class UnwrittenMemory(OtherFormulas):
     """Circular padding reads its own unwritten result if cropping leaves less than it must repeat.
 

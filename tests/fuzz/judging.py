@@ -6,7 +6,7 @@ import warnings
 
 import torch
 
-from fuzz.accidents import OtherRounding, accident_behind, accident_refused
+from fuzz.accidents import CancelledSums, OtherRounding, accident_behind, accident_refused
 from fuzz.comparing import difference, is_single_precision
 from fuzz.programs import mentions
 from fuzz.running import attempt
@@ -82,6 +82,9 @@ def judge(program, on_ranks):
         error = outcomes[0][1]
         if program["compile"] is not None and meets_a_limit(program, error):
             return "refused", error
+        with CancelledSums():
+            if attempt(program) == ("raised", error):
+                return "ill-conditioned", ""
         return ("accident", name) if (name := accident_refused(program, error)) else ("raises", error)
     single = is_single_precision(program, expected) or (
         difference(expected, outcomes[0][1], 1e-8) is not None and passes_through_single_precision(program)

@@ -84,6 +84,11 @@ def test_strides_past_a_view_have_gradients_only_after_a_write():
     assert gradient(lambda x: past(x, True), [1, 2]).tolist() == [1, 1]
 
 
+def test_whether_a_sum_cancels_depends_on_its_order():
+    terms = torch.tensor([0.1, 0.2, -0.1, -0.2], dtype=torch.float64)
+    assert sum(terms) != 0 and sum(terms[[0, 2, 1, 3]]) == 0
+
+
 def test_the_sign_of_a_sum_of_zeros_depends_on_the_kernel():
     zeros = torch.tensor([-0.0, -0.0])
     assert zeros.sum().signbit() != (zeros[0] + zeros[1]).signbit()
