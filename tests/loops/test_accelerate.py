@@ -56,6 +56,10 @@ def test_a_loop_with_a_schedule_clipping_metrics_and_a_resume(mesh, tmp_path):
         totals = accelerator.reduce((hits, torch.tensor(rows, device=accelerator.device)), "sum")
         return [int(total) for total in totals], torch.cat(predictions).cpu()
 
+    close = torch.tensor(
+        [100.0 + torch.distributed.get_rank()], dtype=torch.bfloat16, device=accelerator.device
+    )
+    assert len(accelerator.gather(close)) == mesh.size()
     for _ in range(2):
         expected = []
         for k, (x, y) in enumerate(DataLoader(data, 6)):

@@ -68,6 +68,14 @@ def test_adapters_are_exported_and_merged(mesh, tmp_path, plan, inputs):
     assert_same(merged(own).logits, single(ids).logits)
 
 
+def test_merging_keeps_embeddings_tied(mesh):
+    single = transformer(tie_word_embeddings=True).to(mesh.device_type)
+    model = peft.get_peft_model(sw.parallelize(copy.deepcopy(single), mesh, {"*": "F0"}), lora())
+    merged, ids = model.merge_and_unload(), torch.randint(67, (2, 5), device=mesh.device_type)
+    assert merged.config.tie_word_embeddings and merged.lm_head.weight is merged.model.embed_tokens.weight
+    assert merged(ids).logits.isfinite().all()
+
+
 @pytest.mark.parametrize("kind", ["PromptTuningConfig", "PrefixTuningConfig"])
 def test_a_learned_prompt_trains_and_generates_on_a_split_batch(mesh, kind):
     single, model, ids, own = pair(

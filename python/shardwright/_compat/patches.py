@@ -191,6 +191,11 @@ PATCHES = (
         around(low_bit.step),
     ),
     Patch(
+        "peft.tuners.tuners_utils:BaseTuner._unload_and_optionally_merge",
+        "It compares data pointers to see whether the embeddings are still tied.",
+        around(tuning.merge_adapters),
+    ),
+    Patch(
         "bitsandbytes.autograd._functions:matmul_4bit",
         "The products with 4-bit weights get rules, so that a split batch stays split.",
         tuning.with_rules_for_4_bits,
@@ -274,6 +279,11 @@ PATCHES = (
         "torch.distributed:Backend.register_backend",
         'The backend `"shardwright"` is registered, for CPU ranks that share memory.',
         when="at import",
+    ),
+    Patch(
+        "builtins:len",
+        "A tensor's length is a number that notes how the model compares and rounds it.",
+        when="during one call of the model, in the trial of `sw.step`",
     ),
     Patch("sys:meta_path", "A finder patches the modules of this table that are imported later."),
     Patch(

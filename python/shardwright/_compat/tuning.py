@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from .._core.custom import register_rule
 from .._core.placements import Placements
@@ -58,3 +59,23 @@ def unsort_by_copy(original: Method, rows: Tensor, order: Tensor) -> Any:
     if is_ours(rows) and is_ours(order):
         return torch.empty_like(rows).index_copy_(0, order, rows)
     return original(rows, order)
+
+
+class _AddressesOfEmbeddings(TorchFunctionMode):
+    """Numbers that are equal for tied weights. No other tensor gets one, since a kernel might follow it."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.data_ptr and is_ours(args[0]):
+            tables = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+            if any(getattr(table, "weight", None) is args[0] for table in tables):
+                return id(args[0].untyped_storage())
+        return function(*args, **(kwargs or {}))
+
+
+def merge_adapters(original: Method, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with _AddressesOfEmbeddings(tuner.model):
+        return original(tuner, *args, **kwargs)

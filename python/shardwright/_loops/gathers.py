@@ -20,6 +20,8 @@ from .._core.walker import map_tensors, tensors_in
 from .feeding import feedings
 
 Method = Callable[..., Any]
+#: Values this close, as a share of their size, count as one that all ranks have.
+ROUNDING = 1e-6
 
 
 #: For each Trainer that is running: whether its model is parallelized. If so, nothing is any rank's own.
@@ -47,18 +49,21 @@ def of_ranks(tensor: Tensor, tracks: bool = False) -> Tensor:
     parts = [torch.empty_like(own := tensor.detach().contiguous()) for _ in range(dist.get_world_size())]
     dist.all_gather(parts, own)
     stack = torch.stack(parts)
-    # Kernels that add with atomics leave replicas a few steps apart.
-    steps = 8 * torch.finfo(stack.dtype).eps if stack.is_floating_point() else 0
-    if steps:
-        alike = torch.allclose(stack, stack[:1], rtol=steps, atol=0, equal_nan=True)
-    else:
-        alike = bool((stack == stack[:1]).all())
+    alike = _are_alike(stack)
     if tracks and not alike:
         raise InputError(
             "the ranks gather different plain tensors with gradients, but all must compute one loss. "
             "Join them with sw.from_local."
         )
     return tensor[None] if alike else stack
+
+
+def _are_alike(stack: Tensor) -> bool:
+    """On a GPU, kernels that add with atomics leave replicas a rounding apart."""
+    if not stack.is_floating_point():
+        return bool((stack == stack[:1]).all())
+    rtol = 0 if stack.is_cpu else max(torch.finfo(stack.dtype).eps, ROUNDING)
+    return torch.allclose(stack, stack[:1], rtol=rtol, atol=0, equal_nan=True)
 
 
 def reduced(tensor: Tensor, how: object) -> Tensor:
@@ -108,6 +113,6 @@ def _is_whole(states: list[Tensor]) -> bool:
     first, *others = Job("a metric").gather([state.double().nan_to_num().sum().item() for state in states])
     return all(
         len(own) == len(first)
-        and all(math.isclose(a, b, rel_tol=1e-6) for a, b in zip(own, first, strict=True))
+        and all(math.isclose(a, b, rel_tol=ROUNDING) for a, b in zip(own, first, strict=True))
         for own in others
     )

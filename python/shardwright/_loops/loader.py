@@ -172,11 +172,16 @@ class _Reading:
                     indices = rows.issued.popleft()
             except Exception as error:
                 failure = error
-        self._require_alike(
-            [str(zlib.crc32(repr(indices).encode())), str(part and part.is_collated)],
-            failure,
+        alike = (
             "Give every rank the same dataset and the same sampler, seeded alike: the loader divides each "
-            "batch itself.",
+            "batch itself."
+        )
+        by_rows = "With pad=, the collate function must treat each sample alone. Leave pad= out."
+        self._require_alike(
+            [str((zlib.crc32(repr(indices).encode()), part is None)), str(part and part.is_collated)],
+            failure,
+            alike,
+            by_rows,
         )
         if part is None:
             return []
@@ -198,14 +203,15 @@ class _Reading:
         )
         return [cut_batch(batch, self.loader.batch_size or 1, self.feeding) for batch in found]
 
-    def _require_alike(self, facts: list[str], failure: Exception | None, remedy: str) -> None:
+    def _require_alike(self, facts: list[str], failure: Exception | None, *remedies: str) -> None:
+        """The last remedy serves all further facts."""
         k = ops.first_difference([str(failure is not None), *facts], self.feeding.mesh)
         if failure:
             raise failure
         if k == 0:
             raise InputError("the data loader failed on another rank. See that rank's error.")
         if k > 0:
-            raise InputError(f"the ranks' data loaders give different batches. {remedy}")
+            raise InputError(f"the ranks' data loaders give different batches. {remedies[:k][-1]}")
 
     @contextlib.contextmanager
     def _first_ranks_draws(self) -> Iterator[None]:
