@@ -104,6 +104,7 @@ UNCUT = {
     "neighbours": lambda m, z, y, _: (z - z.roll(1, 0)).square().mean(),
     "halves": lambda m, z, y, _: z[: len(z) // 2].square().mean(),
     "least_length": lambda m, z, y, _: z.square().sum() / max(len(z), 4),
+    "most_rows": lambda m, z, y, _: z.square().sum() / min(len(z), 3),
     "most_tokens": lambda m, z, y, _: z.square().sum() / min(z.shape[0] * z.shape[1], 12),
     "rounded_length": lambda m, z, y, _: z.square().sum() / math.ceil(z.size(0) / 4),
     "large_batches": lambda m, z, y, _: z.square().mean() + (z.mean(0).square().sum() if len(y) >= 8 else 0),

@@ -36,7 +36,7 @@ std::shared_ptr<Channel> Channel::join(int rank, int ranks, bool willing, Gather
   if (address.token == 0) return nullptr;
   if (willing && rank > 0) segment = Segment::open(address, bytes);
 
-  const auto channel = segment ? std::make_shared<Channel>(std::move(segment), rank, ranks) : nullptr;
+  auto channel = segment ? std::make_shared<Channel>(std::move(segment), rank, ranks) : nullptr;
   if (channel) {
     std::promise<void> arrival;
     const std::future<void> arrived = arrival.get_future();

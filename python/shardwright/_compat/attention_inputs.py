@@ -78,10 +78,10 @@ def _as_ranges(make: Method, *args: Any, **options: Any) -> Any:
 
     def strip(first: int) -> Tensor:
         width = min(range_masks.STRIP, embeddings.size(1) - first)
-        skips = {key: False for key in options if key.startswith("allow_is_")} | {
-            "allow_is_causal_skip": False
-        }
-        return made(kv_offset=first, kv_length=width, attention_mask=None, **skips)[:, 0]  # type: ignore[no-any-return]
+        skips = [key for key in options if key.startswith("allow_is_")]
+        never = dict.fromkeys([*skips, "allow_is_causal_skip"], False)
+        columns: Tensor = made(kv_offset=first, kv_length=width, attention_mask=None, **never)
+        return columns[:, 0]
 
     if made(mask_function=lambda samples, *_: samples >= 0) is None:  # The kernel's own mask will do.
         return None

@@ -63,8 +63,9 @@ def _method(function: Callable[..., Any], is_smooth: bool, is_reflected: bool = 
                 return math.isclose(formula(rows), result if is_constant else result * rows / MORE)
             return False
 
-        # An equal number is the same size, had in another way.
-        if not is_smooth and not any(type(other) is int and other == _plain(own) for other in others):
+        # Sizes that were found equal are one size, though only one of them was followed.
+        is_same = function in (operator.eq, operator.ne) and _plain(own) == _plain(others[0])
+        if not (is_smooth or is_same):
             own.note(holds)
         return counted(result, formula, own.note)
 

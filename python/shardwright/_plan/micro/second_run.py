@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -103,10 +104,11 @@ class SecondRun(Watcher):
         if rows is None or rows.ragged or sizes[rows.dim] % MORE:
             return sizes
         each = sizes[rows.dim] // MORE
+        living = weakref.ref(self)  # The conditions outlive the trial, and must not keep the model alive.
 
         def note(condition: Callable[[int], bool]) -> None:
-            if self.calling and not self.block and not self.pauses:
-                self.conditions.append(condition)
+            if (run := living()) and run.calling and not run.block and not run.pauses:
+                run.conditions.append(condition)
 
         own = counted(sizes[rows.dim], lambda count: each * count, note)
         return torch.Size([*sizes[: rows.dim], own, *sizes[rows.dim + 1 :]])
