@@ -2,9 +2,6 @@
 // share. A sequence that is still split here goes round a ring: see heads.cpp for the alternative.
 #include "ops/attention/attention.h"
 
-#include <ATen/Context.h>
-#include <c10/util/ScopeExit.h>
-
 namespace shardwright {
 namespace {
 
@@ -32,7 +29,6 @@ void attention(Rule& r) {
   if (draws) r.onPieces = [=](const Local& local) { return attendWithDropout(local, batch, head); };
   Dims queries{batch, head.times(query[kHead] / key[kHead])}, keys{batch, head};
   for (const char* name : kMasks) r.broadcast(name, queries + Dims(2));
-  if (isAttentionKernel(call.op, "efficient")) r.alignsRows("attn_bias", kMaskRowUnit);
   const Dims ofMask = queries;
   const auto isSplit = [&](const char* name) { return splitsDim(call.tensor(name), kSequence); };
   if ((isSplit("query") || std::ranges::any_of(kLikeKey, isSplit)) && canGoRoundRing(call)) {
@@ -50,6 +46,8 @@ void attention(Rule& r) {
   r.attends = true;
   for (const char* name : kLikeQuery) r.in(name, queries);
   for (const char* name : kLikeKey) r.in(name, keys);
+  if (isAttentionKernel(call.op, "efficient"))
+    r.prepares("attn_bias", withMasksRows).prepares("out", sequenceFirst);
   backward ? r.out(queries).out(keys).out(keys).out(ofMask) : r.out(queries).out(queries).out({}, true);
 }
 
@@ -99,19 +97,6 @@ void wholeLayer(Rule& r) {
   }
 }
 
-// cuDNN refuses some lengths, such as one key, and a ring gives it those of the pieces.
-bool ringSuitsCudnn(const Call& call) {
-  constexpr int64_t kBlock = 128;
-  for (const char* name : {"query", "key"}) {
-    if (!isSharded(call.tensor(name))) continue;
-    for (const Placement& own : valueOf(call.tensor(name)).lastLayout()->placements())
-      if (own.dim == kSequence &&
-          std::ranges::any_of(own.split.pattern(), [](Run run) { return run.length % kBlock != 0; }))
-        return false;
-  }
-  return true;
-}
-
 // Chooses by the global sizes, so that all ranks take the same kernel.
 std::optional<Stack> chooseKernel(const Call& call) {
   Call plain = call;
@@ -120,13 +105,6 @@ std::optional<Stack> chooseKernel(const Call& call) {
       if (!isSharded(tensor) || tensor.dim() == 0) return gathered(tensor);
       return at::empty({tensor.size(-1)}, tensor.options()).expand(tensor.sizes());
     });
-  Stack choice = plain.run();
-  at::Context& settings = at::globalContext();
-  if (choice[0].toInt() != static_cast<int64_t>(at::SDPBackend::cudnn_attention) ||
-      !settings.userEnabledMathSDP() || ringSuitsCudnn(call))
-    return choice;
-  settings.setSDPUseCuDNN(false);
-  const auto restore = c10::make_scope_exit([&] { settings.setSDPUseCuDNN(true); });
   return plain.run();
 }
 

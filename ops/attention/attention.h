@@ -8,6 +8,12 @@ namespace shardwright {
 constexpr int64_t kHead = 1, kSequence = 2, kFeature = 3;
 /// The efficient kernel reads a mask's rows in vectors of this many elements.
 constexpr int64_t kMaskRowUnit = 8;
+inline Tensor withMasksRows(const Tensor& mask) { return withAlignedRows(mask, kMaskRowUnit); }
+
+/// The order in memory of the efficient kernel's result. Its backward reads that without asking for the
+/// rows' stride.
+constexpr std::array<int64_t, 4> kSequenceFirst{8, 2, 4, 1};
+inline Tensor sequenceFirst(const Tensor& result) { return inOrder(result, kSequenceFirst); }
 
 /// The arguments that lie as the queries do, those that lie as the keys do, and the kernels' names for a
 /// mask.
@@ -43,6 +49,11 @@ Tensor maskForRows(const Tensor& mask, const Layout& queries, at::ScalarType dty
 
 /// For a dry run of a fused kernel, forward or backward: the moves that attention by heads makes around it.
 std::optional<Stack> tradeInDryRun(const Call& call);
+
+/// Whether the call is cuDNN's, on lengths that it refuses: one key, or in backward one query.
+bool isTooThinForKernel(const Call& call);
+/// The first results of such a call. The log-sum-exp is [batch, head, query].
+Stack attendByFormula(const Call& call);
 
 /// The hook for a split sequence, forward or backward: keys and values visit each rank one piece at a time.
 Stack attendInRing(const Local& local, Dim sequence);

@@ -34,6 +34,13 @@ Tensor inKernelsForm(const Tensor& totals, const c10::OperatorHandle& op) {
   return padding > 0 ? at::constant_pad_nd(totals, {0, padding}, -kHidden) : totals.contiguous();
 }
 
+// As the kernel itself leaves its result.
+Shape orderOfResult(const Call& call) {
+  return (isAttentionKernel(call.op, "efficient") ? at::IntArrayRef(kSequenceFirst)
+                                                  : call.tensor("query").strides())
+      .vec();
+}
+
 const char* maskName(const Call& call) { return call.given("attn_mask") ? "attn_mask" : "attn_bias"; }
 
 // The rows whose scores are all minus infinity without a mask. The kernels give them zeros (times the
@@ -105,15 +112,15 @@ class Ring {
     const Tensor query = call_.tensor("query");
     const Shape shape = sizesWith(query.sizes(), kFeature, call_.tensor("value").size(kFeature));
     const auto wide = query.options().dtype(at::toOpMathType(query.scalar_type()));
-    const Tensor output = emptyInOrder(shape, query.strides(), wide).zero_();
+    const Tensor output = emptyInOrder(shape, orderOfResult(call_), wide).zero_();
     const Tensor total = at::full(query.sizes().slice(0, 3), kHidden, wide);
     Stack results;
     visit([&](int, const Call& visited, const IndexSet& columns) {
       for (const Tile& tile : tilesAt(columns)) {
         const Call call = onTile(visited, tile, columns);
-        results = call.run();
-        Tensor part = widened(results[0].toTensor()),
-               own = fromKernelsForm(results[1].toTensor(), tile.rows.size());
+        const Stack ofTile = isTooThinForKernel(call) ? attendByFormula(call) : results = call.run();
+        Tensor part = widened(ofTile[0].toTensor()),
+               own = fromKernelsForm(ofTile[1].toTensor(), tile.rows.size());
         // The kernels disagree on what to report for a row that sees no key.
         if (const Tensor mask = call.tensor(maskName(call)); mask.defined()) {
           const Tensor peak = widened(mask.amax(-1));
@@ -144,7 +151,8 @@ class Ring {
     visit([&](int step, const Call& visited, const IndexSet& columns) {
       std::array<Tensor, 2> ofVisitors;
       for (const Tile& tile : tilesAt(columns)) {
-        const Stack parts = onTile(visited, tile, columns).run();
+        const Call call = onTile(visited, tile, columns);
+        const Stack parts = isTooThinForKernel(call) ? attendByFormula(call) : call.run();
         along(sums[0], tile.rows).add_(parts[0].toTensor());
         for (size_t k = 0; k < 2; ++k) {
           if (!ofVisitors[k].defined() && tile.columns.size() == columns.size()) {
@@ -221,6 +229,10 @@ class Ring {
       if (call.given(name)) call[name] = along(call.tensor(name), tile.rows);
     for (const char* name : kLikeKey) call[name] = along(call.tensor(name), tile.columns);
     if (call.given("logsumexp")) call["logsumexp"] = inKernelsForm(call.tensor("logsumexp"), call.op);
+    // cuDNN keeps a plan for each shape and strides of the operands, and takes those of the result for
+    // granted.
+    if (call.given("out") && call.tensor("out").is_cuda() && !isAttentionKernel(call.op, "flash"))
+      call["out"] = inOrder(call.tensor("out"), orderOfResult(call));
     if (call.given("max_q")) call = call.with("max_q", tile.rows.size()).with("max_k", tile.columns.size());
     if (Tensor mask = call.tensor(maskName(call)); mask.defined()) {
       if (mask.size(kSequence) > 1) mask = along(mask, tile.rows);
@@ -228,7 +240,7 @@ class Ring {
       Box wanted = held;
       if (mask.size(-1) > 1) wanted.back() = columns.at(IndexSet(tile.columns));
       mask = take(mask, held, wanted);
-      call[maskName(call)] = call.given("attn_bias") ? withAlignedRows(mask, kMaskRowUnit) : mask;
+      call[maskName(call)] = call.given("attn_bias") ? withMasksRows(mask) : mask;
     }
     return call.with("is_causal", tile.causal);
   }
@@ -294,7 +306,7 @@ Stack attendInRing(const Local& local, Dim sequence) {
     return results;
   }
   Stack results = Ring(call).forward();
-  results[0] = wrap(results[0].toTensor(), like(queries, value), query.strides());
+  results[0] = wrap(results[0].toTensor(), like(queries, value), orderOfResult(call));
   const Tensor totals =
       wrap(results[1].toTensor(), queries->remapped(query.sizes().slice(0, 3).vec(), span(0, 3)));
   if (!call.given("compute_log_sumexp") || call.flag("compute_log_sumexp")) {

@@ -132,7 +132,7 @@ std::optional<Stack> runTiny(const Invocation& invocation, const Rule& rule, con
     const Tensor data = emptyInOrder(stored, orderOf(tensor), tensor.options());
     fill == 0 ? data.zero_() : data.fill_(fill);
     const Tensor sized = stored == shape ? data : data.expand(shape);
-    return rule.operands()[k].rowUnit > 0 ? withAlignedRows(sized, rule.operands()[k].rowUnit) : sized;
+    return rule.operands()[k].prepare != nullptr ? rule.operands()[k].prepare(sized) : sized;
   };
   std::vector<std::pair<std::string, std::exception_ptr>> errors;
   return attempt(rule, call, standIn, errors);

@@ -164,7 +164,7 @@ void runOnPieces(Invocation& invocation, const CallPlan& plan) {
     if (plan.rule.needsDensePieces || isCut) pieces[k] = inOrder(pieces[k], slots[k].tensor.strides());
   }
   for (size_t k = 0; k < slots.size(); ++k)
-    if (const int64_t unit = plan.rule.operands()[k].rowUnit) pieces[k] = withAlignedRows(pieces[k], unit);
+    if (const auto prepare = plan.rule.operands()[k].prepare) pieces[k] = prepare(pieces[k]);
 
   invocation.substitute(pieces);
   runLocally(invocation, plan);

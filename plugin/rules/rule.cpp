@@ -110,8 +110,8 @@ Rule& Rule::addend(Arg arg) {
   return each(arg, -1, [](Operand& operand) { operand.addend = true; });
 }
 
-Rule& Rule::alignsRows(Arg arg, int64_t unit) {
-  return each(arg, -1, [&](Operand& operand) { operand.rowUnit = unit; });
+Rule& Rule::prepares(Arg arg, Tensor (*prepare)(const Tensor&)) {
+  return each(arg, -1, [&](Operand& operand) { operand.prepare = prepare; });
 }
 
 Rule& Rule::fills(Arg arg, int value) {

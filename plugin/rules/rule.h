@@ -60,8 +60,8 @@ struct Operand {
   bool addend = false;
   /// The operator may write to this argument, but this call does not.
   bool untouched = false;
-  /// The kernel needs dense rows that start at multiples of this many elements, if it is not 0.
-  int64_t rowUnit = 0;
+  /// Gives a piece the strides or the alignment that the kernel takes for granted.
+  Tensor (*prepare)(const Tensor&) = nullptr;
   /// What trial calls fill it with, where a kernel would trust zeros that are not valid.
   std::optional<int> fill;
 };
@@ -123,7 +123,7 @@ class Rule {
   Rule& linear(Arg arg, Linearity linearity = Linearity::Term);
   Rule& addend(Arg arg);
   Rule& untouched(Arg arg);
-  Rule& alignsRows(Arg arg, int64_t unit);
+  Rule& prepares(Arg arg, Tensor (*prepare)(const Tensor&));
   Rule& fills(Arg arg, int value);
   /// Unless `condition` holds, the rule does not cover this call, or the call is an error.
   bool require(bool condition);

@@ -159,8 +159,18 @@ def test_a_cuda_graph_draws_the_eager_masks(mesh):
         torch.testing.assert_close(results, want)
 
 
-@pytest.mark.parametrize(("length", "kernel"), [(3, "flash"), (256, "cudnn")])
-def test_a_ring_leaves_short_pieces_to_other_kernels_than_cudnn(mesh, length, kernel):
-    tensors = [sw.shard(t.cuda(), mesh, p) for t, p in operands("S2", 1, 1, length, 1)]
-    with sdpa_kernel([KERNELS["cudnn"], KERNELS["flash"], SDPBackend.MATH], set_priority=True):
-        assert torch._fused_sdp_choice(*tensors) == KERNELS[kernel].value
+@each_kernel
+@pytest.mark.sends
+def test_a_rings_result_lies_in_memory_as_one_devices(mesh, kernel):
+    os.environ["SHARDWRIGHT_ATTENTION"] = "ring"
+    tensors = [t.cuda() for t, _ in operands("S2", length=16)]
+    result = attention(kernel)(*(sw.shard(t, mesh, "S2") for t in tensors))
+    assert result.stride() == attention(kernel)(*tensors).stride()
+
+
+@each_kernel
+def test_backward_splits_heads_that_forward_had_whole(mesh, kernel):
+    def attend(query, key, value, weight):
+        return attention(kernel)(query, key, value) * weight
+
+    check(attend, mesh, *operands("R", length=16), operands("S1", length=16)[0])

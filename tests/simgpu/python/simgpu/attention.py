@@ -151,6 +151,8 @@ def efficient_backward(
     *,
     scale=None,
 ):
+    if out.size(2) > 1 and out.stride(2) != out.size(1) * out.size(3):
+        raise RuntimeError("efficient attention's backward would misread a result with these strides")
     attention = top_left(query, key, value, bias, dropout, (int(seed) % 2**63, int(offset)), causal, scale)
     *gradients, of_bias = attention.backward(gradient, out, logsumexp[..., : query.size(2)])
     padded = torch.constant_pad_nd(of_bias.to(query.dtype), (0, -key.size(2) % 16))
@@ -162,6 +164,8 @@ def efficient_backward(
 def cudnn(query, key, value, *rest):
     if query.itemsize != 2 or any(t.stride(3) != 1 for t in (query, key, value)):
         raise RuntimeError("cuDNN attention needs fp16 or bf16, and a contiguous last dimension")
+    if key.size(2) == 1:
+        raise RuntimeError("cuDNN attention does not take one key")
     return top_left(query, key, value, *rest)
 
 
