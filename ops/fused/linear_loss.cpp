@@ -5,6 +5,7 @@
 #include <ATen/core/Reduction.h>
 #include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/linear.h>
+#include <ATen/ops/mul.h>
 #include <ATen/ops/ones_like.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -27,6 +28,12 @@ void forEachSlice(int64_t rows, int64_t wanted, const F& f) {
     f([=](const Tensor& tensor) { return tensor.slice(0, begin, begin + step); });
 }
 
+// exp(logits - level), which may use up `logits`. On a GPU each pass over them counts, so the cast is none.
+Tensor expBelow(const Tensor& logits, const Tensor& level) {
+  return (logits.dtype() == level.dtype() ? logits.sub_(level.unsqueeze(1)) : logits.sub(level.unsqueeze(1)))
+      .exp_();
+}
+
 // A negative target picks nothing.
 std::tuple<Tensor, Tensor> logitTotals(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
                                        const Tensor& target, int64_t rows) {
@@ -34,10 +41,10 @@ std::tuple<Tensor, Tensor> logitTotals(const Tensor& input, const Tensor& weight
   const Tensor total = at::empty({input.size(0)}, options).fill_(-INFINITY), picked = at::zeros_like(total);
   if (weight.size(0) == 0 || input.is_meta()) return {total, picked};
   forEachSlice(input.size(0), rows, [&](const auto& of) {
-    const Tensor logits = widened(at::linear(of(input), weight, bias));
+    const Tensor logits = at::linear(of(input), weight, bias);
     of(picked).copy_(logits.gather(1, of(target).clamp_min(0).unsqueeze(1)).squeeze(1));
-    const Tensor top = logits.amax(1).nan_to_num_(0, 0, 0);
-    of(total).copy_(logits.sub_(top.unsqueeze(1)).exp_().sum(1).log_().add_(top));
+    const Tensor top = widened(logits.amax(1)).nan_to_num_(0, 0, 0);
+    of(total).copy_(expBelow(logits, top).sum(1).log_().add_(top));
   });
   return {total, picked.masked_fill_(target.lt(0), 0)};
 }
@@ -51,11 +58,13 @@ Triple logitTotalsBackward(const Tensor& ofTotal, const Tensor& ofPicked, const 
   const Tensor ofBias = at::zeros({weight.size(0)}, total.options());
   const Tensor picks = ofPicked.masked_fill(target.lt(0), 0);
   forEachSlice(weight.size(0) == 0 || input.is_meta() ? 0 : input.size(0), rows, [&](const auto& of) {
-    Tensor slope = widened(at::linear(of(input), weight, bias));
-    slope.sub_(of(total).unsqueeze(1)).exp_().mul_(of(ofTotal).unsqueeze(1));
-    slope.scatter_add_(1, of(target).clamp_min(0).unsqueeze(1), of(picks).unsqueeze(1));
-    if (bias && bias->defined()) ofBias.add_(slope.sum(0));
-    slope = slope.to(input.dtype());
+    Tensor slope = at::linear(of(input), weight, bias);
+    const Tensor shares = expBelow(slope, of(total)), factor = of(ofTotal).unsqueeze(1);
+    // The two terms at the target nearly cancel, so they are added before they are rounded.
+    const Tensor column = of(target).clamp_min(0).unsqueeze(1);
+    const Tensor atTarget = of(picks).unsqueeze(1).addcmul(shares.gather(1, column), factor);
+    at::mul_out(slope, shares, factor).scatter_(1, column, atTarget.to(slope.dtype()));
+    if (bias && bias->defined()) ofBias.add_(slope.sum(0, false, ofBias.scalar_type()));
     of(ofInput).addmm_(slope, weight);
     if (!wantsWeight) return;
     ofWeight.dtype() == slope.dtype() ? ofWeight.addmm_(slope.t(), of(input))
