@@ -1,11 +1,12 @@
 // Linear layers that read one input, such as q, k and v, as one product.
+#include "passes/transforms/siblings.h"
+
 #include <ATen/ops/cat.h>
 
 #include <ATen/core/LegacyTypeDispatch.h>
 
 #include <map>
 
-#include "passes/ir/product.h"
 #include "passes/transforms/passes.h"
 #include "plugin/operators.h"
 #include "plugin/tensor/tensor.h"
@@ -36,31 +37,12 @@ Tensor stacked(at::TensorList tensors) {
   return tensors[0].as_strided(sizes, denseStrides(sizes, {}));
 }
 
-struct Sibling {
-  int node;
-  Linear linear;
-};
-
-int emitStacked(Rewrite& graph, const std::vector<Sibling>& siblings, int Linear::* operand) {
-  const int first = siblings[0].linear.*operand;
-  if (first == kNone) return kNone;
-  Argument list{Argument::Kind::List};
-  Shape sizes = graph.type(first).sizes;
-  sizes[0] = 0;
-  for (const Sibling& sibling : siblings) {
-    list.values.push_back(sibling.linear.*operand);
-    sizes[0] += graph.type(list.values.back()).sizes[0];
-  }
-  return graph.emit(siblings[0].node, "shardwright::stacked", {std::move(list)},
-                    {graph.add(Type::dense(graph.type(first).dtype, sizes))});
-}
-
 void mergeSiblings(Rewrite& graph, const std::vector<Sibling>& siblings) {
   if (siblings.size() < 2) return;
   const int at = siblings[0].node;
   const int all = emitLinear(graph, at,
-                             {siblings[0].linear.input, emitStacked(graph, siblings, &Linear::weight),
-                              emitStacked(graph, siblings, &Linear::bias)});
+                             {siblings[0].linear.input, emitStacked(graph, at, siblings, &Linear::weight),
+                              emitStacked(graph, at, siblings, &Linear::bias)});
   Shape widths;
   Values results;
   for (const Sibling& sibling : siblings) {
@@ -71,9 +53,24 @@ void mergeSiblings(Rewrite& graph, const std::vector<Sibling>& siblings) {
   // Copies, since later views count on the strides that the results had.
   graph.emit(at, "aten::split_with_sizes_copy",
              {Argument::of(all), Argument::fixed(widths), Argument::fixed(1)}, results);
+  mergeGradients(graph, siblings);
 }
 
 }  // namespace
+
+int emitStacked(Rewrite& graph, int n, const std::vector<Sibling>& siblings, int Linear::* operand) {
+  const int first = siblings[0].linear.*operand;
+  if (first == kNone) return kNone;
+  Argument list{Argument::Kind::List};
+  Shape sizes = graph.type(first).sizes;
+  sizes[0] = 0;
+  for (const Sibling& sibling : siblings) {
+    list.values.push_back(sibling.linear.*operand);
+    sizes[0] += graph.type(list.values.back()).sizes[0];
+  }
+  return graph.emit(n, "shardwright::stacked", {std::move(list)},
+                    {graph.add(Type::dense(graph.type(first).dtype, sizes))});
+}
 
 void mergeProducts(Graph& whole) {
   Rewrite graph(whole);

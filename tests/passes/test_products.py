@@ -36,6 +36,34 @@ def test_merged_projections_train_as_separate_ones(mesh, bias):
         assert forward_part(compiled).count("fused_linear") == 1 and "mm(" not in forward_part(compiled)
 
 
+class Sharers(Projections):
+    """Other terms join the sum of the input's gradients, or take a projection's share out of it."""
+
+    def __init__(self, form):
+        super().__init__(bias=False)
+        self.form, self.gain, self.other = form, nn.Parameter(torch.rand(6)), nn.Linear(6, 4)
+        self.k.requires_grad_(form != "frozen")
+
+    def forward(self, x):
+        x = x.flatten(0, 1) * self.gain
+        q = self.q(x)
+        between = self.other(x).sum() if self.form == "joined" else 1
+        k, v = self.k(x), self.v(x.detach() if self.form == "detached" else x)
+        again = self.q(x.exp()).sum() if self.form == "reused" else 0
+        return q.tanh().sum() * between + (k * v).sum() + again
+
+
+@pytest.mark.parametrize(
+    ("form", "products"), [("plain", 2), ("joined", 4), ("frozen", 3), ("detached", None), ("reused", None)]
+)
+def test_projections_merge_in_backward_too(mesh, form, products):
+    reference, compiled = pair(
+        Sharers(form), mesh, {"*.*": "S0", "gain": "R"}, fullgraph=True, merge_products=True
+    )
+    same_step(reference, compiled, torch.randn(2, 3, 6, device=mesh.device_type))
+    assert products in (None, sw.graphs(compiled)[0].count("aten::mm("))
+
+
 def test_stacking_copies_only_what_lies_apart():
     whole = torch.arange(24.0).view(6, 4)
     for parts, shares in [
