@@ -1,7 +1,7 @@
-// Runs a module from sw.save_rank on the CPU, with no Python. Start one process for each rank:
+// Runs a module from sw.save_rank with no Python. Start one process for each rank, with RANK, WORLD_SIZE and
+// MASTER_ADDR set as torchrun sets them:
 //
-//   RANK=0 WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=29500 shardwright-run-rank tp=2 model0.pt in.pt
-//   out.pt
+//   shardwright-run-rank [--cuda] tp=2 model0.pt in.pt out.pt
 //
 // in.pt holds a list of tensors from torch.save, and out.pt gets a tuple for torch.load.
 #include <torch/csrc/jit/serialization/import.h>
@@ -9,6 +9,7 @@
 
 #include <charconv>
 #include <fstream>
+#include <future>
 #include <iostream>
 #include <numeric>
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
@@ -17,6 +18,9 @@
 
 #include "cpp_examples/store_backend.h"
 #include "plugin/comm/shared/c10d_backend.h"
+#ifdef WITH_NCCL
+#include "cpp_examples/nccl_backend.h"
+#endif
 
 namespace {
 
@@ -45,6 +49,7 @@ std::string messageOf(const std::exception& error) {
 struct Job {
   int size = number(variable("WORLD_SIZE"), "WORLD_SIZE", 1, kMaxNumber);
   int rank = number(variable("RANK"), "RANK", 0, size - 1);
+  at::Device device = at::kCPU;
   std::vector<std::string> axes;
   std::vector<int64_t> sizes;
   c10::intrusive_ptr<c10d::Store> store;
@@ -65,7 +70,7 @@ struct Job {
   }
 
   // Makes a process group for each axis, and tells the plugin about them.
-  void join() {
+  void join(bool onGpus) {
     c10d::TCPStoreOptions options;
     options.port = std::getenv("MASTER_PORT") != nullptr
                        ? number(variable("MASTER_PORT"), "MASTER_PORT", 1, kMaxNumber)
@@ -74,6 +79,7 @@ struct Job {
     options.numWorkers = size;
     options.timeout = kTimeout;
     store = c10::make_intrusive<c10d::TCPStore>(variable("MASTER_ADDR"), options);
+    if (onGpus) together("gpu/", [&] { selectGpu(); });
 
     std::vector<int64_t> coordinates, members(size);
     std::iota(members.begin(), members.end(), 0);
@@ -86,23 +92,37 @@ struct Job {
       const auto own = c10::make_intrusive<c10d::PrefixStore>(name, store);
       const auto& group = groups.emplace_back(c10::make_intrusive<c10d::ProcessGroup>(own, place, sizes[a]));
       shardwright::useSharedMemory(*group, c10::make_intrusive<StoreBackend>(own, place, sizes[a], kTimeout));
+#ifdef WITH_NCCL
+      if (onGpus)
+        group->setBackend(at::kCUDA, c10d::ProcessGroup::NCCL,
+                          c10::make_intrusive<NcclBackend>(*own, place, sizes[a]));
+#endif
       c10d::register_process_group(name, group);
     }
-    torch::jit::Stack arguments{axes, sizes, coordinates, names, members, "cpu"};
+    torch::jit::Stack arguments{axes, sizes, coordinates, names, members, onGpus ? "cuda" : "cpu"};
     c10::Dispatcher::singleton().findSchemaOrThrow("shardwright::define_mesh", "").callBoxed(arguments);
   }
 
+  void selectGpu() {
+#ifdef WITH_NCCL
+    const bool isNamed = std::getenv("LOCAL_RANK") != nullptr;
+    device = takeGpu(isNamed ? number(variable("LOCAL_RANK"), "LOCAL_RANK", 0, kMaxNumber) : rank);
+#else
+    TORCH_CHECK(false, "this program has no NCCL. Build it with a CUDA torch, a CUDA toolkit and nccl.h.");
+#endif
+  }
+
   // Every rank learns of any rank's failure, rather than waiting for it in a collective.
-  void together(const std::function<void()>& work) const {
+  void together(const std::string& stage, const std::function<void()>& work) const {
     std::string failure;
     try {
       work();
     } catch (const std::exception& error) {
       failure = c10::str("rank ", rank, " cannot start: ", messageOf(error));
     }
-    store->set(c10::str("ready/", rank), failure);
+    store->set(c10::str(stage, rank), failure);
     for (int other = 0; other < size && failure.empty(); ++other)
-      failure = store->get_to_str(c10::str("ready/", other));
+      failure = store->get_to_str(c10::str(stage, other));
     if (!failure.empty()) leave();
     TORCH_CHECK(failure.empty(), failure);
   }
@@ -126,19 +146,37 @@ std::vector<at::Tensor> readTensors(const std::string& path) {
   return tensors;
 }
 
-void run(const std::vector<std::string>& words) {
+// NCCL would wait for ever for a rank that has ended, and no exception can end that wait.
+void withinTimeout(const std::function<void()>& work) {
+  std::future<void> watchdog;
+  std::promise<void> done;
+  watchdog = std::async(std::launch::async, [ended = done.get_future()] {
+    if (ended.wait_for(kTimeout) == std::future_status::ready) return;
+    std::cerr << "shardwright-run-rank: no result in " << kTimeout.count()
+              << " s. See if another rank failed.\n";
+    std::_Exit(1);
+  });
+  work();
+}
+
+void run(bool onGpus, const std::vector<std::string>& words) {
   Job job(words[0]);
-  job.join();
+  const auto step = [&](const std::function<void()>& work) { onGpus ? withinTimeout(work) : work(); };
+  step([&] { job.join(onGpus); });
   std::vector<at::Tensor> inputs;
   torch::jit::Module module;
-  job.together([&] {
+  job.together("files/", [&] {
     inputs = readTensors(words[2]);
+    for (at::Tensor& input : inputs) input = input.to(job.device);
     module = torch::jit::load(words[1]);
   });
-  const c10::IValue outputs = module.forward({inputs});
+  std::vector<c10::IValue> outputs;
+  step([&] {
+    for (const at::Tensor& output : module.forward({inputs}).toTensorVector())
+      outputs.emplace_back(output.cpu());
+  });
   // torch.load reads a tuple without being told to trust the file.
-  const std::vector<char> bytes =
-      torch::jit::pickle_save(c10::ivalue::Tuple::create(outputs.toListRef().vec()));
+  const std::vector<char> bytes = torch::jit::pickle_save(c10::ivalue::Tuple::create(std::move(outputs)));
   job.leave();
   std::ofstream file(words[3], std::ios::binary);
   TORCH_CHECK(file.write(bytes.data(), std::ssize(bytes)).flush(), "cannot write ", words[3],
@@ -149,8 +187,9 @@ void run(const std::vector<std::string>& words) {
 
 int main(int count, char** words) {
   try {
-    TORCH_CHECK(count == 5, "give four arguments: MESH MODULE INPUTS OUTPUTS");
-    run({words + 1, words + count});
+    const bool onGpus = count > 1 && std::string_view(words[1]) == "--cuda";
+    TORCH_CHECK(count == (onGpus ? 6 : 5), "give four arguments: [--cuda] MESH MODULE INPUTS OUTPUTS");
+    run(onGpus, {words + count - 4, words + count});
     return 0;
   } catch (const std::exception& error) {
     std::cerr << "shardwright-run-rank: " << messageOf(error) << "\n";

@@ -8,11 +8,19 @@
 
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
 
+using Done = c10::intrusive_ptr<c10d::Work>;
+
+/// For a call that leaves nothing to wait for.
+inline Done finished() {
+  struct Finished final : c10d::Work {
+    bool wait(std::chrono::milliseconds /*timeout*/) override { return true; }
+  };
+  return c10::make_intrusive<Finished>();
+}
+
 /// Each call has finished when it returns. Tensors are flat.
 class StoreBackend final : public c10d::Backend {
  public:
-  using Done = c10::intrusive_ptr<c10d::Work>;
-
   StoreBackend(c10::intrusive_ptr<c10d::Store> store, int rank, int size, std::chrono::milliseconds timeout)
       : Backend(rank, size),
         messages_(std::move(store)),
@@ -41,11 +49,6 @@ class StoreBackend final : public c10d::Backend {
  private:
   // The store takes values of up to 8 MiB.
   static constexpr size_t kPacketBytes = size_t{4} << 20;
-
-  struct Finished final : c10d::Work {
-    bool wait(std::chrono::milliseconds /*timeout*/) override { return true; }
-  };
-  static Done finished() { return c10::make_intrusive<Finished>(); }
 
   Done trade(const std::vector<at::Tensor>& outgoing, const std::vector<at::Tensor>& incoming) {
     const auto key = [&](int from, int to, size_t at) {

@@ -5,6 +5,7 @@ import dataclasses
 import os
 import socket
 import subprocess
+import warnings
 import zipfile
 
 import pytest
@@ -209,13 +210,24 @@ def free_port():
         return probe.getsockname()[1]
 
 
-@pytest.mark.cpu_only
+class Turning(nn.LayerNorm):
+    """Takes a reduce-scatter, an all-to-all and a gather."""
+
+    turns = False
+
+    def forward(self, x):
+        return super().forward(sw.reshard(sw.reshard(x, "S0").tanh(), "S1") if self.turns else x.tanh())
+
+
+@pytest.mark.hardware
+@pytest.mark.sends
 def test_a_saved_rank_runs_in_cpp_and_refuses_another_rank_or_mesh(mesh, tmp_path):
     rank, x = dist.get_rank(), batch(mesh)
-    reference = nn.Sequential(MLP(), nn.LayerNorm(6), MLP()).eval()
+    reference = nn.Sequential(MLP(), Turning(6), MLP(), MLP()).to(x.device).eval()
     model = sw.parallelize(copy.deepcopy(reference), mesh, {f"*.{glob}": p for glob, p in MLP_PLAN.items()})
+    model[1].turns = True
     sw.save_rank(model, tmp_path / f"model{rank}.pt", batch(mesh))
-    torch.save([x], tmp_path / f"in{rank}.pt")
+    torch.save([x.cpu()], tmp_path / f"in{rank}.pt")
     dist.barrier()
 
     loaded = jit_load(tmp_path / f"model{rank}.pt")
@@ -233,12 +245,12 @@ def test_a_saved_rank_runs_in_cpp_and_refuses_another_rank_or_mesh(mesh, tmp_pat
             [f"{torch.__path__[0]}/lib", os.path.dirname(sw.library_path())]
         )
         files = [tmp_path / f"{name}{rank}.pt" for name in ("model", "in", "out")]
-        command = [installed_file("shardwright-run-rank"), mesh_text, *files]
+        command = [installed_file("shardwright-run-rank"), *["--cuda"] * x.is_cuda, mesh_text, *files]
         return subprocess.run(command, env=os.environ | job, capture_output=True, text=True, timeout=120)
 
     done = run("tp=2")
     assert done.returncode == 0, done.stderr
-    assert_same(torch.load(tmp_path / f"out{rank}.pt")[0], reference(x))
+    assert_same(torch.load(tmp_path / f"out{rank}.pt")[0], reference(x).cpu())
     done = run("dp=2")
     assert done.returncode == 1 and "saved for the mesh tp=2" in done.stderr, done.stderr
     (tmp_path / "in1.pt").unlink(missing_ok=True)
@@ -248,7 +260,9 @@ def test_a_saved_rank_runs_in_cpp_and_refuses_another_rank_or_mesh(mesh, tmp_pat
 
 def test_a_saved_rank_has_a_version(tmp_path):
     model, x = MLP().eval(), torch.randn(2, 6)
-    sw.save_rank(model, tmp_path / "new.pt", x=x)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FutureWarning)
+        sw.save_rank(model, tmp_path / "new.pt", x=x)
     assert_same(jit_load(tmp_path / "new.pt")([x])[0], model(x))
     with (
         zipfile.ZipFile(tmp_path / "new.pt") as source,

@@ -1,6 +1,7 @@
 """Saving one rank's share of a model for a program without Python."""
 
 import os
+import warnings
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -84,7 +85,9 @@ def save_rank(model: Any, path: str | os.PathLike[str], /, *args: Any, **kwargs:
         call = _steady_call(model, args, kwargs)
     saved = torch.classes.shardwright.SavedRank(*call)
     files = RankFiles(Path(path), saved.save_id(), saved.from_all_ranks)
-    files.replace(lambda file: save_script(script_module(RankModule(saved)), file))
+    with warnings.catch_warnings():  # The caller has not chosen TorchScript.
+        warnings.filterwarnings("ignore", r"`torch\.jit\.\w+` is deprecated")
+        files.replace(lambda file: save_script(script_module(RankModule(saved)), file))
 
 
 def _steady_call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
