@@ -111,11 +111,7 @@ Price Machine::collective(Collective kind, int axis, double bytes) const {
   const planner::Group group = groups[axis];
   if (group.size == 1 || bytes == 0) return {};
   const double traffic = planner::trafficShare(kind, group.size) * bytes;
-  // Two ranks then sum by swapping, which takes one round.
-  const bool swaps = !backend().reduces && group.size == 2 && kind == Collective::kAllReduce;
-  Price price{swaps ? hardware.seconds(Collective::kAllToAll, group, 2 * bytes)
-                    : hardware.seconds(kind, group, bytes),
-              traffic, kind == Collective::kAllReduce ? 0 : bytes};
+  Price price{hardware.seconds(kind, group, bytes), traffic, kind == Collective::kAllReduce ? 0 : bytes};
   if (backend().sharesCores)
     price.seconds += kLaunchesPerCollective * hardware.kernelLatency + 3 * bytes / hardware.memoryBandwidth;
   return price;

@@ -2,7 +2,6 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/zeros.h>
-#include "plugin/comm/sums.h"
 
 #include <ATen/OpMathType.h>
 #include <ATen/core/LegacyTypeDispatch.h>
@@ -74,21 +73,11 @@ Tensor sumByExchange(const Tensor& piece, const Axis& axis, const Hop& hop, SumT
   return castOnArrival(sum, dtype);
 }
 
-// The flat sum, in the dtype in which it has travelled. With `frugal`, memory counts for more than latency.
-Tensor sumWhole(const Tensor& tensor, const Axis& axis, SumType sumType, Memory memory, bool frugal) {
+// The flat sum, in the dtype in which it has travelled.
+Tensor sumWhole(const Tensor& tensor, const Axis& axis, SumType sumType, Memory memory) {
   const Tensor mine = flat(forTravel(tensor, sumType));
   const at::ScalarType dtype = mine.scalar_type();
-  const bool reduces = Group(axis).reduces();
-  const bool backendSums = canSum(dtype) && (reduces || sumType || !at::isReducedFloatingType(dtype));
-  if (axis.size == 2 && !reduces && !(frugal && backendSums)) {
-    // Swapping takes one round trip and no more bytes than a ring, and a + b equals b + a.
-    std::vector<int64_t> counts(2, mine.numel());
-    counts[axis.coordinate] = 0;
-    Tensor sum = Group(axis).allToAll(mine, counts, counts, "all_reduce");
-    Deferral::then([sum, mine] { addTerm(sum, mine); });
-    return sum;
-  }
-  if (backendSums)
+  if (canSum(dtype) && (sumType || !at::isReducedFloatingType(dtype) || Group(axis).reduces()))
     return Group(axis).allReduce(memory == Memory::Spare || !mine.is_alias_of(tensor) ? mine : mine.clone());
 
   const Hop hop = scatteringHop({mine.numel()}, 0, Split::chunk(mine.numel(), axis.size), axis.size);
@@ -116,13 +105,12 @@ Tensor allReduce(const Tensor& tensor, Name mesh, Name name, SumType sumType) {
   const Axis& axis = axisOf(mesh, name);
   if (wantsOnlyShape(tensor, axis)) return tensor.new_empty(tensor.sizes());
   if (isFree(tensor, axis)) return tensor.clone(at::MemoryFormat::Contiguous);
-  const Tensor sum = sumWhole(tensor, axis, sumType, Memory::Needed, false);
+  const Tensor sum = sumWhole(tensor, axis, sumType, Memory::Needed);
   return castOnArrival(sum.view(tensor.sizes()), tensor.scalar_type());
 }
 
 Tensor allReduceReusing(const Tensor& tensor, Name mesh, Name axis, SumType sumType, bool inPlace) {
-  const Tensor sum =
-      sumWhole(tensor, axisOf(mesh, axis), sumType, Memory::Spare, inPlace).view(tensor.sizes());
+  const Tensor sum = sumWhole(tensor, axisOf(mesh, axis), sumType, Memory::Spare).view(tensor.sizes());
   if (!inPlace) return castOnArrival(sum, tensor.scalar_type());
   if (!sum.is_alias_of(tensor)) Deferral::then([tensor, sum] { tensor.copy_(sum); });
   return tensor;

@@ -63,9 +63,7 @@ void exchange(const Mesh& mesh, const Hop& hop, const Tensor& piece, const Tenso
   const Axis& axis = mesh.axes[hop.axis];
   const int me = axis.coordinate;
   const bool silent = hop.isSilent();
-  // Between two ranks, a backend that does not bundle swaps as fast as it gathers.
-  const int64_t slot =
-      !silent && (axis.size > 2 || axis.backend.bundles) && isGather(hop) ? slotFor(hop.have, axis) : 0;
+  const int64_t slot = !silent && isGather(hop) ? slotFor(hop.have, axis) : 0;
   std::vector<Box> outgoing(axis.size), incoming(axis.size);
   for (int q = 0; q < axis.size; ++q) {
     incoming[q] = intersect(hop.have[q], hop.need[me]);

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from gpu.launching import launch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 import shardwright as sw
@@ -27,7 +28,9 @@ def terms(count, dtype, size):
     return (torch.randn(size, count, generator=torch.Generator().manual_seed(count)) * 100).to(dtype)
 
 
-def sum_in_order(rows):
+def sum_in_order(rows, hosts=1):
+    if hosts > 1:
+        rows = torch.stack([sum_in_order(own) for own in rows.chunk(hosts)])
     wide = rows.float() if rows.element_size() == 2 else rows
     return sum(wide[1:], wide[0]).to(rows.dtype)
 
@@ -38,12 +41,16 @@ def segments():
 
 @pytest.mark.mesh((2,), (3,), (4,))
 def test_our_sums_add_in_the_order_of_the_ranks(mesh):
+    check_our_collectives(mesh)
+
+
+def check_our_collectives(mesh, hosts=1):
     name, rank, size = sw.mesh_name(mesh), mesh.get_rank(), mesh.size()
     torch.ops.shardwright.all_reduce(torch.ones(1), name, "tp")
     for dtype in DTYPES:
         for count in COUNTS[1:]:
             rows = terms(count * size, dtype, size)
-            want = sum_in_order(rows)
+            want = sum_in_order(rows, hosts)
             assert torch.equal(torch.ops.shardwright.all_reduce(rows[rank], name, "tp"), want)
             own = torch.ops.shardwright.reduce_scatter(rows[rank], name, "tp")
             assert torch.equal(own, want.chunk(size)[rank])
@@ -52,12 +59,20 @@ def test_our_sums_add_in_the_order_of_the_ranks(mesh):
 
 @pytest.mark.mesh((2,), (3,))
 def test_the_backends_collectives(mesh):
-    group, rank, size = dist.new_group(backend="shardwright"), mesh.get_rank(), mesh.size()
+    group = dist.new_group(backend="shardwright")
+    check_the_backend(group)
+    with pytest.raises(RuntimeError, match=r"another call or size|given up"):
+        dist.all_reduce(torch.ones(group.rank()), group=group)
+    dist.destroy_process_group(group)
+
+
+def check_the_backend(group, hosts=1):
+    rank, size = group.rank(), group.size()
     for count, dtype in zip(COUNTS, [*DTYPES, torch.bfloat16], strict=True):
         rows = terms(count * size, dtype, size)
         total, own, copied = rows[rank].clone(), torch.empty(count, dtype=dtype), rows[rank].clone()
         dist.all_reduce(total, group=group)
-        assert torch.equal(total, sum_in_order(rows))
+        assert torch.equal(total, sum_in_order(rows, hosts))
         dist.reduce_scatter_tensor(own, rows[rank], group=group)
         assert torch.equal(own, total.view(size, count)[rank])
         dist.all_gather_into_tensor(gathered := torch.empty_like(total), own, group=group)
@@ -77,9 +92,25 @@ def test_the_backends_collectives(mesh):
     dist.all_reduce(strided[:, 1], dist.ReduceOp.AVG, group, async_op=True).get_future().wait()
     dist.all_reduce(most := torch.tensor(rank), dist.ReduceOp.MAX, group)
     assert strided[2].tolist() == [rank + 1, (size + 1) / 2, rank + 1, rank + 1] and most == size - 1
-    with pytest.raises(RuntimeError, match=r"another call or size|given up"):
-        dist.all_reduce(torch.ones(rank), group=group)
-    dist.destroy_process_group(group)
+
+
+def on_hosts(mesh, launchers, hosts):
+    os.environ["GROUP_RANK"] = launchers[dist.get_rank()]
+    mesh = DeviceMesh.from_group(dist.new_group(), "cpu", mesh_dim_names=("tp",))
+    check_our_collectives(mesh, hosts)
+    check_the_backend(dist.new_group(backend="shardwright"), hosts)
+    torch.manual_seed(0)
+    one, x = nn.Sequential(nn.Linear(64, 600), nn.Tanh(), nn.Linear(600, 2)), torch.randn(9, 64)
+    one(x).square().mean().backward()
+    for plan in ({}, {"*": "F0"}):
+        model = sw.parallelize(copy.deepcopy(one), mesh, plan)
+        model(sw.shard(x, mesh, "S0")).square().mean().backward()
+        assert_same(model[0].weight.grad, one[0].weight.grad)
+
+
+@pytest.mark.parametrize(("launchers", "hosts"), [("aabbcc", 3), ("aaabbb", 2), ("abba", 1)])
+def test_ranks_share_memory_within_each_host_and_send_between_them(launchers, hosts):
+    assert not ranks.job(on_hosts, len(launchers), launchers=launchers, hosts=hosts)
 
 
 def test_a_rank_that_destroys_its_group_is_not_waited_for(mesh):
@@ -128,11 +159,11 @@ def test_one_rank_can_turn_it_off_and_no_segment_stays_open_to_others(settings, 
     assert min(count for _, count in results) == found
 
 
-def lose_a_rank(mesh):
+def lose_a_rank(mesh, has_worker=True):
     name = sw.mesh_name(mesh)
     for step in range(10):
         if step == 8 and dist.get_rank() == 2:
-            if os.fork() == 0:  # A loader's worker, which outlives its rank for a while.
+            if has_worker and os.fork() == 0:  # A loader's worker, which outlives its rank for a while.
                 time.sleep(4)
                 os._exit(0)
             os.kill(os.getpid(), signal.SIGKILL)
@@ -144,3 +175,17 @@ def test_a_killed_rank_makes_the_others_raise():
     for rank in (0, 1):
         assert f"failed on rank {rank}" in errors
     assert "has ended, or has given up" in errors
+
+
+def lose_a_rank_of_two_hosts(mesh, folder):
+    os.environ["GROUP_RANK"] = str(dist.get_rank() // 2)
+    try:
+        lose_a_rank(DeviceMesh.from_group(dist.new_group(), "cpu", mesh_dim_names=("tp",)), False)
+    except RuntimeError:
+        (folder / str(dist.get_rank())).touch()
+    os._exit(1)  # As a program's rank would. Other hosts learn of it when its sockets close.
+
+
+def test_a_killed_rank_makes_those_of_other_hosts_raise_too(tmp_path):
+    ranks.job(lose_a_rank_of_two_hosts, 4, folder=tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "1", "3"]

@@ -52,7 +52,7 @@ class SharedMemory final : public Transport {
     if (!channel) return fallback_.allToAll(group, to, from, receive, send, async);
     return call(group, channel, {to, from},
                 [in = shared::cut(memoryOf(to), receive), out = shared::cut(memoryOf(from), send)](
-                    shared::Rounds& rounds) { rounds.allToAll(in, out); });
+                    shared::Collectives& ranks) { ranks.allToAll(in, out); });
   }
 
   WorkPtr allGather(c10d::ProcessGroup& group, at::Tensor& to, at::Tensor& from, bool async) const override {
@@ -61,22 +61,22 @@ class SharedMemory final : public Transport {
     TORCH_CHECK(to.nbytes() == from.nbytes() * group.getSize(), "a gather's result has the wrong size");
     return call(
         group, channel, {to, from},
-        [in = memoryOf(to), out = memoryOf(from)](shared::Rounds& rounds) { rounds.allGather(in, out); });
+        [in = memoryOf(to), out = memoryOf(from)](shared::Collectives& ranks) { ranks.allGather(in, out); });
   }
 
   WorkPtr broadcast(c10d::ProcessGroup& group, at::Tensor& buffer, int root, bool async) const override {
     const ChannelPtr channel = channelOf(group).value_or(nullptr);
     if (!channel) return fallback_.broadcast(group, buffer, root, async);
     return call(group, channel, {buffer},
-                [data = memoryOf(buffer), root](shared::Rounds& rounds) { rounds.broadcast(data, root); });
+                [data = memoryOf(buffer), root](shared::Collectives& ranks) { ranks.broadcast(data, root); });
   }
 
   WorkPtr allReduce(c10d::ProcessGroup& group, at::Tensor& buffer, bool async) const override {
     const ChannelPtr channel = channelOf(group).value_or(nullptr);
     if (!channel) return fallback_.allReduce(group, buffer, async);
     return call(group, channel, {buffer},
-                [data = memoryOf(buffer), dtype = buffer.scalar_type()](shared::Rounds& rounds) {
-                  rounds.allReduce(data, dtype);
+                [data = memoryOf(buffer), dtype = buffer.scalar_type()](shared::Collectives& ranks) {
+                  ranks.allReduce(data, dtype);
                 });
   }
 
@@ -85,9 +85,8 @@ class SharedMemory final : public Transport {
     const ChannelPtr channel = channelOf(group).value_or(nullptr);
     if (!channel) return fallback_.reduceScatter(group, to, from, async);
     return call(group, channel, {to, from},
-                [in = memoryOf(to), out = memoryOf(from), dtype = to.scalar_type()](shared::Rounds& rounds) {
-                  rounds.reduceScatter(in, out, dtype);
-                });
+                [in = memoryOf(to), out = memoryOf(from), dtype = to.scalar_type()](
+                    shared::Collectives& ranks) { ranks.reduceScatter(in, out, dtype); });
   }
 
   bool reduces(const Axis& axis) const override {
@@ -97,7 +96,8 @@ class SharedMemory final : public Transport {
   void meet(c10d::ProcessGroup& group, const at::Tensor& rows, int64_t bytes) const override {
     const std::optional<ChannelPtr> known = channelOf(group);
     const ChannelPtr channel = known ? *known : join(group);
-    channel ? channel->meet(memoryOf(rows), bytes, sleeperFor(group)) : fallback_.meet(group, rows, bytes);
+    if (!channel || channel->spansHosts()) return fallback_.meet(group, rows, bytes);
+    channel->meet(memoryOf(rows), bytes, sleeperFor(group));
   }
 
   void await(const c10d::ProcessGroup& group, c10d::Work& work) const override {
@@ -130,8 +130,13 @@ class SharedMemory final : public Transport {
   ChannelPtr join(c10d::ProcessGroup& group) const {
     const auto gather = [&](const at::Tensor& rows) { fallback_.meet(group, rows, rows.size(1)); };
     const WeakGroup weak(c10::intrusive_ptr<c10d::ProcessGroup>::reclaim_copy(&group));
+    const auto allToAll = [this, weak](auto&... arguments) {
+      const auto members = weak.lock();
+      TORCH_CHECK(members, "its process group was destroyed");
+      fallback_.await(*members, *fallback_.allToAll(*members, arguments..., true));
+    };
     ChannelPtr channel =
-        shared::join(group.getRank(), group.getSize(), gather, [weak] { return !weak.expired(); });
+        shared::join(group.getRank(), group.getSize(), gather, allToAll, [weak] { return !weak.expired(); });
     const std::lock_guard lock(mutex_);
     std::erase_if(channels_, [](const auto& entry) { return entry.second.first.expired(); });
     channels_.try_emplace(&group, weak, channel);

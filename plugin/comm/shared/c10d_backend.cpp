@@ -103,8 +103,9 @@ class Sharing final : public Forwarding {
       at::Tensor all = rows.view(-1), own = rows[getRank()].clone();
       inner()._allgather_base(all, own, {})->wait();
     };
-    channel_ =
-        join(getRank(), getSize(), gather, [alive = std::weak_ptr(alive_)] { return !alive.expired(); });
+    const auto allToAll = [this](auto&... arguments) { inner().alltoall_base(arguments..., {})->wait(); };
+    channel_ = join(getRank(), getSize(), gather, allToAll,
+                    [alive = std::weak_ptr(alive_)] { return !alive.expired(); });
   }
 
   void abort() override {
@@ -119,17 +120,18 @@ class Sharing final : public Forwarding {
   Done allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
     if (!channel_ || tensors.size() != 1 || !isSum(tensors[0], options.reduceOp))
       return inner().allreduce(tensors, options);
-    return run(tensors[0], tensors[0], options.reduceOp, [&](Rounds& rounds, Bytes to, Bytes /*from*/) {
-      rounds.allReduce(to, tensors[0].scalar_type());
+    return run(tensors[0], tensors[0], options.reduceOp, [&](Collectives& group, Bytes to, Bytes /*from*/) {
+      group.allReduce(to, tensors[0].scalar_type());
     });
   }
 
   Done broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
     if (!channel_ || tensors.size() != 1 || !isDense(tensors[0])) return inner().broadcast(tensors, options);
     TORCH_CHECK(options.rootRank >= 0 && options.rootRank < getSize(), "the root is no member of the group");
-    return run(tensors[0], tensors[0], c10d::ReduceOp::SUM, [&](Rounds& rounds, Bytes to, Bytes /*from*/) {
-      rounds.broadcast(to, static_cast<int>(options.rootRank));
-    });
+    return run(tensors[0], tensors[0], c10d::ReduceOp::SUM,
+               [&](Collectives& group, Bytes to, Bytes /*from*/) {
+                 group.broadcast(to, static_cast<int>(options.rootRank));
+               });
   }
 
   Done _allgather_base(at::Tensor& output, at::Tensor& input,
@@ -137,7 +139,7 @@ class Sharing final : public Forwarding {
     if (!channel_) return inner()._allgather_base(output, input, options);
     requireParts(output, input);
     return run(output, input, c10d::ReduceOp::SUM,
-               [](Rounds& rounds, Bytes to, Bytes from) { rounds.allGather(to, from); });
+               [](Collectives& group, Bytes to, Bytes from) { group.allGather(to, from); });
   }
 
   Done _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
@@ -145,8 +147,8 @@ class Sharing final : public Forwarding {
     if (!channel_ || !isSum(input, options.reduceOp))
       return inner()._reduce_scatter_base(output, input, options);
     requireParts(input, output);
-    return run(output, input, options.reduceOp, [&](Rounds& rounds, Bytes to, Bytes from) {
-      rounds.reduceScatter(to, from, input.scalar_type());
+    return run(output, input, options.reduceOp, [&](Collectives& group, Bytes to, Bytes from) {
+      group.reduceScatter(to, from, input.scalar_type());
     });
   }
 
@@ -154,8 +156,8 @@ class Sharing final : public Forwarding {
                      std::vector<int64_t>& send, const c10d::AllToAllOptions& options) override {
     if (!channel_) return inner().alltoall_base(output, input, receive, send, options);
     const std::vector<int64_t> incoming = bytesByRank(output, receive), outgoing = bytesByRank(input, send);
-    return run(output, input, c10d::ReduceOp::SUM, [&](Rounds& rounds, Bytes to, Bytes from) {
-      rounds.allToAll(cut(to, incoming), cut(from, outgoing));
+    return run(output, input, c10d::ReduceOp::SUM, [&](Collectives& group, Bytes to, Bytes from) {
+      group.allToAll(cut(to, incoming), cut(from, outgoing));
     });
   }
 
@@ -178,13 +180,13 @@ class Sharing final : public Forwarding {
   }
 
   Done run(const at::Tensor& output, const at::Tensor& input, const c10d::ReduceOp& op,
-           c10::function_ref<void(Rounds&, Bytes, Bytes)> steps) {
+           c10::function_ref<void(Collectives&, Bytes, Bytes)> steps) {
     const at::AutoDispatchBelowADInplaceOrView belowAutograd;
     const auto plain = [](const at::Tensor& tensor) {
       return tensor.resolve_conj().resolve_neg().contiguous();
     };
     const at::Tensor to = plain(output), from = input.is_same(output) ? to : plain(input);
-    channel_->run([&](Rounds& rounds) { steps(rounds, memoryOf(to), memoryOf(from)); }, Deadline(*this));
+    channel_->run([&](Collectives& group) { steps(group, memoryOf(to), memoryOf(from)); }, Deadline(*this));
     if (op == c10d::ReduceOp::AVG) to.div_(getSize());
     if (!to.is_same(output)) output.copy_(to);
     return c10::make_intrusive<Finished>(Tensors{output});

@@ -21,22 +21,25 @@ size_t startOfCalls(int ranks) {
 
 }  // namespace
 
-Channel::Channel(std::unique_ptr<Segment> segment, int rank, int ranks)
+Channel::Channel(std::unique_ptr<Segment> segment, Hosts hosts)
     : segment_(std::move(segment)),
-      meetings_(segment_->data() + ranks * sizeof(Presence), kMeetingPageBytes, &presence(0), rank, ranks),
-      calls_(segment_->data() + startOfCalls(ranks), kPageBytes, &presence(0), rank, ranks) {}
+      hosts_(std::move(hosts)),
+      meetings_(segment_->data() + hosts_.each * sizeof(Presence), kMeetingPageBytes, &presence(0),
+                hosts_.place(), hosts_.each),
+      calls_(segment_->data() + startOfCalls(hosts_.each), kPageBytes, &presence(0), hosts_.place(),
+             hosts_.each) {}
 
-std::shared_ptr<Channel> Channel::join(int rank, int ranks, bool willing, Gather gather,
-                                       std::function<bool()> isWanted) {
-  willing = willing && ranks <= kMostRanks;
+std::shared_ptr<Channel> Channel::join(const Hosts& hosts, Gather gather, std::function<bool()> isWanted) {
+  const int rank = hosts.place(), ranks = hosts.each;
+  if (ranks > kMostRanks) return nullptr;
   const size_t bytes = startOfCalls(ranks) + Board::bytesFor(ranks, kPageBytes);
-  std::unique_ptr<Segment> segment = willing && rank == 0 ? Segment::create(bytes) : nullptr;
+  std::unique_ptr<Segment> segment = rank == 0 ? Segment::create(bytes) : nullptr;
   for (int q = 0; segment && q < ranks; ++q) reinterpret_cast<Presence*>(segment->data())[q].prepare();
-  const Segment::Address address = gather(segment ? segment->address() : Segment::Address())[0];
-  if (address.token == 0) return nullptr;
-  if (willing && rank > 0) segment = Segment::open(address, bytes);
+  const Segment::Address address =
+      gather(segment ? segment->address() : Segment::Address())[hosts.rank - rank];
+  if (address.token != 0 && rank > 0) segment = Segment::open(address, bytes);
 
-  auto channel = segment ? std::make_shared<Channel>(std::move(segment), rank, ranks) : nullptr;
+  auto channel = segment ? std::make_shared<Channel>(std::move(segment), hosts) : nullptr;
   if (channel) {
     std::promise<void> arrival;
     const std::future<void> arrived = arrival.get_future();
@@ -124,7 +127,8 @@ void Channel::runNext(Lock& lock, Sleeper sleeper) {
   std::exception_ptr failure;
   try {
     Rounds rounds(calls_, sleeper);
-    call(rounds);
+    AcrossHosts across(hosts_, rounds);
+    spansHosts() ? call(across) : call(rounds);
   } catch (...) {
     failure = std::current_exception();
   }

@@ -10,6 +10,7 @@
 #include <functional>
 #include <mutex>
 
+#include "plugin/comm/shared/across_hosts.h"
 #include "plugin/comm/shared/rounds.h"
 #include "plugin/comm/shared/segment.h"
 
@@ -17,16 +18,17 @@ namespace shardwright::shared {
 
 class Channel {
  public:
-  using Call = std::function<void(Rounds&)>;
+  using Call = std::function<void(Collectives&)>;
   /// Every rank's address, given this one's. It is a collective of some other transport.
   using Gather = c10::function_ref<std::vector<Segment::Address>(const Segment::Address&)>;
 
-  /// A collective. It returns null on all ranks unless all are `willing` and can map one segment. The other
+  /// A collective. It returns null on all ranks unless those of each host can map one segment. The other
   /// ranks count this one as gone once `isWanted`, which any thread may call, is false.
-  static std::shared_ptr<Channel> join(int rank, int ranks, bool willing, Gather gather,
-                                       std::function<bool()> isWanted);
+  static std::shared_ptr<Channel> join(const Hosts& hosts, Gather gather, std::function<bool()> isWanted);
 
-  Channel(std::unique_ptr<Segment> segment, int rank, int ranks);
+  Channel(std::unique_ptr<Segment> segment, Hosts hosts);
+
+  bool spansHosts() const { return hosts_.count() > 1; }
 
   /// Runs a call after those that have started, and waits for it.
   void run(Call call, Sleeper sleeper);
@@ -37,7 +39,7 @@ class Channel {
   void finish(uint64_t number, Sleeper sleeper);
   bool isDone(uint64_t number);
 
-  /// As Rounds::meet. It neither waits for calls that have started, nor pairs with one.
+  /// As Rounds::meet, on one host. It neither waits for calls that have started, nor pairs with one.
   void meet(Bytes rows, size_t ownBytes, Sleeper sleeper);
 
  private:
@@ -51,6 +53,7 @@ class Channel {
   void serve(const std::function<bool()>& isWanted);
 
   std::unique_ptr<Segment> segment_;
+  Hosts hosts_;
   Board meetings_, calls_;
   std::mutex meeting_, mutex_;
   std::condition_variable started_, ended_;

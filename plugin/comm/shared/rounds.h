@@ -1,30 +1,21 @@
 // Collectives as rounds on a board. Data of any size passes through the pages a piece at a time.
 #pragma once
 
-#include <c10/core/ScalarType.h>
-
-#include <span>
-#include <vector>
-
 #include "plugin/comm/shared/board.h"
+#include "plugin/comm/shared/collectives.h"
 
 namespace shardwright::shared {
 
-using Bytes = std::span<std::byte>;
-
-/// Each call returns once this rank has its result. It throws on all ranks if they make unlike calls.
-class Rounds {
+/// Each call throws on all ranks if they make unlike calls. Sums add in the order of the ranks.
+class Rounds final : public Collectives {
  public:
   Rounds(Board& board, Sleeper sleeper) : board_(board), sleeper_(sleeper) {}
 
-  /// Each list has an entry for every rank.
-  void allToAll(const std::vector<Bytes>& incoming, const std::vector<Bytes>& outgoing);
-  /// `from` may be this rank's own part of `to`.
-  void allGather(Bytes to, Bytes from);
-  void broadcast(Bytes data, int root);
-  /// These two add in the order of the ranks, so all get the same bits.
-  void allReduce(Bytes data, c10::ScalarType dtype);
-  void reduceScatter(Bytes to, Bytes from, c10::ScalarType dtype);
+  void allToAll(const std::vector<Bytes>& incoming, const std::vector<Bytes>& outgoing) override;
+  void allGather(Bytes to, Bytes from) override;
+  void broadcast(Bytes data, int root) override;
+  void allReduce(Bytes data, c10::ScalarType dtype) override;
+  void reduceScatter(Bytes to, Bytes from, c10::ScalarType dtype) override;
   /// Fills the other ranks' rows with what each brings, which may differ in length but fits a page.
   void meet(Bytes rows, size_t ownBytes);
 

@@ -15,9 +15,13 @@ inline Bytes memoryOf(const at::Tensor& tensor) {
 /// Consecutive parts of those lengths.
 std::vector<Bytes> cut(Bytes all, const std::vector<int64_t>& lengths);
 
+/// Runs an all-to-all of flat bytes on the group's own backend, and waits for it.
+using AllToAll = std::function<void(at::Tensor& to, at::Tensor& from, std::vector<int64_t>& receive,
+                                    std::vector<int64_t>& send)>;
+
 /// Channel::join, unless SHARDWRIGHT_SHARED_MEMORY forbids it. `gather` fills the other ranks' rows of bytes.
 std::shared_ptr<Channel> join(int rank, int ranks, c10::function_ref<void(const at::Tensor& rows)> gather,
-                              std::function<bool()> isWanted);
+                              AllToAll allToAll, std::function<bool()> isWanted);
 
 /// A Sleeper for one collective, which ends its waits at the backend's timeout.
 class Deadline {
