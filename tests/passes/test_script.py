@@ -242,7 +242,11 @@ def test_a_saved_rank_runs_in_cpp_and_refuses_another_rank_or_mesh(mesh, tmp_pat
         dist.broadcast_object_list(port)
         job = {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port[0])}
         job["LD_LIBRARY_PATH"] = os.pathsep.join(
-            [f"{torch.__path__[0]}/lib", os.path.dirname(sw.library_path())]
+            [
+                f"{torch.__path__[0]}/lib",
+                os.path.dirname(sw.library_path()),
+                os.environ.get("LD_LIBRARY_PATH", ""),
+            ]
         )
         files = [tmp_path / f"{name}{rank}.pt" for name in ("model", "in", "out")]
         command = [installed_file("shardwright-run-rank"), *["--cuda"] * x.is_cuda, mesh_text, *files]
