@@ -27,8 +27,9 @@ Tensor fromKernelsForm(const Tensor& totals, int64_t queries) {
                                             : totals;
 }
 
+// cuDNN gets a copy, since a tile's rows may start at an address that is not aligned.
 Tensor inKernelsForm(const Tensor& totals, const c10::OperatorHandle& op) {
-  if (isAttentionKernel(op, "cudnn")) return totals.unsqueeze(3).contiguous();
+  if (isAttentionKernel(op, "cudnn")) return totals.unsqueeze(3).clone(at::MemoryFormat::Contiguous);
   const int64_t padding =
       isAttentionKernel(op, "efficient") ? floorMod(-totals.size(kSequence), kQueryBlock) : 0;
   return padding > 0 ? at::constant_pad_nd(totals, {0, padding}, -kHidden) : totals.contiguous();

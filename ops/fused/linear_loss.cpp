@@ -28,10 +28,17 @@ void forEachSlice(int64_t rows, int64_t wanted, const F& f) {
     f([=](const Tensor& tensor) { return tensor.slice(0, begin, begin + step); });
 }
 
-// exp(logits - level), which may use up `logits`. On a GPU each pass over them counts, so the cast is none.
+// The logits of some rows. A GPU widens them as it reads, which saves a pass. The CPU would make a copy each
+// time.
+Tensor logitsOf(const Tensor& input, const Tensor& weight, const MaybeTensor& bias) {
+  const Tensor logits = at::linear(input, weight, bias);
+  return logits.is_cpu() ? widened(logits) : logits;
+}
+
+// exp(logits - level), which may use up `logits`.
 Tensor expBelow(const Tensor& logits, const Tensor& level) {
-  return (logits.dtype() == level.dtype() ? logits.sub_(level.unsqueeze(1)) : logits.sub(level.unsqueeze(1)))
-      .exp_();
+  const Tensor column = level.unsqueeze(1);
+  return (logits.dtype() == level.dtype() ? logits.sub_(column) : logits.sub(column)).exp_();
 }
 
 // A negative target picks nothing.
@@ -41,7 +48,7 @@ std::tuple<Tensor, Tensor> logitTotals(const Tensor& input, const Tensor& weight
   const Tensor total = at::empty({input.size(0)}, options).fill_(-INFINITY), picked = at::zeros_like(total);
   if (weight.size(0) == 0 || input.is_meta()) return {total, picked};
   forEachSlice(input.size(0), rows, [&](const auto& of) {
-    const Tensor logits = at::linear(of(input), weight, bias);
+    const Tensor logits = logitsOf(of(input), weight, bias);
     of(picked).copy_(logits.gather(1, of(target).clamp_min(0).unsqueeze(1)).squeeze(1));
     const Tensor top = widened(logits.amax(1)).nan_to_num_(0, 0, 0);
     of(total).copy_(expBelow(logits, top).sum(1).log_().add_(top));
@@ -58,13 +65,14 @@ Triple logitTotalsBackward(const Tensor& ofTotal, const Tensor& ofPicked, const 
   const Tensor ofBias = at::zeros({weight.size(0)}, total.options());
   const Tensor picks = ofPicked.masked_fill(target.lt(0), 0);
   forEachSlice(weight.size(0) == 0 || input.is_meta() ? 0 : input.size(0), rows, [&](const auto& of) {
-    Tensor slope = at::linear(of(input), weight, bias);
+    Tensor slope = logitsOf(of(input), weight, bias);
     const Tensor shares = expBelow(slope, of(total)), factor = of(ofTotal).unsqueeze(1);
     // The two terms at the target nearly cancel, so they are added before they are rounded.
     const Tensor column = of(target).clamp_min(0).unsqueeze(1);
     const Tensor atTarget = of(picks).unsqueeze(1).addcmul(shares.gather(1, column), factor);
     at::mul_out(slope, shares, factor).scatter_(1, column, atTarget.to(slope.dtype()));
     if (bias && bias->defined()) ofBias.add_(slope.sum(0, false, ofBias.scalar_type()));
+    slope = slope.to(input.dtype());
     of(ofInput).addmm_(slope, weight);
     if (!wantsWeight) return;
     ofWeight.dtype() == slope.dtype() ? ofWeight.addmm_(slope.t(), of(input))

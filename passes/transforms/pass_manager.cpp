@@ -36,9 +36,9 @@ constexpr auto kPasses = std::to_array<Pass>({
      .run = mergeProducts,
      .byDefault = false,
      .withInductor = false,
-     .summary = "Makes one product of up to four linear layers that read one input, such as q, k and v, "
-                "and two of their backward if the input needs a gradient. Not of weights that are cast or "
-                "gathered first. It moves the weights next "
+     .summary = "Makes one product of up to four linear layers that read one input, such as q, k and v. If "
+                "the input needs a gradient, backward has one product for that and one for the weights. It "
+                "leaves out weights that are cast or gathered first. It moves the weights next "
                 "to each other in memory, so an earlier `sw.local(weight)` no longer aliases them"},
     {.name = "fuse_epilogue",
      .run = fuseEpilogues,

@@ -2,6 +2,7 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/zeros.h>
+#include "plugin/comm/sums.h"
 
 #include <ATen/OpMathType.h>
 #include <ATen/core/LegacyTypeDispatch.h>
@@ -80,6 +81,14 @@ Tensor sumWhole(const Tensor& tensor, const Axis& axis, SumType sumType, Memory 
   if (canSum(dtype) && (sumType || !at::isReducedFloatingType(dtype) || Group(axis).reduces()))
     return Group(axis).allReduce(memory == Memory::Spare || !mine.is_alias_of(tensor) ? mine : mine.clone());
 
+  if (axis.size == 2) {
+    // Swapping takes one exchange for two and no more bytes, and a + b equals b + a.
+    std::vector<int64_t> counts(2, mine.numel());
+    counts[axis.coordinate] = 0;
+    Tensor sum = Group(axis).allToAll(mine, counts, counts, "all_reduce");
+    Deferral::then([sum, mine] { addTerm(sum, mine); });
+    return sum;
+  }
   const Hop hop = scatteringHop({mine.numel()}, 0, Split::chunk(mine.numel(), axis.size), axis.size);
   Tensor sum = at::empty_like(mine);
   const Tensor part = sumByExchange(mine, axis, hop, sumType);

@@ -174,7 +174,9 @@ at::Tensor Group::allToAll(const at::Tensor& input, std::vector<int64_t> send, s
   const auto start = [&](c10d::ProcessGroup& group) {
     return Transport::of(axis_).allToAll(group, to, from, receive, send, isAsync(axis_));
   };
-  if (!communicate(axis_, kind, to.numel() - receive[axis_.coordinate], 0, start)) output.zero_();
+  if (!communicate(axis_, kind, to.numel() - receive[axis_.coordinate],
+                   kind == "all_reduce" ? from.nbytes() : 0, start))
+    output.zero_();
   return offWire(output, input);
 }
 

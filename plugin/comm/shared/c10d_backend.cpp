@@ -118,7 +118,7 @@ class Sharing final : public Forwarding {
   }
 
   Done allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
-    if (!channel_ || tensors.size() != 1 || !isSum(tensors[0], options.reduceOp))
+    if (!takes(options) || tensors.size() != 1 || !isSum(tensors[0], options.reduceOp))
       return inner().allreduce(tensors, options);
     return run(tensors[0], tensors[0], options.reduceOp, [&](Collectives& group, Bytes to, Bytes /*from*/) {
       group.allReduce(to, tensors[0].scalar_type());
@@ -126,7 +126,8 @@ class Sharing final : public Forwarding {
   }
 
   Done broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
-    if (!channel_ || tensors.size() != 1 || !isDense(tensors[0])) return inner().broadcast(tensors, options);
+    if (!takes(options) || tensors.size() != 1 || !isDense(tensors[0]))
+      return inner().broadcast(tensors, options);
     TORCH_CHECK(options.rootRank >= 0 && options.rootRank < getSize(), "the root is no member of the group");
     return run(tensors[0], tensors[0], c10d::ReduceOp::SUM,
                [&](Collectives& group, Bytes to, Bytes /*from*/) {
@@ -136,7 +137,7 @@ class Sharing final : public Forwarding {
 
   Done _allgather_base(at::Tensor& output, at::Tensor& input,
                        const c10d::AllgatherOptions& options) override {
-    if (!channel_) return inner()._allgather_base(output, input, options);
+    if (!takes(options)) return inner()._allgather_base(output, input, options);
     requireParts(output, input);
     return run(output, input, c10d::ReduceOp::SUM,
                [](Collectives& group, Bytes to, Bytes from) { group.allGather(to, from); });
@@ -144,7 +145,7 @@ class Sharing final : public Forwarding {
 
   Done _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                             const c10d::ReduceScatterOptions& options) override {
-    if (!channel_ || !isSum(input, options.reduceOp))
+    if (!takes(options) || !isSum(input, options.reduceOp))
       return inner()._reduce_scatter_base(output, input, options);
     requireParts(input, output);
     return run(output, input, options.reduceOp, [&](Collectives& group, Bytes to, Bytes from) {
@@ -154,7 +155,7 @@ class Sharing final : public Forwarding {
 
   Done alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& receive,
                      std::vector<int64_t>& send, const c10d::AllToAllOptions& options) override {
-    if (!channel_) return inner().alltoall_base(output, input, receive, send, options);
+    if (!takes(options)) return inner().alltoall_base(output, input, receive, send, options);
     const std::vector<int64_t> incoming = bytesByRank(output, receive), outgoing = bytesByRank(input, send);
     return run(output, input, c10d::ReduceOp::SUM, [&](Collectives& group, Bytes to, Bytes from) {
       group.allToAll(cut(to, incoming), cut(from, outgoing));
@@ -162,6 +163,12 @@ class Sharing final : public Forwarding {
   }
 
  private:
+  // A call that may overlap does not wait here for the network.
+  template <class CallOptions>
+  bool takes(const CallOptions& options) const {
+    return channel_ && !(options.asyncOp && channel_->spansHosts());
+  }
+
   void requireParts(const at::Tensor& whole, const at::Tensor& part) const {
     TORCH_CHECK(whole.dtype() == part.dtype() && whole.numel() == part.numel() * getSize(),
                 "one tensor must have ", getSize(), " times the other's elements, and its dtype");

@@ -189,6 +189,8 @@ def cudnn_forward(query, key, value, bias, saves, dropout=0.0, causal=False, deb
 @substitute("_scaled_dot_product_cudnn_attention_backward")
 def cudnn_backward(gradient, query, key, value, out, logsumexp, seed, offset, bias, *rest, scale=None):
     *_, dropout, causal = rest
+    if query.size(2) == 1:
+        raise RuntimeError("some releases of cuDNN have no backward for one query")
     attention = cudnn(query, key, value, bias, dropout, (int(seed), int(offset)), causal, scale)
     return tuple(
         map(laid_out_like, (query, key, value), attention.backward(gradient, out, logsumexp[..., 0]))
