@@ -26,4 +26,7 @@ add_library(simgpu_operators SHARED operators/route.cpp)
 target_compile_definitions(simgpu_operators PRIVATE TORCH_ASSERT_ONLY_METHOD_OPERATORS)
 target_link_libraries(simgpu_operators PRIVATE simgpu_device torch::cuda)
 
-add_custom_target(simgpu DEPENDS simgpu_device simgpu_operators)
+add_library(simgpu_run_rank MODULE)
+target_link_libraries(simgpu_run_rank PRIVATE run_rank)
+
+add_custom_target(simgpu DEPENDS simgpu_device simgpu_operators simgpu_run_rank)
