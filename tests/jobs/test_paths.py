@@ -161,7 +161,7 @@ def test_a_steady_step_has_no_more_meetings_than_its_call_of_the_model(mesh):
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
-        return sum(event.name == "gloo:send" for event in profile.events()) - len(log)
+        return sum(event.name in ("gloo:send", "gloo:all_reduce") for event in profile.events()) - len(log)
 
     first, _, _, steady, longer = map(extra_messages, (2, 2, 2, 2, 3))
     assert first > 6

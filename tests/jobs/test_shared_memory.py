@@ -89,8 +89,10 @@ def check_the_backend(group, hosts=1):
 
     with torch.inference_mode():
         strided = torch.full((3, 4), rank + 1.0)
-    dist.all_reduce(strided[:, 1], dist.ReduceOp.AVG, group, async_op=True).get_future().wait()
+    dist.all_reduce(strided[:, 1], dist.ReduceOp.AVG, group)
+    dist.all_reduce(count := torch.ones(3), group=group, async_op=True).get_future().wait()
     dist.all_reduce(most := torch.tensor(rank), dist.ReduceOp.MAX, group)
+    assert count.tolist() == [size] * 3
     assert strided[2].tolist() == [rank + 1, (size + 1) / 2, rank + 1, rank + 1] and most == size - 1
 
 
