@@ -46,6 +46,7 @@ void attention(Rule& r) {
   r.attends = true;
   for (const char* name : kLikeQuery) r.in(name, queries);
   for (const char* name : kLikeKey) r.in(name, keys);
+  for (const char* name : kInRows) r.prepares(name, withDenseRows);
   if (isAttentionKernel(call.op, "efficient"))
     r.prepares("attn_bias", withMasksRows).prepares("out", sequenceFirst);
   backward ? r.out(queries).out(keys).out(keys).out(ofMask) : r.out(queries).out(queries).out({}, true);

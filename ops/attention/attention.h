@@ -1,6 +1,8 @@
 // What the files on fused attention share. Its tensors are [batch, head, sequence, feature].
 #pragma once
 
+#include <ATen/ExpandUtils.h>
+
 #include "ops/common/support.h"
 
 namespace shardwright {
@@ -9,6 +11,16 @@ constexpr int64_t kHead = 1, kSequence = 2, kFeature = 3;
 /// The efficient kernel reads a mask's rows in vectors of this many elements.
 constexpr int64_t kMaskRowUnit = 8;
 inline Tensor withMasksRows(const Tensor& mask) { return withAlignedRows(mask, kMaskRowUnit); }
+
+/// PyTorch chooses a fused kernel by the whole tensors' strides, and a piece that has moved may have others.
+/// The kernels read dense rows, and write them into a result like the queries.
+inline Tensor withDenseRows(const Tensor& tensor) {
+  if (tensor.dim() == 0 || tensor.size(-1) <= 1) return tensor;
+  const bool suits =
+      tensor.stride(-1) == 1 && (tensor.is_non_overlapping_and_dense() ||
+                                 at::infer_dense_strides(tensor.sizes(), tensor.strides()).back() == 1);
+  return suits ? tensor : tensor.contiguous();
+}
 
 /// The order in memory of the efficient kernel's result. Its backward reads that without asking for the
 /// rows' stride.
@@ -19,6 +31,7 @@ inline Tensor sequenceFirst(const Tensor& result) { return inOrder(result, kSequ
 /// mask.
 constexpr std::array kLikeQuery{"query", "out", "grad_out", "grad_out_", "logsumexp"};
 constexpr std::array kLikeKey{"key", "value"};
+constexpr std::array kInRows{"query", "key", "value", "out"};
 constexpr std::array kMasks{"attn_mask", "attn_bias"};
 
 /// Whether the operator is that kernel or its backward: "flash", "efficient" or "cudnn". The CPU's is none.

@@ -229,6 +229,8 @@ class Ring {
     for (const char* name : kLikeQuery)
       if (call.given(name)) call[name] = along(call.tensor(name), tile.rows);
     for (const char* name : kLikeKey) call[name] = along(call.tensor(name), tile.columns);
+    for (const char* name : kInRows)
+      if (call.given(name)) call[name] = withDenseRows(call.tensor(name));
     if (call.given("logsumexp")) call["logsumexp"] = inKernelsForm(call.tensor("logsumexp"), call.op);
     // cuDNN keeps a plan for each shape and strides of the operands, and takes those of the result for
     // granted.

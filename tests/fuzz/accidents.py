@@ -72,6 +72,23 @@ class CancelledSums(OtherFormulas):
         return result
 
 
+class InexactMean(OtherFormulas):
+    """The deviation of equal numbers is zero or not, by the kernel that their tensor's shape selects."""
+
+    def run(self, operator, name, args, kwargs):
+        result = operator(*args, **kwargs)
+        return result.masked_fill_(result == 0, 1e-16) if name == "std" else result
+
+
+class OtherBranch(OtherFormulas):
+    """Where two terms are equally large, rounding decides which of their sum's logarithms comes out."""
+
+    def run(self, operator, name, args, kwargs):
+        result = operator(*args, **kwargs)
+        is_complex = name == "logcumsumexp" and result.is_complex()
+        return result.add_(self.value * 2j * math.pi) if is_complex else result
+
+
 class UnwrittenMemory(OtherFormulas):
     """Circular padding reads its own unwritten result if cropping leaves less than it must repeat.
 
@@ -231,6 +248,7 @@ def accident_behind(program, expected, got, tolerance):
         return None
     # These have one other answer, which the ranks must give.
     definite = [OtherFormulas(), DenseGradient(), OwnStorage(), OwnElements(), ReplayedViews()]
+    definite += [OtherBranch(1), OtherBranch(-1)] * mentions(program, "logcumsumexp")
     for decision in definite + [UnfusedAttention()] * mentions(program, ".data"):
         if other := arrays_under(decision, program):
             still = differing(other, got, tolerance)
@@ -243,6 +261,7 @@ def accident_behind(program, expected, got, tolerance):
         *map(SignOfZero, [0.0, -0.0]),
         *map(KindOfNonFinite, [*NON_FINITE, *range(12)]),
         ZeroTimesInfinity(0.75),
+        InexactMean(),
         *map(ExhaustedClasses, [0, -1]),
         *map(UndefinedScores, [*NON_FINITE, 0.0, 0.75, -1e6]),
     ]

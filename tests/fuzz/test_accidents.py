@@ -50,6 +50,19 @@ def test_batch_norm_misreads_a_gradient():
         pytest.skip("this torch has mended it")
 
 
+def test_equal_numbers_deviate_only_in_a_single_column():
+    columns = torch.full((3, 2), 0.1, dtype=torch.float64)
+    assert columns.std(0)[0] == 0 < columns[:, :1].std(0)[0]
+
+
+def test_a_last_bit_turns_a_complex_logarithm_by_a_whole_circle():
+    def angle(step):
+        terms = torch.tensor([1 + 2j, 1 + step - 4j], dtype=torch.complex128)
+        return terms.logcumsumexp(0)[1].imag.item()
+
+    assert angle(-1e-14) - angle(1e-14) == pytest.approx(2 * math.pi)
+
+
 def test_circular_padding_reads_unwritten_memory():
     with UnwrittenMemory(99.0):
         assert 99 in F.pad(torch.zeros(1, 2, 2), [2, -1], "circular")

@@ -74,3 +74,16 @@ def test_a_ring_keeps_an_infinite_value(mesh):
     # No query sees the first piece of the keys, which has an infinite value.
     key[0, 0, :3, 0] = -torch.inf
     check(F.scaled_dot_product_attention, mesh, (query.abs(), "S2"), (key, "S2"), (value, "S2"), grad=False)
+
+
+@pytest.mark.mesh((3,))
+def test_queries_whose_features_were_split_into_thin_pieces(mesh):
+    def repeated(query, key):
+        return F.scaled_dot_product_attention(query.unsqueeze(2).expand(2, 3, 2, 8), key, key)
+
+    def mixed(first, turned, key):
+        query = torch.addcmul(first, turned.permute(2, 0, 3, 1), first.detach())
+        return F.scaled_dot_product_attention(query, key, key)
+
+    check(repeated, mesh, (randn(2, 3, 8), "S2/2"), (randn(2, 3, 2, 8), "R"))
+    check(mixed, mesh, (randn(6, 3, 8, 5), "S3"), (randn(3, 5, 6, 8), None), (randn(6, 3, 2, 5), "R"))
