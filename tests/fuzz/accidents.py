@@ -114,6 +114,15 @@ class OwnStorage(OtherFormulas):
         return result.clone() if name in SCATTERS else result
 
 
+class OwnGradients(OtherFormulas):
+    """A real scalar's .grad may be a view of a complex one's, so that a second backward adds to it twice."""
+
+    def run(self, operator, name, args, kwargs):
+        result = operator(*args, **kwargs)
+        in_backward = torch._C._current_graph_task_id() >= 0
+        return result.clone() if in_backward and name == "view_as_real" else result
+
+
 class OwnElements(OtherFormulas):
     """slice_scatter and its kin keep their operand's strides, even where its elements overlap."""
 
@@ -248,6 +257,7 @@ def accident_behind(program, expected, got, tolerance):
         return None
     # These have one other answer, which the ranks must give.
     definite = [OtherFormulas(), DenseGradient(), OwnStorage(), OwnElements(), ReplayedViews()]
+    definite += [OwnGradients()] * (program["backward"] == "twice")
     definite += [OtherBranch(1), OtherBranch(-1)] * mentions(program, "logcumsumexp")
     for decision in definite + [UnfusedAttention()] * mentions(program, ".data"):
         if other := arrays_under(decision, program):

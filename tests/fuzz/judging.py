@@ -47,7 +47,8 @@ def with_all_values(program):
 def meets_a_limit(program, error):
     """A graph's backward reaches all its inputs, even one with a spoilt history that no loss uses."""
     if "modified by an inplace" in error:
-        return "modified by an inplace" in str(attempt(with_all_values(program))[1])
+        values = with_all_values(program)["outs"]
+        return any("modified by an inplace" in str(attempt(program | {"outs": [v]})[1]) for v in values)
     return any(limit in error for limit in LIMITS_OF_COMPILING)
 
 
@@ -74,7 +75,7 @@ def judge(program, on_ranks):
         if states == {"raised"} or program["compile"] is not None:
             return "ok", ""
         # The ranks may have kept a copy of what one device finds overwritten. Then they owe its gradient.
-        with torch.autograd.graph.allow_mutation_on_saved_tensors():
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), lambda copy: copy):
             state, kept = attempt(program)
         right = state == "ok" and not any(difference(kept, got, 1e-8) for _, got in outcomes)
         return ("ok", "") if right else ("accepts", expected[:80])

@@ -63,6 +63,16 @@ def test_a_last_bit_turns_a_complex_logarithm_by_a_whole_circle():
     assert angle(-1e-14) - angle(1e-14) == pytest.approx(2 * math.pi)
 
 
+def test_a_real_and_a_complex_scalar_share_their_gradient():
+    x, z = torch.tensor(1.0, requires_grad=True), torch.tensor(1j, requires_grad=True)
+    loss = ((x + z) * 1).real
+    loss.backward(retain_graph=True)
+    loss.backward()
+    if x.grad == 2:
+        pytest.skip("this torch has mended it")
+    assert x.grad == 3
+
+
 def test_circular_padding_reads_unwritten_memory():
     with UnwrittenMemory(99.0):
         assert 99 in F.pad(torch.zeros(1, 2, 2), [2, -1], "circular")
