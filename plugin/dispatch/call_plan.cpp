@@ -113,6 +113,8 @@ Shape elementwiseOrder(const Invocation& invocation, const Rule& rule) {
   if (invocation.slots.size() < 2 || !std::ranges::all_of(rule.operands(), &Operand::broadcasts) ||
       !invocation.traits.op.hasTag(at::Tag::pointwise) || std::ranges::none_of(invocation.slots, hasTies))
     return {};
+  // It has that tag, but fills a contiguous copy.
+  if (invocation.traits.op.operator_name().name == "aten::masked_fill") return {};
   at::TensorIteratorConfig config;
   config.check_all_same_dtype(false).set_check_mem_overlap(false).add_owned_output(Tensor());
   for (const auto& slot : invocation.slots)

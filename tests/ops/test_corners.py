@@ -305,3 +305,10 @@ def test_a_pending_sum_is_paid_before_it_is_repeated(mesh):
     outcome = check(lambda x: x.repeat(3, 1), mesh, (x, "P"))
     assert sw.placements(outcome.results[0]) == "R"
     assert 0 < outcome.forward.bytes <= 2 * x.nbytes
+
+
+def test_masked_windows_lie_in_memory_as_one_devices(mesh):
+    def program(x, mask):
+        return x.unfold(0, 6, 1).masked_fill(mask, 2).as_strided([5, 2], [3, 1])
+
+    check(program, mesh, (randn(7, 2, 6), "R"), (torch.arange(6)[:, None] % 2 == 1, "S0"), grad=False)
