@@ -18,6 +18,7 @@
 #include "plugin/training/graph_replays.h"
 #include "plugin/training/model_calls.h"
 #include "plugin/training/parameter_history.h"
+#include "plugin/training/samples.h"
 #include "plugin/training/shared_random.h"
 
 namespace shardwright {
@@ -50,12 +51,13 @@ const Mesh& meshOfTensor(const Tensor& tensor) {
   return valueOf(tensor).lastLayout()->mesh();
 }
 
-// For moving a sharded tensor, or for laying a plain one out.
+// For moving a sharded tensor or laying a plain one out, or without a layout for reading one.
 Subject subjectOf(const Tensor& tensor, const Layout* layout = nullptr) {
   if (isSharded(tensor)) {
     const Provenance& own = valueOf(tensor).record().provenance.use();
-    return {own.source + own.maker, static_cast<int64_t>(mixed(valueOf(tensor).offset(), tensor.numel())),
-            own};
+    const uint64_t particulars = layout == nullptr ? own.particulars(meshOfTensor(tensor)) : 0;
+    return {own.source + own.maker + particulars,
+            static_cast<int64_t>(mixed(valueOf(tensor).offset(), tensor.numel())), own};
   }
   if (layout == nullptr || layout->isWhole()) return {0, 0};
   const uint64_t form = std::hash<std::string>()(shapeText(*layout) + placementsText(*layout));
@@ -131,10 +133,12 @@ Tensor makeParameter(const Tensor& tensor, const std::string& meshName, const st
   const Mesh& mesh = Mesh::named(meshName);
   const LayoutPtr layout = parseLayout(placements, mesh, tensor.sizes().vec());
   surveyHosts(mesh);
-  Tensor result = shard(isSharded(tensor) ? tensor : fromFirstRank(tensor, mesh), layout);
+  const Tensor values = isSharded(tensor) ? tensor : fromFirstRank(tensor, mesh);
+  Tensor result = shard(values, layout);
   Record& record = valueOf(result).record();
   record.weight = Weight::Parameter;
   record.provenance = Provenance::ofParameter(mesh);
+  record.provenance.contents = isPlain(values) ? checksum(thinned(values)) : 0;
   record.gradientSumType = reduceType;
   record.gatherType = gatherType;
   return result;
@@ -261,10 +265,6 @@ TORCH_LIBRARY(shardwright, m) {
           const traffic::Cause cause("shardwright::call");
           randomScopes().push_back(std::make_unique<SharedRandom>(Mesh::named(mesh), std::nullopt, compare));
         });
-  m.def(conservative("compare_thoroughly_on(str mesh) -> str"), [](const std::string& mesh) {
-    const Mesh* before = compareThoroughlyOn(mesh.empty() ? nullptr : &Mesh::named(mesh));
-    return before != nullptr ? before->name : std::string();
-  });
   m.def(conservative("leave_shared_random() -> ()"), leaveSharedRandom);
 
   m.def(conservative("start_traffic() -> int"), traffic::start);

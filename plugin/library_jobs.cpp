@@ -4,6 +4,7 @@
 #include "plugin/comm/agree.h"
 #include "plugin/comm/check.h"
 #include "plugin/comm/group.h"
+#include "plugin/comm/recording.h"
 #include "plugin/comm/traffic.h"
 #include "plugin/comm/watch.h"
 #include "plugin/io/file_blocks.h"
@@ -117,6 +118,7 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
         [](const Shape& counts, const std::string& mesh) {
           const traffic::Cause cause("shardwright::local_map");
           const traffic::Diversion unlogged;
+          const Unrecorded onHosts;
           return fromAllRanks(counts, Mesh::named(mesh));
         });
   m.def(conservative("mark_written(Tensor tensor) -> ()"), markWritten);

@@ -4,7 +4,7 @@
 
 #include "passes/runtime/compiled_function.h"
 #include "plugin/comm/traffic.h"
-#include "plugin/dispatch/call_subject.h"
+#include "plugin/dispatch/readings.h"
 #include "plugin/layout/error.h"
 #include "plugin/training/buckets.h"
 #include "plugin/training/gathered_parameters.h"
@@ -79,8 +79,8 @@ const Executor& CompiledFunction::executor() const {
 Subject CompiledFunction::subjectOf(const Tensors& operands, bool backward) const {
   Provenance results{.maker = mixed(label_, backward ? 1 : 0)};
   for (const Tensor& operand : operands)
-    if (isSharded(operand))
-      results.source = std::max(results.source, valueOf(operand).record().provenance.use().source);
+    if (isSharded(operand)) results.inherit(valueOf(operand).record().provenance.use());
+  if (backward || readings::callOn(*mesh_) != readings::Call::None) results.beginAnew(*mesh_);
   return {mixed(results.maker, results.source), 0, results};
 }
 
@@ -95,16 +95,20 @@ bool CompiledFunction::sharesRandom(const Tensors& inputs) const {
 
 // Without gradients, one rank alone may compute on whole tensors, and an update may mix in plain state.
 void CompiledFunction::compareInputs(const Tensors& inputs) const {
-  const bool thorough = comparesThoroughlyOn(*mesh_) && !inBackward() && !isVirtual(*mesh_);
-  if (byHand_ || !(thorough || takesModelsOutsideIt(inputs, *mesh_))) return;
+  const readings::Call call =
+      inBackward() || isVirtual(*mesh_) ? readings::Call::None : readings::callOn(*mesh_);
+  const bool inCall = call != readings::Call::None, thorough = call == readings::Call::Thorough;
+  if (byHand_ || !(inCall || takesModelsOutsideIt(inputs, *mesh_))) return;
   const bool tracked = !cotangents_.empty();
   const auto isWhole = [](const Form& form) { return !form.layout || form.layout->isWhole(); };
-  if (!tracked && ((!thorough && !written.empty()) || std::ranges::all_of(inputs_, isWhole))) return;
+  if (!tracked && ((!inCall && !written.empty()) || std::ranges::all_of(inputs_, isWhole))) return;
   Tensors plain;
-  // What a model writes to may be a count of its rank's own work.
-  for (int64_t k = 0; k < std::ssize(inputs); ++k)
-    if (!isSharded(inputs[k]) && (!thorough || std::ranges::count(written, k) == 0))
-      plain.push_back(inputs[k].tensor_data());
+  for (int64_t k = 0; k < std::ssize(inputs); ++k) {
+    // What a model writes to may be a count of its rank's own work.
+    if (isSharded(inputs[k]) || (inCall && std::ranges::count(written, k) > 0)) continue;
+    call == readings::Call::Ordinary ? readings::noteTensor(*mesh_, "a compiled graph", inputs[k])
+                                     : plain.push_back(inputs[k].tensor_data());
+  }
   if (plain.empty()) return;
   requireAlike(
       plain,

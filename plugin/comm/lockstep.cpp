@@ -96,13 +96,18 @@ Shape hold(const Axis& axis, watch::Place& place, std::string_view kind, const F
 void precede(const Axis& axis, std::string_view kind, int64_t bytes) {
   const auto place = watch::placeOn(axis);
   if (!place) return;
-  const Forecast::Collective next = collectiveNow(kind, bytes);
+  Forecast::Collective next = collectiveNow(kind, bytes);
+  if (axis.backend.onStreams) next.label += std::exchange(place->unawaitedCalls, 0);
   if (place->forecast.expects(next)) {
     watch::noteTurn(*place, axis, kind, false);
   } else {
     hold(axis, *place, kind, next, {});
   }
   place->forecast.learn(next);
+}
+
+void noteUnawaited(const Axis& axis) {
+  if (const auto place = watch::placeOn(axis)) ++place->unawaitedCalls;
 }
 
 Shape meet(const Axis& axis, std::string_view kind, const Shape& numbers) {
@@ -114,7 +119,7 @@ Shape meet(const Axis& axis, std::string_view kind, const Shape& numbers) {
 }
 
 void restart(const Mesh& mesh) {
-  Provenance::restartInputs(mesh);
+  Provenance::noteCall(mesh);
   for (const Axis& axis : mesh.axes)
     if (const auto place = watch::placeOn(axis)) place->forecast.restart();
 }

@@ -20,6 +20,9 @@ constexpr uint64_t kBucketLabel = 1;
 
 /// Call before a collective. `bytes` is any size of it on which all ranks agree.
 void precede(const Axis& axis, std::string_view kind, int64_t bytes);
+/// The program has begun an asynchronous collective on the streams that ours use. A rank may do so earlier
+/// than the others, so they do not meet for it, but the next of ours is another one after it.
+void noteUnawaited(const Axis& axis);
 /// Every rank's numbers, one after another. It raises on all if they came for different things.
 Shape meet(const Axis& axis, std::string_view kind, const Shape& numbers);
 /// Call where a model's call begins, and the mesh's ranks have just met.

@@ -14,14 +14,17 @@ void countAndCall(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch
     const auto index = schema.argumentIndexWithName(name);
     return index ? torch::jit::peek(*stack, *index, schema.arguments().size()) : c10::IValue();
   };
-  // A rank may begin an asynchronous call earlier than the others, and go on.
-  if (const c10::IValue async = argument("async_op");
-      !OwnCalls::isOpen() && !(async.isBool() && async.toBool())) {
+  if (!OwnCalls::isOpen()) {
+    const c10::IValue async = argument("async_op");
     const auto group = argument("process_group").toCustomClass<c10d::ProcessGroup>();
     // A monitored barrier has a timeout of its own, which a meeting would not keep.
     const std::optional<Axis> shared = async.isBool() ? axisOnStreams(*group) : std::nullopt;
-    if (shared) lockstep::precede(*shared, "the program's own " + schema.name(), 0);
-    if (!group->getDeviceTypes().empty()) noteProgramCall(group->getGroupName(), schema.name());
+    if (async.isBool() && async.toBool()) {
+      if (shared) lockstep::noteUnawaited(*shared);
+    } else {
+      if (shared) lockstep::precede(*shared, "the program's own " + schema.name(), 0);
+      if (!group->getDeviceTypes().empty()) noteProgramCall(group->getGroupName(), schema.name());
+    }
   }
   constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
   op.redispatchBoxed(keys & kBelow, stack);

@@ -1,5 +1,7 @@
 #include "plugin/comm/recording.h"
 
+#include "plugin/layout/error.h"
+
 namespace shardwright {
 namespace {
 
@@ -9,6 +11,16 @@ thread_local std::string* recordingsRefusal = nullptr;
 
 void cannotRecord(const std::string& what) {
   if (recordingsRefusal != nullptr && recordingsRefusal->empty() && isRecording()) *recordingsRefusal = what;
+}
+
+HostWork& hostWork() {
+  thread_local HostWork work;
+  return work;
+}
+
+void needHost(const std::string& what) {
+  ++hostWork().others;
+  if (isRecording()) refuse(what);
 }
 
 void setRecording(std::string* refusal) {

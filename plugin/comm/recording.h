@@ -23,6 +23,17 @@ struct Unrecorded {
 /// Reports work that a graph cannot hold, if one is being recorded. The caller goes on with it.
 void cannotRecord(const std::string& what);
 
+/// Counts this thread's work that no graph can hold, but that the compiler can leave between two graphs.
+struct HostWork {
+  /// Operators that have read values to keep a split, and all other such work.
+  int64_t reads = 0, others = 0;
+  /// Whether such an operator ends a recording of forward. If not, it gathers there.
+  bool readsEndRecording = false;
+};
+HostWork& hostWork();
+/// Counts other work, which ends any recording.
+void needHost(const std::string& what);
+
 /// Starts this thread's recording, whose first such report goes to `refusal`. Null ends it.
 void setRecording(std::string* refusal);
 

@@ -1,6 +1,7 @@
 #include "plugin/comm/subject.h"
 
 #include <array>
+#include <atomic>
 #include <map>
 #include <mutex>
 
@@ -14,6 +15,7 @@ struct Serials {
 
 std::mutex serialsMutex;
 auto* const serials = new std::map<const Mesh*, Serials>;
+auto* const calls = new std::map<const Mesh*, std::atomic<uint64_t>>;
 
 }  // namespace
 
@@ -35,9 +37,28 @@ Provenance Provenance::ofInput(const Mesh& mesh, uint64_t form) {
   return {.source = mixed(form, counter) % kOfModel, .ticket = ticket};
 }
 
-void Provenance::restartInputs(const Mesh& mesh) {
+void Provenance::noteCall(const Mesh& mesh) {
   const std::lock_guard lock(serialsMutex);
   (*serials)[&mesh].inputs = {};
+  ++(*calls)[&mesh];
+}
+
+uint64_t Provenance::callsOn(const Mesh& mesh) {
+  thread_local std::pair<const Mesh*, const std::atomic<uint64_t>*> last;
+  if (last.first != &mesh) {
+    const std::lock_guard lock(serialsMutex);
+    last = {&mesh, &(*calls)[&mesh]};
+  }
+  return last.second->load(std::memory_order_relaxed);
+}
+
+void Provenance::beginAnew(const Mesh& mesh) {
+  call = callsOn(mesh);
+  contents = 0;
+}
+
+uint64_t Provenance::particulars(const Mesh& mesh) const {
+  return mixed(contents, call == 0 ? 0 : callsOn(mesh) - call);
 }
 
 void Provenance::restartParameters(const Mesh& mesh) {

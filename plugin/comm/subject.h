@@ -2,6 +2,7 @@
 // about to take part in the same one; see lockstep.h.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 
@@ -35,6 +36,23 @@ struct Provenance {
 
   std::shared_ptr<Ticket> ticket;
 
+  /// These two tell apart what looks alike, such as two steps' results or two models' weights. They need not
+  /// come again, so only work outside a model's call goes by them. One is callsOn() when the oldest of the
+  /// values were made, or 0.
+  uint64_t call = 0;
+  /// The other is a hash of a parameter's first values or last writer, and of Python numbers since the call.
+  uint64_t contents = 0;
+
+  void inherit(const Provenance& operand) {
+    source = std::max(source, operand.source);
+    if (operand.call != 0 && (call == 0 || operand.call < call)) call = operand.call;
+    contents += operand.contents;
+  }
+  /// For what a model's call or backward makes.
+  void beginAnew(const Mesh& mesh);
+  /// For the label of such work's collectives. It is steady in a steady loop.
+  uint64_t particulars(const Mesh& mesh) const;
+
   /// Call when they enter an operator.
   const Provenance& use() const {
     if (ticket) ticket->used = true;
@@ -46,9 +64,10 @@ struct Provenance {
   static Provenance ofParameter(const Mesh& mesh);
   /// For its next tensor of that shape and layout. Those count apart.
   static Provenance ofInput(const Mesh& mesh, uint64_t form);
-  /// Counts a mesh's inputs from the start again. For a place where its ranks have just met.
-  static void restartInputs(const Mesh& mesh);
-  /// The same for its parameters, at each new model. Ranks may make equal models in any order.
+  /// Counts a call of a model, at which the mesh's ranks have just met, and its inputs from the start again.
+  static void noteCall(const Mesh& mesh);
+  static uint64_t callsOn(const Mesh& mesh);
+  /// Counts its parameters from the start again, at each new model. Ranks may make equal models in any order.
   static void restartParameters(const Mesh& mesh);
   /// The same for all inputs and parameters, once the ranks have found that they were out of step.
   static void restartAll();

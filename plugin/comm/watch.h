@@ -17,9 +17,10 @@ namespace shardwright::watch {
 struct Place {
   explicit Place(const c10::intrusive_ptr<c10d::ProcessGroup>& members) : group(members) {}
 
-  /// These two belong to the thread that runs the group's collectives, and the rest to watch.cpp.
+  /// These three belong to the thread that runs the group's collectives, and the rest to watch.cpp.
   Forecast forecast;
   const Transport* hosts = nullptr;
+  uint64_t unawaitedCalls = 0;
 
   c10::weak_intrusive_ptr<c10d::ProcessGroup> group;
   std::string name, verdict;

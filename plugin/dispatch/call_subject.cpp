@@ -3,8 +3,8 @@
 #include <span>
 
 #include "plugin/comm/recording.h"
-#include "plugin/dispatch/call_numbers.h"
 #include "plugin/dispatch/checked_call.h"
+#include "plugin/dispatch/readings.h"
 #include "plugin/layout/error.h"
 #include "plugin/tensor/overwrites.h"
 #include "plugin/training/model_calls.h"
@@ -20,6 +20,8 @@ struct Uncompared {
   uint64_t source;
   /// Each with the axes along which the ranks must agree. Empty once they have been compared.
   std::vector<std::pair<Tensor, unsigned>> tensors;
+  /// They have entered an ordinary call of a model, and go to the backlog with no meeting of their own.
+  bool later = false;
 };
 
 namespace {
@@ -29,8 +31,6 @@ using UncomparedPtr = std::shared_ptr<Uncompared>;
 // A sum of losses over many steps keeps only the latest.
 constexpr size_t kMaxUncompared = 16;
 constexpr unsigned kEveryAxis = ~0U;
-
-thread_local const Mesh* thoroughMesh = nullptr;
 
 bool isData(const Invocation::Slot& slot) {
   return slot.value == nullptr && !slot.written && !slot.tensor.unsafeGetTensorImpl()->is_wrapped_number();
@@ -44,6 +44,11 @@ bool scalesLoss(const Invocation& invocation) {
 }
 
 void compareNow(Uncompared& plain, const Mesh& mesh) {
+  if (plain.later) {
+    for (const auto& [tensor, axes] : std::exchange(plain.tensors, {}))
+      readings::noteTensor(mesh, plain.op, tensor);
+    return;
+  }
   std::map<unsigned, std::vector<Tensor>> byAxes;
   for (auto& [tensor, axes] : std::exchange(plain.tensors, {})) byAxes[axes].push_back(std::move(tensor));
   for (const auto& [axes, tensors] : byAxes) {
@@ -57,7 +62,7 @@ void compareNow(Uncompared& plain, const Mesh& mesh) {
                                     : text(isNumber ? "a number" : "a plain tensor", " that ", plain.op,
                                            " took beside ", beside),
          .axes = axes,
-         .restart = thoroughMesh == &mesh,
+         .restart = readings::callOn(mesh) == readings::Call::Thorough,
          .site = plain.source >= Provenance::kOfModel ? plain.source : 0},
         isNumber ? "The loss is the whole batch's, so scale it alike on all ranks: by the whole batch's "
                    "count, not by a rank's own."
@@ -88,7 +93,8 @@ UncomparedPtr carriedAlong(const Invocation& invocation, bool hasPlain) {
   for (const auto& slot : invocation.slots) {
     const UncomparedPtr* own =
         slot.value != nullptr && !slot.written ? &slot.value->record().provenance.uncompared : nullptr;
-    if (own != nullptr && *own && !(*own)->tensors.empty() && (earlier.empty() || *earlier.back() != *own))
+    if (own != nullptr && *own && !(*own)->later && !(*own)->tensors.empty() &&
+        (earlier.empty() || *earlier.back() != *own))
       earlier.push_back(own);
   }
   if (!hasPlain && earlier.size() < 2) return earlier.empty() ? nullptr : *earlier[0];
@@ -107,7 +113,8 @@ UncomparedPtr carriedAlong(const Invocation& invocation, bool hasPlain) {
 
 // One rank alone may compute on whole tensors, to log a metric say. So there the comparison is put off until
 // backward, and is returned. That may come even without grad mode, as for a custom autograd function.
-UncomparedPtr compareOrPutOff(const Invocation& invocation, uint64_t source, bool inCall) {
+UncomparedPtr compareOrPutOff(const Invocation& invocation, uint64_t source, readings::Call call) {
+  const bool inCall = call != readings::Call::None, later = call == readings::Call::Ordinary;
   const Traits& traits = invocation.traits;
   const bool tracked =
       at::GradMode::is_enabled() &&
@@ -116,12 +123,14 @@ UncomparedPtr compareOrPutOff(const Invocation& invocation, uint64_t source, boo
   // loaded.
   if (!tracked && (traits.writes || std::string_view(traits.name).starts_with("aten::_foreach")))
     return nullptr;
-  Uncompared plain{traits.name, source};
-  addPlainOperands(plain, invocation, tracked, inCall);
+  Uncompared plain{.op = traits.name, .source = source, .later = later};
+  addPlainOperands(plain, invocation, tracked, inCall && !later);
   for (const auto& slot : invocation.slots) {
     if (slot.value == nullptr || !(tracked || inCall || invocation.whole)) continue;
     if (const UncomparedPtr& earlier = slot.value->record().provenance.uncompared;
         earlier && !earlier->tensors.empty()) {
+      if (earlier->later && !invocation.whole) compareNow(*earlier, *invocation.mesh);
+      if (earlier->later != later || earlier->tensors.empty()) continue;
       if (earlier->source != 0) plain.op = earlier->op;
       plain.tensors.insert(plain.tensors.end(), earlier->tensors.begin(), earlier->tensors.end());
     }
@@ -153,7 +162,7 @@ double logSumOfScalars(const Invocation& invocation) {
 }
 
 void noteWrites(const Invocation& invocation, const UncomparedPtr& uncompared) {
-  const bool fed = std::ranges::any_of(invocation.slots, [&](const auto& slot) {
+  const auto* const feeder = std::ranges::find_if(invocation.slots, [&](const auto& slot) {
     return isData(slot) && slot.tensor.dim() > 0 && slot.element < 0;
   });
   std::optional<double> scalars;
@@ -162,12 +171,30 @@ void noteWrites(const Invocation& invocation, const UncomparedPtr& uncompared) {
     Record& record = slot.value->record();
     if (record.weight == Weight::Parameter) {
       if (!scalars) scalars = logSumOfScalars(invocation);
-      noteEdit(record, *invocation.mesh, fed, *scalars);
+      noteEdit(*slot.value, feeder != invocation.slots.end() ? feeder->tensor : Tensor(), *scalars);
+    }
+    // One rank alone may write to a replica what it holds already.
+    if (!invocation.whole && !inBackward() && record.provenance.maker != Provenance::kGradient) {
+      record.provenance.call = Provenance::callsOn(*invocation.mesh);
+      record.provenance.contents = invocation.traits.digest;
     }
     if (uncompared || !record.provenance.isOfModel()) record.provenance.uncompared = uncompared;
     if (const c10::FunctionSchema& schema = invocation.traits.op.schema(); record.writes >= kBlankStamp)
       noteOverwrite(slot.tensor, schema.name(), schema.arguments()[slot.arg].is_out());
   }
+}
+
+// Outside a model's call, where nothing else compares them. On an accelerator fractions may differ by
+// rounding.
+uint64_t hashOfNumbers(const Invocation& invocation) {
+  uint64_t hash = 0;
+  for (const auto& slot : invocation.slots) {
+    if (!slot.tensor.unsafeGetTensorImpl()->is_wrapped_number()) continue;
+    if (const at::Scalar number = numberIn(slot.tensor);
+        number.isIntegral(true) || invocation.mesh->axes[0].device == "cpu")
+      hash += mixed(1, std::bit_cast<uint64_t>(number.toComplexDouble().real()));
+  }
+  return hash;
 }
 
 }  // namespace
@@ -187,10 +214,6 @@ void compareBeforeReading(const Tensor& tensor) {
     compareNow(*own.uncompared, valueOf(tensor).lastLayout()->mesh());
 }
 
-const Mesh* compareThoroughlyOn(const Mesh* mesh) { return std::exchange(thoroughMesh, mesh); }
-
-bool comparesThoroughlyOn(const Mesh& mesh) { return thoroughMesh == &mesh; }
-
 CallSubject::CallSubject(const Invocation& invocation) {
   if (Subject::current() != nullptr) return;
   const Traits& traits = invocation.traits;
@@ -204,12 +227,19 @@ CallSubject::CallSubject(const Invocation& invocation) {
     const Provenance& own = record.provenance.use();
     label = mixed(label, own.source + own.maker);
     size = mixed(size + slot.value->offset(), slot.tensor.numel());
-    results.source = std::max(results.source, own.source);
+    results.inherit(own);
     if (record.weight == Weight::Parameter) parameter = std::max(parameter, own.source);
     putOff |= own.uncompared != nullptr;
     filled |= record.weight != Weight::Parameter && !isBlank(record);
   }
   if (parameter != 0) results.source = parameter;
+  const readings::Call call = readings::callOn(*invocation.mesh);
+  if (call == readings::Call::None && !inBackward()) {
+    results.contents += hashOfNumbers(invocation);
+    if (!invocation.whole && !traits.writes) label += results.particulars(*invocation.mesh);
+  } else {
+    results.beginAnew(*invocation.mesh);
+  }
 
   if (traits.keepsGradients && invocation.slots[0].value != nullptr && inBackward())
     results = invocation.slots[0].value->record().provenance;
@@ -224,14 +254,16 @@ CallSubject::CallSubject(const Invocation& invocation) {
   const bool unchecked = (plain || putOff || (ofModel && (traits.seeded || scalesLoss(invocation)))) &&
                          !SharedRandom::isOpen() && isLive();
   // A graph's numbers show only as it is recorded, and a new number makes a new graph.
-  if (thoroughMesh == invocation.mesh && !inBackward()) noteNumbers(invocation);
-  const bool thorough = (plain || putOff) && thoroughMesh == invocation.mesh && isLive();
+  if (call != readings::Call::None && !inBackward()) readings::noteNumbers(invocation);
+  const bool inCall = (plain || putOff) && call != readings::Call::None && isLive();
   followsModel_ = ofModel && unchecked;
   const bool takesBatch = filled && parameter != 0 && !SharedRandom::isOpen() && isLive();
   if (((followsModel_ && plain) || takesBatch) && !traits.writes) requireValues(invocation);
-  if ((unchecked || thorough) && !traits.isView)
+  if ((unchecked || inCall) && !traits.isView)
     results.uncompared =
-        ofModel ? compareOrPutOff(invocation, results.source, thorough) : carriedAlong(invocation, plain);
+        ofModel || call == readings::Call::Ordinary
+            ? compareOrPutOff(invocation, results.source, inCall ? call : readings::Call::None)
+            : carriedAlong(invocation, plain);
   if (traits.writes) noteWrites(invocation, results.uncompared);
   subject_.emplace(label, static_cast<int64_t>(size), std::move(results));
 }

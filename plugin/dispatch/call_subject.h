@@ -10,10 +10,6 @@ void noteUncomparedReplicas(const Tensor& sharded);
 /// Call before a sharded tensor is made whole for the program. If it comes from no model, the ranks compare
 /// the replicated tensors that have entered it.
 void compareBeforeReading(const Tensor& tensor);
-/// Until it is called again, each operator on that mesh compares its plain operands. Returns the last mesh
-/// given.
-const Mesh* compareThoroughlyOn(const Mesh* mesh);
-bool comparesThoroughlyOn(const Mesh& mesh);
 
 /// Names the call's collectives and results for lockstep.h, and notes its writes to parameters. Where a plain
 /// tensor meets a model's outside the model's call, it has the ranks compare that. Calls within it do

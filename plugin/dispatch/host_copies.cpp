@@ -46,6 +46,7 @@ void leaveCopy(const Tensor& tensor, std::function<Tensor()> make) {
 }  // namespace
 
 Tensor onHost(const Tensor& integers) {
+  ++hostWork().reads;
   // One rank alone may have lost its copy, so all gather in any case.
   const Tensor whole = gathered(integers);
   const auto fetched = [&] { return whole.is_meta() ? Tensor() : whole.cpu().to(at::kLong).contiguous(); };

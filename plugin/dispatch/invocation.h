@@ -43,6 +43,12 @@ struct Invocation {
   bool handBack(size_t k);
 };
 
+/// The Python number that a tensor wraps.
+inline at::Scalar numberIn(const Tensor& wrapped) {
+  if (wrapped.scalar_type() == at::kDouble) return *wrapped.const_data_ptr<double>();
+  return wrapped.scalar_type() == at::kLong ? *wrapped.const_data_ptr<int64_t>() : wrapped.item();
+}
+
 /// Every rank runs the operator on all of each operand, gathering those that are split.
 void runWhole(Invocation& invocation);
 /// The same, for an operator that has no rule for this call: it warns, or raises in strict mode.

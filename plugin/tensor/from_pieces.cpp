@@ -7,6 +7,7 @@
 #include "plugin/layout/assemble.h"
 #include "plugin/layout/error.h"
 #include "plugin/tensor/differentiable.h"
+#include "plugin/training/backlog.h"
 #include "plugin/training/replica_hashes.h"
 #include "support/text.h"
 
@@ -60,7 +61,7 @@ Piece join(const Tensor& piece, const Mesh& mesh, const std::string& placements,
   report.insert(report.end(), piece.sizes().begin(), piece.sizes().end());
   report.resize(kSizes + kMaxJoinedDims);
   hash.appendTo(report);
-  const std::vector<Shape> reports = fromAllRanks(report, mesh);
+  const std::vector<Shape> reports = Backlog::of(mesh).meet(report);
   const std::optional<std::string> unlike = hash.unlike(reports);
 
   std::vector<Shape> shapes;
@@ -97,9 +98,9 @@ Piece join(const Tensor& piece, const Mesh& mesh, const std::string& placements,
   }
   LayoutPtr layout = assemble(mesh, placements, shapes, options.name);
   if (unlike)
-    refuse(options.name, " is replicated (R) between ranks ", *unlike, ", but their values ",
-           hash.isLate() ? "differed in a recent call" : "differ",
-           ". Give them the same data (seed a sampler by the data-parallel coordinate, not the rank), or "
+    refuse(options.name, " is replicated (R) between ranks ", *unlike,
+           ", but their values differ. Give them the same data (seed a sampler by the data-parallel "
+           "coordinate, not the rank), or "
            "split that axis, with S0 in the placements or in inputs=.");
   return {data, std::move(layout)};
 }
@@ -127,6 +128,7 @@ std::pair<Tensor, Shape> allToAll(const Tensor& rows, const Axis& axis, const Sh
   // The counts travel with a check of the arguments, so that one rank's mistake raises on all.
   Shape report = valid ? counts : Shape(axis.size, -1);
   report.push_back(valid ? hashOf(text(rows.dtype(), rows.sizes().slice(1))) : 0);
+  needHost("its ranks exchange counts");
   const std::vector<Shape> reports = fromAllRanks(report, Mesh{"", {axis}});
   for (int q = 0; q < axis.size; ++q)
     if (reports[q][0] < 0)

@@ -75,9 +75,11 @@ Tensor leaveLocal(const Tensor& piece, const Mesh& mesh, const std::string& plac
                   at::IntArrayRef dividedAxes) {
   const std::vector<Word> words = parseWords(placements, mesh, piece.dim());
   const bool split = std::ranges::count(words, Placement::Kind::Split, &Word::kind) > 0;
-  const LayoutPtr layout =
-      split ? join(piece, mesh, placements, {"an output of local_map", std::nullopt, false}).layout
-            : parseLayout(placements, mesh, piece.sizes().vec());
+  const LayoutPtr layout = [&] {
+    const Unrecorded shapesStay;
+    return split ? join(piece, mesh, placements, {"an output of local_map", std::nullopt, false}).layout
+                 : parseLayout(placements, mesh, piece.sizes().vec());
+  }();
   Tensor result = fromLocal(piece, layout, gradientLayout(*layout, dividedAxes));
   valueOf(result).record().pinned = false;
   return layout->numel() == 1 && !layout->isWhole() ? moved(result, Layout::whole(mesh, layout->shape()))

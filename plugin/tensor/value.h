@@ -80,6 +80,8 @@ struct Record {
     uint32_t count = 0;
     double scalars = 0;
     bool fed = false, spoiled = false;
+    /// A sample of the plain tensor from which a split one was last fed.
+    Tensor source;
   } edits;
 
   SumType travelType() const { return sumType ? sumType : widenedFrom; }

@@ -126,6 +126,7 @@ class BackwardPass {
     if (!writesBefore) makeRoot(parameter.grad());
     Value& gradient = valueOf(parameter.grad());
     gradient.record().provenance = {valueOf(parameter).record().provenance.source, Provenance::kGradient};
+    gradient.record().provenance.beginAnew(gradient.lastLayout()->mesh());
     captured_ |= streams::isCapturing(parameter.device());
     ParameterState& state = stateOf(valueOf(parameter));
     if (writesBefore) noteAccumulation(gradient.lastLayout()->mesh(), writesBefore != state.gradientWrites);

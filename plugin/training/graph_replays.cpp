@@ -10,7 +10,7 @@
 #include "plugin/comm/traffic.h"
 #include "plugin/layout/error.h"
 #include "plugin/tensor/tensor.h"
-#include "plugin/training/replica_hashes.h"
+#include "plugin/training/replayed_inputs.h"
 #include "plugin/training/shared_random.h"
 
 namespace shardwright::replays {
@@ -37,10 +37,6 @@ struct ViewCopy {
   /// The number of the capture that has made the view, or 0.
   uint64_t capture;
 };
-
-using Replicas = std::vector<std::pair<std::vector<Tensor>, Likeness>>;
-// A comparison waits for the device. So only the first replays have one, and then one in so many.
-constexpr uint64_t kComparedReplays = 2, kCompareEvery = 1024;
 
 struct Captures {
   std::mutex mutex;
@@ -89,6 +85,8 @@ std::unique_ptr<at::ObserverContext> noteDraw(const at::RecordFunction& call) {
 // Follows one CUDA graph. Its owner calls these around the graph's own methods.
 class GraphWatch final : public torch::CustomClassHolder {
  public:
+  void beforeCapture(at::Device device) { inputs_ = std::make_shared<ReplayedInputs>(device); }
+
   void beginCapture() {
     {
       const std::lock_guard lock(captures().mutex);
@@ -103,12 +101,13 @@ class GraphWatch final : public torch::CustomClassHolder {
   void endCapture() {
     if (observer_) at::removeCallback(*std::exchange(observer_, {}));
     outdateCopies(number_);
-    const std::lock_guard lock(captures().mutex);
+    std::unique_lock lock(captures().mutex);
     captures().open = 0;
     draws_ = std::exchange(captures().draws, {});
-    replicas_ = std::exchange(captures().replicas, {});
-    replays_ = 0;
     if (draws_.own && !draws_.shared) draws_.meshes.clear();
+    Replicas replicas = std::exchange(captures().replicas, {});
+    lock.unlock();
+    if (inputs_) inputs_->sumUp(std::move(replicas));
   }
 
   // A replay draws from the state that the generator has then.
@@ -132,20 +131,10 @@ class GraphWatch final : public torch::CustomClassHolder {
       draws_.meshes.clear();
     while (!scopes_.empty()) scopes_.pop_back();
     outdateCopies(number_);
-    if (ran) compareReplicas();
+    if (ran && inputs_) inputs_->afterReplay();
   }
 
  private:
-  void compareReplicas() {
-    const traffic::Cause cause("shardwright::call");
-    if (replays_ < kComparedReplays || replays_ % kCompareEvery == 0)
-      for (const auto& [tensors, likeness] : replicas_)
-        requireAlike(tensors, likeness,
-                     "Copy the same data into the CUDA graph's inputs on those ranks, or pass inputs= to "
-                     "sw.parallelize if each has its own batch.");
-    ++replays_;
-  }
-
   int64_t generatorDigest() const {
     at::Generator generator =
         at::globalContext().defaultGenerator(at::Device(draws_.meshes[0]->axes[0].device));
@@ -157,8 +146,7 @@ class GraphWatch final : public torch::CustomClassHolder {
   uint64_t number_ = UINT64_MAX;
   std::optional<at::CallbackHandle> observer_;
   Draws draws_;
-  Replicas replicas_;
-  uint64_t replays_ = 0;
+  std::shared_ptr<ReplayedInputs> inputs_;
   std::vector<std::unique_ptr<SharedRandom>> scopes_;
   int64_t before_ = 0;
 };
@@ -208,13 +196,13 @@ void noteSharing(const Mesh& mesh) {
 
 void noteReplicas(std::vector<Tensor> tensors, const Likeness& likeness) {
   const std::lock_guard lock(captures().mutex);
-  if (captures().open != 0)
-    captures().replicas.emplace_back(std::move(tensors), likeness).second.restart = true;
+  if (captures().open != 0) captures().replicas.emplace_back(std::move(tensors), likeness);
 }
 
 TORCH_LIBRARY_FRAGMENT(shardwright, m) {
   m.class_<GraphWatch>("GraphWatch")
       .def(torch::init<>())
+      .def("before_capture", &GraphWatch::beforeCapture)
       .def("begin_capture", &GraphWatch::beginCapture)
       .def("end_capture", &GraphWatch::endCapture)
       .def("before_replay", &GraphWatch::beforeReplay)

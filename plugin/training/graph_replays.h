@@ -25,7 +25,7 @@ uint64_t openCall();
 void noteCopy(Value& root, bool isNew);
 /// The ranks of the mesh draw the same random numbers now. A graph that is being captured remembers that.
 void noteSharing(const Mesh& mesh);
-/// The ranks would compare these now, were they not capturing. They do so after some of the graph's replays.
+/// The ranks would compare these now, were they not capturing. See replayed_inputs.h.
 void noteReplicas(std::vector<at::Tensor> tensors, const Likeness& likeness);
 
 }  // namespace shardwright::replays

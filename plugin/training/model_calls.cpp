@@ -7,10 +7,12 @@
 #include "plugin/comm/lockstep.h"
 #include "plugin/comm/recording.h"
 #include "plugin/comm/traffic.h"
+#include "plugin/dispatch/readings.h"
 #include "plugin/layout/error.h"
 #include "plugin/operators.h"
 #include "plugin/rules/call.h"
 #include "plugin/tensor/tensor.h"
+#include "plugin/training/backlog.h"
 #include "plugin/training/replica_hashes.h"
 #include "plugin/training/shared_random.h"
 
@@ -19,8 +21,8 @@ namespace {
 
 constexpr const char* kCallCause = "shardwright::call";
 
-// Ranks may derive a scalar from replicas, which agree only up to rounding.
-constexpr double kScalarTolerance = 0.02;
+// A parameter that is filled at every step, as from master weights, keeps no sample of each filling.
+constexpr uint32_t kSampledEdits = 4;
 
 struct EditCounts {
   int64_t all = 0, fed = 0, accumulations = 0;
@@ -60,15 +62,15 @@ std::map<unsigned, std::vector<Tensor>> replicasAmong(at::TensorList tensors, co
 }
 
 // All of it takes one exchange. `facts` must be equal on all ranks, as must the plain ones among `tensors`.
-// `signals` may differ, and are for the caller to act on. Returns whether the arguments may differ, two ranks
-// whose values do, and a 1 for each signal that differs.
-std::tuple<bool, std::string, Shape> compareModelCall(const std::string& name, at::TensorList tensors,
-                                                      const std::string& facts, const Shape& signals,
-                                                      bool first) {
+// `signals` may differ, and are for the caller to act on. Returns whether the arguments may differ, and a 1
+// for each signal that differs.
+std::tuple<bool, Shape> compareModelCall(const std::string& name, at::TensorList tensors,
+                                         const std::string& facts, const Shape& signals, bool first) {
   enum : uint8_t { kSeeds, kForm, kSignals };
   const traffic::Cause cause(kCallCause);
   const traffic::Diversion unlogged;
   const Mesh& mesh = Mesh::named(name);
+  readings::handOver(mesh);
   uint64_t form = std::hash<std::string>()(facts);
   for (const Tensor& tensor : tensors) {
     form = mixed(form, static_cast<uint64_t>(tensor.scalar_type()));
@@ -83,7 +85,7 @@ std::tuple<bool, std::string, Shape> compareModelCall(const std::string& name, a
   for (const auto& [axes, pieces] : replicasAmong(tensors, mesh))
     replicas.emplace_back(pieces, Likeness{mesh, "a sharded argument of the model", axes, false, first})
         .appendTo(report);
-  const std::vector<Shape> reports = fromAllRanks(report, mesh);
+  const std::vector<Shape> reports = Backlog::of(mesh).meet(report);
   lockstep::restart(mesh);
   const auto differs = [&](size_t k) {
     return std::ranges::any_of(reports, [&](const Shape& other) { return other[k] != report[k]; });
@@ -92,19 +94,18 @@ std::tuple<bool, std::string, Shape> compareModelCall(const std::string& name, a
   const std::optional<std::string> ranks = hash.unlike(reports);
   for (const ReplicaHash& replica : replicas)
     if (const auto twins = replica.unlike(reports))
-      refuse("a sharded argument of the model ", replica.isLate() ? "has lately differed" : "differs",
-             " between ranks ", *twins,
+      refuse("a sharded argument of the model differs between ranks ", *twins,
              ", which hold replicas of it. Give sw.shard the same tensor on all ranks, or join each rank's "
              "own batch with sw.from_local(batch, mesh, \"S0\").");
   Shape unlike;
   for (size_t k = 0; k < signals.size(); ++k) unlike.push_back(differs(kSignals + k) ? 1 : 0);
-  return {ranks || differs(kForm), ranks && hash.isLate() ? *ranks : "", unlike};
+  return {ranks || differs(kForm), unlike};
 }
 
-bool replicasDiffer(const Tensor& parameter, const Mesh& mesh, bool exact) {
-  const unsigned axes = replicatedAxes(*layoutOf(parameter));
+bool differs(const Tensor& piece, const Mesh& mesh, unsigned axes, bool exact) {
   if (axes == 0) return false;
-  ReplicaHash hash({pieceOf(parameter)}, {mesh, "a parameter", axes, exact, true});
+  ReplicaHash hash(piece.defined() ? at::TensorList(piece) : at::TensorList(),
+                   {mesh, "a parameter", axes, exact, true});
   Shape report;
   hash.appendTo(report);
   return hash.unlike(fromAllRanks(report, mesh)).has_value();
@@ -120,8 +121,7 @@ int64_t firstSpoiled(at::TensorList parameters, const std::string& name) {
   Shape report;
   for (const Tensor& parameter : parameters) {
     const Record::Edits& edits = valueOf(parameter).record().edits;
-    report.insert(report.end(),
-                  {edits.count, std::llround(edits.scalars / kScalarTolerance), edits.fed ? 1 : 0});
+    report.insert(report.end(), {edits.count, std::llround(edits.scalars / kRoughShare), edits.fed ? 1 : 0});
   }
   const std::vector<Shape> reports = fromAllRanks(report, mesh);
   int64_t found = -1;
@@ -136,8 +136,11 @@ int64_t firstSpoiled(at::TensorList parameters, const std::string& name) {
     Record::Edits& edits = valueOf(parameters[k]).record().edits;
     const bool allFed = feeders == std::ssize(reports);
     const bool uneven = spread(kCount) > 0 || spread(kScalars) > 1 || (edits.spoiled && !allFed);
-    const bool spoiled = (uneven && layoutOf(parameters[k])->hasSplit()) ||
-                         ((uneven || feeders > 0) && replicasDiffer(parameters[k], mesh, uneven || !allFed));
+    const LayoutPtr layout = layoutOf(parameters[k]);
+    const bool spoiled =
+        (layout->hasSplit() && (uneven || (allFed && differs(edits.source, mesh, ~0U, false)))) ||
+        ((uneven || feeders > 0) &&
+         differs(pieceOf(parameters[k]), mesh, replicatedAxes(*layout), uneven || !allFed));
     edits = {.spoiled = spoiled};
     if (spoiled && found < 0) found = static_cast<int64_t>(k);
   }
@@ -171,18 +174,22 @@ void compareGradient(const Tensor& gradient, const Tensor& output) {
 void finishComparisons(const std::string& step) {
   const traffic::Cause cause(step.c_str());
   const traffic::Diversion unlogged;
-  ReplicaHash::finishAll();
+  Backlog::finishAll();
 }
 
 }  // namespace
 
-void noteEdit(Record& parameter, const Mesh& mesh, bool fed, double scalars) {
-  ++parameter.edits.count;
+void noteEdit(Value& value, const Tensor& source, double scalars) {
+  Record& parameter = value.record();
+  const Mesh& mesh = value.lastLayout()->mesh();
+  const bool fed = source.defined();
+  if (++parameter.edits.count <= kSampledEdits && fed && value.root().lastLayout()->hasSplit())
+    parameter.edits.source = sampleOf(source);
   parameter.edits.scalars += scalars;
   parameter.edits.fed |= fed;
   const std::lock_guard lock(editsMutex);
   EditCounts& counts = (*editCounts)[&mesh];
-  counts.all += 1 + static_cast<uint16_t>(std::llround(scalars / kScalarTolerance));
+  counts.all += 1 + static_cast<uint16_t>(std::llround(scalars / kRoughShare));
   counts.fed += fed ? 1 : 0;
 }
 
@@ -222,13 +229,14 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
         [](const std::string& mesh) { Provenance::restartParameters(Mesh::named(mesh)); });
   m.def(conservative("edits_on(str mesh) -> int[]"), editsOn);
   m.def(
-      conservative("compare_call(str mesh, Tensor[] tensors, str facts, int[] signals, bool first) -> (bool, "
-                   "str, int[])"),
+      conservative(
+          "compare_call(str mesh, Tensor[] tensors, str facts, int[] signals, bool first) -> (bool, int[])"),
       compareModelCall);
   m.def(conservative("first_spoiled(Tensor[] parameters, str mesh) -> int"), firstSpoiled);
   m.def(conservative("take_first_ranks(Tensor parameter, str mesh) -> ()"), takeFirstRanks);
   m.def(conservative("compare_gradient(Tensor gradient, Tensor output) -> ()"), compareGradient);
   m.def(conservative("finish_comparisons(str step) -> ()"), finishComparisons);
+  m.def(conservative("finish_comparisons_at_exit() -> ()"), Backlog::finishAtExit);
 }
 
 }  // namespace shardwright

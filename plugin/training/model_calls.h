@@ -5,9 +5,9 @@
 
 namespace shardwright {
 
-/// An operator has written to this parameter. It is `fed` if the values were a plain tensor's. `scalars` sums
-/// the logarithms of its numbers, such as a learning rate.
-void noteEdit(Record& parameter, const Mesh& mesh, bool fed, double scalars);
+/// An operator has written to this parameter, from that plain tensor if it is defined. `scalars` sums the
+/// logarithms of its numbers, such as a learning rate.
+void noteEdit(Value& parameter, const Tensor& source, double scalars);
 /// Backward has added to a parameter's earlier gradient. That was `touched` if the program has written to it.
 void noteAccumulation(const Mesh& mesh, bool touched);
 /// Call when the program gets a tensor's piece. If that is a parameter's, writes to it count as edits.

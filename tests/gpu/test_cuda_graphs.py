@@ -143,7 +143,7 @@ def test_a_replay_draws_the_first_ranks_numbers(mesh):
     assert_same(noise, torch.rand_like(x))
 
 
-def test_unlike_inputs_of_a_replay_are_refused(mesh):
+def test_unlike_inputs_of_a_replay_are_refused(mesh, tmp_path):
     model, x = sw.parallelize(MLP(), mesh, MLP_PLAN), torch.ones(4, 6, device="cuda")
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())
@@ -160,6 +160,22 @@ def test_unlike_inputs_of_a_replay_are_refused(mesh):
             graph.replay()
     x.fill_(2)
     graph.replay()
+
+    def replays():
+        for _ in range(100):
+            graph.replay()
+            torch.cuda.synchronize()
+
+    def differ_once():
+        x.fill_(2 + 3 * mesh.get_rank())
+        graph.replay()
+        x.fill_(2)
+
+    replays()
+    for finish in (replays, lambda: sw.save({"model": model}, tmp_path)):
+        differ_once()
+        with pytest.raises(RuntimeError, match="in a CUDA graph, an argument of the model differed"):
+            finish()
 
 
 @pytest.mark.simulated

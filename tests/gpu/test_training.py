@@ -239,7 +239,7 @@ def test_replicas_on_the_gpu_are_compared_by_value_and_a_difference_is_found(mes
 
     calls()
     buffer.add_(rank)
-    with pytest.raises(RuntimeError, match="differed in a recent call"):
+    with pytest.raises(RuntimeError, match=r"differed between ranks .* in a recent call"):
         calls()
 
 

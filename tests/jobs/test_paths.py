@@ -1,6 +1,7 @@
 """Ranks that go different ways, with no check turned on."""
 
 import atexit
+import functools
 import itertools
 import os
 
@@ -45,6 +46,17 @@ def test_a_read_on_one_rank_pairs_with_no_other_of_the_same_size(mesh, read):
     caught.match(r"test_paths.py:\d+")
     # Nothing was started, so the job goes on.
     assert [READS[read](layer.weight) for layer in model] == pytest.approx(norms)
+
+
+def test_reads_that_look_alike_are_told_apart(mesh):
+    rank = dist.get_rank()
+    models = [sw.parallelize(nn.Linear(6, 6), mesh, {"*": "S0"}) for _ in range(2)]
+    steps = [models[0](torch.full((2, 6), k)) for k in (1.0, 2.0)]
+    for tensor in (models[rank].weight, steps[rank], steps[0] * rank):
+        for read in READS.values():
+            with pytest.raises(RuntimeError, match=PARTED):
+                read(tensor)
+    assert sw.full(steps[0]).shape == (2, 6)
 
 
 def test_equal_models_may_be_parallelized_in_any_order(mesh):
@@ -178,6 +190,20 @@ def test_the_programs_own_sum_on_nccl_waits_for_a_meeting_too(mesh):
     with pytest.raises(RuntimeError, match=f"(?s){PARTED}.*rank 1: the program's own c10d::allreduce"):
         dist.all_reduce(flag, group=own.get_group()) if dist.get_rank() else x.mean()
     dist.all_reduce(flag, group=own.get_group())
+    assert flag.item() == 2
+
+
+@pytest.mark.gpu_only
+@pytest.mark.sends
+def test_an_asynchronous_sum_on_one_rank_pairs_with_none_of_ours(mesh):
+    own = fresh(mesh)
+    x, flag = sw.shard(torch.ones(4, device="cuda"), own, "S0"), torch.ones((), device="cuda")
+    assert x.sum().item() == 4
+    start = functools.partial(dist.all_reduce, flag, group=own.get_group(), async_op=True)
+    early = start() if dist.get_rank() else None
+    with pytest.raises(RuntimeError, match=PARTED):
+        x.mean()
+    (early or start()).wait()
     assert flag.item() == 2
 
 

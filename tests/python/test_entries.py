@@ -1,7 +1,10 @@
 """What the ranks must have alike is compared at every call of a model, and through every way into it."""
 
 import copy
+import subprocess
+import sys
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -149,7 +152,6 @@ def test_batches_on_gpus_may_differ_by_rounding_but_a_late_difference_stops_a_sa
     for step in range(6):
         model(batch(step, "cuda") * (1 + 1e-4 * dist.get_rank() * bool(step)))
     model(batch(dist.get_rank(), "cuda"))
-    pair(mesh, {})[0](batch(0, "cuda"))
     with pytest.raises(RuntimeError, match=r"differed between ranks .* in a recent call"):
         sw.save({"model": model}, tmp_path)
     assert not any(tmp_path.iterdir())
@@ -346,3 +348,69 @@ def test_ranks_that_are_seeded_apart_at_any_time_draw_the_first_ranks_numbers(me
     torch.testing.assert_close(sw.full(torch.rand_like(output)), noise)
     torch.manual_seed(dist.get_rank())
     torch.testing.assert_close(sw.full(model(batch(0), noisy=True)).cpu(), wanted)
+
+
+class Reading(nn.Module):
+    """Reads its scale from further away than any attribute."""
+
+    def __init__(self, read):
+        super().__init__()
+        self.up, self.down, self.read = nn.Linear(6, 8), nn.Linear(8, 6), read
+
+    def forward(self, x):
+        return self.down(self.up(x.tanh() * self.read(x)))
+
+
+def calls_until_arrived(model):
+    for _ in range(4):
+        model(batch(0))
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+
+
+@pytest.mark.parametrize("inputs", [None, "S0", "R"])
+@pytest.mark.parametrize("kind", ["number", "plain tensor"])
+def test_what_differs_in_one_ordinary_call_is_found_at_a_following_one(mesh, kind, inputs):
+    scales = [1.0]
+    model = Reading(lambda x: scales[0] if kind == "number" else torch.full((6,), scales[0], device=x.device))
+    sw.parallelize(model, mesh, {} if inputs == "S0" else {"up.*": "S0", "down.weight": "S1"}, inputs=inputs)
+    if inputs is None:  # Otherwise no operator of ours would see it.
+        model.up.register_forward_hook(lambda _, args, y: y * (model.read(y) if kind == "number" else 1))
+    calls_until_arrived(model)
+    scales[0] += dist.get_rank()
+    model(batch(0))
+    scales[0] = 1.0
+    with pytest.raises(RuntimeError, match=f"a {kind} that aten::.* differed between ranks"):
+        calls_until_arrived(model)
+    calls_until_arrived(model)
+
+
+def test_shards_that_each_rank_loads_from_other_weights_are_refused(mesh):
+    model, one = pair(mesh, {"*": "F0"})
+    model.head.load_state_dict({"weight": batch(dist.get_rank()), "bias": one.head.bias})
+    for _ in range(2):
+        with pytest.raises(sw.InputError, match=r"head.weight differs"):
+            model(batch(0))
+    model.load_state_dict(one.state_dict())
+    assert_same(model, one)
+
+
+def differ_at_last(device, destroys):
+    scales = [1.0]
+    model = sw.parallelize(Reading(lambda _: scales[0]), sw.mesh(dp=2, device=device), inputs="S0")
+    calls_until_arrived(model)
+    scales[0] += dist.get_rank()
+    model(batch(0))
+    if destroys:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("destroys", [False, True])
+def test_a_difference_in_the_last_call_fails_the_job(destroys):
+    script = f"import test_entries; test_entries.differ_at_last('cpu', {destroys})"
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    launch += ["--local-addr=127.0.0.1", "--rdzv-endpoint=127.0.0.1:0"]
+    launch += ["--no-python", sys.executable, "-c", script]
+    done = subprocess.run(launch, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=120)
+    assert done.returncode != 0
+    assert "a number that aten::mul.Tensor took in the model's call differed" in done.stderr

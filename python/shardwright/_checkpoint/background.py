@@ -1,10 +1,7 @@
 """The thread that writes a checkpoint while the training goes on."""
 
 import atexit
-import os
-import sys
 import threading
-import traceback
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,7 +9,9 @@ from typing import Any
 
 import torch.distributed as dist
 
+from .._core.errors import failing_the_job
 from .._core.job import Job
+from .._core.ops import ops
 
 _writer = ThreadPoolExecutor(1, "shardwright-save")
 _twins: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
@@ -88,15 +87,12 @@ def require_finished() -> None:
 
 @atexit.register
 def _at_exit() -> None:
-    """Python only prints what such a function raises, but a job whose last save failed has not succeeded."""
-    try:
+    with failing_the_job():
         require_finished()
-    except Exception:
-        traceback.print_exc()
-        sys.stdout.flush()
-        os._exit(1)
 
 
 def before_shutdown(original: Callable[..., Any], group: dist.ProcessGroup) -> Any:
     require_finished()
+    if group is dist.group.WORLD:
+        ops.finish_comparisons_at_exit()
     return original(group)

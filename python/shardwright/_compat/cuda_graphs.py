@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .._model.state import parallelized_models
 from .tensor_methods import Method
 
 _watches: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -17,13 +18,17 @@ def _watch_of(graph: Any) -> Any:
 
 
 def capture_begin(original: Method, graph: Any, *args: Any, **kwargs: Any) -> None:
+    if parallelized_models:
+        _watch_of(graph).before_capture(torch.device("cuda", torch.cuda.current_device()))
     original(graph, *args, **kwargs)
     _watch_of(graph).begin_capture()
 
 
 def capture_end(original: Method, graph: Any) -> None:
-    _watch_of(graph).end_capture()
-    original(graph)
+    try:
+        _watch_of(graph).end_capture()
+    finally:
+        original(graph)
 
 
 def replay(original: Method, graph: Any) -> None:

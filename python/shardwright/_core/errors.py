@@ -1,6 +1,9 @@
 """The exception for bad input."""
 
 import contextlib
+import os
+import sys
+import traceback
 from collections.abc import Iterator
 from types import UnionType
 
@@ -36,3 +39,14 @@ def checking(subject: str = "") -> Iterator[None]:
         yield
     except RuntimeError as error:
         raise InputError(f"{subject}: {cause_of(error)}" if subject else cause_of(error)) from None
+
+
+@contextlib.contextmanager
+def failing_the_job() -> Iterator[None]:
+    """For a function of `atexit`. Python only prints what that raises, and the job would seem to succeed."""
+    try:
+        yield
+    except Exception:
+        traceback.print_exc()
+        sys.stdout.flush()
+        os._exit(1)

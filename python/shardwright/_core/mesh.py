@@ -23,7 +23,7 @@ from .._compat.torch_private import (
 )
 from . import backend  # noqa: F401 (it registers itself)
 from .devices import backends, require_backend, take_gpu
-from .errors import InputError
+from .errors import InputError, failing_the_job
 from .ops import ops
 
 MAX_VIRTUAL_RANKS = 1 << 17
@@ -153,6 +153,8 @@ def mesh_name(mesh: DeviceMesh) -> str:
 
 def _leave() -> None:
     ops.note_exit()
+    with failing_the_job():
+        ops.finish_comparisons_at_exit()
     # gloo's thread needs Python to free the last collective's tensors, and aborts if that has begun to end.
     time.sleep(0.05)
 

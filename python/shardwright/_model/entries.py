@@ -20,24 +20,22 @@ class Abandoned(Exception):
 
 
 class Scopes:
-    """In a scope all ranks draw the first rank's numbers, and operators trust the plain tensors they meet."""
+    """In a scope all ranks draw the first rank's numbers, and the plugin notes what else operators read."""
 
     anywhere = 0
 
     def __init__(self, on_accelerator: bool) -> None:
         self.on_accelerator = on_accelerator
-        #: For each that is open: its mesh, what was found, the mesh that was compared thoroughly before, and
-        #: the exception that was being handled.
-        self.open: list[tuple[str, Findings | None, str, object]] = []
+        #: For each that is open: what was found, and the exception that was being handled.
+        self.open: list[tuple[Findings | None, object]] = []
 
     def enter(self, mesh: str, findings: Findings | None) -> None:
         """`findings` are those of the comparison just made, or None if an enclosing scope stands for it."""
-        before = ""
         if findings:
             ops.enter_shared_random(mesh, False)
             findings.draws.enter(mesh, findings.thorough)
-            before = ops.compare_thoroughly_on(mesh) if findings.thorough else ""
-        self.open.append((mesh, findings, before, sys.exc_info()[1]))
+            ops.enter_compared_call(mesh, findings.thorough)
+        self.open.append((findings, sys.exc_info()[1]))
         Scopes.anywhere += 1
         if self.on_accelerator:
             ops.begin_call()
@@ -46,16 +44,14 @@ class Scopes:
         if not self.open:
             return
         Scopes.anywhere -= 1
-        mesh, findings, before, handled = self.open.pop()
+        findings, handled = self.open.pop()
         if self.on_accelerator:
             ops.end_call()
         if findings:
             findings.draws.leave()
             ops.leave_shared_random()
             returned = (error := sys.exc_info()[1]) is handled or isinstance(error, Abandoned)
-            if findings.thorough:
-                ops.compare_thoroughly_on(before)
-                ops.finish_numbers(mesh, returned)
+            ops.leave_compared_call(returned)
             if returned:
                 findings.finish()
 

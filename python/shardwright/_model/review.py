@@ -38,7 +38,7 @@ _surveyed: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDict
 class Findings(NamedTuple):
     """What the ranks have learnt at a call."""
 
-    #: Each operator is to compare its plain operands, which covers what forward reads besides its arguments.
+    #: What forward reads besides its arguments is to be compared whole, and before the call returns.
     thorough: bool
     #: The ranks pass pieces of unlike arguments.
     pieces_differ: bool
@@ -98,11 +98,11 @@ class Review:
         thorough = has_new_tensors or self.calls[mode] % THOROUGH_EVERY == 0
         signals = [-1 if asks else changes, zlib.crc32(pieces.encode())]
         signals += [2 * zlib.crc32(settings.encode()) + thorough, *self.draws.signals()]
-        unlike, lately, (due, pieces_differ, disputed, *self.draws.unlike) = ops.compare_call(
+        unlike, (due, pieces_differ, disputed, *self.draws.unlike) = ops.compare_call(
             mesh, [tensor for _, tensor in given], str(dict(facts).values()), signals, first
         )
         if unlike:
-            _name_difference(mesh, given, facts, lately)
+            _name_difference(mesh, given, facts)
         if due or asks:
             self.due = True
             self._compare_parameters(model, mesh, late_versions)
@@ -226,7 +226,7 @@ def _refuse_written(name: str) -> None:
     )
 
 
-def _name_difference(mesh: str, given: Named, facts: Sequence[tuple[str, object]], lately: str) -> None:
+def _name_difference(mesh: str, given: Named, facts: Sequence[tuple[str, object]]) -> None:
     """Returns if the values are equal after all, and only lay on unlike devices."""
     entries = [
         *facts,
@@ -243,12 +243,8 @@ def _name_difference(mesh: str, given: Named, facts: Sequence[tuple[str, object]
             f"{facts[k][0]} differs between ranks, which have taken different paths or were given unlike "
             f"data: here it is {facts[k][1]}. Call the model in the same way on every rank."
         )
-    if k >= 0 or lately:
-        fault = (
-            f"an argument of a recent call differed between ranks {lately}"
-            if k < 0
-            else f"{entries[k][0] if k < len(entries) else 'a tensor'} differs between ranks"
-        )
+    if k >= 0:
+        fault = f"{entries[k][0] if k < len(entries) else 'a tensor'} differs between ranks"
         if has_whole_batches():
             raise InputError(
                 f"{fault}, but while a trainer's loader runs, a plain tensor counts as the whole batch's. "
