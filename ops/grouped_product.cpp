@@ -77,8 +77,8 @@ std::map<int, Split> tokensAtExperts(const Layout& experts, const Tensor& ends, 
   // A rank whose experts get no token would not run the kernel, which refuses other dtypes.
   const bool isValid = ends.dtype() == at::kInt && (dtype == at::kFloat || at::isReducedFloatingType(dtype));
   if (axes.empty() || !isValid || !std::ranges::all_of(axes, splitsTokens) ||
-      experts.shape()[0] != ends.numel() || tokens == 0 || isRecording() ||
-      !(isVirtual(mesh) || canReadValues(mesh)))
+      experts.shape()[0] != ends.numel() || tokens == 0 ||
+      !(isVirtual(mesh) ? !isRecording() : canReadValues(mesh)))
     return splits;
   const Tensor known = isVirtual(mesh) ? Tensor() : onHost(ends);
   for (const int a : axes) {

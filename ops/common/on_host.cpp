@@ -7,7 +7,10 @@
 namespace shardwright {
 
 bool canReadValues(const Mesh& mesh) {
-  return !isVirtual(mesh) && !isRecording() && !streams::isCapturing(at::Device(mesh.axes[0].device));
+  if (isVirtual(mesh) || streams::isCapturing(at::Device(mesh.axes[0].device))) return false;
+  if (hostWork().readsEndRecording && isRecording() && !inBackward())
+    needHost("it picks rows by their values");
+  return !isRecording();
 }
 
 Tensor onDevice(at::IntArrayRef numbers, at::Device device) {

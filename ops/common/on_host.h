@@ -6,7 +6,8 @@
 
 namespace shardwright {
 
-/// Whether a call on this mesh may wait for values. No graph can hold that, and a virtual mesh has none.
+/// Whether a call on this mesh may wait for values. No graph can hold that, so this may end a recording.
+/// A virtual mesh has none.
 bool canReadValues(const Mesh& mesh);
 
 /// Whether a backward formula is running, and not the forward of a checkpoint or a pass that is

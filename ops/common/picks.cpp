@@ -58,9 +58,8 @@ std::optional<Picks> Picks::of(const Tensor& self, int64_t first, const std::vec
     return std::nullopt;
   Picks picks(layoutOf(self), first, dims, indices[0].numel());
   const Mesh& mesh = picks.source_->mesh();
-  if (std::ranges::none_of(picks.axes_, [&](int a) { return mesh.axes[a].size > 1; }) || isRecording())
-    return std::nullopt;
-  if (isVirtual(mesh)) {
+  if (std::ranges::none_of(picks.axes_, [&](int a) { return mesh.axes[a].size > 1; })) return std::nullopt;
+  if (isVirtual(mesh) && !isRecording()) {
     for (const Tensor& index : indices) onHost(index);
     return picks;
   }

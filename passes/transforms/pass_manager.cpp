@@ -43,7 +43,6 @@ constexpr auto kPasses = std::to_array<Pass>({
     {.name = "fuse_epilogue",
      .run = fuseEpilogues,
      .byDefault = false,
-     .withInductor = false,
      .summary = "Moves ReLU, tanh-GELU, their gradients and bias gradients into products"},
     {.name = "merge_sums",
      .run = mergeSums,
@@ -52,7 +51,6 @@ constexpr auto kPasses = std::to_array<Pass>({
     {.name = "chunk_products",
      .run = chunkProducts,
      .byDefault = false,
-     .withInductor = false,
      .touchesCollectives = true,
      .summary = "Cuts a product and the gather before it or the sum after it, from 2 MiB, into up to 4 "
                 "chunks that overlap. It cuts a gather only if the pieces are equal"},

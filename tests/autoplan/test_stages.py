@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import types
+import warnings
 
 import numpy
 import pytest
@@ -389,10 +390,46 @@ def test_images_whose_features_enter_several_layers(mesh):
     vision["deepstack_visual_indexes"] = [0, 1]
     config = transformers.Qwen3VLConfig(text_config=text, vision_config=vision, **marks)
     model = transformers.Qwen3VLForConditionalGeneration(config)
-    with pytest.warns(match="priced for an uncut batch"):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*uncut")
         pair = staged(mesh, model, (), with_images(2, 1), [0, 0, 0, 0, 1, 2, 3], "interleaved")
-    assert_steps_alike(*pair, kwargs=with_images(2, 1), uncut="uncut")
-    assert_steps_alike(*pair, kwargs=with_images(0, 0))
+    for counts in ((2, 1), (0, 2), (1, 0, 0, 2), (0, 0)):
+        assert_steps_alike(*pair, kwargs=with_images(*counts))
+
+
+class Captioning(nn.Module):
+    """Takes its images packed, as the models of transformers do."""
+
+    config = types.SimpleNamespace(image_token_id=35)
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.embed, self.see = kind, nn.Embedding(40, 4), nn.Linear(48, 4)
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(2))
+
+    def forward(self, input_ids, labels, pixel_values=None, **_):
+        x, penalty = self.embed(input_ids), 0
+        if pixel_values is not None:
+            seen = self.see(pixel_values.view(-1, 48))
+            if self.kind == "mixes" and self.training:
+                seen = seen - seen.mean(0)
+            if self.kind == "counts":
+                seen = seen + torch.arange(len(seen), device=x.device)[:, None]
+            penalty = seen.square().mean() if self.kind == "penalizes" else 0
+            x = x.masked_scatter((input_ids == 35)[..., None], seen)
+        for block in self.blocks:
+            x = block(x)
+        return nn.functional.cross_entropy(x.flatten(0, 1), labels.flatten() % 4) + penalty
+
+
+@pytest.mark.parametrize("axis", ["pp", "dp"])
+@pytest.mark.parametrize("kind", ["plain", "mixes", "counts", "penalizes"])
+def test_packed_images_are_cut_only_if_they_keep_to_their_rows(mesh, kind, axis):
+    mesh, model, batch = mesh_of(mesh.device_type, **{axis: 2}), Captioning(kind), with_images(2, 0, 1, 1)
+    plan = sw.plan(model, mesh, (), batch, micro_batches=2, **({"inputs": "S0"} if axis == "dp" else {}))
+    reference = copy.deepcopy(model.to(mesh.device_type))
+    sw.parallelize(model, mesh, plan)
+    assert_steps_alike(model, reference, kwargs=batch, uncut=None if kind == "plain" else "uncut")
 
 
 def test_images_that_are_as_many_as_the_rows_by_chance(mesh):

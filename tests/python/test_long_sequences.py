@@ -8,6 +8,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.nn.functional as F
+from plans import mesh_of
 from tiny import transformer
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
@@ -109,6 +110,69 @@ def test_a_long_mask_is_never_dense(mesh, kind):
         assert [mask.made for mask in masks] == [None] * (kind != "plain")
 
 
+@pytest.mark.parametrize("kind", ["packed", "padded", "plain"])
+def test_a_compiled_model_keeps_a_long_mask_as_ranges(mesh, kind):
+    with short_ranges() as masks:
+        model, own = masked_step(mesh, kind, "Z1")
+        want, compiled = sw.full(model.lm_head.weight.grad), sw.compile(model, fullgraph=True)
+        masks.clear()
+        for _ in range(5):
+            model.zero_grad()
+            compiled(**own).loss.backward()
+            assert_same(model.lm_head.weight.grad, want)
+    assert [mask.made for mask in masks] == [None] * 5
+    assert any("aten::mm" in graph for graph in sw.graphs(compiled))
+
+
+def test_a_compiled_model_makes_the_dense_mask_of_a_sequence_that_is_whole(mesh):
+    with short_ranges() as masks:
+        model, own = masked_step(mesh, "padded", "S0")
+        compiled = sw.compile(model, fullgraph=True)
+        assert_same(compiled(**own).loss, sw.full(model(**own).loss))
+    assert not masks and len(sw.graphs(compiled)) == 1
+
+
+@pytest.mark.mesh((2, 2))
+@pytest.mark.sends
+def test_a_pipeline_keeps_a_long_mask_as_ranges(mesh):
+    mesh = mesh_of(mesh.device_type, pp=2, cp=2)
+    one = transformer("MistralForCausalLM", attn_implementation="sdpa", use_cache=False).to(mesh.device_type)
+    ids = torch.randint(1, 67, (2, LENGTH), device=mesh.device_type)
+    padding = (torch.arange(LENGTH) < torch.tensor([[150], [120]])).long().to(ids.device)
+    batch = {"input_ids": ids, "labels": ids, "attention_mask": padding}
+    plan = sw.plan(one, mesh, (), batch, micro_batches=2, inputs="S1")
+    model = sw.parallelize(copy.deepcopy(one), mesh, plan)
+    (want := one(**batch).loss).backward()
+    with short_ranges() as masks, warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*(sw.step|stages)")
+        assert_same(sw.step(model, **batch), want)
+    for ours, theirs in zip(model.parameters(), one.parameters(), strict=True):
+        assert_same(ours.grad, theirs.grad)
+    assert len(masks) >= 4 and not any(mask.made is not None for mask in masks)
+
+
+@pytest.mark.gpu_only
+def test_dropout_under_a_mask_of_ranges_draws_the_same_again_in_backward(mesh):
+    dense = torch.ones(1, 1, 16, 16, dtype=torch.bool, device="cuda").tril().triu(-5)
+    ranges = range_masks.Ranges(
+        range_masks.ranges_in([dense[:, 0]]), None, dense.device, sw.mesh_name(mesh), "S2"
+    )
+    q, k = (sw.shard(torch.randn(1, 2, 16, 16, device="cuda"), mesh, "S2") for _ in range(2))
+    v = sw.shard(torch.eye(16, device="cuda").repeat(1, 2, 1, 1), mesh, "S2").requires_grad_()
+    with patch.object(range_masks, "STRIP", 6):
+        weights = F.scaled_dot_product_attention(q, k, v, ranges.as_mask(), 0.5)
+        weights.backward(seeds := torch.randn(1, 2, 16, 16, device="cuda"))
+    weights = sw.full(weights.detach())
+    kept, undropped = weights != 0, sw.full(F.scaled_dot_product_attention(q, k, v.detach(), dense))
+    assert (
+        ranges.made is None
+        and 0.3 < kept.sum() / (2 * dense.sum()) < 0.7
+        and not kept[0, 0].equal(kept[0, 1])
+    )
+    assert_same(weights, 2 * undropped * kept)
+    assert_same(v.grad, weights.mT @ seeds)
+
+
 def with_hook(look):
     def prepare(model):
         model.gradient_checkpointing_enable()
@@ -131,7 +195,7 @@ USES = {
     "a list": (with_hook(lambda mask: require_documents(mask.tolist())), [True]),
     "a copy": (with_hook(lambda mask: require_documents(copy.deepcopy(mask).tolist())), [True]),
     "an alias": (with_hook(lambda mask: mask.detach() is not None), [False]),
-    "sw.compile": (compile_forward(lambda forward: sw.compile(forward, fullgraph=True)), [True]),
+    "sw.compile": (compile_forward(lambda forward: sw.compile(forward, fullgraph=True)), [False]),
     "torch.compile": (compile_forward(lambda forward: torch.compile(forward, backend="eager")), []),
 }
 

@@ -3,7 +3,6 @@
 Both are made of sizes alone, so no operator would learn how they should be split.
 """
 
-import dataclasses
 import functools
 import threading
 import weakref
@@ -12,20 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.custom import watchers
 from .._core.ops import ops
-from .._core.placements import Placements, Replicate, Split
-from .._core.tensors import full, is_ours
+from .._core.placements import Placements
+from .._core.tensors import is_ours
 from .._model.entries import Scopes
 from .._model.state import STATE, parallelized_models
-from . import range_masks
+from .._plan.micro.watch import unwatched
+from . import graph_masks, range_masks
 from .tensor_methods import Method
-from .torch_private import is_compiled, is_under_dispatch_mode, without_transforms
+from .torch_private import is_compiled
 
 #: Its `embeddings` refers to those of the mask that this thread is making.
 _making = threading.local()
-#: In a graph, a thin tensor that lies as they do. It costs little if no mask follows.
-_captured: dict[str, Tensor | None] = {"embeddings": None}
+#: In a graph, a thin tensor that lies as they do. It costs little if no mask follows. It is kept for
+#: subgraphs, which may not change this.
+_captured: dict[str, Tensor | None] = {"embeddings": None, "kept": None}
 #: The plugin splits the rows of no shorter mask.
 FEWEST_TOKENS = 128
 #: Over a split sequence, a longer mask is kept as ranges.
@@ -51,7 +51,7 @@ def split_indices(original: Method, samples: Tensor, heads: Tensor, queries: Ten
     if torch.compiler.is_compiling():
         is_long = _is_captured() and len(queries) >= FEWEST_TOKENS
         embeddings = _captured["embeddings"] if is_long else None
-        if is_long:
+        if is_long and _captured["kept"] is None:
             _captured["embeddings"] = None
     else:
         embeddings = (noted := vars(_making).pop("embeddings", None)) and noted()
@@ -64,64 +64,66 @@ def split_indices(original: Method, samples: Tensor, heads: Tensor, queries: Ten
 
 def choose_mask_maker(original: Method, makers: Any, name: str) -> Any:
     make = original(makers, name)
-    return make if name != "sdpa" or torch.compiler.is_compiling() else functools.partial(_as_ranges, make)
+    if name != "sdpa" or (torch.compiler.is_compiling() and not _is_captured()):
+        return make
+    return functools.partial(_in_graph if torch.compiler.is_compiling() else _as_ranges, make)
+
+
+def _is_long_square(embeddings: Tensor, options: dict[str, Any]) -> bool:
+    if embeddings.dim() != 3 or options.get("use_vmap"):
+        return False
+    sizes = [options.get(key) for key in ("q_offset", "kv_offset", "q_length", "kv_length")]
+    padding, length = options.get("attention_mask"), embeddings.size(1)
+    if length <= MOST_DENSE_TOKENS or any(isinstance(size, Tensor) for size in sizes):
+        return False
+    return sizes == [0, 0, length, length] and (padding is None or padding.shape == embeddings.shape[:2])
+
+
+def _for_strip(options: dict[str, Any], first: int | Tensor) -> dict[str, Any]:
+    never = {key: False for key in (*options, "allow_is_causal_skip") if key.startswith("allow_is_")}
+    return {**options, **never, "kv_offset": first, "kv_length": range_masks.STRIP, "attention_mask": None}
 
 
 def _as_ranges(make: Method, *args: Any, **options: Any) -> Any:
     noted = getattr(_making, "embeddings", None)
-    if args or (embeddings := noted and noted()) is None or not _takes_ranges(embeddings, options):
+    if args or (embeddings := noted and noted()) is None or not _is_long_square(embeddings, options):
         return make(*args, **options)
+    # Under the program's own torch.compile, a block takes its arguments for ordinary tensors.
+    called = [model for model in parallelized_models if vars(model)[STATE].scopes.open]
+    if not range_masks.suits(embeddings) or any(any(map(is_compiled, model.modules())) for model in called):
+        return make(**options)
 
-    def made(**changes: Any) -> Any:
+    def made(own: dict[str, Any]) -> Any:
         _making.embeddings = weakref.ref(embeddings)
-        return make(**options | changes)
+        return make(**own)
 
-    def strip(first: int) -> Tensor:
-        width = min(range_masks.STRIP, embeddings.size(1) - first)
-        skips = [key for key in options if key.startswith("allow_is_")]
-        never = dict.fromkeys([*skips, "allow_is_causal_skip"], False)
-        columns: Tensor = made(kv_offset=first, kv_length=width, attention_mask=None, **never)
-        return columns[:, 0]
-
-    if made(mask_function=lambda samples, *_: samples >= 0) is None:  # The kernel's own mask will do.
+    # The kernel's own mask will do.
+    if made(options | {"mask_function": lambda samples, *_: samples >= 0}) is None:
         return None
-    ranges = range_masks.ranges_in(map(strip, range(0, embeddings.size(1), range_masks.STRIP)))
-    if ranges is None:
-        return made()
-    padding = options.get("attention_mask")
-    padding = None if padding is None else full(padding).to(torch.bool, copy=True)
-    words = Placements(
-        dataclasses.replace(word, dim=2 * word.dim)
-        if isinstance(word, Split) and word.dim < 2
-        else Replicate()
-        for word in Placements.of(embeddings)
-    )
-    return range_masks.Ranges(
-        ranges, padding, embeddings.device, ops.mesh_of(embeddings), str(words)
-    ).as_mask()
+    with unwatched() as watcher:
+        mask = range_masks.as_ranges(
+            lambda first: made(_for_strip(options, first)), embeddings, options.get("attention_mask")
+        )
+    if mask is not None and watcher:
+        watcher.note_rows(mask)
+    return made(options) if mask is None else mask
 
 
-def _takes_ranges(embeddings: Tensor, options: dict[str, Any]) -> bool:
-    if without_transforms(embeddings) is not embeddings or embeddings.dim() != 3:
-        return False
-    if (length := embeddings.size(1)) <= MOST_DENSE_TOKENS:
-        return False
-    sizes = [options.get(key) for key in ("q_offset", "kv_offset", "q_length", "kv_length")]
-    padding = options.get("attention_mask")
-    if any(type(size) is not int for size in sizes) or sizes != [0, 0, length, length]:
-        return False
-    if options.get("use_vmap") or (padding is not None and padding.shape != embeddings.shape[:2]):
-        return False
-    if not any(isinstance(word, Split) and word.dim == 1 for word in Placements.of(embeddings)):
-        return False
-    # torch.compile, a pipeline, the planner and sw.verify take a block's arguments for ordinary tensors.
-    if embeddings.is_meta or ops.is_virtual(ops.mesh_of(embeddings)) or watchers or is_under_dispatch_mode():
-        return False
-    return not any(
-        vars(model)[STATE].pipeline or any(map(is_compiled, model.modules()))
-        for model in parallelized_models
-        if vars(model)[STATE].scopes.open
+def _in_graph(make: Method, *args: Any, **options: Any) -> Any:
+    embeddings = _captured["embeddings"] if options.get("q_length", 0) >= FEWEST_TOKENS else None
+    if args or embeddings is None or not _is_long_square(embeddings, options):
+        return make(*args, **options)
+    _captured["kept"], padding = embeddings, options.get("attention_mask")
+    mask = graph_masks.traced_mask(
+        lambda: make(
+            **{**_for_strip(options, 0), "kv_length": options["kv_length"], "attention_mask": padding}
+        ),
+        lambda first: make(**_for_strip(options, first)),
+        embeddings,
+        padding,
     )
+    _captured["kept"] = _captured["embeddings"] = None
+    return mask
 
 
 def split_mapped_indices(original: Method, mask_function: Method) -> Method:

@@ -14,7 +14,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -354,6 +354,7 @@ function_from_graph: Callable[[str, Any], Any] = torch._C._create_function_from_
 
 # Dynamo and Inductor
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 #: The module that torch.compile was given, from the one that it returned.
 compiled_module_of: Callable[[Any], nn.Module] = attrgetter("_orig_mod")
@@ -457,6 +458,64 @@ def inductor_compile(graph: torch.fx.GraphModule, inputs: Sequence[Tensor], opti
     from torch._inductor import compile
 
     return compile(graph, [*inputs], options)
+
+
+def constant_in_graphs(function: Function) -> Function:
+    """torch.compiler.assume_constant_result, without loading Dynamo: it runs for real while Dynamo traces."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def backend_of_one_graph() -> str:
+    """While Dynamo traces with fullgraph=True, the name of the backend. Otherwise nothing."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer: Any = InstructionTranslator.current_tx()
+    return str(getattr(tracer.output.compiler_fn, "_compiler_name", "")) if tracer.one_graph else ""
+
+
+def as_subgraph(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo makes one node of this call, whose first argument is the graph of the function."""
+    return torch.ops.higher_order.wrap(function, *args, **kwargs)
+
+
+def as_if_compiling() -> Any:
+    """A scope in which torch.compiler.is_compiling is true. torch 2.11 has only the flag."""
+    from unittest import mock
+
+    scope = getattr(torch.compiler, "_compile_session_context", None)
+    return scope() if scope else mock.patch.object(torch.compiler, "_is_compiling_flag", True)
+
+
+def with_free_sizes(tensor: Tensor) -> Tensor:
+    """Dynamo takes each of its sizes over 1 for a symbol, unless the code fixes it."""
+    from torch._dynamo import maybe_mark_dynamic
+
+    maybe_mark_dynamic(tensor, [dim for dim, size in enumerate(tensor.shape) if size > 1])
+    return tensor
+
+
+def aten_graph_of(graph: torch.fx.GraphModule) -> tuple[torch.fx.GraphModule, Any]:
+    """A graph of Dynamo's as ATen operators with the same symbols, and the ShapeEnv of those."""
+    from torch._guards import TracingContext, tracing
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    fakes = [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
+    mode = next(fake.fake_mode for fake in fakes if isinstance(fake, FakeTensor))
+    with tracing(TracingContext(mode)), mode:
+        return make_fx(graph, _allow_non_fake_inputs=True)(*fakes), mode.shape_env
+
+
+def write_package(program: Any, file: Any, options: dict[str, Any]) -> None:
+    """AOTInductor's package of an exported program."""
+    from torch._inductor import aoti_compile_and_package
+
+    aoti_compile_and_package(program, package_path=file, inductor_configs=options)
+
+
+def load_package(path: str) -> Any:
+    """What runs such a package on a list of tensors."""
+    return torch._C._aoti.AOTIModelPackageLoader(path, "model", False, 1, -1)
 
 
 def failing_frames_run(is_on: bool) -> Any:

@@ -30,7 +30,7 @@ def checkpointed(
 
     def run(*tensors: Tensor) -> Any:
         remaining = iter(tensors)
-        return body(
+        return body.forward(
             *(next(remaining) if shown else value for value, shown in zip(rest, tracked, strict=True))
         )
 

@@ -4,17 +4,18 @@ import collections
 import copy
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._compat.graph_masks import for_graph, opened, put_off_masks
 from .._compat.range_masks import with_dense_masks
 from .._compat.tensor_methods import ShardedMethod
 from .._compat.torch_private import (
     HigherOrderOperator,
-    OpOverload,
     dynamo_errors,
     dynamo_settings,
     failing_frames_run,
@@ -22,12 +23,16 @@ from .._compat.torch_private import (
     is_runtime_assertion,
     needs_values_error,
     never_compile,
+    operator_name,
 )
+from .._core.placements import Placements, Split
 from .._core.tensors import is_ours
+from .._core.traced_maps import Traces, Untraceable, call_wrappers
 from .._core.walker import tensors_in
 from .._inspect.traffic import without_module_hooks
 from .checkpoints import checkpointed
-from .function import AnyShape, Compilation, StraightLine
+from .function import AnyShape, Compilation, Piece, StraightLine
+from .host_work import Cutter
 from .logits import slice_logits
 
 Forward = Callable[..., Any]
@@ -45,9 +50,9 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
     never_compile(is_ours, ShardedMethod.__get__, ShardedMethod.__call__)
 
     def entry(*args: Any, **kwargs: Any) -> Any:
-        return forward(*args, **kwargs)
+        return forward(*map(opened, args), **{name: opened(value) for name, value in kwargs.items()})
 
-    def backend(graph: torch.fx.GraphModule, examples: list[Any]) -> Forward:
+    def partitioning(graph: torch.fx.GraphModule, examples: list[Any]) -> Forward:
         if not in_pieces and _assumes_values(graph):
             raise _Assumption("a shape depends on a tensor's values")
         return partitioned(graph, examples, compilation)
@@ -55,7 +60,7 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
     def afresh() -> Forward:
         # Dynamo's cache belongs to a code object, and the sizes that it has seen change to that one's name.
         entry.__code__ = entry.__code__.replace(co_name=f"entry_{next(_entries)}")
-        return torch.compile(entry, backend=backend, fullgraph=True)
+        return torch.compile(entry, backend=partitioning, fullgraph=True)
 
     run, in_pieces = afresh(), False
     captures: collections.Counter[str] = collections.Counter()
@@ -64,6 +69,7 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
         if run is forward:
             return forward(*args, **kwargs)
         known = len(compilation.functions)
+        args, kwargs = for_graph(args, kwargs)
         try:
             # Earlier pieces have run by the time a later one fails, so the call must not begin again.
             with dynamo_settings(), failing_frames_run(in_pieces), without_module_hooks():
@@ -74,9 +80,11 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         nonlocal run, in_pieces
-        args, kwargs = with_dense_masks((args, kwargs))
+        maps = Traces.count
         try:
             return capture(args, kwargs)
+        except Untraceable as error:
+            cause, too_many, raised, divisible = str(error), False, False, True
         except (exc.TorchDynamoException, exc.FailOnRecompileLimitHit, needs_values) as error:
             too_many = isinstance(error, exc.FailOnRecompileLimitHit)
             cause = "its shapes or Python state keep changing" if too_many else _first_lines(error)
@@ -88,6 +96,8 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
             )
             if isinstance(inner := getattr(error, "inner_exception", None), _Assumption):
                 cause, divisible = str(inner), True
+            if Traces.count != maps and not too_many:  # A function of local_map may fail on whole tensors.
+                raised, divisible = False, True
         # Running eagerly is forbidden, so new shapes take the place of the old ones.
         if too_many and compilation.fullgraph and 2 * captures[_shapes_of(args, kwargs)] < captures.total():
             forget_compiled(entry)
@@ -99,7 +109,8 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
             compilation.forbid(cause)
         if divisible and not raised:
             compilation.warn(cause)
-            run, in_pieces = torch.compile(entry, backend=backend), True
+            forget_compiled(entry)
+            run, in_pieces = torch.compile(entry, backend=partitioning), True
             return call(*args, **kwargs)
         # If the call itself is wrong, this raises the model's own error, and nothing changes.
         result = forward(*args, **kwargs)
@@ -117,8 +128,17 @@ def partitioned(graph: torch.fx.GraphModule, examples: list[Any], compilation: C
     varies = any(isinstance(example, torch.SymInt) for example in examples)
     graph = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))  # Dynamo reads its own inputs again.
     held = _as_first_inputs(graph)
+    is_saved = compilation.on_replay is not None
+    for part in _graphs_in(graph):
+        put_off_masks(part, keeps_dense=is_saved)
     line = (AnyShape if varies else StraightLine)(as_in_eager(graph), compilation)
-    return lambda *args: line(*held, *args)
+    if not is_saved:
+        line.cutter = Cutter(graph, lambda piece: Piece(piece, compilation.for_pieces()))
+    return lambda *args: with_dense_masks(line(*held, *args))
+
+
+def _graphs_in(graph: torch.fx.GraphModule) -> list[torch.fx.GraphModule]:
+    return [module for module in graph.modules() if isinstance(module, torch.fx.GraphModule)]
 
 
 def _as_first_inputs(module: torch.fx.GraphModule) -> list[Tensor]:
@@ -144,21 +164,26 @@ def _shapes_of(*arguments: Any) -> str:
     return repr([(tensor.shape, tensor.dtype) for tensor in tensors_in(arguments)])
 
 
-def as_in_eager(graph: torch.fx.GraphModule) -> torch.fx.GraphModule:
-    """Puts plain Python in the place of the operators that Dynamo leaves for a compiler to finish."""
+def as_in_eager(graph: torch.fx.GraphModule, on_shards: bool = True) -> torch.fx.GraphModule:
+    """Puts plain Python in the place of the operators that Dynamo leaves for a compiler to finish.
+
+    Without `on_shards`, a function of sw.local_map stays as Dynamo has traced it, on whole tensors.
+    """
     plain: dict[str, Forward] = {
         "tag_activation_checkpoint": checkpointed,
         "cond": _cond,
         "while_loop": _while_loop,
         "prims::fma": _fma,
+        "transformers::grouped_mm_fallback": _grouped_product,
     }
-    for module in graph.modules():
-        if not isinstance(module, torch.fx.GraphModule):
-            continue
+    for module in _graphs_in(graph):
+        if on_shards:
+            call_wrappers(module)
         for node in module.graph.nodes:
             target: Any = node.target
-            if isinstance(node.target, HigherOrderOperator | OpOverload) and target.name() in plain:
-                node.target = plain[target.name()]
+            name = target.name() if isinstance(target, HigherOrderOperator) else operator_name(target)
+            if isinstance(name, str) and node.op == "call_function":
+                node.target = plain.get(name, target)
         module.recompile()
     return graph
 
@@ -166,6 +191,14 @@ def as_in_eager(graph: torch.fx.GraphModule) -> torch.fx.GraphModule:
 def _fma(first: Any, second: Any, addend: Any) -> Any:
     """What Dynamo makes of addcmul_. Its own has no sharding rule, and no backward for complex numbers."""
     return first * second + addend
+
+
+def _grouped_product(rows: Tensor, weight: Tensor, offs: Tensor) -> Any:
+    """What transformers calls under Dynamo, unless in bfloat16. Only its eager way keeps tokens split."""
+    words = [word for own in (rows, weight) if is_ours(own) for word in Placements.of(own)]
+    if any(isinstance(word, Split) and word.dim == 0 for word in words):
+        return sys.modules["transformers.integrations.moe"]._grouped_mm(rows, weight, offs)
+    return torch.ops.transformers.grouped_mm_fallback(rows, weight, offs)
 
 
 def _cond(predicate: Any, if_true: Forward, if_false: Forward, operands: Sequence[Any]) -> Any:

@@ -16,8 +16,13 @@ from .._core.errors import cause_of
 from .._core.ops import ops
 from .._core.placements import Placements
 from .._core.tensors import full, is_sharded
+from .._core.traced_maps import Untraceable
+from .._core.walker import tensors_in
+from .._model.entries import Scopes
 from .._model.moments import optimizers_of, place_moments
 from .._model.state import mark_planned, unplanned_among
+from .contest import Contest, can_compete
+from .host_work import Cutter
 from .inductor import InductorStep
 from .lineage import Lineage
 from .replay import replay
@@ -33,7 +38,7 @@ SWITCHES = {
     "propagate": True,
     "slice_logits": True,
     "reduce_gradients": False,
-    "inductor": False,
+    "inductor": False,  # Unless it is given, a contest decides.
     "verbose": False,
 }
 
@@ -70,8 +75,9 @@ class Compilation:
                 raise TypeError(f"[shardwright] compile got {name}={value!r}. Pass True or False.")
         self.fullgraph = fullgraph
         self.on = {name for name, on in (defaults | options).items() if on}
-        allowed = [own.name for own in passes() if own.with_inductor or "inductor" not in self.on]
-        self.passes = [name for name in allowed if name in self.on]
+        wanted = [own for own in passes() if own.name in self.on]
+        self.passes = [own.name for own in wanted if own.with_inductor or "inductor" not in self.on]
+        self.measures = "inductor" not in options and all(own.with_inductor for own in wanted)
         self.functions: list[StraightLine] = []
         self.inductor_options: dict[str, Any] = {}
         self.warned = False
@@ -82,6 +88,12 @@ class Compilation:
         """One with the same list of graphs, which runs eagerly what it cannot capture."""
         other = copy.copy(self)
         other.fullgraph = other.warned = False
+        return other
+
+    def for_pieces(self) -> "Compilation":
+        """For the pieces of a graph, whose parameters have been laid out. A refusal there is no news."""
+        other = self.lenient()
+        other.warned, other.on = True, self.on - {"propagate"}
         return other
 
     def texts(self) -> list[str]:
@@ -125,14 +137,23 @@ class Variant:
         self.portions: list[list[int]] = step.portions()
         self.stale = False
         self.retries = 0
+        self.contest: Contest | None = None
+        #: Its recording has met work that needs the host. Then this is what runs, once that has been found.
+        self.needs_host = False
+        self.pieces: Callable[..., Any] | None = None
 
 
 class StraightLine:
     """Wraps a function whose work depends only on its tensors' signature and on its other arguments."""
 
     def __init__(self, function: Callable[..., Any], compilation: Compilation) -> None:
-        self.function, self.compilation = function, compilation
+        # Called as a module, a graph would print each exception that passes through it.
+        self.function = function.forward if isinstance(function, torch.fx.GraphModule) else function
+        self.compilation = compilation
         self.variants: dict[Key, Variant] = {}
+        #: Without one, an operator that would read values gathers.
+        self.cutter: Cutter | None = None
+        self.reads_values = True
         compilation.functions.append(self)
 
     def __call__(self, *args: Any) -> Any:
@@ -150,16 +171,26 @@ class StraightLine:
             variant = self.variants[key] = self.compile(args, inputs, variant)
             if len(self.variants) > MAX_VARIANTS:
                 del self.variants[next(iter(self.variants))]
+        if variant.pieces:
+            return variant.pieces(*args)
+        if variant.needs_host and self.cutter:
+            result, variant.pieces = self.cutter.run(args)
+            if not variant.pieces:  # The operator has done without the values after all.
+                variant.stale, variant.needs_host, self.reads_values = self.reads_values, False, False
+            return result
         if variant.refusal or variant.tree is None:
             self.compilation.forbid(variant.refusal)
             result = self.function(*args)
             self.compilation.warn(variant.refusal)
             return result
 
+        # Outside a model's call, one rank alone may call what has no gradient.
+        is_joint = variant.differentiable or Scopes.anywhere
+        runner = variant.contest.runner() if variant.contest and is_joint else variant.runner
         if variant.differentiable:
-            outputs = replay(variant, functools.partial(self.outputs_of, variant, args), inputs)
+            outputs = replay(variant, runner, functools.partial(self.outputs_of, variant, args), inputs)
         else:
-            outputs = variant.runner.forward(inputs)[0]
+            outputs = runner.forward(inputs)[0]
         if self.compilation.on_replay:
             self.compilation.on_replay(variant.step, inputs, outputs)
         leaves = variant.leaves.copy()
@@ -191,13 +222,14 @@ class StraightLine:
         leaves: list[Any] = []
         touched: list[int] = []
         tree, refusal = None, ""
+        work = ops.host_work()[1]
         try:
-            with _rehearsal():
+            with _rehearsal(), _ended_by_reads(bool(self.cutter) and self.reads_values):
                 leaves, tree, touched = self.record(step, args, inputs)
         except BaseException as error:
             if (
                 step.met_error()
-                or isinstance(error, torch.OutOfMemoryError)
+                or isinstance(error, torch.OutOfMemoryError | Untraceable)
                 or not isinstance(error, Exception)
             ):
                 step.abandon()
@@ -206,14 +238,20 @@ class StraightLine:
             refusal = cause or repr(error)
         refusal = step.finish(refusal, self.compilation.passes, "verbose" in on)
         variant = Variant(step, refusal, leaves, tree, touched)
+        variant.needs_host = ops.host_work()[1] != work
         variant.retries = earlier.retries + 1 if earlier else 0
         print(variant.log, end="", flush=bool(variant.log))
         if not variant.refusal:
             step.place_siblings(inputs)
         # Inductor would not keep the draws between the two changes of the generator's state.
-        if "inductor" in on and not variant.refusal and "shardwright::enter_draws" not in step.text():
-            variant.runner = InductorStep(step, len(variant.places), self.compilation.inductor_options)
-            variant.portions = []
+        if not variant.refusal and "shardwright::enter_draws" not in step.text():
+            rival = InductorStep(
+                step, len(variant.places), self.compilation.inductor_options, "inductor" in on
+            )
+            if "inductor" in on:
+                variant.runner = rival
+            elif self.compilation.measures and can_compete(step):
+                variant.contest = Contest(step, rival)
         return variant
 
     def record(
@@ -302,6 +340,27 @@ class AnyShape(StraightLine):
 
     def texts(self) -> list[str]:
         return [f"# for any shape{self.code}", *super().texts()]
+
+
+class Piece(AnyShape):
+    """A part of a graph that has been cut around work on the host. Its inputs' layouts may depend on values,
+    so it too records only what comes often."""
+
+    def __call__(self, *args: Any) -> Any:
+        is_simple = all(type(arg) in (Tensor, torch.nn.Parameter) or not tensors_in(arg) for arg in args)
+        return super().__call__(*args) if is_simple else self.function(*args)
+
+    def texts(self) -> list[str]:
+        return StraightLine.texts(self)
+
+
+@contextlib.contextmanager
+def _ended_by_reads(is_ended: bool) -> Iterator[None]:
+    ops.reads_end_recording(is_ended)
+    try:
+        yield
+    finally:
+        ops.reads_end_recording(False)
 
 
 def _places_of_tensors(leaves: list[Any]) -> list[list[int]]:

@@ -27,7 +27,8 @@ class InductorStep:
     is used only if it first gives what the step itself gives.
     """
 
-    def __init__(self, step: Any, outputs: int, options: dict[str, Any]) -> None:
+    def __init__(self, step: Any, outputs: int, options: dict[str, Any], warns: bool) -> None:
+        self.warns, self.has_failed = warns, False
         self.step, self.outputs, self.options = step, outputs, options | OPTIONS
         self.parts: dict[bool, Part] = {}
         self.saved: list[Tensor] = []
@@ -68,17 +69,22 @@ class InductorStep:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            fault = "it has failed: " + (str(error).strip().partition("\n")[0] or repr(error))
+            fault = fault_of(error)
         if not (fault := self._first_fault(fault)):
             written, count = ([], None) if backward else (self.step.facts()[0], self.outputs)
             want, got = (outcome_of(part, pieces, written, count) for part in (plain, compiled))
             fault = self._first_fault("" if are_alike(want, got) else "its code gives other values")
-        if fault:
+        self.has_failed |= bool(fault)
+        if fault and self.warns:
             warnings.warn(f"{PREFIX}a graph runs without Inductor, since {fault}.", stacklevel=1)
         return plain if fault else compiled
 
     def _first_fault(self, own: str) -> str:
         return next(filter(None, ops.texts_of_all_ranks(own, self.step.mesh())), "")
+
+
+def fault_of(error: Exception) -> str:
+    return "it has failed: " + (str(error).strip().partition("\n")[0] or repr(error))
 
 
 def _compiled(run: Callable[..., Any], pieces: list[Tensor], options: dict[str, Any]) -> Part:

@@ -24,9 +24,9 @@ if TYPE_CHECKING:
 MAX_RETRIES = 2
 
 
-def replay(variant: "Variant", function: Function, inputs: list[Tensor]) -> list[Tensor]:
+def replay(variant: "Variant", runner: Any, function: Function, inputs: list[Tensor]) -> list[Tensor]:
     """The outputs of the variant's graph. `function` computes the same eagerly."""
-    call = _Call(variant, Rerun(function, inputs, variant.touched, variant.random))
+    call = _Call(variant, runner, Rerun(function, inputs, variant.touched, variant.random))
     results = Replay.apply(call, call.portions.chain(inputs), *inputs)
     if not call.has_nodes:
         return list(results)
@@ -54,8 +54,9 @@ class _Pass:
 class _Call:
     """What the nodes of a call share. It holds no output for long, since those hold the nodes."""
 
-    def __init__(self, variant: "Variant", rerun: Rerun) -> None:
-        self.variant, self.rerun, self.portions = variant, rerun, Portions(variant.portions)
+    def __init__(self, variant: "Variant", runner: Any, rerun: Rerun) -> None:
+        self.variant, self.runner, self.rerun = variant, runner, rerun
+        self.portions = Portions(variant.portions if runner is variant.step else [])
         self.has_nodes = len(variant.lineage.order) > 1
         self.outputs: list[Tensor] = []
         self.inner: dict[int, weakref.ref[Tensor]] = {}
@@ -86,7 +87,7 @@ class Replay(torch.autograd.Function):
         variant = call.variant
         ctx.call, ctx.link = call, None if link is None else link.detach()
         ctx.set_materialize_grads(False)
-        outputs, saved = variant.runner.forward(inputs)
+        outputs, saved = call.runner.forward(inputs)
         # Autograd then reports a write to any tensor whose memory backward reads.
         visible = [*inputs, *outputs]
         saved = [*(visible[k] for k in variant.reread), *saved]
@@ -115,11 +116,11 @@ class Replay(torch.autograd.Function):
         if watched or mismatch == 2 or torch.is_grad_enabled():
             found = call.guarded(call.rerun.to_inputs(gradients, list(members(watched))), watched)
             return None, ctx.link, *call.portions.start_with(found)
-        variant.runner.hand_over(saved)
+        call.runner.hand_over(saved)
         del saved
         ctx.maybe_clear_saved_tensors()
-        if not variant.portions:
-            return None, ctx.link, *variant.runner.backward(gradients)
+        if not call.portions.groups:
+            return None, ctx.link, *call.runner.backward(gradients)
         run = variant.step.begin_backward(gradients)
         return None, ctx.link, *call.portions.start(iter(run.next, None), count)
 

@@ -38,10 +38,7 @@ class Rerun:
                 "[shardwright] an input of a compiled model was changed in place before its backward. "
                 "Change it after backward, or pass a clone."
             )
-        gpus = [generator.device.index for generator, _ in self.generators if generator.device.type == "cuda"]
-        with torch.random.fork_rng(gpus), torch.enable_grad(), autocast(self.autocast):
-            for generator, state in self.generators:
-                generator.set_state(state)
+        with drawing_again(self.generators), torch.enable_grad(), autocast(self.autocast):
             values = [x.clone() if k in self.written else x for k, x in enumerate(self.values)]
             inputs = [
                 _StandIn.apply(x, [value]) if x.requires_grad else value
@@ -132,3 +129,12 @@ def generator_states() -> list[tuple[torch.Generator, Tensor]]:
     if torch.cuda.is_initialized():
         generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
     return [(generator, generator.get_state()) for generator in generators]
+
+
+@contextlib.contextmanager
+def drawing_again(states: Sequence[tuple[torch.Generator, Tensor]]) -> Iterator[None]:
+    """From those states of generator_states. Afterwards the generators are as before."""
+    with torch.random.fork_rng([own.device.index for own, _ in states if own.device.type == "cuda"]):
+        for generator, state in states:
+            generator.set_state(state)
+        yield

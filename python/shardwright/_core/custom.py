@@ -1,5 +1,6 @@
 """Running users' own kernels and operators on sharded tensors."""
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._compat.torch_private import operator_name
+from .._compat.torch_private import constant_in_graphs, operator_name
 from .closeness import NUDGES, Gap, Precision, allowance, coarsest, gap_between, nudge
 from .draws import draws_of_shard
 from .errors import InputError
@@ -19,6 +20,7 @@ from .mesh import mesh_name
 from .ops import ops, outside_graphs
 from .placements import Placements, PlacementsLike, Replicate, as_text
 from .tensors import full, is_sharded, shard
+from .traced_maps import can_stay_in_graph, in_graph, key_of
 from .walker import leaves_in, map_tensors, tensors_in
 
 MAX_CHECKED_LAYOUTS = 2000
@@ -27,6 +29,8 @@ FAULTS = (AssertionError, RuntimeError, IndexError, ValueError)
 
 #: While sw.verify runs, it makes the calls of local_map. It gets the function, its wrapper and the arguments.
 watchers: list[Callable[..., Any]] = []
+#: Keeps the wrappers that a traced forward has made alive until its graph is compiled.
+_made_in_graphs: collections.deque[Callable[..., Any]] = collections.deque(maxlen=4096)
 
 
 def local_map(
@@ -51,6 +55,37 @@ def local_map(
     Returns:
         The wrapper.
     """
+    if torch.compiler.is_dynamo_compiling() and can_stay_in_graph():
+        return functools.partial(
+            in_graph, _key_of_new(function, id(function), inputs, outputs, mesh), function
+        )
+    on_shards = _wrapper(function, inputs, outputs, mesh)
+
+    @outside_graphs
+    def eagerly(*args: Any, **kwargs: Any) -> Any:
+        return watchers[-1](function, on_shards, args, kwargs) if watchers else on_shards(*args, **kwargs)
+
+    @functools.wraps(function)
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() and can_stay_in_graph():
+            return in_graph(key_of(on_shards, id(on_shards)), function, *args, **kwargs)
+        return eagerly(*args, **kwargs)
+
+    return mapped
+
+
+@constant_in_graphs
+def _key_of_new(function: Callable[..., Any], guarded: int, *placements: Any) -> int:
+    _made_in_graphs.append(_wrapper(function, *placements))
+    return key_of(_made_in_graphs[-1], guarded)
+
+
+def _wrapper(
+    function: Callable[..., Any],
+    inputs: Sequence[PlacementsLike | None],
+    outputs: Sequence[PlacementsLike | None] | str,
+    mesh: DeviceMesh | None,
+) -> Callable[..., Any]:
     if isinstance(inputs, str):
         inputs = [inputs]
     results = [outputs] if isinstance(outputs, str) else outputs
@@ -88,11 +123,7 @@ def local_map(
         )
         return wrapped if several else wrapped[0]
 
-    @functools.wraps(function)
-    def mapped(*args: Any, **kwargs: Any) -> Any:
-        return watchers[-1](function, on_shards, args, kwargs) if watchers else on_shards(*args, **kwargs)
-
-    return outside_graphs(mapped)
+    return on_shards
 
 
 def _check_count(name: str, entries: Sequence[object], count: int) -> None:

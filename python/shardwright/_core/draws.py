@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from .._compat.torch_private import backward_pass_id
+from .._compat.torch_private import backward_pass_id, plugins_recorder
 from .ops import ops
 
 #: No mesh has more ranks than this.
@@ -30,7 +30,8 @@ def draws_of_shard(mesh: str, apart: Sequence[bool], on_gpu: bool) -> Iterator[N
     with contextlib.ExitStack() as stack:
         if not ops.shares_random():
             # The state that a recomputation has restored says nothing about how the ranks are seeded.
-            ops.enter_shared_random(mesh, backward_pass_id() < 0)
+            with plugins_recorder(False):
+                ops.enter_shared_random(mesh, backward_pass_id() < 0)
             stack.callback(ops.leave_shared_random)
         words = ",".join("S0" if each else "R" for each in apart)
         ((shard, end),) = ops.local_ranges([MAX_SHARDS], mesh, words)
@@ -46,6 +47,7 @@ def draws_of_shard(mesh: str, apart: Sequence[bool], on_gpu: bool) -> Iterator[N
             used = [stream.leave() for stream in streams]
         for stream, counts in zip(streams, zip(*ops.counts_of_ranks(used, mesh), strict=True), strict=True):
             if any(counts):
+                ops.need_host("each shard draws its own random numbers")
                 stream.advance(max(counts))
 
 

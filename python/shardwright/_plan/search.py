@@ -23,6 +23,7 @@ from .._core.sizes import byte_count
 from .._core.walker import tensors_in
 from .._model.arguments import Arguments, named_arguments, positional_names
 from .capture import capture_step
+from .micro.packed import bounds_of, packed_piece, tokens_of, without
 from .micro.pieces import batch_size, choices_to_cut, has_packed, piece_of, tensor_names
 from .spec import Plan, PlanSpec
 
@@ -209,6 +210,8 @@ def _capture_micro_batch(
             f"a batch of {batch} cannot be cut into {count} equal micro-batches. "
             f"Plan with a multiple of {count} samples, or with other micro_batches."
         )
+    if count > 1 and (packed := _capture_packed(model, arguments, count, device)):
+        return packed
     for cut in choices:
         try:
             return capture_step(model, piece_of(arguments, cut, 0, count), device), cut
@@ -228,6 +231,25 @@ def _capture_micro_batch(
         f"{str(errors[0]).rstrip('.')}. Make each argument that describes the rows a tensor with the rows "
         "along dim 0, or pass micro_batches=1."
     )
+
+
+def _capture_packed(
+    model: nn.Module, arguments: Arguments, count: int, device: str | None
+) -> tuple[torch.ScriptObject, list[bool]] | None:
+    """The micro-batch that has the most of the images."""
+    if not (tokens := tokens_of(model, arguments)) or (bounds := bounds_of(arguments, tokens)) is None:
+        return None
+    cut = next(choices_to_cut(without(arguments, tokens)))
+    pieces = (packed_piece(arguments, cut, bounds, index, count) for index in range(count))
+    fullest = max(pieces, key=lambda piece: sum(tensor.numel() for tensor in tensors_in(piece)))
+    if len(tensors := tensors_in(fullest)) < len(wholes := tensors_in(arguments)):
+        return None
+    try:
+        return capture_step(model, fullest, device), [
+            a is not b for a, b in zip(tensors, wholes, strict=True)
+        ]
+    except (ValueError, RuntimeError):
+        return None
 
 
 def _with_count(answer: Answer, micro_batches: int) -> Answer:

@@ -14,7 +14,7 @@ from .._core.walker import map_tensors
 from .._model.arguments import Arguments, require_loss
 from .._model.blocks import forward_replaced
 from .._model.state import ParallelState, compiled_parts, uncompiled
-from .micro.cutting import Cutting, cutting_for, forget_trials, warn_uncut
+from .micro.cutting import UNMATCHED, Cutting, cutting_for, forget_trials, warn_uncut
 from .micro.sums import Sums
 from .pipeline.cargo import Uncarried
 from .wrappers import called_through, has_parts, planned_within
@@ -53,14 +53,21 @@ def _planned(model: nn.Module, args: tuple[object, ...], kwargs: dict[str, objec
     if state is None or not has_parts(state):
         return _at_once(model, (args, kwargs))
     arguments = state.prepare(uncompiled(model), args, kwargs)
+    cause = "the model computes its loss in another way than it does for a few of the rows"
     try:
         # A model that has left the path of its trial gets another, and then runs uncut.
         for attempt in range(3):
             cutting = cutting_for(uncompiled(model), state, arguments, afresh=attempt == 1)
             if attempt == 2:
-                warn_uncut("the model computes its loss in another way than it does for a few of the rows")
-            if (loss := _attempt(model, state, arguments, cutting, attempt)) is not None:
-                return loss
+                warn_uncut(cause)
+            try:
+                if (loss := _attempt(model, state, arguments, cutting, attempt)) is not None:
+                    return loss
+            except (ValueError, RuntimeError) as error:
+                # The model finds that a micro-batch has too few or too many images for its tokens.
+                if attempt == 2 or not cutting.findings.packed or isinstance(error, torch.OutOfMemoryError):
+                    raise
+                cause = UNMATCHED
     except BaseException:
         forget_trials(state)  # Bad data may have spoilt the trial.
         raise

@@ -15,11 +15,13 @@ from ..._model.arguments import Arguments
 from ..._model.blocks import find_blocks
 from ..._model.state import ParallelState
 from .facts import Fault, Findings
+from .packed import bounds_of, keeps_rows_apart, packed_piece, packed_rows, sample_rows, tokens_of, without
 from .pieces import batch_size, choices_to_cut, has_packed, is_flattened, piece_count, piece_of
 from .trial import trial
 
 #: Per model, how many kinds of call are remembered. Sizes make no new kind.
 KEPT_TRIALS = 16
+UNMATCHED = "its images or sounds cannot be matched with their rows by the placeholder tokens"
 
 
 class Cutting(NamedTuple):
@@ -45,7 +47,12 @@ class Cutting(NamedTuple):
         if count > 1 and not all(holds(batch_size(arguments)) for holds in self.findings.conditions):
             warn_uncut("the model compares or rounds the size of the batch, as in max(len(x), 4)")
             count = 1
-        return [piece_of(arguments, self.cut, index, count) for index in range(count)]
+        if count == 1 or not self.findings.packed:
+            return [piece_of(arguments, self.cut, index, count) for index in range(count)]
+        if (bounds := bounds_of(arguments, self.findings.packed)) is None:
+            warn_uncut(UNMATCHED)
+            return [arguments]
+        return [packed_piece(arguments, self.cut, bounds, index, count) for index in range(count)]
 
 
 _tried: "weakref.WeakKeyDictionary[ParallelState, dict[object, Cutting]]" = weakref.WeakKeyDictionary()
@@ -79,6 +86,8 @@ def _try_choices(model: nn.Module, state: ParallelState, arguments: Arguments) -
     found = [] if isinstance(model, torch.jit.ScriptModule) else found  # Its modules run no hooks.
     blocks = {name: model.get_submodule(name) for name in found}
     run = functools.partial(trial, model, blocks, arguments, state.pipeline is not None)
+    if state.spec.micro_batches > 1 and (packed := _try_packed(model, state, arguments, blocks)):
+        return packed
     failures = []
     for cut in choices_to_cut(arguments):
         failures.append(cutting := Cutting(cut, _agreed(run(cut), state.mesh), found, []))
@@ -94,6 +103,32 @@ def _try_choices(model: nn.Module, state: ParallelState, arguments: Arguments) -
             findings=best.findings._replace(handovers=whole.handovers, buffers=whole.buffers)
         )
     return best
+
+
+def _try_packed(
+    model: nn.Module, state: ParallelState, arguments: Arguments, blocks: dict[str, nn.Module]
+) -> Cutting | None:
+    if not (tokens := tokens_of(model, arguments)) or (bounds := bounds_of(arguments, tokens)) is None:
+        return None
+    others, staged = without(arguments, tokens), state.pipeline is not None
+    cut = next(choices_to_cut(others))
+    text = _agreed(trial(model, blocks, others, staged, cut), state.mesh)
+    if text.fault:
+        return None
+    sample = packed_rows(arguments, cut, bounds, sample_rows(bounds))
+    whole = _agreed(trial(model, blocks, sample, staged, [False] * len(tensors_in(sample))), state.mesh)
+    if whole.handovers is None:
+        return None
+    is_apart = keeps_rows_apart(model, list(blocks.values()), arguments, cut, bounds)
+    if ops.first_difference([str(is_apart)], state.mesh) >= 0 or not is_apart:
+        return None
+    findings = text._replace(
+        known=text.known | whole.known,
+        handovers=whole.handovers.union(text.handovers or ()),
+        buffers={**text.buffers, **whole.buffers},
+        packed=tokens,
+    )
+    return Cutting(cut, findings, list(blocks), [])
 
 
 def _agreed(findings: Findings, mesh: str) -> Findings:

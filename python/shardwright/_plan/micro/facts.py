@@ -104,3 +104,5 @@ class Findings(NamedTuple):
     buffers: Mapping[str, BufferWrite] = types.MappingProxyType({})
     #: Each tells whether the model's Python treats a batch of so many rows as it did the trial's.
     conditions: tuple[Callable[[int], bool], ...] = ()
+    #: The arguments of packed.py. The trial has followed the rows without them, and `cut` leaves them out.
+    packed: Mapping[str, int] = types.MappingProxyType({})

@@ -57,6 +57,9 @@ class FirstRun(Watcher):
         for tensor, name, cut in zip(tensors_in(arguments), self.names, self.cut, strict=True):
             self.sources[tensor] = cut, name if tensor.dim() and not cut else None
 
+    def note_rows(self, tensor: Tensor) -> None:
+        self.sources[tensor] = True, None
+
     def leave_block(self, name: str, output: object) -> None:
         if self.buffers:
             with self.paused():

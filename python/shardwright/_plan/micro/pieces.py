@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
+import torch
 from torch import Tensor, nn
 
 from ..._core.tensors import is_sharded
@@ -83,11 +84,28 @@ def piece_count(rows: int, planned_count: int, planned_rows: int) -> int:
     return max(rows // max(size for size in range(1, largest + 1) if rows % size == 0), 1)
 
 
+def rows_picked(count: int, rows: Sequence[int], tensor: Tensor) -> Tensor:
+    """Of a batch of `count`."""
+    index = torch.tensor([row % count for row in rows], device=tensor.device)
+    return with_rows(tensor, count, lambda own: own.index_select(0, index))
+
+
+def _is_spread(arguments: Arguments, cut: Sequence[bool]) -> bool:
+    """Of rows that are spread over the ranks, every count-th leaves each rank its share."""
+    return any(own and is_sharded(tensor) for tensor, own in zip(tensors_in(arguments), cut, strict=True))
+
+
+def rows_of_piece(arguments: Arguments, cut: Sequence[bool], index: int, count: int) -> range:
+    rows = batch_size(arguments)
+    if _is_spread(arguments, cut):
+        return range(index, rows, count)
+    return range(index * rows // count, (index + 1) * rows // count)
+
+
 def piece_of(arguments: Arguments, cut: Sequence[bool], index: int, count: int) -> Arguments:
     if count == 1:
         return arguments
-    # Of rows that are spread over the ranks, every count-th leaves each rank its share.
-    if any(own and is_sharded(tensor) for tensor, own in zip(tensors_in(arguments), cut, strict=True)):
+    if _is_spread(arguments, cut):
         rows = batch_size(arguments)
         return map_cut(
             arguments, cut, lambda t: with_rows(t, rows, lambda own: own[index::count]).contiguous()

@@ -77,6 +77,12 @@ class SecondRun(Watcher):
             names = frozenset([name] if tensor.dim() and not cut else [])
             self.facts[tensor] = Fact(rows, late=tensor.requires_grad, arguments=names)
 
+    def note_rows(self, tensor: Tensor) -> None:
+        is_cut = any(self.first.cut) and len(tensor) == len(SAMPLES[1])
+        self.facts[tensor] = Fact(
+            Rows(0, torch.arange(len(tensor), device="cpu")) if is_cut else None, late=True
+        )
+
     def fact(self, tensor: Tensor) -> Fact:
         own: Fact | None = self.facts.get(tensor)
         if own is None and self.first.sources.get(tensor, (False,))[0]:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..._core.walker import tensors_in
 from ..._model.arguments import Arguments
 from .facts import Findings, Size, Sum
+from .packed import without
 from .rows import EXTREMES, LIKELIHOODS
 from .tape import Tape
 from .watch import Place, Watcher, bound, flat_tensors, name_of, written_by
@@ -77,7 +78,10 @@ class Sums(Watcher):
 
     def arrive(self, arguments: Arguments) -> None:
         if self.index == 0 and self.ahead - self.early_totals.keys():
-            self.tape = Tape(tensors_in(arguments))
+            self.tape = Tape(self.rows_in(arguments))
+
+    def rows_in(self, arguments: Arguments) -> list[Tensor]:
+        return tensors_in(without(arguments, self.findings.packed))
 
     def enter_block(self, name: str) -> bool:
         self.past_first_block = True
@@ -97,7 +101,9 @@ class Sums(Watcher):
             self.passed.add(place := self.place(op))
             change, truth = self.findings.changes.get(place), self.findings.truths.get(place)
             # Masks are built in several ways, depending on whether any row is padded.
-            if place not in self.findings.known and _reduces(op):
+            # Code that unpacks images runs once for each.
+            usual = place._replace(turn=1) if self.findings.packed else place
+            if usual not in self.findings.known and _reduces(op):
                 self.strayed |= self.past_first_block or any(t.requires_grad for t in flat_tensors(args))
         if isinstance(change, Sum):
             result = self.summed(place, change, op, args, kwargs)
@@ -175,7 +181,7 @@ class Sums(Watcher):
             function = functools.partial(_weight_of_targets, dtype)
             wanted = [values["target"], values["weight"], values["ignore_index"]]
         replay = tape.replayer(wanted)
-        shares = [function(*wanted), *(function(*replay(tensors_in(piece))) for piece in self.pieces[1:])]
+        shares = [function(*wanted), *(function(*replay(self.rows_in(piece))) for piece in self.pieces[1:])]
         if change.kind in ("max", "min"):
             return functools.reduce(torch.maximum if change.kind == "max" else torch.minimum, shares)
         total = functools.reduce(torch.add, map(_widened, shares))

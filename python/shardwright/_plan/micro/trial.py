@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..._compat.range_masks import RangeMask
 from ..._compat.torch_private import plugin_above_autograd
 from ..._core.errors import PREFIX
-from ..._core.walker import tensors_in
+from ..._core.walker import map_leaves, tensors_in
 from ..._model.arguments import Arguments, require_loss
 from ..._model.dry_run import dry_run
 from ..block_calls import STATE_DEPTH, snapshot, without_dynamo
@@ -20,7 +21,7 @@ from .buffer_writes import BufferWrites
 from .counts import lengths_by
 from .facts import Fault, Findings, joined
 from .first_run import SAMPLES, FirstRun, forget
-from .pieces import batch_size, map_cut, tensor_names, with_rows
+from .pieces import batch_size, map_cut, rows_picked, tensor_names
 from .second_run import SecondRun
 from .watch import flat_tensors
 
@@ -46,6 +47,8 @@ class _AboveOperators(TorchFunctionMode):
         if run.pauses or not run.pushed:
             return function(*args, **kwargs)
         if function in ATTENTIONS:
+            # The rows go the same way without a mask of ranges, which would become dense here.
+            args, kwargs = map_leaves(RangeMask, lambda *_: None, (args, kwargs))
             with plugin_above_autograd(False):
                 return function(*args, **kwargs)
         if str(getattr(function, "__module__", "")).endswith(".shardwright"):
@@ -109,7 +112,7 @@ def trial(
         scopes.enter_context(torch.autograd.graph.saved_tensors_hooks(forget, _no_backward))
         runs: tuple[FirstRun | SecondRun, ...] = first, second
         for run, rows in zip(runs, SAMPLES, strict=True):
-            sample = map_cut(arguments, cut, functools.partial(_rows_of, count, rows), Tensor.clone)
+            sample = map_cut(arguments, cut, functools.partial(rows_picked, count, rows), Tensor.clone)
             try:
                 taps = watching_taps(blocks if run is second else {}, second.note_tap)
                 lengths = lengths_by(lambda t: t.size(0)) if run is second else contextlib.nullcontext()
@@ -124,11 +127,6 @@ def trial(
             if buffers and run is first:
                 buffers.look("")
         return second.findings(loss)._replace(buffers=buffers.found() if buffers else {})
-
-
-def _rows_of(count: int, rows: Sequence[int], tensor: Tensor) -> Tensor:
-    index = torch.tensor([row % count for row in rows], device=tensor.device)
-    return with_rows(tensor, count, lambda own: own.index_select(0, index))
 
 
 def _no_backward(_: object) -> Tensor:

@@ -90,6 +90,9 @@ class Watcher(TorchDispatchMode):
     def leave_block(self, name: str, output: object) -> None:
         pass
 
+    def note_rows(self, tensor: Tensor) -> None:
+        """It was made unwatched, of nothing but the arguments, and has the rows in its dim 0."""
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.pauses or func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs or {})
@@ -169,3 +172,12 @@ class Watcher(TorchDispatchMode):
     def _leave(self, name: str, output: object) -> None:
         if self.calling:
             self.leave_block(name, output)
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[Watcher | None]:
+    """For work of shardwright's own that treats each row alone. Yields the watcher that it hides from."""
+    mode = current_dispatch_mode()
+    watcher = mode if isinstance(mode, Watcher) else None
+    with watcher.paused() if watcher else contextlib.nullcontext():
+        yield watcher

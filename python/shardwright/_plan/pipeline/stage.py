@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..._compat.range_masks import with_dense_masks
 from ..._compat.torch_private import is_in_autograd_function, versions
 from ..._core.tensors import full
 from ..._model.arguments import require_loss
@@ -119,7 +120,7 @@ class _StageCall:
             raise Uncarried(
                 f"{name} is called inside a torch.autograd.Function. Checkpoint with use_reentrant=False"
             )
-        self.tensors = self.cargo.add(name, output)
+        self.tensors = self.cargo.add(name, with_dense_masks(output))
         self.latest, self.versions = self.cargo.records[-1], versions([*self.tensors.values()])
         is_last = name == next(reversed(self.stage.own))
         for position, tensor in self.tensors.items():

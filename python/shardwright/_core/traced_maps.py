@@ -1,0 +1,105 @@
+"""sw.local_map inside a graph of Dynamo's.
+
+Dynamo traces the function on whole tensors, which tells the results' shapes and guards what it reads. That
+subgraph has the whole sizes built in, so the compiled graph calls the wrapper itself in its place.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from .._compat.torch_private import as_if_compiling, as_subgraph, backend_of_one_graph, constant_in_graphs
+from .ops import ops
+from .walker import leaves_in, tensors_in
+
+Function = Callable[..., Any]
+#: These hand their graphs to `call_wrappers`.
+BACKENDS = ("inductor", "partitioning")
+
+_wrappers: "weakref.WeakValueDictionary[int, Function]" = weakref.WeakValueDictionary()
+
+
+class Untraceable(Exception):
+    """A function gives other shapes on shards than on whole tensors, so its graph is wrong."""
+
+
+class Traces:
+    #: How often Dynamo has begun to trace such a function.
+    count = 0
+
+
+@constant_in_graphs
+def can_stay_in_graph() -> bool:
+    """Only where Dynamo raises if it fails, and does not run the function on the sharded tensors instead."""
+    torch.compiler.allow_in_graph(_stands_for)
+    can = backend_of_one_graph() in BACKENDS
+    Traces.count += can
+    return can
+
+
+@constant_in_graphs
+def key_of(wrapper: Function, guarded: int) -> int:
+    """Asking for an id is what makes Dynamo guard it."""
+    _wrappers[id(wrapper)] = wrapper
+    return id(wrapper)
+
+
+def in_graph(key: int, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return _stands_for(key, as_subgraph(function, *args, **kwargs), args, kwargs)
+
+
+def _stands_for(key: int, results: Any, args: Any, kwargs: Any) -> Any:
+    return results
+
+
+def call_wrappers(module: fx.GraphModule) -> None:
+    for mark in module.graph.find_nodes(op="call_function", target=_stands_for):
+        key, _, args, kwargs = mark.args
+        traced = next(node for node in _before(mark) if node.target is torch.ops.higher_order.wrap)
+        body, *operands = traced.all_input_nodes
+        given = set(leaves_in(fx.Node, [args, kwargs]))
+        # No recording would see a Triton kernel, or that another tensor has taken a captured one's place.
+        is_hidden = any(isinstance(_example(node), Tensor) for node in set(operands) - given) or any(
+            "triton" in str(node.target)
+            for part in module.get_submodule(str(body.target)).modules()
+            for node in part.graph.nodes  # type: ignore[union-attr]
+        )
+        shapes = [[s if isinstance(s, int) else None for s in t.shape] for t in tensors_in(_example(mark))]
+        mark.target, mark.args, mark.kwargs = _caller(_wrappers[key], is_hidden, shapes), args, kwargs  # type: ignore[assignment, index]
+        erase_call(traced)
+
+
+def erase_call(node: fx.Node) -> None:
+    """A subgraph's call, whose results nothing uses."""
+    for unused in (*node.users, node):
+        node.graph.erase_node(unused)
+
+
+def _before(node: fx.Node) -> Any:
+    while (node := node.prev).op != "root":
+        yield node
+
+
+def _example(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def _caller(wrapper: Function, is_hidden: bool, shapes: list[list[int | None]]) -> Function:
+    def local_map(*args: Any, **kwargs: Any) -> Any:
+        if is_hidden:
+            ops.need_host("local_map's function does more than call operators")
+        with as_if_compiling():  # It must take the branches that Dynamo has seen.
+            results = wrapper(*args, **kwargs)
+        found = [list(tensor.shape) for tensor in tensors_in(results)]
+        known = [
+            [b if a is None else a for a, b in zip(*pair, strict=False)]
+            for pair in zip(shapes, found, strict=False)
+        ]
+        if known != found or [*map(len, shapes)] != [*map(len, found)]:
+            raise Untraceable("a function of sw.local_map gives other shapes on shards than on whole tensors")
+        return results
+
+    return local_map

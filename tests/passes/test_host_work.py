@@ -1,0 +1,113 @@
+"""What stays inside a compiled model although it needs the host or a rank's own piece."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from compiled import MLP_PLAN
+from tiny import transformer
+from torch import nn
+
+import shardwright as sw
+from support import assert_same, strict
+
+
+def by_rows(rows):
+    return rows.view(rows.size(0), -1).softmax(1)
+
+
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
+class Mapping(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.up, self.down, self.kind, self.scale = nn.Linear(6, 16), nn.Linear(16, 6), kind, 1.0
+        self.register_buffer("shift", torch.randn(16))
+
+    def function(self, rows):
+        if self.kind == "captures":
+            return rows + self.shift
+        if self.kind == "draws":
+            return nn.functional.dropout(rows)
+        if self.kind == "sums":
+            return rows.sum(0, keepdim=True)
+        if self.kind == "fails whole":
+            return rows.view(2, 16).exp()
+        return Doubling.apply(by_rows(rows)) * self.scale
+
+    def forward(self, x):
+        mapped = sw.local_map(by_rows, ["S0"], "S0") if self.kind == "made inside" else self.mapped
+        return self.down(mapped(self.up(x)))
+
+
+def mapping_pair(mesh, kind, **options):
+    """The eager model gives each shard its own numbers too, so it is the reference."""
+    models = [first := Mapping(kind), copy.deepcopy(first)]
+    for model in models:
+        model.mapped = sw.local_map(model.function, ["S0"], "S0")
+        sw.parallelize(model, mesh, MLP_PLAN)
+    return models[0], sw.compile(models[1], **options)
+
+
+def assert_steps_alike(eager, compiled, x):
+    found = []
+    for model in (eager, compiled):
+        torch.manual_seed(3)
+        model.zero_grad()
+        (y := model(x)).square().sum().backward()
+        found.append([y, model.up.weight.grad, torch.rand(2)])
+    for want, got in zip(*found, strict=True):
+        assert_same(got, sw.full(want))
+
+
+@pytest.mark.parametrize("kind", ["plain", "made inside", "captures", "draws"])
+def test_local_map_stays_in_the_graph(mesh, kind):
+    eager, compiled = mapping_pair(mesh, kind, fullgraph=True)
+    for _ in range(5):
+        assert_steps_alike(eager, compiled, torch.randn(5, 6))
+        eager.shift = compiled.shift = torch.randn_like(eager.shift)
+    graphs = sw.graphs(compiled)
+    assert len(graphs) == (2 if kind in ("captures", "draws") else 1)
+    assert ("softmax" in graphs[0]) == (len(graphs) == 1)
+    eager.scale = compiled.scale = 3.0
+    for rows in (5, 7, 8):
+        assert_steps_alike(eager, compiled, torch.randn(rows, 6))
+
+
+@pytest.mark.parametrize("kind", ["sums", "fails whole"])
+def test_a_function_that_suits_only_shards_ends_the_graph(mesh, kind):
+    eager, compiled = mapping_pair(mesh, kind)
+    with pytest.warns(match="runs eagerly"):
+        assert_steps_alike(eager, compiled, torch.randn(4, 6))
+    assert_steps_alike(eager, compiled, torch.randn(4, 6))
+    assert len(sw.graphs(compiled)) >= 2
+
+
+@pytest.mark.parametrize("plan", [{}, {"*.experts.*": "S0"}], ids=["whole", "split"])
+def test_a_compiled_mixture_routes_as_an_eager_one_does(mesh, plan):
+    strict()
+    one = transformer("MixtralForCausalLM", num_local_experts=4, use_cache=False).to(mesh.device_type)
+    eager, other = (sw.parallelize(copy.deepcopy(one), mesh, plan, inputs="S0") for _ in range(2))
+    compiled = sw.compile(other, fullgraph=True)
+    for _ in range(6):
+        ids, logs = torch.randint(1, 67, (4, 24), device=mesh.device_type), []
+        own = ids[sw.local_slices(ids.shape, mesh, "S0")]
+        for model, rows in ((one, ids), (eager, own), (compiled, own)):
+            model.zero_grad()
+            with sw.traffic() as log, warnings.catch_warnings():
+                warnings.filterwarnings("error", ".*shardwright")
+                model(rows, labels=rows).loss.backward()
+            logs.append(sum(event.bytes for event in log))
+        for ours, theirs in zip(compiled.parameters(), one.parameters(), strict=True):
+            assert_same(ours.grad, theirs.grad)
+    assert logs[2] <= 1.05 * logs[1], logs
+    assert len(sw.graphs(compiled)) >= 3
