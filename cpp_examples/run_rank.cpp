@@ -3,7 +3,9 @@
 //
 //   shardwright-run-rank [--cuda] tp=2 model0.pt in.pt out.pt
 //
-// in.pt holds a list of tensors from torch.save, and out.pt gets a tuple for torch.load.
+// A module whose name ends in .pt2 is an AOTInductor package. in.pt holds a list of tensors from torch.save,
+// and out.pt gets a tuple for torch.load.
+#include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 #include <torch/csrc/jit/serialization/import.h>
 #include <torch/csrc/jit/serialization/pickle.h>
 
@@ -159,21 +161,32 @@ void withinTimeout(const std::function<void()>& work) {
   work();
 }
 
+using Module = std::function<std::vector<at::Tensor>(const std::vector<at::Tensor>&)>;
+
+Module loadModule(const std::string& path) {
+  if (path.ends_with(".pt2"))
+    return [package = std::make_shared<torch::inductor::AOTIModelPackageLoader>(path)](const auto& inputs) {
+      return package->run(inputs);
+    };
+  return [script = torch::jit::load(path)](const auto& inputs) mutable {
+    return script.forward({inputs}).toTensorVector();
+  };
+}
+
 void run(bool onGpus, const std::vector<std::string>& words) {
   Job job(words[0]);
   const auto step = [&](const std::function<void()>& work) { onGpus ? withinTimeout(work) : work(); };
   step([&] { job.join(onGpus); });
   std::vector<at::Tensor> inputs;
-  torch::jit::Module module;
+  Module module;
   job.together("files/", [&] {
     inputs = readTensors(words[2]);
     for (at::Tensor& input : inputs) input = input.to(job.device);
-    module = torch::jit::load(words[1]);
+    module = loadModule(words[1]);
   });
   std::vector<c10::IValue> outputs;
   step([&] {
-    for (const at::Tensor& output : module.forward({inputs}).toTensorVector())
-      outputs.emplace_back(output.cpu());
+    for (const at::Tensor& output : module(inputs)) outputs.emplace_back(output.cpu());
   });
   // torch.load reads a tuple without being told to trust the file.
   const std::vector<char> bytes = torch::jit::pickle_save(c10::ivalue::Tuple::create(std::move(outputs)));

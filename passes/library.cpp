@@ -139,12 +139,21 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
       .def("text", [](const StepPtr& step) { return graphText(step->executor().graph()); });
 
   m.class_<SavedRank>("SavedRank")
-      .def(torch::init<StepPtr, Tensors, Shape, Shape>())
+      .def(torch::init<StepPtr, Tensors, Shape, Shape, Names, Tensors, Tensors>())
       .def("run", &SavedRank::run)
+      .def("run_traceably", &SavedRank::runTraceably)
       .def("save_id", &SavedRank::saveId)
       .def("from_all_ranks", &SavedRank::ofAllRanks)
       .def_pickle([](const c10::intrusive_ptr<SavedRank>& saved) { return saved->state(); },
                   [](SavedRank::State state) { return c10::make_intrusive<SavedRank>(std::move(state)); });
+
+  m.def("admit(Tensor[] arguments, str mesh, int[] coordinates, int save_id, str graph) -> Tensor[]");
+  for (const c10::DispatchKey key : {c10::DispatchKey::CompositeExplicitAutograd, c10::DispatchKey::Meta})
+    m.impl("admit", key, &SavedRank::admit);
+
+  m.def("after(Tensor tensor, Tensor[] earlier) -> Tensor");
+  m.impl("after", c10::DispatchKey::CompositeExplicitAutograd,
+         [](const Tensor& tensor, at::TensorList) { return tensor.clone(); });
 
   // The executor does the waiting; outside it, collectives have finished when they return.
   m.def("wait(Tensor[] tensors) -> ()");
@@ -165,6 +174,9 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
       .def("wait", [](Held flight) { Deferral::run(flight->steps); });
   m.def("restride(Tensor(a) tensor, int[] sizes, int[] strides, int shift) -> Tensor(a)", restride);
 
+  m.def("need_host(str what) -> ()", needHost);
+  m.def("host_work() -> (int, int)", [] { return std::tuple(hostWork().reads, hostWork().others); });
+  m.def("reads_end_recording(bool on) -> ()", [](bool on) { hostWork().readsEndRecording = on; });
   m.def("signature(Tensor[] inputs) -> int", signatureOf);
   m.def("passes() -> ((str, bool, bool, bool, str)[])", passRecords);
   m.def("run_passes(str graph, str[] names) -> (str, float)", passesOnText);

@@ -3,12 +3,14 @@
 #include <ATen/Parallel.h>
 #include <c10/util/ConstexprCrc.h>
 
+#include <iomanip>
 #include <random>
 
 #include "plugin/comm/agree.h"
 #include "plugin/comm/traffic.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/notation.h"
+#include "plugin/tensor/from_pieces.h"
 
 namespace shardwright::passes {
 namespace {
@@ -40,10 +42,19 @@ std::string checksumOf(const SavedRank::State& state) {
   return crcText(all);
 }
 
-std::string takeFirstLine(std::string& lines) {
-  std::string line = lines.substr(0, lines.find('\n'));
-  lines.erase(0, line.size() + 1);
-  return line;
+std::string takeUpTo(char end, std::string& all) {
+  std::string part = all.substr(0, all.find(end));
+  all.erase(0, part.size() + 1);
+  return part;
+}
+
+// The words under which pieces of other lengths join as this tensor's did.
+std::string wordsForAnySize(const Tensor& tensor) {
+  if (!isSharded(tensor)) return "";
+  std::string words = placementsText(*layoutOf(tensor));
+  for (size_t open = 0; (open = words.find('[')) != std::string::npos;)
+    words.erase(open, words.find(']', open) - open + 1);
+  return words;
 }
 
 const Mesh& meshToRunOn(const std::string& name, const Shape& coordinates) {
@@ -66,7 +77,9 @@ const Mesh& meshToRunOn(const std::string& name, const Shape& coordinates) {
 }  // namespace
 
 SavedRank::Contents SavedRank::Contents::of(const CompiledFunction& step, const Tensors& inputs,
-                                            const Shape& arguments, const Shape& results) {
+                                            const Shape& arguments, const Shape& results,
+                                            const std::vector<std::string>& sized, const Tensors& given,
+                                            const Tensors& stored) {
   const Graph& recorded = step.executor().graph();
   if (!recorded.cotangents.empty()) refuse("only a forward graph can be saved. Record it under no_grad.");
   Graph graph = recorded;
@@ -77,18 +90,39 @@ SavedRank::Contents SavedRank::Contents::of(const CompiledFunction& step, const 
     graph.inputs.push_back(k < 0 ? graph.add(kUnusedArgument) : recorded.inputs.at(k));
   for (const int64_t k : results) graph.outputs.push_back(recorded.outputs.at(k));
   const Tensors pieces = step.inputPieces(inputs);
-  for (int64_t k = 0; k < std::ssize(pieces); ++k)
-    if (std::ranges::count(arguments, k) == 0) graph.constants.emplace_back(recorded.inputs[k], pieces[k]);
+  std::map<const c10::TensorImpl*, size_t> positions;
+  for (int64_t k = 0; k < std::ssize(pieces); ++k) {
+    if (std::ranges::count(arguments, k) > 0) continue;
+    positions[inputs.at(k).unsafeGetTensorImpl()] = graph.constants.size();
+    graph.constants.emplace_back(recorded.inputs[k], pieces[k]);
+  }
   Tensors constants;
   constants.reserve(graph.constants.size());
   for (const auto& constant : graph.constants) constants.push_back(constant.second.detach().clone());
+
+  std::ostringstream places;
+  for (const Tensor& argument : given)
+    places << "argument " << std::quoted(wordsForAnySize(argument)) << "\n";
+  for (const Tensor& tensor : stored) {
+    const auto [entry, isNew] = positions.try_emplace(tensor.unsafeGetTensorImpl(), constants.size());
+    if (isNew) constants.push_back((isSharded(tensor) ? pieceOf(tensor) : tensor).detach().clone());
+    places << "stored " << std::quoted(isSharded(tensor) ? placementsText(*layoutOf(tensor)) : "") << " "
+           << entry->second;
+    for (int64_t d = 0; d < tensor.dim(); ++d) places << " " << tensor.size(d) << " " << tensor.stride(d);
+    places << "\n";
+  }
 
   const Mesh& mesh = step.communicatesOn();
   const bool alone = mesh.rank() == 1 && mesh.axes[0].size == 1 && mesh.axes[0].group.empty();
   std::random_device entropy;
   const int64_t proposal = std::uniform_int_distribution<int64_t>(1)(entropy);
   const traffic::Cause cause("shardwright::save_rank");
-  return {alone ? nullptr : &mesh, fromAllRanks(Shape{proposal}, mesh)[0][0], graphText(graph), constants};
+  return {alone ? nullptr : &mesh,
+          fromAllRanks(Shape{proposal}, mesh)[0][0],
+          graphText(graph),
+          constants,
+          places.str(),
+          std::vector<SizedGraph>(sized.begin(), sized.end())};
 }
 
 SavedRank::Contents SavedRank::Contents::of(State state) {
@@ -98,32 +132,61 @@ SavedRank::Contents SavedRank::Contents::of(State state) {
            ". Save it again with this version of shardwright.");
   int64_t saveId = 0;
   if (version > 1) {
-    if (const std::string stored = takeFirstLine(source); stored != checksumOf(state))
+    if (const std::string stored = takeUpTo('\n', source); stored != checksumOf(state))
       refuse("this module's file is damaged: its checksum does not match. Copy it again, or save it again.");
-    saveId = std::stoll(takeFirstLine(source));
+    saveId = std::stoll(takeUpTo('\n', source));
   }
-  return {name.empty() ? nullptr : &meshToRunOn(name, coordinates), saveId, std::move(source),
-          std::move(constants)};
+  Contents contents{name.empty() ? nullptr : &meshToRunOn(name, coordinates), saveId, takeUpTo('\f', source),
+                    std::move(constants), takeUpTo('\f', source)};
+  while (!source.empty()) contents.sized.emplace_back(takeUpTo('\f', source));
+  return contents;
 }
 
 Graph SavedRank::Contents::parsed() const {
   Graph result = parseGraph(graph);
-  if (result.constants.size() != constants.size())
+  if (result.constants.size() > constants.size())
     refuse("this module has lost some of its tensors. Save it again.");
-  for (size_t k = 0; k < constants.size(); ++k) result.constants[k].second = constants[k];
+  for (size_t k = 0; k < result.constants.size(); ++k) result.constants[k].second = constants[k];
   return result;
 }
 
 SavedRank::SavedRank(const c10::intrusive_ptr<CompiledFunction>& step, const Tensors& inputs,
-                     const Shape& arguments, const Shape& results)
-    : SavedRank(Contents::of(*step, inputs, arguments, results)) {}
+                     const Shape& arguments, const Shape& results, const std::vector<std::string>& sized,
+                     const Tensors& given, const Tensors& stored)
+    : SavedRank(Contents::of(*step, inputs, arguments, results, sized, given, stored)) {}
 
 SavedRank::SavedRank(State state) : SavedRank(Contents::of(std::move(state))) {}
 
 SavedRank::SavedRank(Contents contents)
     : contents_(std::move(contents)),
       executor_(contents_.parsed()),
-      communicates_(std::ranges::any_of(executor_.graph().nodes, &Node::isCollective)) {}
+      communicates_(std::ranges::any_of(executor_.graph().nodes, &Node::isCollective)) {
+  readPlaces();
+}
+
+void SavedRank::readPlaces() {
+  const at::NoGradGuard noGrad;
+  std::istringstream lines(contents_.places);
+  for (std::string line; std::getline(lines, line);) {
+    std::istringstream words(line);
+    std::string kind, placements;
+    size_t position = 0;
+    words >> kind >> std::quoted(placements) >> position;
+    communicates_ |= !placements.empty();
+    if (kind == "argument") {
+      placements_.push_back(placements);
+      continue;
+    }
+    Shape sizes, strides;
+    for (int64_t size = 0, stride = 0; words >> size >> stride; strides.push_back(stride))
+      sizes.push_back(size);
+    Tensor& tensor = stored_.emplace_back(contents_.constants.at(position));
+    if (placements.empty()) continue;
+    tensor = wrap(tensor, parseLayout(placements, *contents_.mesh, sizes), strides);
+    valueOf(tensor).record().pinned = true;
+    valueOf(tensor).record().weight = Weight::Parameter;
+  }
+}
 
 // The checksum is taken now, since runs may have written to buffers among the constants.
 SavedRank::State SavedRank::state() const {
@@ -131,6 +194,8 @@ SavedRank::State SavedRank::state() const {
   const Coordinates here = mesh != nullptr ? mesh->here() : Coordinates();
   State state{kVersion, mesh != nullptr ? mesh->name : "", Shape(here.begin(), here.end()),
               text(contents_.saveId, "\n", contents_.graph), contents_.constants};
+  if (!contents_.sized.empty()) std::get<3>(state) += "\f" + contents_.places;
+  for (const SizedGraph& graph : contents_.sized) std::get<3>(state) += "\f" + graph.text();
   std::get<3>(state).insert(0, checksumOf(state) + "\n");
   return state;
 }
@@ -143,30 +208,104 @@ Shape SavedRank::ofAllRanks(int64_t number) const {
   return numbers;
 }
 
-Tensors SavedRank::run(const Tensors& arguments) const {
+// At every run, since a rank may hold several modules, or load a newer one at any time.
+bool SavedRank::areAsRecorded(const Tensors& pieces) const {
   const Graph& graph = executor_.graph();
-  if (arguments.size() != graph.inputs.size())
-    refuse("this module takes ", graph.inputs.size(), " tensors, but got ", arguments.size(),
-           ". Pass those that it was saved with.");
+  std::string fault;
+  bool differs = false;
+  if (pieces.size() != graph.inputs.size())
+    fault = text("this module takes ", graph.inputs.size(), " tensors, but got ", pieces.size(),
+                 ". Pass those that it was saved with.");
+  for (size_t k = 0; k < pieces.size() && fault.empty(); ++k) {
+    const Type& type = graph.types[graph.inputs[k]];
+    if (type.matches(kUnusedArgument)) continue;
+    differs |= pieces[k].sizes() != at::IntArrayRef(type.sizes);
+    if (pieces[k].scalar_type() != type.dtype || pieces[k].dim() != type.dims() ||
+        (differs && contents_.sized.empty()))
+      fault = text("argument ", k, " of this module must be ", contents_.sized.empty() ? "" : "like ",
+                   c10::getDtypeNames(type.dtype).first, shapeText(type.sizes), " on this rank, but is ",
+                   describe(pieces[k]), ". Pass that, or save the module again for this shape.");
+  }
+  const Shape own{saveId(), fault.empty() ? 0 : 1, differs ? 1 : 0};
+  const traffic::Cause cause("shardwright::save_rank");
+  const std::vector<Shape> all = communicates_ && contents_.mesh != nullptr
+                                     ? fromAllRanks(own, *contents_.mesh)
+                                     : std::vector<Shape>{own};
+  if (!fault.empty()) refuse(fault);
+  for (const Shape& other : all) {
+    if (other[0] != saveId())
+      refuse(
+          "the ranks' modules come from different calls of sw.save_rank, and would compute a mixture of "
+          "them. Give every rank its file of one save.");
+    if (other[1] != 0) refuse("another rank's arguments do not fit its module. See that rank's error.");
+    differs |= other[2] != 0;
+  }
+  return !differs;
+}
+
+Tensors SavedRank::runAtOtherSize(Tensors pieces) const {
+  std::string shapes;
+  for (size_t k = 0; k < pieces.size(); ++k) {
+    pieces[k] = pieces[k].contiguous();
+    if (!placements_.at(k).empty()) {
+      const Piece joined = join(pieces[k], *contents_.mesh, placements_[k], {text("argument ", k)});
+      pieces[k] = fromLocal(joined.data, joined.layout);
+    }
+    shapes += (k == 0 ? "" : ", ") + shapeText(pieces[k].sizes().vec());
+  }
+  if (communicates_ && !ranksAgree(std::hash<std::string>()(shapes), *contents_.mesh))
+    refuse("the ranks' arguments differ in shape; here they are ", shapes, ". Give all ranks the same.");
+  const auto graph =
+      std::ranges::find_if(contents_.sized, [&](const SizedGraph& own) { return own.takes(pieces); });
+  if (graph == contents_.sized.end())
+    refuse(
+        "the model's code does not take arguments of shapes ", shapes,
+        ", or goes another way for them than for the example. Save the module again with such an example.");
+  Tensors results = graph->run(pieces, stored_);
+  for (Tensor& result : results) result = full(result);
+  return results;
+}
+
+Tensors SavedRank::run(const Tensors& arguments) const {
   const at::NoGradGuard noGrad;
   Tensors pieces;
-  for (size_t k = 0; k < arguments.size(); ++k) {
-    const Type& type = graph.types[graph.inputs[k]];
-    const Tensor piece = isSharded(arguments[k]) ? pieceOf(arguments[k]) : arguments[k];
-    const bool used = !type.matches(kUnusedArgument);
-    if (used && (piece.scalar_type() != type.dtype || piece.sizes() != at::IntArrayRef(type.sizes)))
-      refuse("argument ", k, " of this module must be ", c10::getDtypeNames(type.dtype).first,
-             shapeText(type.sizes), " on this rank, but is ", describe(piece),
-             ". Pass that, or save the module again for this shape.");
-    pieces.push_back(used ? inOrder(piece, type.strides) : piece);
-  }
-  // At every run, since a rank may hold several modules, or load a newer one at any time.
-  if (const Shape ids = communicates_ ? ofAllRanks(saveId()) : Shape();
-      std::ranges::count(ids, saveId()) != std::ssize(ids))
-    refuse(
-        "the ranks' modules come from different calls of sw.save_rank, and would compute a mixture of "
-        "them. Give every rank its file of one save.");
+  for (const Tensor& argument : arguments)
+    pieces.push_back(isSharded(argument) ? pieceOf(argument) : argument);
+  if (!areAsRecorded(pieces)) return runAtOtherSize(std::move(pieces));
+  const Graph& graph = executor_.graph();
+  for (size_t k = 0; k < pieces.size(); ++k)
+    if (const Type& type = graph.types[graph.inputs[k]]; !type.matches(kUnusedArgument))
+      pieces[k] = inOrder(pieces[k], type.strides);
   return executor_.forward(std::move(pieces));
+}
+
+Tensors SavedRank::runTraceably(const Tensors& arguments) const {
+  Graph inputs;
+  for (const int value : executor_.graph().inputs)
+    inputs.inputs.push_back(inputs.add(executor_.graph().types[value]));
+  const Mesh* mesh = contents_.mesh;
+  const Coordinates here = mesh != nullptr ? mesh->here() : Coordinates();
+  Stack call{arguments, mesh != nullptr ? mesh->name : "", Shape(here.begin(), here.end()), saveId(),
+             graphText(inputs)};
+  findOperator("shardwright::admit").callBoxed(call);
+  return executor_.forward(call[0].toTensorVector());
+}
+
+Tensors SavedRank::admit(at::TensorList arguments, const std::string& mesh, at::IntArrayRef coordinates,
+                         int64_t saveId, const std::string& graph) {
+  const bool isTraced = std::ranges::any_of(arguments, &Tensor::is_meta);
+  SavedRank door(
+      Contents{mesh.empty() || isTraced ? nullptr : &meshToRunOn(mesh, coordinates.vec()), saveId, graph});
+  door.communicates_ = true;
+  if (!isTraced) door.areAsRecorded(arguments.vec());
+  Tensors copies;
+  for (const int value : door.executor_.graph().inputs) {
+    const Type& type = door.executor_.graph().types[value];
+    const Tensor& given = arguments[copies.size()];
+    const Tensor copy = given.new_empty_strided(type.sizes, type.strides, given.options().dtype(type.dtype));
+    copies.push_back(isTraced || type.matches(kUnusedArgument) ? copy : copy.copy_(given));
+  }
+  return copies;
 }
 
 }  // namespace shardwright::passes

@@ -118,7 +118,7 @@ def test_altered_bytes_and_truncation_are_noticed(tmp_path):
     changes = [
         (weight, weight[:-1] + bytes([weight[-1] ^ 1]), "damaged"),
         (b"aten::relu", b"aten::tanh", "damaged"),
-        (b"(K\x02X", b"(K\x01X", "no operator"),
+        (b"(K\x03X", b"(K\x01X", "no operator"),
     ]
     for old, new, cause in changes:
         assert old in whole

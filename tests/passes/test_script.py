@@ -2,20 +2,16 @@
 
 import copy
 import dataclasses
-import os
-import socket
-import subprocess
-import sys
 import warnings
 import zipfile
 
 import pytest
-import ranks
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from compiled import MLP, MLP_PLAN, forward_part, same_step
 from ranks import SIMULATED
+from serving import run_rank
 from torch import nn
 from torch.jit._fuser import optimized_execution
 from torch.jit._script import script as jit_script
@@ -23,7 +19,6 @@ from torch.jit._serialization import load as jit_load
 from torch.jit._trace import trace as jit_trace
 
 import shardwright as sw
-from shardwright._core.library import installed_file
 from support import assert_same
 
 
@@ -206,12 +201,6 @@ def test_capturing_a_parallelized_model_names_the_right_order(mesh):
             capture(model)
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 class Turning(nn.LayerNorm):
     """Takes a reduce-scatter, an all-to-all and a gather."""
 
@@ -233,31 +222,12 @@ def test_a_saved_rank_runs_in_cpp_and_refuses_another_rank_or_mesh(mesh, tmp_pat
 
     loaded = jit_load(tmp_path / f"model{rank}.pt")
     assert_same(loaded([x])[0], reference(x))
-    with pytest.raises(RuntimeError, match=r"must be float32\[4,6\]"):
-        loaded([x[:2]])
+    assert_same(loaded([x[:2]])[0], reference(x[:2]))
     with pytest.raises((RuntimeError, ValueError), match="Give each rank its own file"):
         jit_load(tmp_path / f"model{1 - rank}.pt")
 
     def run(mesh_text):
-        port = [free_port()]
-        dist.broadcast_object_list(port)
-        job = {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port[0])}
-        job["LD_LIBRARY_PATH"] = os.pathsep.join(
-            [
-                f"{torch.__path__[0]}/lib",
-                os.path.dirname(sw.library_path()),
-                os.environ.get("LD_LIBRARY_PATH", ""),
-            ]
-        )
-        files = [tmp_path / f"{name}{rank}.pt" for name in ("model", "in", "out")]
-        simulated = x.is_cuda and ranks.SIMULATED
-        program = (
-            [sys.executable, "-m", "simgpu.run_rank"]
-            if simulated
-            else [installed_file("shardwright-run-rank")]
-        )
-        command = [*program, *["--cuda"] * x.is_cuda, mesh_text, *files]
-        return subprocess.run(command, env=os.environ | job, capture_output=True, text=True, timeout=120)
+        return run_rank(mesh_text, tmp_path, x.is_cuda)
 
     done = run("tp=2")
     assert done.returncode == 0, done.stderr
@@ -285,9 +255,9 @@ def test_a_saved_rank_has_a_version(tmp_path):
             data = source.read(name)
             # The state is a tuple that starts with the version, as a one-byte integer, and the mesh's name.
             target.writestr(
-                name, data.replace(b"(K\x02X", b"(K\x03X", 1) if name.endswith("/data.pkl") else data
+                name, data.replace(b"(K\x03X", b"(K\x04X", 1) if name.endswith("/data.pkl") else data
             )
-    with pytest.raises((RuntimeError, ValueError), match="saved in format 3"):
+    with pytest.raises((RuntimeError, ValueError), match="saved in format 4"):
         jit_load(tmp_path / "later.pt")
 
 

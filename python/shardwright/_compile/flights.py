@@ -72,7 +72,7 @@ def _with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
-def _is_collective(target: object) -> bool:
+def is_collective(target: object) -> bool:
     """The plugin declares each of them with its operands first, and then the mesh and the axis."""
     is_ours = isinstance(target, OpOverload) and target.namespace == "shardwright"
     return is_ours and [argument.name for argument in schema_of(target).arguments[1:3]] == ["mesh", "axis"]
@@ -88,7 +88,7 @@ def split_collectives(module: fx.GraphModule) -> int:
 
     after: list[fx.Node] = []
     kept: list[fx.Node] = []
-    for node in [node for node in graph.nodes if _is_collective(node.target)]:
+    for node in [node for node in graph.nodes if is_collective(node.target)]:
         first: Any = node.args[0]
         operands = list(first) if isinstance(first, list | tuple) else [first]
         single = isinstance(value := node.meta["val"], Tensor)

@@ -35,7 +35,7 @@ class RankFiles:
         tokens = from_all_ranks(token := secrets.randbits(62))
         self.rank, self.ranks = tokens.index(token), len(tokens)
 
-    def replace(self, write: Callable[[Path], None]) -> None:
+    def replace(self, write: Callable[[Path], object]) -> None:
         """If this fails once the paths may be links, what they lead to stays until the next save."""
         with contextlib.ExitStack() as stack:
             try:
@@ -54,7 +54,7 @@ class RankFiles:
                 sync_folder(self.path.parent)
         self._sweep()
 
-    def _stage(self, write: Callable[[Path], None], stack: contextlib.ExitStack) -> None:
+    def _stage(self, write: Callable[[Path], object], stack: contextlib.ExitStack) -> None:
         with self._together():
             if self.path.is_dir():
                 raise OSError(errno.EISDIR, "")

@@ -1,6 +1,7 @@
 """Saving one rank's share of a model for a program without Python."""
 
 import os
+import shutil
 import warnings
 from functools import partial
 from pathlib import Path
@@ -19,13 +20,17 @@ from .._compat.torch_private import (
     tree_leaves,
     versions,
 )
-from .._core.errors import InputError
+from .._core.errors import PREFIX, InputError
+from .._core.ops import ops
+from .._core.tensors import local
 from .._core.walker import tensors_in
 from .._model.dry_run import dry_run
 from .._model.state import uncompiled
 from .api import front_end, twin_of
 from .function import Compilation
+from .package import package_of
 from .rank_files import RankFiles
+from .sized import sized_graphs
 
 #: The first call may fill a cache.
 MAX_CALLS = 3
@@ -58,8 +63,9 @@ class Call(NamedTuple):
 def save_rank(model: Any, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
     """Saves this rank's shards and its graph for `model(*args, **kwargs)`, for inference without Python.
 
-    The file is a TorchScript module. It takes a list of this rank's shards of the tensor arguments, in order
-    and in the example's shapes, and returns a list of the whole results. Every rank must call this.
+    The file takes a list of this rank's shards of the tensor arguments, in order, and returns a list of the
+    whole results. It is a TorchScript module that takes any batch size and length. If `path` ends in `.pt2`,
+    it is an AOTInductor package for the example's shapes. Every rank must call this.
     If the ranks share a file system, their files replace the earlier ones all at once, even under a kill.
 
     Args:
@@ -81,26 +87,51 @@ def save_rank(model: Any, path: str | os.PathLike[str], /, *args: Any, **kwargs:
     given = _reachable([args, kwargs])
     if len({id(tensor) for tensor in given}) < len(given):
         raise InputError("save_rank got one tensor for two arguments. Pass a clone for one.")
+    is_package = Path(path).suffix == ".pt2"
     with torch.no_grad(), dry_run(model):
-        call = _steady_call(model, args, kwargs)
-    saved = torch.classes.shardwright.SavedRank(*call)
+        call, arguments = _steady_call(model, args, kwargs)
+        given, mesh = _reachable(arguments), call.step.mesh()
+        if ops.first_difference([str(is_package)], mesh) >= 0:
+            raise InputError("only some ranks' paths end in .pt2. Save the same kind of file on all ranks.")
+        texts, stored = ([], []) if is_package else _for_other_sizes(model, arguments, mesh)
+    saved = torch.classes.shardwright.SavedRank(*call, texts, given, stored)
     files = RankFiles(Path(path), saved.save_id(), saved.from_all_ranks)
+    if is_package:
+        with package_of(saved, [local(tensor).detach() for tensor in given], mesh) as package:
+            return files.replace(lambda file: shutil.copyfile(package, file))
     with warnings.catch_warnings():  # The caller has not chosen TorchScript.
         warnings.filterwarnings("ignore", r"`torch\.jit\.\w+` is deprecated")
-        files.replace(lambda file: save_script(script_module(RankModule(saved)), file))
+        return files.replace(lambda file: save_script(script_module(RankModule(saved)), file))
 
 
-def _steady_call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-    """Calls the model until two calls do the same, since the file will do that every time."""
-    compilation = Compilation(True, {"propagate": False})
+def _for_other_sizes(model: nn.Module, arguments: Any, mesh: str) -> tuple[list[str], list[Tensor]]:
+    if isinstance(model, torch.jit.ScriptModule):
+        return [], []
+    texts, stored, fault = [], [], ""
+    try:
+        texts, stored = sized_graphs(model, arguments, _reachable)
+    except Exception as error:
+        fault = " ".join(str(error).split("\n\n")[0].split())[:300].rstrip(".") or repr(error)
+    if fault := next(filter(None, ops.texts_of_all_ranks(fault, mesh)), ""):
+        warnings.warn(f"{PREFIX}the saved rank takes only the example's shapes: {fault}.", stacklevel=3)
+    return ([], []) if fault else (texts, stored)
+
+
+def _steady_call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Any]:
+    """Calls the model until two calls do the same, since the file will do that every time.
+
+    Returns the arguments too, as forward got them.
+    """
+    compilation = Compilation(True, {"propagate": False, "inductor": False})
     forward = front_end(model, compilation)
     replays: list[Any] = []
     compilation.on_replay = lambda *replay: replays.append(replay)
     seen: list[Tensor] = []
+    joined: list[Any] = []
 
     # The model's hooks have joined the arguments by now.
     def spy(*args: Any, **kwargs: Any) -> Any:
-        seen[:] = _reachable([args, kwargs])
+        seen[:], joined[:] = _reachable([args, kwargs]), (args, kwargs)
         return forward(*args, **kwargs)
 
     twin, earlier = twin_of(model, spy, {}), None
@@ -117,7 +148,7 @@ def _steady_call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
                 "and none that is an argument or an attribute or comes from a hook."
             )
         if earlier and call.repeats(earlier):
-            return call
+            return call, joined
         earlier = call
     raise InputError(
         "the model changes Python state at every call, which a saved graph cannot do. "
