@@ -265,6 +265,23 @@ void scatter(Rule& r) {
   Dims entries = dims;
   if (baseName(r.call().op).starts_with("scatter_add") && places[dim] == source[dim])
     entries[dim] = r.factor(Kind::Sum);
+  // Of a few entries each rank writes its own, as when tokens are ruled out of a split vocabulary.
+  const std::string name = baseName(r.call().op);
+  if ((name == "scatter" || name == "scatter_") && product(places) > 0 && isFewOf(places[dim], shape[dim])) {
+    dims[dim] = r.factor(Kind::Masked);
+    r.onPieces = [dim, own = dims[dim], size = shape[dim]](const Local& local) {
+      const Tensor self = local.tensor(0), index = local.tensor("index");
+      checkIndices(index.clamp(0, size - 1).eq(index).all(),
+                   text("an index is out of bounds for dimension ", dim, " with size ", size));
+      const Lookup lookup = lookUp(index, local.indices(own, local.mesh.here()));
+      // The others go to an extra place, which is then dropped.
+      const Tensor longer = at::cat({self, self.new_zeros(sizesWith(self.sizes(), dim, 1))}, dim);
+      const Tensor places = lookup.positions.masked_fill(lookup.found.logical_not(), self.size(dim));
+      const Tensor result =
+          local.with(0, longer).with("index", places).result().narrow(dim, 0, self.size(dim));
+      return Stack{isInPlace(local) ? self.copy_(result) : result};
+    };
+  }
   r.in(0, dims).in("index", entries).in("src", entries).out(dims).addend(0);
 }
 

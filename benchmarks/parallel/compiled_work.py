@@ -2,21 +2,26 @@
 
 import argparse
 import copy
-import tempfile
 
 import torch
 import torch.distributed as dist
 import transformers
-from measure import check_agreement, peak_bytes, race, report, start
+from measure import Step, check_agreement, peak_bytes, race, report, start
 from torch.distributed.device_mesh import DeviceMesh
+from transformers.distributed import DistributedConfig
 
 import shardwright as sw
 
 NAMES = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
 NAMES += ["num_key_value_heads"]
-#: SmolLM2-135M's, but with 8 and 4 heads in place of 9 and 3, which transformers cannot divide by two.
-GENERATING = 49152, 576, 1536, 30, 8, 4
-NEW_TOKENS = 32
+GENERATING = "HuggingFaceTB/SmolLM2-135M-Instruct"
+#: transformers cannot divide its 9 and 3 heads by two, so these are the plans that it can run.
+MLP = {"model.layers.*.mlp.gate_proj": "colwise", "model.layers.*.mlp.up_proj": "colwise"}
+MLP |= {"model.layers.*.mlp.down_proj": "rowwise"}
+PROJECTIONS = {f"model.layers.*.self_attn.{name}_proj": "colwise_gather_output" for name in "qkvo"}
+HEAD = {"lm_head": "colwise_gather_output", "model.embed_tokens": "embedding_rowwise"}
+PEER_PLANS = {"MLP": MLP, "MLP and head": MLP | HEAD, "all layers": MLP | HEAD | PROJECTIONS}
+PROMPT, NEW_TOKENS = "The lighthouse keeper opened the door and", 32
 
 
 def llama(sizes: tuple[int, ...], **more: object) -> transformers.LlamaForCausalLM:
@@ -36,22 +41,38 @@ class Loss(torch.nn.Module):
 
 
 def generation(mesh: DeviceMesh) -> None:
-    one = llama(GENERATING, head_dim=64, tie_word_embeddings=True).eval()
-    with tempfile.TemporaryDirectory() as folder:
-        dist.broadcast_object_list(shared := [folder])
-        one.save_pretrained(shared[0])
-        dist.barrier()
-        theirs = type(one).from_pretrained(shared[0], tp_plan="auto")
-        dist.barrier()
-    eager = sw.parallelize(one, mesh, one.tp_plan)
-    prompt = torch.randint(3, 1000, (1, 16), device=mesh.device_type)
+    """The peer is the fastest of transformers' plans, and that one with a static cache and torch.compile."""
+    prompt = transformers.AutoTokenizer.from_pretrained(GENERATING)(PROMPT, return_tensors="pt")
     options = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "do_sample": False}
-    models = {"transformers": theirs, "eager": eager, "compiled": sw.compile(eager)}
-    steps = {
-        name: lambda model=model: sw.full(model.generate(prompt, **options)) for name, model in models.items()
+
+    def load(**more: object) -> torch.nn.Module:
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            GENERATING, dtype=torch.float32, **more
+        ).eval()
+
+    def writing(model: torch.nn.Module, **more: object) -> Step:
+        return lambda: sw.full(model.generate(**prompt, **options, **more))
+
+    theirs = {
+        name: load(distributed_config=DistributedConfig(tp_plan=plan)) for name, plan in PEER_PLANS.items()
     }
+    peers = {f"transformers, {name}": writing(model) for name, model in theirs.items()}
+    dist.broadcast_object_list(seconds := [race(peers, turns=2)])
+    best = min(PEER_PLANS, key=lambda name: seconds[0][f"transformers, {name}"])
+    compiled = load(distributed_config=DistributedConfig(tp_plan=PEER_PLANS[best]))
+    compiled.forward = torch.compile(compiled.forward)
+    steps = {
+        f"transformers, {best}": writing(theirs[best]),
+        f"transformers, {best}, compiled": writing(compiled, cache_implementation="static"),
+    }
+    del theirs, peers
+    ours = load()
+    sw.parallelize(ours, mesh, ours.tp_plan)
+    steps |= {"eager": writing(ours), "compiled": writing(sw.compile(ours))}
     check_agreement(steps)
-    report(f"{NEW_TOKENS} tokens of a Llama of 135 million parameters", race(steps, turns=3), "transformers")
+    figures = race(steps, turns=3)
+    peer = min((name for name in figures if name.startswith("transformers")), key=figures.get)
+    report(f"{NEW_TOKENS} tokens of SmolLM2-135M", figures, peer)
 
 
 def lengths(mesh: DeviceMesh) -> None:

@@ -193,3 +193,17 @@ def test_only_routed_tokens_travel(mesh, experts, chosen):
     assert shuffled or len(moves) <= (0 if experts in ("R", "F0") else 4) * mesh.ndim, log
     gathers = [event for event in log if event.kind == "all_gather" and event.bytes >= whole.numel() * 32]
     assert experts == "F0" or not gathers, log
+
+
+@pytest.mark.mesh((2,), (3,), (2, 2))
+@pytest.mark.parametrize("word", ["S1", "Z1", "S1[40@1]"])
+def test_a_few_entries_are_scattered_where_they_fall(mesh, word):
+    index = torch.stack([torch.randperm(40)[:4] for _ in range(3)])
+
+    def program(x, index, values):
+        return x.scatter(1, index, values), x.clone().scatter_(-1, index[:, :2], 7.0)
+
+    outcome = check(
+        program, mesh, (randn(3, 40), "S0," * (mesh.ndim - 1) + word), (index, None), (randn(3, 4), None)
+    )
+    assert outcome.forward.bytes == 0

@@ -67,6 +67,42 @@ def test_generation_runs_from_a_few_graphs(mesh, by_heads, key_heads):
             assert caches == {("2", str(heads)) if by_heads else ("1", "6")}
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"top_p": 0.9, "temperature": 0.1},
+        {"top_k": 50, "top_p": 0.5, "repetition_penalty": 1.2},
+        {"min_p": 0.9},
+    ],
+    ids=str,
+)
+def test_sampling_keeps_the_vocabulary_split(mesh, options):
+    one = llama(mesh, vocab_size=50000).eval()
+    model = sw.parallelize(copy.deepcopy(one), mesh, one.tp_plan)
+    prompts, tokens = torch.randint(1, 41, (1, 5), device=mesh.device_type), []
+    for candidate in (one, model):
+        torch.manual_seed(1)
+        with sw.traffic() as log:
+            found = candidate.generate(prompts, max_new_tokens=3, do_sample=True, **{"top_k": 0, **options})
+        tokens.append(sw.full(found))
+    assert torch.equal(*tokens)
+    assert log.bytes < 50000
+
+
+@pytest.mark.mesh((2,), (2, 2))
+@pytest.mark.parametrize("share", [0.05, 0.5, 0.93])
+def test_top_p_drops_what_a_stable_sort_would(mesh, share):
+    scores = (3 * torch.randn(4, 5000, device=mesh.device_type)).bfloat16().float()
+    scores[1], scores[2, 50:], scores[3] = scores[1].round(), -torch.inf, -scores[3].abs()
+    ordered, places = scores.sort(stable=True)
+    dropped = ordered.softmax(1).double().cumsum(1) <= 1 - share
+    dropped[:, -1] = False
+    got = transformers.TopPLogitsWarper(share)(
+        None, sw.shard(scores, mesh, "S1" if mesh.ndim == 1 else "S0,S1")
+    )
+    assert sw.full(got).equal(scores.masked_fill(dropped.scatter(1, places, dropped), -torch.inf))
+
+
 @pytest.mark.parametrize("masked", [True, False])
 def test_prompts_of_unlike_length_are_padded_in_front(mesh, masked):
     one = llama(mesh).eval()

@@ -29,6 +29,7 @@ from . import (
     dcp,
     flex,
     loaders,
+    sampling,
     training,
     tuning,
     wrappers,
@@ -139,13 +140,18 @@ PATCHES = (
     ),
     Patch(
         "transformers.integrations.moe:_grouped_mm_fallback",
-        "Under `sw.compile` this operator stands for `grouped_mm`, and it gets a rule for split columns.",
+        "Under `sw.compile` this operator may stand for `grouped_mm`, so it gets a rule for split columns.",
         _with_rules_for_grouped_products,
     ),
     Patch(
         "transformers.masking_utils:AttentionMaskInterface.__getitem__",
         "The mask of a long, split sequence is kept as a range of keys for each query.",
         around(attention_inputs.choose_mask_maker),
+    ),
+    Patch(
+        "transformers.generation.logits_process:TopPLogitsWarper.__call__",
+        "Over a split vocabulary, sums of probabilities find the lowest score that stays, without a sort.",
+        around(sampling.top_p),
     ),
     Patch(
         "transformers.cache_utils:Cache.update",
@@ -172,7 +178,8 @@ PATCHES = (
     ),
     Patch(
         "torch.distributed:ProcessGroup.shutdown",
-        "`destroy_process_group` waits for a save that runs in the background.",
+        "`destroy_process_group` waits for a save that runs in the background, and compares what the last "
+        "calls have read.",
         around(background.before_shutdown),
     ),
     Patch(
