@@ -147,7 +147,9 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
       .def_pickle([](const c10::intrusive_ptr<SavedRank>& saved) { return saved->state(); },
                   [](SavedRank::State state) { return c10::make_intrusive<SavedRank>(std::move(state)); });
 
-  m.def("admit(Tensor[] arguments, str mesh, int[] coordinates, int save_id, str graph) -> Tensor[]");
+  m.def(
+      "admit(Tensor[] arguments, str mesh, int[] coordinates, int save_id, str graph, "
+      "Tensor[] constants, str checksum) -> Tensor[]");
   for (const c10::DispatchKey key : {c10::DispatchKey::CompositeExplicitAutograd, c10::DispatchKey::Meta})
     m.impl("admit", key, &SavedRank::admit);
 
@@ -174,7 +176,7 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
       .def("wait", [](Held flight) { Deferral::run(flight->steps); });
   m.def("restride(Tensor(a) tensor, int[] sizes, int[] strides, int shift) -> Tensor(a)", restride);
 
-  m.def("need_host(str what) -> ()", needHost);
+  m.def("need_host(str what) -> bool", needHost);
   m.def("host_work() -> (int, int)", [] { return std::tuple(hostWork().reads, hostWork().others); });
   m.def("reads_end_recording(bool on) -> ()", [](bool on) { hostWork().readsEndRecording = on; });
   m.def("signature(Tensor[] inputs) -> int", signatureOf);

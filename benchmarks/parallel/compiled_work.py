@@ -16,11 +16,10 @@ NAMES = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", 
 NAMES += ["num_key_value_heads"]
 GENERATING = "HuggingFaceTB/SmolLM2-135M-Instruct"
 #: transformers cannot divide its 9 and 3 heads by two, so these are the plans that it can run.
-MLP = {"model.layers.*.mlp.gate_proj": "colwise", "model.layers.*.mlp.up_proj": "colwise"}
-MLP |= {"model.layers.*.mlp.down_proj": "rowwise"}
-PROJECTIONS = {f"model.layers.*.self_attn.{name}_proj": "colwise_gather_output" for name in "qkvo"}
-HEAD = {"lm_head": "colwise_gather_output", "model.embed_tokens": "embedding_rowwise"}
-PEER_PLANS = {"MLP": MLP, "MLP and head": MLP | HEAD, "all layers": MLP | HEAD | PROJECTIONS}
+MLP = {"layers.*.mlp.gate_proj": "colwise", "layers.*.mlp.up_proj": "colwise"}
+MLP |= {"layers.*.mlp.down_proj": "rowwise"}
+PROJECTIONS = {f"layers.*.self_attn.{name}_proj": "colwise_gather_output" for name in "qkvo"}
+PEER_PLANS = {"attention whole": MLP, "projections gathered": MLP | PROJECTIONS}
 PROMPT, NEW_TOKENS = "The lighthouse keeper opened the door and", 32
 
 
@@ -50,16 +49,19 @@ def generation(mesh: DeviceMesh) -> None:
             GENERATING, dtype=torch.float32, **more
         ).eval()
 
+    def load_split(plan: dict[str, str]) -> torch.nn.Module:
+        config = transformers.AutoConfig.from_pretrained(GENERATING)
+        config.base_model_tp_plan = plan
+        return load(config=config, distributed_config=DistributedConfig(tp_size=mesh.size()))
+
     def writing(model: torch.nn.Module, **more: object) -> Step:
         return lambda: sw.full(model.generate(**prompt, **options, **more))
 
-    theirs = {
-        name: load(distributed_config=DistributedConfig(tp_plan=plan)) for name, plan in PEER_PLANS.items()
-    }
+    theirs = {name: load_split(plan) for name, plan in PEER_PLANS.items()}
     peers = {f"transformers, {name}": writing(model) for name, model in theirs.items()}
     dist.broadcast_object_list(seconds := [race(peers, turns=2)])
     best = min(PEER_PLANS, key=lambda name: seconds[0][f"transformers, {name}"])
-    compiled = load(distributed_config=DistributedConfig(tp_plan=PEER_PLANS[best]))
+    compiled = load_split(PEER_PLANS[best])
     compiled.forward = torch.compile(compiled.forward)
     steps = {
         f"transformers, {best}": writing(theirs[best]),

@@ -8,8 +8,8 @@ namespace shardwright {
 
 bool canReadValues(const Mesh& mesh) {
   if (isVirtual(mesh) || streams::isCapturing(at::Device(mesh.axes[0].device))) return false;
-  if (hostWork().readsEndRecording && isRecording() && !inBackward())
-    needHost("it picks rows by their values");
+  constexpr const char* kCause = "it picks rows by their values";
+  if (hostWork().readsEndRecording && isRecording() && !inBackward() && needHost(kCause)) refuse(kCause);
   return !isRecording();
 }
 

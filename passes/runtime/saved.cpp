@@ -5,6 +5,7 @@
 
 #include <iomanip>
 #include <random>
+#include <set>
 
 #include "plugin/comm/agree.h"
 #include "plugin/comm/traffic.h"
@@ -40,6 +41,17 @@ std::string checksumOf(const SavedRank::State& state) {
     for (const std::string& sum : sums) all += " " + sum;
   }
   return crcText(all);
+}
+
+// PyTorch does not verify those of a package either. A load is known by where its largest tensor lies.
+void requireIntactOnce(at::TensorList constants, const std::string& checksum) {
+  static std::mutex mutex;
+  static auto* const intact = new std::set<std::pair<std::string, const void*>>;
+  const std::pair load(checksum, std::ranges::max(constants, {}, &Tensor::nbytes).const_data_ptr());
+  const std::lock_guard lock(mutex);
+  if (!intact->contains(load) && checksum != checksumOf({0, "", {}, "", constants.vec()}))
+    refuse("this package is damaged: the checksum of its tensors does not match. Copy or save it again.");
+  intact->insert(load);
 }
 
 std::string takeUpTo(char end, std::string& all) {
@@ -285,15 +297,22 @@ Tensors SavedRank::runTraceably(const Tensors& arguments) const {
     inputs.inputs.push_back(inputs.add(executor_.graph().types[value]));
   const Mesh* mesh = contents_.mesh;
   const Coordinates here = mesh != nullptr ? mesh->here() : Coordinates();
-  Stack call{arguments, mesh != nullptr ? mesh->name : "", Shape(here.begin(), here.end()), saveId(),
-             graphText(inputs)};
+  Stack call{arguments,
+             mesh != nullptr ? mesh->name : "",
+             Shape(here.begin(), here.end()),
+             saveId(),
+             graphText(inputs),
+             contents_.constants,
+             checksumOf({0, "", {}, "", contents_.constants})};
   findOperator("shardwright::admit").callBoxed(call);
   return executor_.forward(call[0].toTensorVector());
 }
 
 Tensors SavedRank::admit(at::TensorList arguments, const std::string& mesh, at::IntArrayRef coordinates,
-                         int64_t saveId, const std::string& graph) {
+                         int64_t saveId, const std::string& graph, at::TensorList constants,
+                         const std::string& checksum) {
   const bool isTraced = std::ranges::any_of(arguments, &Tensor::is_meta);
+  if (!isTraced && !constants.empty()) requireIntactOnce(constants, checksum);
   SavedRank door(
       Contents{mesh.empty() || isTraced ? nullptr : &meshToRunOn(mesh, coordinates.vec()), saveId, graph});
   door.communicates_ = true;

@@ -36,7 +36,8 @@ class SavedRank final : public torch::CustomClassHolder {
   Tensors runTraceably(const Tensors& arguments) const;
   /// That operator. Returns copies of the arguments, laid out as the inputs of `graph`.
   static Tensors admit(at::TensorList arguments, const std::string& mesh, at::IntArrayRef coordinates,
-                       int64_t saveId, const std::string& graph);
+                       int64_t saveId, const std::string& graph, at::TensorList constants,
+                       const std::string& checksum);
 
  private:
   struct Contents {

@@ -20,7 +20,7 @@ void countAndCall(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch
     // A monitored barrier has a timeout of its own, which a meeting would not keep.
     const std::optional<Axis> shared = async.isBool() ? axisOnStreams(*group) : std::nullopt;
     if (async.isBool() && async.toBool()) {
-      if (shared) lockstep::noteUnawaited(*shared);
+      if (shared && !keys.has_backend(c10::BackendComponent::CPUBit)) lockstep::noteUnawaited(*shared);
     } else {
       if (shared) lockstep::precede(*shared, "the program's own " + schema.name(), 0);
       if (!group->getDeviceTypes().empty()) noteProgramCall(group->getGroupName(), schema.name());

@@ -1,7 +1,5 @@
 #include "plugin/comm/recording.h"
 
-#include "plugin/layout/error.h"
-
 namespace shardwright {
 namespace {
 
@@ -18,9 +16,10 @@ HostWork& hostWork() {
   return work;
 }
 
-void needHost(const std::string& what) {
+bool needHost(const std::string& what) {
   ++hostWork().others;
-  if (isRecording()) refuse(what);
+  cannotRecord(what);
+  return isRecording();
 }
 
 void setRecording(std::string* refusal) {

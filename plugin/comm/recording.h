@@ -31,8 +31,8 @@ struct HostWork {
   bool readsEndRecording = false;
 };
 HostWork& hostWork();
-/// Counts other work, which ends any recording.
-void needHost(const std::string& what);
+/// Counts other work, and reports it as cannotRecord does. Returns whether a graph is being recorded.
+bool needHost(const std::string& what);
 
 /// Starts this thread's recording, whose first such report goes to `refusal`. Null ends it.
 void setRecording(std::string* refusal);

@@ -50,7 +50,7 @@ struct Provenance {
   }
   /// For what a model's call or backward makes.
   void beginAnew(const Mesh& mesh);
-  /// For the label of such work's collectives. It is steady in a steady loop.
+  /// For the label of such work's collectives.
   uint64_t particulars(const Mesh& mesh) const;
 
   /// Call when they enter an operator.

@@ -14,7 +14,7 @@
 namespace shardwright::readings {
 namespace {
 
-constexpr size_t kMostTensors = 1024;
+constexpr size_t kMostTensors = 1024, kLastingPerCall = 16;
 constexpr const char* kWhere = " took in the model's call";
 
 struct Numbers {
@@ -32,18 +32,15 @@ struct Numbers {
   }
 };
 
-struct Known {
-  /// Keeps the address from being used again.
-  c10::weak_intrusive_ptr<c10::StorageImpl> storage;
-  std::shared_ptr<const HostSample> sample;
-};
-
 struct Noted {
   /// By operator. Those on replicas alone come second, since one rank may run more of them, to log a metric.
   std::array<std::map<uint64_t, Numbers>, 2> numbers;
   Readings tensors;
-  /// By a hash of the memory, the geometry and the version. What has not changed is not copied again.
-  std::unordered_map<uint64_t, Known> now, before;
+  /// Those of this call and of the last, by a hash of the memory and the geometry. A weak pointer keeps the
+  /// address from being used again.
+  std::unordered_map<uint64_t, c10::weak_intrusive_ptr<c10::StorageImpl>> now, before;
+  /// Tensors that outlast a call, such as frozen weights, may be many. So they take turns.
+  size_t lasting = 0, firstInTurn = 0;
 };
 
 std::mutex notedMutex;
@@ -52,11 +49,9 @@ thread_local std::vector<std::pair<const Mesh*, Call>> calls;
 
 uint64_t identityOf(const Tensor& plain) {
   const auto storage = reinterpret_cast<uintptr_t>(plain.storage().unsafeGetStorageImpl());
-  const uint64_t version =
-      plain.is_inference() ? 0 : plain.unsafeGetTensorImpl()->version_counter().current_version();
   const uint64_t place =
       mixed(mixed(storage, plain.storage_offset()), static_cast<uint64_t>(plain.scalar_type()));
-  return mixedWith(mixedWith(mixed(place, version), plain.sizes()), plain.strides());
+  return mixedWith(mixedWith(place, plain.sizes()), plain.strides());
 }
 
 void enterCall(const std::string& name, bool thorough) {
@@ -112,17 +107,15 @@ void noteTensor(const Mesh& mesh, const char* op, const Tensor& plain) {
   std::unique_lock lock(notedMutex);
   Noted& own = (*noted)[&mesh];
   if (own.now.contains(identity) || own.now.size() == kMostTensors) return;
-  Known& known = own.now.try_emplace(identity, Known{plain.storage().getWeakStorageImpl()}).first->second;
+  own.now.emplace(identity, plain.storage().getWeakStorageImpl());
   if (streams::isCapturing(plain.device())) {
     lock.unlock();
     return replays::noteReplicas({plain.tensor_data()}, {mesh, text("a plain tensor that ", op, kWhere)});
   }
-  // An inference tensor does not count its writes.
-  if (const auto earlier = own.before.find(identity); earlier != own.before.end() && !plain.is_inference())
-    known.sample = earlier->second.sample;
-  if (!known.sample) known.sample = std::make_shared<HostSample>(thinned(plain));
+  if (own.before.contains(identity) && own.lasting++ - own.firstInTurn >= kLastingPerCall) return;
   own.tensors.form = mixed(mixed(own.tensors.form, std::hash<std::string_view>()(op)), plain.numel());
-  own.tensors.entries.push_back({.op = op, .sample = known.sample, .mayRound = !plain.is_cpu()});
+  own.tensors.entries.push_back(
+      {.op = op, .sample = std::make_shared<HostSample>(thinned(plain)), .mayRound = !plain.is_cpu()});
 }
 
 void handOver(const Mesh& mesh) {
@@ -138,7 +131,11 @@ void handOver(const Mesh& mesh) {
   }
   all[2].before = "a plain tensor that ";
   all[2].after = kWhere;
-  own.before = std::exchange(own.now, {});
+  if (!own.now.empty()) {
+    own.before = std::exchange(own.now, {});
+    own.firstInTurn += kLastingPerCall;
+    if (own.firstInTurn >= std::exchange(own.lasting, 0)) own.firstInTurn = 0;
+  }
   lock.unlock();
   for (Readings& readings : all) Backlog::of(mesh).add(std::move(readings));
 }

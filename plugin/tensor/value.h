@@ -77,7 +77,7 @@ struct Record {
   /// For a parameter: how operators have written to it since the ranks last compared that. It was `fed` if
   /// the values were a plain tensor's, and is `spoiled` if the ranks were found to differ.
   struct Edits {
-    uint32_t count = 0;
+    uint32_t count = 0, feedings = 0;
     double scalars = 0;
     bool fed = false, spoiled = false;
     /// A sample of the plain tensor from which a split one was last fed.

@@ -18,7 +18,8 @@ namespace shardwright {
 namespace {
 
 constexpr int kWaitingCalls = 2;
-constexpr std::chrono::milliseconds kWaitAtExit(2000), kPollAtExit(2), kLingering(50);
+constexpr size_t kMostFlushes = 64;
+constexpr std::chrono::milliseconds kWaitForDevice(30000), kWaitAtExit(2000), kPollAtExit(2), kLingering(50);
 
 std::mutex backlogsMutex;
 auto* const backlogs = new std::map<std::string, std::unique_ptr<Backlog>>;
@@ -150,20 +151,28 @@ void Backlog::flushBeforeFinishing(const void* key, std::function<void()> flush)
   const std::lock_guard lock(mutex_);
   if (std::ranges::count(flushes_, key, &decltype(flushes_)::value_type::first) == 0)
     flushes_.emplace_back(key, std::move(flush));
+  if (flushes_.size() <= kMostFlushes) return;
+  const std::function<void()> oldest = std::move(flushes_.front().second);
+  flushes_.erase(flushes_.begin());
+  oldest();
 }
 
 std::vector<Shape> Backlog::meet(Shape report) {
   const std::lock_guard lock(mutex_);
   const at::Device device(mesh_.axes[0].device);
-  if (device.is_cpu()) awaitAll();
+  // A capture forbids asking an event, and would take in the one that freeing pinned memory records.
+  if (streams::isCapturing(device)) return compare(std::move(report), 0, 0);
+  device.is_cpu() ? awaitAll() : static_cast<void>(haveAllArrived());
+  return compare(std::move(report), device.is_cpu() ? arrived_ : agreed_, 0);
+}
+
+bool Backlog::haveAllArrived() {
   const auto hasArrived = [](const Readings::Entry& entry) {
     return !entry.sample || entry.sample->hasArrived();
   };
-  // A capture forbids asking an event.
-  while (arrived_ < waiting_.size() && !streams::isCapturing(device) &&
-         std::ranges::all_of(waiting_[arrived_].entries, hasArrived))
+  while (arrived_ < waiting_.size() && std::ranges::all_of(waiting_[arrived_].entries, hasArrived))
     ++arrived_;
-  return compare(std::move(report), device.is_cpu() ? arrived_ : agreed_, 0);
+  return arrived_ == waiting_.size();
 }
 
 void Backlog::awaitAll() {
@@ -173,7 +182,7 @@ void Backlog::awaitAll() {
 }
 
 std::vector<Shape> Backlog::compare(Shape report, size_t count, size_t fresh) {
-  static const int64_t nonce = std::random_device()();
+  static const int64_t launch = std::random_device()();
   const auto end = waiting_.begin() + static_cast<int64_t>(count);
   const std::vector<Readings> due(std::make_move_iterator(waiting_.begin()), std::make_move_iterator(end));
   waiting_.erase(waiting_.begin(), end);
@@ -181,7 +190,7 @@ std::vector<Shape> Backlog::compare(Shape report, size_t count, size_t fresh) {
   agreed_ = 0;
 
   const size_t own = report.size();
-  report.insert(report.end(), {nonce, static_cast<int64_t>(arrived_)});
+  report.insert(report.end(), {launch + ++meetings_, static_cast<int64_t>(arrived_)});
   for (int a = 0; a < mesh_.rank(); ++a) {
     uint64_t hash = 0;
     for (const Readings& readings : due)
@@ -192,7 +201,7 @@ std::vector<Shape> Backlog::compare(Shape report, size_t count, size_t fresh) {
     report.push_back(static_cast<int64_t>(hash));
   }
   std::vector<Shape> reports = fromAllRanks(report, mesh_);
-  launch_ = reports[0][own];
+  lastMeeting_ = reports[0][own];
   agreed_ = std::ranges::min(reports, {}, [&](const Shape& other) { return other[own + 1]; })[own + 1];
 
   const std::vector<Coordinates> ranks = mesh_.everywhere();
@@ -237,7 +246,10 @@ void Backlog::finishAll() {
 void Backlog::leaveNotes() {
   const std::lock_guard lock(mutex_);
   for (const auto& [key, flush] : std::exchange(flushes_, {})) flush();
-  awaitAll();
+  // A stream may be stuck behind the collective of a rank that has died.
+  for (const auto end = std::chrono::steady_clock::now() + kWaitForDevice; !haveAllArrived();
+       std::this_thread::sleep_for(kPollAtExit))
+    if (std::chrono::steady_clock::now() > end) return;
   const std::vector<Readings> due(waiting_.begin(), waiting_.end());
   waiting_.clear();
   arrived_ = agreed_ = 0;
@@ -248,7 +260,7 @@ void Backlog::leaveNotes() {
     const auto group = c10d::resolve_process_group(axis.group);
     if (axis.size == 1 || isRehearsal(*group)) continue;
     for (int q = 0; q < axis.size; ++q)
-      keys[a].push_back(text("shardwright/last/", launch_, mesh_.name, "/", q));
+      keys[a].push_back(text("shardwright/last/", lastMeeting_, mesh_.name, "/", q));
     group->getStore()->set(keys[a][axis.coordinate], detailsOf(due));
   }
   for (int a = 0; a < mesh_.rank(); ++a) {

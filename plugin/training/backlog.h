@@ -79,6 +79,7 @@ class Backlog {
  private:
   explicit Backlog(const Mesh& mesh) : mesh_(mesh) {}
   static std::vector<Backlog*> living();
+  bool haveAllArrived();
   void awaitAll();
   std::vector<Shape> compare(Shape report, size_t count, size_t fresh);
   void leaveNotes();
@@ -90,8 +91,8 @@ class Backlog {
   size_t arrived_ = 0, agreed_ = 0;
   std::map<std::string, int> calls_;
   std::vector<std::pair<const void*, std::function<void()>>> flushes_;
-  /// Tells this launch's notes from those that an earlier one has left in the store.
-  int64_t launch_ = 0;
+  /// The first rank's number for the last meeting, which tells the notes at an exit from earlier ones.
+  int64_t lastMeeting_ = 0, meetings_ = 0;
 };
 
 }  // namespace shardwright

@@ -85,7 +85,14 @@ std::unique_ptr<at::ObserverContext> noteDraw(const at::RecordFunction& call) {
 // Follows one CUDA graph. Its owner calls these around the graph's own methods.
 class GraphWatch final : public torch::CustomClassHolder {
  public:
-  void beforeCapture(at::Device device) { inputs_ = std::make_shared<ReplayedInputs>(device); }
+  ~GraphWatch() override {
+    if (inputs_) inputs_->release();
+  }
+
+  void beforeCapture(at::Device device) {
+    if (inputs_) inputs_->release();
+    inputs_ = std::make_shared<ReplayedInputs>(device);
+  }
 
   void beginCapture() {
     {

@@ -183,8 +183,9 @@ void noteEdit(Value& value, const Tensor& source, double scalars) {
   Record& parameter = value.record();
   const Mesh& mesh = value.lastLayout()->mesh();
   const bool fed = source.defined();
-  if (++parameter.edits.count <= kSampledEdits && fed && value.root().lastLayout()->hasSplit())
-    parameter.edits.source = sampleOf(source);
+  ++parameter.edits.count;
+  if (fed && value.root().lastLayout()->hasSplit())
+    parameter.edits.source = ++parameter.edits.feedings <= kSampledEdits ? sampleOf(source) : Tensor();
   parameter.edits.scalars += scalars;
   parameter.edits.fed |= fed;
   const std::lock_guard lock(editsMutex);

@@ -48,6 +48,10 @@ void ReplayedInputs::sumUp(Replicas replicas) {
   if (replicas_.empty()) memory_.reset();
 }
 
+void ReplayedInputs::release() {
+  for (auto& [tensors, likeness] : replicas_) tensors.clear();
+}
+
 void ReplayedInputs::handOver() {
   if (std::exchange(summed_, 0) == 0) return;
   const Aside aside;

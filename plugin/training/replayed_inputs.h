@@ -19,6 +19,8 @@ class ReplayedInputs : public std::enable_shared_from_this<ReplayedInputs> {
   void sumUp(Replicas replicas);
   /// Raises on all ranks if the tensors differ, or have lately.
   void afterReplay();
+  /// Call when the graph goes. Only the sums stay, until they have been compared.
+  void release();
 
  private:
   void compareNow();

@@ -410,7 +410,10 @@ class Captioning(nn.Module):
     def forward(self, input_ids, labels, pixel_values=None, **_):
         x, penalty = self.embed(input_ids), 0
         if pixel_values is not None:
-            seen = self.see(pixel_values.view(-1, 48))
+            images = pixel_values.view(-1, 48)
+            seen = self.see(images[images.any(1)] if self.kind == "padded" else images)
+            if len(seen) != (input_ids == 35).sum():
+                raise ValueError("images and tokens do not match")
             if self.kind == "mixes" and self.training:
                 seen = seen - seen.mean(0)
             if self.kind == "counts":
@@ -420,6 +423,19 @@ class Captioning(nn.Module):
         for block in self.blocks:
             x = block(x)
         return nn.functional.cross_entropy(x.flatten(0, 1), labels.flatten() % 4) + penalty
+
+
+def test_images_may_be_padded_to_one_for_each_row(mesh):
+    def batch(*counts):
+        images = torch.randn(4, 48) * torch.tensor(counts)[:, None]
+        return with_images(*counts) | {"pixel_values": images, "image_grid_thw": torch.ones(4, 3)}
+
+    mesh, model = mesh_of(mesh.device_type, pp=2), Captioning("padded")
+    plan = sw.plan(model, mesh, (), batch(1, 1, 1, 1), micro_batches=4)
+    reference = copy.deepcopy(model.to(mesh.device_type))
+    sw.parallelize(model, mesh, plan)
+    for counts in ((1, 1, 1, 1), (1, 1, 0, 0), (0, 1, 1, 1)):
+        assert_steps_alike(model, reference, kwargs=batch(*counts))
 
 
 @pytest.mark.parametrize("axis", ["pp", "dp"])

@@ -304,6 +304,18 @@ def test_inductor_gets_the_ranks_graph(mesh):
     assert metrics.ir_nodes_pre_fusion > 0
 
 
+@pytest.mark.cpu_only
+def test_inductor_keeps_the_fused_epilogues(mesh):
+    reference, compiled = pair(MLP(), mesh, MLP_PLAN, inductor=True, fuse_epilogue=True, fullgraph=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*without Inductor")
+        same_step(reference, compiled, batch(mesh))
+    with torch.profiler.profile() as profile:
+        same_step(reference, compiled, batch(mesh))
+    names = {event.name for event in profile.events()}
+    assert "shardwright::fused_linear_forward" in names and any("CompiledFxGraph" in name for name in names)
+
+
 def test_passes_print_their_graphs_and_can_be_switched_off(mesh):
     reference, compiled = pair(MLP(), mesh, {"up.weight": "S0"}, verbose=True, simplify=False)
     with contextlib.redirect_stdout(io.StringIO()) as printed:

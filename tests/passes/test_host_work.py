@@ -14,7 +14,7 @@ from support import assert_same, strict
 
 
 def by_rows(rows):
-    return rows.view(rows.size(0), -1).softmax(1)
+    return rows.softmax(1)
 
 
 class Doubling(torch.autograd.Function):
@@ -32,21 +32,30 @@ class Mapping(nn.Module):
         super().__init__()
         self.up, self.down, self.kind, self.scale = nn.Linear(6, 16), nn.Linear(16, 6), kind, 1.0
         self.register_buffer("shift", torch.randn(16))
+        self.register_buffer("calls", torch.zeros(()))
 
     def function(self, rows):
-        if self.kind == "captures":
+        if self.kind in ("captures", "aliases"):
             return rows + self.shift
         if self.kind == "draws":
             return nn.functional.dropout(rows)
+        if self.kind == "branches":
+            return rows * 1 if len(rows) == 5 else rows.view(len(rows), -1) * self.scale
         if self.kind == "sums":
-            return rows.sum(0, keepdim=True)
+            return (rows + self.shift).sum(0, keepdim=True)
         if self.kind == "fails whole":
             return rows.view(2, 16).exp()
         return Doubling.apply(by_rows(rows)) * self.scale
 
     def forward(self, x):
         mapped = sw.local_map(by_rows, ["S0"], "S0") if self.kind == "made inside" else self.mapped
-        return self.down(mapped(self.up(x)))
+        self.calls += 1
+        if self.kind != "aliases":
+            return self.down(mapped(self.up(x)))
+        h = 2 * self.up(x)
+        part, other = h[:, :8], mapped(h * 1)
+        h.add_(other)
+        return self.down(torch.cat([part, part], 1))
 
 
 def mapping_pair(mesh, kind, **options):
@@ -64,23 +73,38 @@ def assert_steps_alike(eager, compiled, x):
         torch.manual_seed(3)
         model.zero_grad()
         (y := model(x)).square().sum().backward()
-        found.append([y, model.up.weight.grad, torch.rand(2)])
+        found.append([y, model.up.weight.grad, torch.rand(2), model.calls])
     for want, got in zip(*found, strict=True):
         assert_same(got, sw.full(want))
 
 
-@pytest.mark.parametrize("kind", ["plain", "made inside", "captures", "draws"])
+@pytest.mark.parametrize("kind", ["plain", "made inside", "captures", "draws", "branches"])
 def test_local_map_stays_in_the_graph(mesh, kind):
     eager, compiled = mapping_pair(mesh, kind, fullgraph=True)
     for _ in range(5):
         assert_steps_alike(eager, compiled, torch.randn(5, 6))
         eager.shift = compiled.shift = torch.randn_like(eager.shift)
     graphs = sw.graphs(compiled)
-    assert len(graphs) == (2 if kind in ("captures", "draws") else 1)
+    assert len(graphs) == (1 if kind in ("plain", "made inside") else 2)
     assert ("softmax" in graphs[0]) == (len(graphs) == 1)
     eager.scale = compiled.scale = 3.0
     for rows in (5, 7, 8):
         assert_steps_alike(eager, compiled, torch.randn(rows, 6))
+
+
+def test_views_follow_a_write_across_the_pieces(mesh):
+    eager, compiled = mapping_pair(mesh, "aliases", fullgraph=True)
+    for _ in range(6):
+        assert_steps_alike(eager, compiled, x := torch.randn(4, 6))
+        with torch.no_grad():
+            assert_same(compiled(x), sw.full(eager(x)))
+
+
+def test_splits_propagate_in_a_graph_with_work_on_the_host(mesh):
+    model = Mapping("captures")
+    model.mapped = sw.local_map(model.function, ["S0"], "S0")
+    sw.compile(sw.parallelize(model, mesh, {"up.weight": "S0"}), fullgraph=True)(torch.randn(4, 6))
+    assert sw.placements(model.up.bias) == "S0"
 
 
 @pytest.mark.parametrize("kind", ["sums", "fails whole"])

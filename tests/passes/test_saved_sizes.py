@@ -85,6 +85,13 @@ def test_a_package_runs_the_ranks_graph_and_checks_its_arguments(mesh, tmp_path)
     for package, argument in ((own, x[:2]), (other, x)):
         with pytest.raises(RuntimeError):
             package(argument)
+    whole, weight = (
+        (tmp_path / f"model{mesh.get_rank()}.pt2").read_bytes(),
+        sw.local(model[0].up.weight.detach()).numpy().tobytes(),
+    )
+    (altered := tmp_path / f"altered{mesh.get_rank()}.pt2").write_bytes(whole.replace(weight, weight[::-1]))
+    with pytest.raises(RuntimeError):
+        torch._inductor.aoti_load_package(altered)(x)
     torch.save([x], tmp_path / f"in{mesh.get_rank()}.pt")
     done = run_rank("tp=2", tmp_path, False, ".pt2")
     assert done.returncode == 0, done.stderr

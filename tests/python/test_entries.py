@@ -385,8 +385,26 @@ def test_what_differs_in_one_ordinary_call_is_found_at_a_following_one(mesh, kin
     calls_until_arrived(model)
 
 
+def test_lasting_tensors_are_compared_in_turn_whoever_wrote_them(mesh):
+    tables = torch.ones(20, 6, device=mesh.device_type)
+    model = Reading(lambda x: sum(x * table for table in tables))
+    sw.parallelize(model, mesh, inputs="S0")
+    for step in range(3):
+        if dist.get_rank() == 0:
+            tables.fill_(step)
+        dist.broadcast(tables, 0)
+        calls_until_arrived(model)
+    tables[-1].data.add_(dist.get_rank())
+    with pytest.raises(RuntimeError, match=DIFFERS):
+        for _ in range(2):
+            calls_until_arrived(model)
+
+
 def test_shards_that_each_rank_loads_from_other_weights_are_refused(mesh):
     model, one = pair(mesh, {"*": "F0"})
+    for _ in range(6):
+        model(batch(0)).sum().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
     model.head.load_state_dict({"weight": batch(dist.get_rank()), "bias": one.head.bias})
     for _ in range(2):
         with pytest.raises(sw.InputError, match=r"head.weight differs"):

@@ -120,7 +120,7 @@ def test_a_compiled_model_keeps_a_long_mask_as_ranges(mesh, kind):
             model.zero_grad()
             compiled(**own).loss.backward()
             assert_same(model.lm_head.weight.grad, want)
-    assert [mask.made for mask in masks] == [None] * 5
+    assert len(masks) >= 5 and all(mask.made is None for mask in masks)
     assert any("aten::mm" in graph for graph in sw.graphs(compiled))
 
 

@@ -96,4 +96,4 @@ def _mask_of(ranges: Tensor) -> Tensor:
 
 def _mask_with(ranges: Tensor) -> Tensor:
     ops.need_host("it takes a mask of ranges")
-    return next(own for own in Ranges.alive if own.on_device is ranges).as_mask()
+    return next(own for own in Ranges.alive if own.on_device.data_ptr() == ranges.data_ptr()).as_mask()

@@ -154,6 +154,14 @@ foreach_copy = torch._foreach_copy_
 #: The operator that attention becomes on the CPU. It takes meta tensors too.
 fused_cpu_attention = torch._scaled_dot_product_flash_attention_for_cpu
 
+
+def eager_grouped_product(rows: Tensor, weight: Tensor, offs: Tensor) -> Any:
+    """As the experts of transformers make it outside Dynamo."""
+    from transformers.integrations import moe
+
+    return moe._grouped_mm(rows, weight, offs)
+
+
 # What is in force on this thread
 
 
@@ -444,6 +452,13 @@ def dynamo_settings() -> Iterator[None]:
         for name, value in before.items():
             setattr(config, name, value)
         loggers.call_method = original
+
+
+def fake_mode() -> Any:
+    """A scope whose new tensors have no memory, and suit trace_on_fakes and Inductor."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
 
 
 def trace_on_fakes(function: Callable[..., Any], inputs: Sequence[Tensor]) -> torch.fx.GraphModule:

@@ -18,7 +18,7 @@ ASK_EVERY = 256
 #: The two take turns for so many calls, in so many rounds. A turn's first call is not timed.
 TURN, ROUNDS = 5, 4
 #: Inductor must take at most this share of the time, and may be tried up to this share of a GPU's memory.
-MOST_TIME, MOST_MEMORY = 0.97, 0.7
+MOST_TIME, MOST_MEMORY = 0.97, 0.5
 
 
 def can_compete(step: Any) -> bool:
@@ -68,7 +68,7 @@ class Contest:
         if torch.are_deterministic_algorithms_enabled() or time.monotonic() - self.began < LEAST_SECONDS:
             return False
         total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory if on_gpu else 0
-        return not on_gpu or bool(torch.cuda.max_memory_allocated() <= MOST_MEMORY * total)
+        return not on_gpu or bool(torch.cuda.max_memory_reserved() <= MOST_MEMORY * total)
 
     def _faster(self, periods: list[float]) -> Any:
         with_it, without = (

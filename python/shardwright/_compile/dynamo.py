@@ -4,7 +4,6 @@ import collections
 import copy
 import itertools
 import operator
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from .._compat.torch_private import (
     HigherOrderOperator,
     dynamo_errors,
     dynamo_settings,
+    eager_grouped_product,
     failing_frames_run,
     forget_compiled,
     is_runtime_assertion,
@@ -75,6 +75,7 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
             with dynamo_settings(), failing_frames_run(in_pieces), without_module_hooks():
                 return run(*args, **kwargs)
         finally:
+            Traces.fresh.clear()
             if len(compilation.functions) > known:
                 captures[_shapes_of(args, kwargs)] += 1
 
@@ -185,6 +186,7 @@ def as_in_eager(graph: torch.fx.GraphModule, on_shards: bool = True) -> torch.fx
             if isinstance(name, str) and node.op == "call_function":
                 node.target = plain.get(name, target)
         module.recompile()
+    Traces.fresh.clear()
     return graph
 
 
@@ -197,7 +199,7 @@ def _grouped_product(rows: Tensor, weight: Tensor, offs: Tensor) -> Any:
     """What transformers calls under Dynamo, unless in bfloat16. Only its eager way keeps tokens split."""
     words = [word for own in (rows, weight) if is_ours(own) for word in Placements.of(own)]
     if any(isinstance(word, Split) and word.dim == 0 for word in words):
-        return sys.modules["transformers.integrations.moe"]._grouped_mm(rows, weight, offs)
+        return eager_grouped_product(rows, weight, offs)
     return torch.ops.transformers.grouped_mm_fallback(rows, weight, offs)
 
 

@@ -263,7 +263,10 @@ class StraightLine:
             step.take_kept_copies(inputs)
         modes = (torch.is_grad_enabled(), autocast_state())
         before = versions(stand_ins)
+        work = ops.host_work()[1]
         leaves, tree = self.run_on(args, stand_ins)
+        if ops.host_work()[1] != work:
+            raise ValueError("it has work that needs the host, such as random numbers for each shard")
         touched = [k for k, version in enumerate(versions(stand_ins)) if version != before[k]]
         if modes != (torch.is_grad_enabled(), autocast_state()):
             raise ValueError("it leaves grad mode or autocast changed")

@@ -3,14 +3,19 @@
 That work runs under the eager rules, and what lies before, between and after it is recorded as usual.
 """
 
+import collections
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 from torch.fx.passes.split_module import split_module
+from torch.multiprocessing.reductions import StorageWeakRef
 
+from .._compat.torch_private import versions
 from .._core.ops import ops
+from .._core.walker import tensors_in
 
 Forward = Callable[..., Any]
 
@@ -54,13 +59,27 @@ class Cutter:
             if node.op.startswith("call") and not _unpacks(node):
                 number += number % 2 != (node in eager)
             numbers[node] = number
+        aliasing = _with_written_aliases(numbers)
         whole = split_module(self.module, self.module, numbers.__getitem__, keep_original_order=True)
         for node in whole.graph.find_nodes(op="call_module"):
             piece = whole.get_submodule(node.target)
             assert isinstance(piece, fx.GraphModule)
-            if int(node.target.rpartition("_")[2]) % 2 == 0:
+            if (own := int(node.target.rpartition("_")[2])) % 2 == 0 and own not in aliasing:
                 piece.forward = self.record(fx.GraphModule(piece, piece.graph))  # type: ignore[method-assign]
         return whole.forward
+
+
+def _with_written_aliases(numbers: Mapping[fx.Node, int]) -> set[int]:
+    """The pieces that hand on several views of memory that the graph writes to. Recorded, they would part."""
+    seen = collections.Counter(
+        (number, StorageWeakRef(value.untyped_storage()))
+        for node, number in numbers.items()
+        if node.op.startswith("call")
+        and any(numbers[user] != number or user.op == "output" for user in node.users)
+        for value in tensors_in(node.meta.get("example_value"))
+        if value.layout == torch.strided and (value.is_inference() or any(versions([value])))
+    )
+    return {number for (number, _), count in seen.items() if count > 1}
 
 
 def _unpacks(node: fx.Node) -> bool:

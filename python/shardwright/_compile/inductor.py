@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat.torch_private import DisableAutocast, inductor_compile, trace_on_fakes
+from .._compat.torch_private import DisableAutocast, fake_mode, inductor_compile, trace_on_fakes
 from .._core.errors import PREFIX
 from .._core.ops import ops
 from .flights import split_collectives
@@ -66,14 +66,17 @@ class InductorStep:
         fault = ""
         try:
             compiled = _compiled(lambda *tensors: plain([*tensors]), pieces, self.options)
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:
             fault = fault_of(error)
         if not (fault := self._first_fault(fault)):
             written, count = ([], None) if backward else (self.step.facts()[0], self.outputs)
-            want, got = (outcome_of(part, pieces, written, count) for part in (plain, compiled))
-            fault = self._first_fault("" if are_alike(want, got) else "its code gives other values")
+            want = outcome_of(plain, pieces, written, count)
+            try:
+                is_right = are_alike(want, outcome_of(compiled, pieces, written, count))
+                fault = "" if is_right else "its code gives other values"
+            except Exception as error:
+                fault = fault_of(error)
+            fault = self._first_fault(fault)
         self.has_failed |= bool(fault)
         if fault and self.warns:
             warnings.warn(f"{PREFIX}a graph runs without Inductor, since {fault}.", stacklevel=1)
@@ -89,7 +92,8 @@ def fault_of(error: Exception) -> str:
 
 def _compiled(run: Callable[..., Any], pieces: list[Tensor], options: dict[str, Any]) -> Part:
     # Tracing tells inputs apart by identity, and Inductor builds their sharing of memory into its code.
-    apart = [torch.empty_strided(p.shape, p.stride(), dtype=p.dtype, device=p.device) for p in pieces]
+    with fake_mode():
+        apart = [torch.empty_strided(p.shape, p.stride(), dtype=p.dtype, device=p.device) for p in pieces]
     module = trace_on_fakes(run, apart)
     count = split_collectives(module)
     _keep_draws(module)

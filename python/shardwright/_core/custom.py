@@ -1,6 +1,5 @@
 """Running users' own kernels and operators on sharded tensors."""
 
-import collections
 import contextlib
 import functools
 import itertools
@@ -20,7 +19,7 @@ from .mesh import mesh_name
 from .ops import ops, outside_graphs
 from .placements import Placements, PlacementsLike, Replicate, as_text
 from .tensors import full, is_sharded, shard
-from .traced_maps import can_stay_in_graph, in_graph, key_of
+from .traced_maps import Traces, can_stay_in_graph, in_graph, key_of
 from .walker import leaves_in, map_tensors, tensors_in
 
 MAX_CHECKED_LAYOUTS = 2000
@@ -29,8 +28,6 @@ FAULTS = (AssertionError, RuntimeError, IndexError, ValueError)
 
 #: While sw.verify runs, it makes the calls of local_map. It gets the function, its wrapper and the arguments.
 watchers: list[Callable[..., Any]] = []
-#: Keeps the wrappers that a traced forward has made alive until its graph is compiled.
-_made_in_graphs: collections.deque[Callable[..., Any]] = collections.deque(maxlen=4096)
 
 
 def local_map(
@@ -76,8 +73,8 @@ def local_map(
 
 @constant_in_graphs
 def _key_of_new(function: Callable[..., Any], guarded: int, *placements: Any) -> int:
-    _made_in_graphs.append(_wrapper(function, *placements))
-    return key_of(_made_in_graphs[-1], guarded)
+    Traces.fresh.append(_wrapper(function, *placements))
+    return key_of(Traces.fresh[-1], guarded)
 
 
 def _wrapper(

@@ -6,10 +6,11 @@ subgraph has the whole sizes built in, so the compiled graph calls the wrapper i
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode
 
 from .._compat.torch_private import as_if_compiling, as_subgraph, backend_of_one_graph, constant_in_graphs
 from .ops import ops
@@ -18,6 +19,16 @@ from .walker import leaves_in, tensors_in
 Function = Callable[..., Any]
 #: These hand their graphs to `call_wrappers`.
 BACKENDS = ("inductor", "partitioning")
+SIZES: Any = (
+    Tensor.size,
+    Tensor.numel,
+    Tensor.nelement,
+    Tensor.__len__,
+    Tensor.stride,
+    Tensor.is_contiguous,
+    torch.numel,
+)
+SIZES += (Tensor.shape.__get__,)  # type: ignore[attr-defined]
 
 _wrappers: "weakref.WeakValueDictionary[int, Function]" = weakref.WeakValueDictionary()
 
@@ -29,6 +40,8 @@ class Untraceable(Exception):
 class Traces:
     #: How often Dynamo has begun to trace such a function.
     count = 0
+    #: The wrappers that a traced forward has made, until its graph has them.
+    fresh: ClassVar[list[Function]] = []
 
 
 @constant_in_graphs
@@ -61,14 +74,15 @@ def call_wrappers(module: fx.GraphModule) -> None:
         traced = next(node for node in _before(mark) if node.target is torch.ops.higher_order.wrap)
         body, *operands = traced.all_input_nodes
         given = set(leaves_in(fx.Node, [args, kwargs]))
-        # No recording would see a Triton kernel, or that another tensor has taken a captured one's place.
-        is_hidden = any(isinstance(_example(node), Tensor) for node in set(operands) - given) or any(
-            "triton" in str(node.target)
-            for part in module.get_submodule(str(body.target)).modules()
-            for node in part.graph.nodes  # type: ignore[union-attr]
-        )
+        captures = any(isinstance(_example(node), Tensor) for node in set(operands) - given)
+        parts: Any = module.get_submodule(str(body.target)).modules()
+        launches = any("triton" in str(node.target) for part in parts for node in part.graph.nodes)
         shapes = [[s if isinstance(s, int) else None for s in t.shape] for t in tensors_in(_example(mark))]
-        mark.target, mark.args, mark.kwargs = _caller(_wrappers[key], is_hidden, shapes), args, kwargs  # type: ignore[assignment, index]
+        mark.target, mark.args, mark.kwargs = (
+            _caller(_wrappers[key], captures, launches, shapes),
+            args,
+            kwargs,
+        )  # type: ignore[assignment, index]
         erase_call(traced)
 
 
@@ -87,11 +101,23 @@ def _example(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
-def _caller(wrapper: Function, is_hidden: bool, shapes: list[list[int | None]]) -> Function:
+class _SizeReads(TorchFunctionMode):
+    """By a shard's size the function may take another branch than Dynamo has guarded."""
+
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        if function in SIZES:
+            ops.need_host("a function of local_map reads a size")
+        return function(*args, **kwargs or {})
+
+
+def _caller(wrapper: Function, captures: bool, launches: bool, shapes: list[list[int | None]]) -> Function:
     def local_map(*args: Any, **kwargs: Any) -> Any:
-        if is_hidden:
-            ops.need_host("local_map's function does more than call operators")
-        with as_if_compiling():  # It must take the branches that Dynamo has seen.
+        if captures:  # No recording would see that another tensor has taken that one's place.
+            ops.need_host("a function of local_map reads a tensor that is no argument")
+        # Nor could it undo what the kernel writes.
+        if launches and ops.need_host(cause := "a function of local_map launches a Triton kernel"):
+            raise ValueError(cause)
+        with as_if_compiling(), _SizeReads():  # It must take the branches that Dynamo has seen.
             results = wrapper(*args, **kwargs)
         found = [list(tensor.shape) for tensor in tensors_in(results)]
         known = [

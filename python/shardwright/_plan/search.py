@@ -1,5 +1,6 @@
 """Making plans: by searching, or from a file that gives each layer a strategy."""
 
+import contextlib
 import functools
 import json
 import math
@@ -23,7 +24,7 @@ from .._core.sizes import byte_count
 from .._core.walker import tensors_in
 from .._model.arguments import Arguments, named_arguments, positional_names
 from .capture import capture_step
-from .micro.packed import bounds_of, packed_piece, tokens_of, without
+from .micro.packed import packed_piece, readings_of, without
 from .micro.pieces import batch_size, choices_to_cut, has_packed, piece_of, tensor_names
 from .spec import Plan, PlanSpec
 
@@ -237,19 +238,15 @@ def _capture_packed(
     model: nn.Module, arguments: Arguments, count: int, device: str | None
 ) -> tuple[torch.ScriptObject, list[bool]] | None:
     """The micro-batch that has the most of the images."""
-    if not (tokens := tokens_of(model, arguments)) or (bounds := bounds_of(arguments, tokens)) is None:
-        return None
-    cut = next(choices_to_cut(without(arguments, tokens)))
-    pieces = (packed_piece(arguments, cut, bounds, index, count) for index in range(count))
-    fullest = max(pieces, key=lambda piece: sum(tensor.numel() for tensor in tensors_in(piece)))
-    if len(tensors := tensors_in(fullest)) < len(wholes := tensors_in(arguments)):
-        return None
-    try:
-        return capture_step(model, fullest, device), [
-            a is not b for a, b in zip(tensors, wholes, strict=True)
-        ]
-    except (ValueError, RuntimeError):
-        return None
+    for tokens, bounds in readings_of(model, arguments):
+        cut = next(choices_to_cut(without(arguments, tokens)))
+        pieces = (packed_piece(arguments, cut, bounds, index, count) for index in range(count))
+        fullest = max(pieces, key=lambda piece: sum(tensor.numel() for tensor in tensors_in(piece)))
+        with contextlib.suppress(ValueError, RuntimeError):  # Also if it lacks an argument.
+            pairs = zip(tensors_in(fullest), tensors_in(arguments), strict=True)
+            flags = [own is not whole for own, whole in pairs]
+            return capture_step(model, fullest, device), flags
+    return None
 
 
 def _with_count(answer: Answer, micro_batches: int) -> Answer:

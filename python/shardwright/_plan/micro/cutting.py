@@ -15,7 +15,17 @@ from ..._model.arguments import Arguments
 from ..._model.blocks import find_blocks
 from ..._model.state import ParallelState
 from .facts import Fault, Findings
-from .packed import bounds_of, keeps_rows_apart, packed_piece, packed_rows, sample_rows, tokens_of, without
+from .packed import (
+    Bounds,
+    Tokens,
+    bounds_of,
+    keeps_rows_apart,
+    packed_piece,
+    packed_rows,
+    readings_of,
+    sample_rows,
+    without,
+)
 from .pieces import batch_size, choices_to_cut, has_packed, is_flattened, piece_count, piece_of
 from .trial import trial
 
@@ -86,8 +96,9 @@ def _try_choices(model: nn.Module, state: ParallelState, arguments: Arguments) -
     found = [] if isinstance(model, torch.jit.ScriptModule) else found  # Its modules run no hooks.
     blocks = {name: model.get_submodule(name) for name in found}
     run = functools.partial(trial, model, blocks, arguments, state.pipeline is not None)
-    if state.spec.micro_batches > 1 and (packed := _try_packed(model, state, arguments, blocks)):
-        return packed
+    for tokens, bounds in readings_of(model, arguments) if state.spec.micro_batches > 1 else ():
+        if packed := _try_packed(model, state, arguments, blocks, tokens, bounds):
+            return packed
     failures = []
     for cut in choices_to_cut(arguments):
         failures.append(cutting := Cutting(cut, _agreed(run(cut), state.mesh), found, []))
@@ -106,10 +117,13 @@ def _try_choices(model: nn.Module, state: ParallelState, arguments: Arguments) -
 
 
 def _try_packed(
-    model: nn.Module, state: ParallelState, arguments: Arguments, blocks: dict[str, nn.Module]
+    model: nn.Module,
+    state: ParallelState,
+    arguments: Arguments,
+    blocks: dict[str, nn.Module],
+    tokens: Tokens,
+    bounds: Bounds,
 ) -> Cutting | None:
-    if not (tokens := tokens_of(model, arguments)) or (bounds := bounds_of(arguments, tokens)) is None:
-        return None
     others, staged = without(arguments, tokens), state.pipeline is not None
     cut = next(choices_to_cut(others))
     text = _agreed(trial(model, blocks, others, staged, cut), state.mesh)
@@ -119,7 +133,10 @@ def _try_packed(
     whole = _agreed(trial(model, blocks, sample, staged, [False] * len(tensors_in(sample))), state.mesh)
     if whole.handovers is None:
         return None
-    is_apart = keeps_rows_apart(model, list(blocks.values()), arguments, cut, bounds)
+    try:
+        is_apart = keeps_rows_apart(model, list(blocks.values()), arguments, cut, bounds)
+    except (ValueError, RuntimeError, IndexError):  # A row has not got its own entries.
+        is_apart = False
     if ops.first_difference([str(is_apart)], state.mesh) >= 0 or not is_apart:
         return None
     findings = text._replace(

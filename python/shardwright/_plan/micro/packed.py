@@ -5,7 +5,7 @@ can follow the rows through it. `keeps_rows_apart` tests that by results instead
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,9 @@ KINDS = {"video": ("video", "per_grid"), "audio": ("audio", "feature"), "image":
 #: The share of their size by which rounding may move values, in half precision and otherwise.
 HALF_ROUNDING, ROUNDING = 0.03, 1e-3
 
+#: In the place of a token: the argument has one entry for each row, which may be padding.
+PER_ROW = -1
+
 #: By an argument's keyword, the token that stands for its entries.
 Tokens = Mapping[str, int]
 #: By the same keywords: for each row where its entries begin, and then where all end.
@@ -39,6 +42,17 @@ def tokens_of(model: nn.Module, arguments: Arguments) -> Tokens:
         if token is not None and isinstance(value, Tensor) and value.dim() and value.shape != ids.shape:  # type: ignore[union-attr]
             found[name] = token
     return found
+
+
+def readings_of(model: nn.Module, arguments: Arguments) -> Iterator[tuple[Tokens, Bounds]]:
+    """The ways to take the arguments. One that has as many entries as there are rows may mean either."""
+    if not (tokens := tokens_of(model, arguments)):
+        return
+    rows = batch_size(without(arguments, tokens))
+    padded = {name: PER_ROW if len(arguments[1][name]) == rows else token for name, token in tokens.items()}
+    for way in [tokens] if padded == tokens else [tokens, padded]:
+        if (bounds := bounds_of(arguments, way)) is not None:
+            yield way, bounds
 
 
 def _ids_in(arguments: Arguments) -> Tensor | None:
