@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import shardwright as sw
-from shardwright._compat import patches, torch_private
+from shardwright._compat import dynamo_private, patches, torch_private
 from shardwright._compile import function
 
 DOCS = Path(__file__).parent
@@ -172,8 +172,8 @@ def passes() -> Iterator[str]:
 
 
 def private_python_names() -> list[str]:
-    """What torch_private.py imports from a private place, and the private attributes that it reads."""
-    tree, names = ast.parse(inspect.getsource(torch_private)), set()
+    """What the two files import from a private place, and the private attributes that they read."""
+    tree, names = ast.parse(inspect.getsource(torch_private) + inspect.getsource(dynamo_private)), set()
     inner = {node.value for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom):
@@ -207,8 +207,8 @@ def pytorch() -> Iterator[str]:
     yield "\n".join(fill("- " + comment.replace("///", ""), "  ") for comment in comments)
     yield "## Private names in Python"
     yield fill(
-        "These are all in `python/shardwright/_compat/torch_private.py`. A name that starts with a dot is an "
-        "attribute or keyword of one of PyTorch's classes."
+        "These are all in `torch_private.py` and `dynamo_private.py` of `python/shardwright/_compat/`. A "
+        "name that starts with a dot is an attribute or keyword of one of PyTorch's classes."
     )
     yield fill(", ".join(f"`{name}`" for name in private_python_names()))
 

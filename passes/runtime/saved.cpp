@@ -12,6 +12,7 @@
 #include "plugin/layout/error.h"
 #include "plugin/layout/notation.h"
 #include "plugin/tensor/from_pieces.h"
+#include "plugin/training/samples.h"
 
 namespace shardwright::passes {
 namespace {
@@ -25,6 +26,7 @@ std::string crcText(std::string_view bytes) { return std::to_string(c10::util::c
 
 // PyTorch does not verify the checksums of the archive itself.
 std::string checksumOf(const SavedRank::State& state) {
+  const Aside aside;
   const auto& [version, mesh, coordinates, source, constants] = state;
   std::string all = text(version, "\n", mesh, "\n", shapeText(coordinates), "\n", source);
   for (const Tensor& constant : constants) {

@@ -25,7 +25,7 @@ double combined(const std::string& sign, double a, double b) {
 }
 
 // In postfix order: numbers, sizes such as @0:1 for dim 1 of the first argument, and signs.
-double valueOf(std::string_view formula, const Tensors& arguments) {
+double evaluate(std::string_view formula, const Tensors& arguments) {
   std::vector<double> stack;
   std::istringstream words{std::string(formula)};
   for (std::string word; words >> word;) {
@@ -60,7 +60,7 @@ std::string filledIn(std::string_view source, const Tensors& arguments) {
     const bool isReal = source.substr(at).starts_with("{.");
     const size_t begin = std::exchange(at, end) + (isReal ? 2 : 1);
     const auto [entry, isNew] = known.try_emplace(source.substr(begin, end - begin));
-    if (isNew) entry->second = valueOf(entry->first, arguments);
+    if (isNew) entry->second = evaluate(entry->first, arguments);
     isReal ? out << entry->second : out << std::llround(entry->second);
   }
   return out.str();
@@ -79,7 +79,7 @@ SizedGraph::SizedGraph(std::string text) : text_(std::move(text)) {
 
 bool SizedGraph::takes(const Tensors& arguments) const {
   return std::ranges::all_of(conditions_,
-                             [&](const std::string& own) { return valueOf(own, arguments) == 1; });
+                             [&](const std::string& own) { return evaluate(own, arguments) == 1; });
 }
 
 Tensors SizedGraph::run(const Tensors& arguments, const Tensors& stored) const {

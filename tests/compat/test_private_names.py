@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwright as sw
+from shardwright._compat import dynamo_private
 from shardwright._compat import torch_private as private
 
 SOURCE = Path(__file__).parents[2] / "python"
@@ -70,13 +71,13 @@ def test_the_scan_finds_each_way_to_a_private_name(line):
 
 def test_no_other_module_uses_a_private_name():
     found = {path.name: names for path in SOURCE.rglob("*.py") if (names := private_names(path.read_text()))}
-    assert list(found) == ["torch_private.py"], found
+    assert sorted(found) == ["dynamo_private.py", "torch_private.py"], found
 
 
 def test_every_import_and_dotted_name_resolves():
     paths = set()
-    for node in ast.walk(ast.parse(Path(private.__file__).read_text())):
-        if isinstance(node, ast.ImportFrom):
+    for node in ast.walk(ast.parse("".join(path.read_text() for path in SOURCE.rglob("*_private.py")))):
+        if isinstance(node, ast.ImportFrom) and not node.level:
             module = importlib.import_module(node.module)
             for name in node.names:
                 assert hasattr(module, name.name) or pkgutil.resolve_name(f"{node.module}.{name.name}")
@@ -101,7 +102,7 @@ def test_the_names_on_tensors_and_operators():
     names = map(private.operator_name, (torch.ops.aten.mm, torch.ops.aten.mm.default, custom))
     assert list(names) == ["aten::mm", "aten::mm", "compat::same"]
     assert private.schema_of(torch.ops.aten.mm.default).name == "aten::mm"
-    assert "mul" in private.trace_on_fakes(lambda y: x * y, [torch.ones(4)]).code
+    assert "mul" in dynamo_private.trace_on_fakes(lambda y: x * y, [torch.ones(4)]).code
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -123,7 +124,7 @@ def test_the_names_on_what_is_in_force():
     assert not (private.has_saved_tensors_hooks() or private.is_under_dispatch_mode() or private.is_tracing())
     with torch.autograd.graph.save_on_cpu(), private.FakeTensorMode():
         assert private.has_saved_tensors_hooks() and private.is_under_dispatch_mode()
-    errors = private.dynamo_errors()
+    errors = dynamo_private.dynamo_errors()
     for name in (
         "TorchDynamoException",
         "FailOnRecompileLimitHit",

@@ -15,8 +15,9 @@ from .._core.tensors import is_ours, is_sharded
 from .._model.blocks import forward_replaced
 from .._model.state import ParallelState, uncompiled
 from . import flex
+from .dynamo_private import compiled_module_of
 from .tensor_methods import Method
-from .torch_private import VMAP_ENTRY, compiled_module_of, versions
+from .torch_private import VMAP_ENTRY, versions
 
 
 def compile_forward_only(original: Method, optimized: Any) -> None:

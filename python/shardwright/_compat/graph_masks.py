@@ -13,8 +13,8 @@ from torch import Tensor, fx
 from .._core.ops import ops
 from .._core.traced_maps import erase_call
 from . import range_masks
+from .dynamo_private import as_subgraph, constant_in_graphs
 from .range_masks import RangeMask, Ranges, with_dense_masks
-from .torch_private import as_subgraph, constant_in_graphs
 
 
 @constant_in_graphs

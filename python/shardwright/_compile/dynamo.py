@@ -10,21 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat.graph_masks import for_graph, opened, put_off_masks
-from .._compat.range_masks import with_dense_masks
-from .._compat.tensor_methods import ShardedMethod
-from .._compat.torch_private import (
-    HigherOrderOperator,
+from .._compat.dynamo_private import (
     dynamo_errors,
     dynamo_settings,
-    eager_grouped_product,
     failing_frames_run,
     forget_compiled,
     is_runtime_assertion,
     needs_values_error,
     never_compile,
-    operator_name,
 )
+from .._compat.graph_masks import for_graph, opened, put_off_masks
+from .._compat.range_masks import with_dense_masks
+from .._compat.tensor_methods import ShardedMethod
+from .._compat.torch_private import HigherOrderOperator, eager_grouped_product, operator_name
 from .._core.placements import Placements, Split
 from .._core.tensors import is_ours
 from .._core.traced_maps import Traces, Untraceable, call_wrappers

@@ -90,6 +90,15 @@ def split_collectives(module: fx.GraphModule) -> int:
     kept: list[fx.Node] = []
     for node in [node for node in graph.nodes if is_collective(node.target)]:
         first: Any = node.args[0]
+        if node.target is torch.ops.shardwright.all_reduce.default and node not in waits:
+            # Nothing overlaps it, so it needs only its place in the order, and no Python.
+            if after:
+                with graph.inserting_before(node):
+                    node.update_arg(
+                        0, graph.call_function(torch.ops.shardwright.after.default, (first, after))
+                    )
+            after = [node]
+            continue
         operands = list(first) if isinstance(first, list | tuple) else [first]
         single = isinstance(value := node.meta["val"], Tensor)
         forms = [(result.shape, result.stride(), result.dtype) for result in ([value] if single else value)]
@@ -111,7 +120,16 @@ def split_collectives(module: fx.GraphModule) -> int:
         graph.erase_node(node)
 
     output: Any = graph.output_node()
+    with graph.inserting_before(output):
+        if after and after[0].target is not start:
+            kept.append(
+                graph.call_function(torch.ops.shardwright.after.default, (_token(graph, after[0]), after))
+            )
     outputs = list(output.args[0])
     output.args = ((*outputs, *kept),)
     module.recompile()
     return len(outputs)
+
+
+def _token(graph: fx.Graph, like: fx.Node) -> fx.Node:
+    return graph.call_function(torch.ops.aten.new_zeros.default, (like, [1]))

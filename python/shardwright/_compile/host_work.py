@@ -65,7 +65,7 @@ class Cutter:
             piece = whole.get_submodule(node.target)
             assert isinstance(piece, fx.GraphModule)
             if (own := int(node.target.rpartition("_")[2])) % 2 == 0 and own not in aliasing:
-                piece.forward = self.record(fx.GraphModule(piece, piece.graph))  # type: ignore[method-assign]
+                piece.forward = self.record(fx.GraphModule(piece, piece.graph))
         return whole.forward
 
 

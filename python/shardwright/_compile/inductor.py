@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat.torch_private import DisableAutocast, fake_mode, inductor_compile, trace_on_fakes
+from .._compat.dynamo_private import fake_mode, inductor_compile, trace_on_fakes
+from .._compat.torch_private import DisableAutocast
 from .._core.errors import PREFIX
 from .._core.ops import ops
 from .flights import split_collectives

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat.torch_private import DisableAutocast, load_package, trace_on_fakes, write_package
+from .._compat.dynamo_private import load_package, trace_on_fakes, write_package
+from .._compat.torch_private import DisableAutocast
 from .._core.errors import InputError
 from .._core.ops import ops
 from .flights import is_collective

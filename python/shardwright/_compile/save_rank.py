@@ -107,14 +107,15 @@ def save_rank(model: Any, path: str | os.PathLike[str], /, *args: Any, **kwargs:
 def _for_other_sizes(model: nn.Module, arguments: Any, mesh: str) -> tuple[list[str], list[Tensor]]:
     if isinstance(model, torch.jit.ScriptModule):
         return [], []
-    texts, stored, fault = [], [], ""
+    found: tuple[list[str], list[Tensor]] = [], []
+    fault = ""
     try:
-        texts, stored = sized_graphs(model, arguments, _reachable)
+        found = sized_graphs(model, arguments, _reachable)
     except Exception as error:
         fault = " ".join(str(error).split("\n\n")[0].split())[:300].rstrip(".") or repr(error)
     if fault := next(filter(None, ops.texts_of_all_ranks(fault, mesh)), ""):
         warnings.warn(f"{PREFIX}the saved rank takes only the example's shapes: {fault}.", stacklevel=3)
-    return ([], []) if fault else (texts, stored)
+    return ([], []) if fault else found
 
 
 def _steady_call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Any]:

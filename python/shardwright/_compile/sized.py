@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from .._compat.torch_private import aten_graph_of, dynamo_settings, forget_compiled, with_free_sizes
+from .._compat.dynamo_private import aten_graph_of, dynamo_settings, forget_compiled, with_free_sizes
 from .._core.walker import map_tensors, tensors_in
 from .._model.dry_run import dry_run
 from .dynamo import as_in_eager
 from .sized_text import Writer
+from .whole_attention import keep_attention_whole
 
 #: What a batch or a length of 1 in the example is traced with too.
 SEVERAL = 3, 5
@@ -67,7 +68,7 @@ def _trace(model: nn.Module, arguments: Any, changes: dict[tuple[int, int], int]
     found: list[Any] = []
 
     def backend(graph: fx.GraphModule, _: list[Any]) -> Callable[..., Any]:
-        module, shapes = aten_graph_of(as_in_eager(graph, on_shards=False))
+        module, shapes = aten_graph_of(keep_attention_whole(as_in_eager(graph, on_shards=False)))
         outputs = [torch.empty(0) for _ in module.graph.output_node().args[0]]  # type: ignore[union-attr]
 
         def note(*inputs: Any) -> list[Tensor]:

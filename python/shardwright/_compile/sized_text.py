@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from .._compat.torch_private import OpOverload, schema_of
+from . import whole_attention
 from .formulas import formula
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat)
@@ -86,6 +87,10 @@ class Writer:
             is_list = "List[" in str(formal.type) and not isinstance(own, list | tuple | None)
             absent = "_" if str(formal.type) in ("Tensor", "List[Optional[Tensor]]") else "None"
             given.append(self.argument([own] * (formal.N or 1) if is_list else own, absent))
+        if node.target.name() == whole_attention.NAME:
+            loose = self.define(f"%{node.name}_loose", value)
+            attention = f"{loose} = aten::scaled_dot_product_attention({', '.join(given)})"
+            return f"{attention}\n{results[0]} = aten::contiguous(%{node.name}_loose)"
         return f"{', '.join(results)}{' = ' * bool(results)}{node.target.name()}({', '.join(given)})"
 
     def argument(self, value: Any, absent: str = "None") -> str:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._compat.torch_private import constant_in_graphs, operator_name
+from .._compat.dynamo_private import constant_in_graphs
+from .._compat.torch_private import operator_name
 from .closeness import NUDGES, Gap, Precision, allowance, coarsest, gap_between, nudge
 from .draws import draws_of_shard
 from .errors import InputError

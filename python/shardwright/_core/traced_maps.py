@@ -6,13 +6,14 @@ subgraph has the whole sizes built in, so the compiled graph calls the wrapper i
 
 import weakref
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from .._compat.torch_private import as_if_compiling, as_subgraph, backend_of_one_graph, constant_in_graphs
+from .._compat.dynamo_private import as_if_compiling, as_subgraph, backend_of_one_graph, constant_in_graphs
 from .ops import ops
 from .walker import leaves_in, tensors_in
 
@@ -70,19 +71,20 @@ def _stands_for(key: int, results: Any, args: Any, kwargs: Any) -> Any:
 
 def call_wrappers(module: fx.GraphModule) -> None:
     for mark in module.graph.find_nodes(op="call_function", target=_stands_for):
-        key, _, args, kwargs = mark.args
+        marked: Any = mark.args
+        key, _, args, kwargs = marked
         traced = next(node for node in _before(mark) if node.target is torch.ops.higher_order.wrap)
         body, *operands = traced.all_input_nodes
         given = set(leaves_in(fx.Node, [args, kwargs]))
         captures = any(isinstance(_example(node), Tensor) for node in set(operands) - given)
         parts: Any = module.get_submodule(str(body.target)).modules()
         launches = any("triton" in str(node.target) for part in parts for node in part.graph.nodes)
-        shapes = [[s if isinstance(s, int) else None for s in t.shape] for t in tensors_in(_example(mark))]
+        shapes = [tensor.shape for tensor in tensors_in(_example(mark))]
         mark.target, mark.args, mark.kwargs = (
             _caller(_wrappers[key], captures, launches, shapes),
             args,
             kwargs,
-        )  # type: ignore[assignment, index]
+        )
         erase_call(traced)
 
 
@@ -110,7 +112,9 @@ class _SizeReads(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def _caller(wrapper: Function, captures: bool, launches: bool, shapes: list[list[int | None]]) -> Function:
+def _caller(wrapper: Function, captures: bool, launches: bool, shapes: list[torch.Size]) -> Function:
+    fixed = [[size if isinstance(size, int) else None for size in shape] for shape in shapes]
+
     def local_map(*args: Any, **kwargs: Any) -> Any:
         if captures:  # No recording would see that another tensor has taken that one's place.
             ops.need_host("a function of local_map reads a tensor that is no argument")
@@ -119,12 +123,10 @@ def _caller(wrapper: Function, captures: bool, launches: bool, shapes: list[list
             raise ValueError(cause)
         with as_if_compiling(), _SizeReads():  # It must take the branches that Dynamo has seen.
             results = wrapper(*args, **kwargs)
-        found = [list(tensor.shape) for tensor in tensors_in(results)]
-        known = [
-            [b if a is None else a for a, b in zip(*pair, strict=False)]
-            for pair in zip(shapes, found, strict=False)
-        ]
-        if known != found or [*map(len, shapes)] != [*map(len, found)]:
+        found = [tensor.shape for tensor in tensors_in(results)]
+        if [*map(len, fixed)] != [*map(len, found)] or any(
+            size not in (None, real) for size, real in zip(chain(*fixed), chain(*found), strict=True)
+        ):
             raise Untraceable("a function of sw.local_map gives other shapes on shards than on whole tensors")
         return results
 

@@ -1,0 +1,186 @@
+"""The private names of Dynamo and Inductor. Those take seconds to load, so each function imports its own."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .torch_private import FakeTensor, FakeTensorMode, disable_dynamo
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+#: The module that torch.compile was given, from the one that it returned.
+compiled_module_of: Callable[[Any], nn.Module] = attrgetter("_orig_mod")
+
+
+def dynamo_errors() -> Any:
+    """The module of Dynamo's exceptions."""
+    from torch._dynamo import exc
+
+    return exc
+
+
+def is_runtime_assertion(target: object) -> bool:
+    """Whether a node of Dynamo's graph checks something that Dynamo has assumed."""
+    return target is torch.ops.aten._assert_scalar.default
+
+
+def needs_values_error() -> type[Exception]:
+    """What Dynamo lets out where a size that it cannot know decides something."""
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    return GuardOnDataDependentSymNode
+
+
+def never_compile(*functions: Any) -> None:
+    """Eager code between graphs then runs these as they are. A graph may still inline them."""
+    from torch._dynamo.eval_frame import skip_code
+
+    for function in functions:
+        skip_code(function.__code__)
+
+
+def forget_compiled(function: Callable[..., Any]) -> None:
+    """Drops what Dynamo has cached for the function's code."""
+    from torch._dynamo.eval_frame import remove_from_cache
+
+    remove_from_cache(function)
+
+
+#: The methods of a logger that models call from forward. transformers adds the last two.
+_NOTICES = ("debug", "info", "warning", "info_once", "warning_once")
+
+
+def _log_after_graph(original: Any, logger: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """Has Dynamo make a logger's call once the graph has run, where it would otherwise end the graph."""
+    from torch._dynamo.source import GlobalSource
+    from torch._dynamo.variables.constant import ConstantVariable
+    from torch._dynamo.variables.misc import DebuggingVariable
+
+    # Of the subgraphs, only a checkpoint's is sure to run, and none can hand out a tensor.
+    tracer, fixed = tx.output.current_tracer, list(kwargs.values())
+    while tracer.parent is not None and "checkpoint" in str(tracer.source_target):
+        tracer, fixed = tracer.parent, [*args, *kwargs.values()]
+    movable = tracer.parent is None and all(value.is_python_constant() for value in fixed)
+    if name not in _NOTICES or logger.source is None or not movable:
+        return original(logger, tx, name, args, kwargs)
+    options = {key: value.as_python_constant() for key, value in kwargs.items()}
+    log = disable_dynamo(lambda real, *values: getattr(real, name)(*values, **options))
+    call = DebuggingVariable(log, source=GlobalSource(tx.output.install_global("__notice", log)))
+    tx.output.root_tx.debug_locals.append((call, [logger, *args]))
+    return ConstantVariable.create(None)
+
+
+_DYNAMO_SETTINGS = {
+    "skip_nnmodule_hook_guards": False,
+    "use_numpy_random_stream": True,
+    "specialize_float": True,
+    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
+}
+
+
+@contextlib.contextmanager
+def dynamo_settings() -> Iterator[None]:
+    """Dynamo goes on past a logger's notices, and has the settings that patches.py explains."""
+    from torch._dynamo import config
+    from torch._dynamo.variables.misc import LoggingLoggerVariable
+
+    loggers: Any = LoggingLoggerVariable
+    original = loggers.call_method
+    loggers.call_method = lambda *arguments: _log_after_graph(original, *arguments)
+    before = {name: getattr(config, name) for name in _DYNAMO_SETTINGS}
+    try:
+        for name, value in _DYNAMO_SETTINGS.items():
+            setattr(config, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(config, name, value)
+        loggers.call_method = original
+
+
+def fake_mode() -> Any:
+    """A scope whose new tensors have no memory, and suit trace_on_fakes and Inductor."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
+
+
+def trace_on_fakes(function: Callable[..., Any], inputs: Sequence[Tensor]) -> torch.fx.GraphModule:
+    """make_fx, for a function that may also read real tensors."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+
+
+def inductor_compile(graph: torch.fx.GraphModule, inputs: Sequence[Tensor], options: dict[str, Any]) -> Any:
+    """Inductor's code for a graph of ATen operators."""
+    from torch._inductor import compile
+
+    return compile(graph, [*inputs], options)
+
+
+def constant_in_graphs(function: Function) -> Function:
+    """torch.compiler.assume_constant_result, without loading Dynamo: it runs for real while Dynamo traces."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def backend_of_one_graph() -> str:
+    """While Dynamo traces with fullgraph=True, the name of the backend. Otherwise nothing."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer: Any = InstructionTranslator.current_tx()
+    return str(getattr(tracer.output.compiler_fn, "_compiler_name", "")) if tracer.one_graph else ""
+
+
+def as_subgraph(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo makes one node of this call, whose first argument is the graph of the function."""
+    return torch.ops.higher_order.wrap(function, *args, **kwargs)
+
+
+def as_if_compiling() -> Any:
+    """A scope in which torch.compiler.is_compiling is true. torch 2.11 has only the flag."""
+    from unittest import mock
+
+    scope = getattr(torch.compiler, "_compile_session_context", None)
+    return scope() if scope else mock.patch.object(torch.compiler, "_is_compiling_flag", True)
+
+
+def with_free_sizes(tensor: Tensor) -> Tensor:
+    """Dynamo takes each of its sizes over 1 for a symbol, unless the code fixes it."""
+    from torch._dynamo import maybe_mark_dynamic
+
+    maybe_mark_dynamic(tensor, [dim for dim, size in enumerate(tensor.shape) if size > 1])
+    return tensor
+
+
+def aten_graph_of(graph: torch.fx.GraphModule) -> tuple[torch.fx.GraphModule, Any]:
+    """A graph of Dynamo's as ATen operators with the same symbols, and the ShapeEnv of those."""
+    from torch._guards import TracingContext, tracing
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    fakes = [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
+    mode = next(fake.fake_mode for fake in fakes if isinstance(fake, FakeTensor))
+    with tracing(TracingContext(mode)), mode:
+        return make_fx(graph, _allow_non_fake_inputs=True)(*fakes), mode.shape_env
+
+
+def write_package(program: Any, file: Any, options: dict[str, Any]) -> None:
+    """AOTInductor's package of an exported program."""
+    from torch._inductor import aoti_compile_and_package
+
+    aoti_compile_and_package(program, package_path=file, inductor_configs=options)
+
+
+def load_package(path: str) -> Any:
+    """What runs such a package on a list of tensors."""
+    return torch._C._aoti.AOTIModelPackageLoader(path, "model", False, 1, -1)
+
+
+def failing_frames_run(is_on: bool) -> Any:
+    """A scope in which Dynamo runs a frame eagerly if it fails to capture it."""
+    return torch._dynamo.config.patch(suppress_errors=True) if is_on else contextlib.nullcontext()
