@@ -54,6 +54,14 @@ uint64_t identityOf(const Tensor& plain) {
   return mixedWith(mixedWith(place, plain.sizes()), plain.strides());
 }
 
+// A run of elements leaves an accelerator with no kernel. Each call takes another.
+Tensor partOf(const Tensor& plain, const Mesh& mesh) {
+  if (plain.is_cpu() || !plain.is_contiguous() || plain.numel() <= kMostSampled) return thinned(plain);
+  const Aside aside;
+  const auto turn = static_cast<int64_t>(Provenance::callsOn(mesh) % ceilDiv(plain.numel(), kMostSampled));
+  return plain.view(-1).slice(0, turn * kMostSampled, (turn + 1) * kMostSampled);
+}
+
 void enterCall(const std::string& name, bool thorough) {
   const Mesh& mesh = Mesh::named(name);
   calls.emplace_back(&mesh, thorough ? Call::Thorough : Call::Ordinary);
@@ -115,7 +123,7 @@ void noteTensor(const Mesh& mesh, const char* op, const Tensor& plain) {
   if (own.before.contains(identity) && own.lasting++ - own.firstInTurn >= kLastingPerCall) return;
   own.tensors.form = mixed(mixed(own.tensors.form, std::hash<std::string_view>()(op)), plain.numel());
   own.tensors.entries.push_back(
-      {.op = op, .sample = std::make_shared<HostSample>(thinned(plain)), .mayRound = !plain.is_cpu()});
+      {.op = op, .sample = std::make_shared<HostSample>(partOf(plain, mesh)), .mayRound = !plain.is_cpu()});
 }
 
 void handOver(const Mesh& mesh) {

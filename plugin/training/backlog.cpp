@@ -82,13 +82,14 @@ std::optional<std::pair<size_t, size_t>> firstUnlike(const std::vector<Readings>
 
 [[noreturn]] void refuseUnlike(const Readings& readings, size_t entry, const std::string& ranks,
                                bool isFresh) {
+  constexpr const char* kRemedy =
+      "The ranks compute one result together, so give them the same data, attributes and settings. If each "
+      "has its own batch, pass inputs= to sw.parallelize.";
   const char* op = entry < readings.entries.size() ? readings.entries[entry].op : "an operator";
-  refuse(
-      readings.before, readings.after.empty() ? "" : op, readings.after, isFresh ? " differs" : " differed",
-      " between ranks ", ranks,
-      isFresh ? "." : " in a recent call, so the model may have learnt from a mixture.",
-      " The ranks compute one result together, so give them the same data, attributes and settings. If each "
-      "has its own batch, pass inputs= to sw.parallelize.");
+  refuse(readings.before, readings.after.empty() ? "" : op, readings.after,
+         isFresh ? " differs" : " differed", " between ranks ", ranks,
+         isFresh ? ". " : " in a recent call, so the model may have learnt from a mixture. ",
+         readings.remedy.empty() ? kRemedy : readings.remedy.c_str());
 }
 
 }  // namespace

@@ -52,6 +52,8 @@ struct Readings {
   /// Ranks for which this differs have run other operators, and cannot be compared.
   uint64_t form = 0;
   std::vector<Entry> entries;
+  /// In place of the usual one.
+  std::string remedy;
 };
 
 class Backlog {

@@ -18,14 +18,14 @@ enum HashField : uint8_t { kExactHash, kRoughHash, kSlack };
 
 }  // namespace
 
-ReplicaHash::ReplicaHash(at::TensorList pieces, const Likeness& likeness)
+ReplicaHash::ReplicaHash(at::TensorList pieces, const Likeness& likeness, std::string_view remedy)
     : mesh_(likeness.mesh), axes_(likeness.axes) {
   const Aside aside;
   Backlog& backlog = Backlog::of(mesh_);
   const bool waits = mesh_.axes[0].device == "cpu" ||
                      backlog.waitsFor(text(axes_, likeness.name, likeness.site), likeness.restart);
   std::vector<Tensor> captured;
-  Readings later{.before = likeness.name, .axes = axes_};
+  Readings later{.before = likeness.name, .axes = axes_, .remedy = std::string(remedy)};
   for (const Tensor& piece : pieces) {
     if (!isPlain(piece) || piece.numel() == 0) continue;
     if (piece.unsafeGetTensorImpl()->is_wrapped_number()) {
@@ -86,7 +86,7 @@ std::optional<std::string> ReplicaHash::unlike(const std::vector<Shape>& reports
 
 void requireAlike(at::TensorList tensors, const Likeness& likeness, std::string_view remedy) {
   const traffic::Diversion unlogged;
-  ReplicaHash hash(tensors, likeness);
+  ReplicaHash hash(tensors, likeness, remedy);
   Shape report{0};
   if (likeness.axes == ~0U)
     for (const Tensor& tensor : tensors) report[0] = static_cast<int64_t>(mixed(report[0], tensor.numel()));

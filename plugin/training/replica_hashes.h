@@ -27,7 +27,7 @@ struct Likeness {
 class ReplicaHash {
  public:
   /// Sharded tensors, and those without plain memory, count for nothing.
-  ReplicaHash(at::TensorList pieces, const Likeness& likeness);
+  ReplicaHash(at::TensorList pieces, const Likeness& likeness, std::string_view remedy = {});
 
   /// Adds what the other ranks need to this rank's report.
   void appendTo(Shape& report);

@@ -14,7 +14,7 @@ namespace {
 
 // A mask's lowest number would otherwise overflow the norm.
 constexpr double kLargestSketched = 1e9;
-constexpr int64_t kMostCopied = 1 << 22, kMostBytesFetched = 1 << 18, kMostSampled = 4096;
+constexpr int64_t kMostCopied = 1 << 22, kMostBytesFetched = 1 << 18;
 
 }  // namespace
 

@@ -10,6 +10,7 @@ namespace shardwright {
 /// The share by which values from an accelerator may differ between ranks. Replicas of weights drift in their
 /// last bits, and half precision then rounds activations differently.
 constexpr double kRoughShare = 0.02;
+constexpr int64_t kMostSampled = 4096;
 
 /// Neither the program's modes nor a graph should see the work in its scope.
 struct Aside {
