@@ -78,6 +78,13 @@ def is_collective(target: object) -> bool:
     return is_ours and [argument.name for argument in schema_of(target).arguments[1:3]] == ["mesh", "axis"]
 
 
+def after_nodes(graph: fx.Graph, operands: Any, earlier: list[fx.Node]) -> Any:
+    """A copy of an operand, or a list with a copy of its first, that Inductor makes only after `earlier`."""
+    if isinstance(operands, list | tuple):
+        return [after_nodes(graph, operands[0], earlier), *operands[1:]]
+    return graph.call_function(torch.ops.shardwright.after.default, (operands, earlier))
+
+
 def split_collectives(module: fx.GraphModule) -> int:
     """Returns how many results the graph had before."""
     graph, (start, wait) = module.graph, _operators()
@@ -94,9 +101,7 @@ def split_collectives(module: fx.GraphModule) -> int:
             # Nothing overlaps it, so it needs only its place in the order, and no Python.
             if after:
                 with graph.inserting_before(node):
-                    node.update_arg(
-                        0, graph.call_function(torch.ops.shardwright.after.default, (first, after))
-                    )
+                    node.update_arg(0, after_nodes(graph, first, after))
             after = [node]
             continue
         operands = list(first) if isinstance(first, list | tuple) else [first]
@@ -122,9 +127,7 @@ def split_collectives(module: fx.GraphModule) -> int:
     output: Any = graph.output_node()
     with graph.inserting_before(output):
         if after and after[0].target is not start:
-            kept.append(
-                graph.call_function(torch.ops.shardwright.after.default, (_token(graph, after[0]), after))
-            )
+            kept.append(after_nodes(graph, _token(graph, after[0]), after))
     outputs = list(output.args[0])
     output.args = ((*outputs, *kept),)
     module.recompile()

@@ -69,7 +69,7 @@ class InductorStep:
             compiled = _compiled(lambda *tensors: plain([*tensors]), pieces, self.options)
         except Exception as error:
             fault = fault_of(error)
-        if not (fault := self._first_fault(fault)):
+        if not (fault := first_fault(fault, self.step.mesh())):
             written, count = ([], None) if backward else (self.step.facts()[0], self.outputs)
             want = outcome_of(plain, pieces, written, count)
             try:
@@ -77,14 +77,16 @@ class InductorStep:
                 fault = "" if is_right else "its code gives other values"
             except Exception as error:
                 fault = fault_of(error)
-            fault = self._first_fault(fault)
+            fault = first_fault(fault, self.step.mesh())
         self.has_failed |= bool(fault)
         if fault and self.warns:
             warnings.warn(f"{PREFIX}a graph runs without Inductor, since {fault}.", stacklevel=1)
         return plain if fault else compiled
 
-    def _first_fault(self, own: str) -> str:
-        return next(filter(None, ops.texts_of_all_ranks(own, self.step.mesh())), "")
+
+def first_fault(own: str, mesh: str) -> str:
+    """That of the first rank that has one, or nothing. Every rank must call this."""
+    return next(filter(None, ops.texts_of_all_ranks(own, mesh)), "")
 
 
 def fault_of(error: Exception) -> str:

@@ -12,9 +12,8 @@ from torch import Tensor
 from .._compat.dynamo_private import load_package, trace_on_fakes, write_package
 from .._compat.torch_private import DisableAutocast
 from .._core.errors import InputError
-from .._core.ops import ops
-from .flights import is_collective
-from .inductor import OPTIONS, fault_of
+from .flights import after_nodes, is_collective
+from .inductor import OPTIONS, fault_of, first_fault
 from .outcomes import are_alike, outcome_of
 
 
@@ -37,7 +36,7 @@ def package_of(saved: Any, pieces: Sequence[Tensor], mesh: str) -> Iterator[Path
 
 
 def _require_none(own: str, mesh: str) -> None:
-    if fault := next(filter(None, ops.texts_of_all_ranks(own, mesh)), ""):
+    if fault := first_fault(own, mesh):
         raise InputError(f"AOTInductor cannot package this model, since {fault}. Save it to a .pt file.")
 
 
@@ -53,15 +52,9 @@ def _exported(saved: Any, pieces: Sequence[Tensor]) -> torch.export.ExportedProg
     last = None
     for node in [*filter(lambda node: is_collective(node.target), graph.nodes), graph.output_node()]:
         if last is not None:
+            earlier = [last] if isinstance(last.meta["val"], Tensor) else list(last.users)
             with graph.inserting_before(node):
-                node.update_arg(0, _after(graph, node.args[0], last))
+                node.update_arg(0, after_nodes(graph, node.args[0], earlier))
         last = node
     module.recompile()
     return torch.export.export(module, examples, strict=False)
-
-
-def _after(graph: torch.fx.Graph, operands: Any, earlier: torch.fx.Node) -> Any:
-    if isinstance(operands, list | tuple):
-        return [_after(graph, operands[0], earlier), *operands[1:]]
-    results = [earlier] if isinstance(earlier.meta["val"], Tensor) else list(earlier.users)
-    return graph.call_function(torch.ops.shardwright.after.default, (operands, results))

@@ -28,6 +28,7 @@ from .._model.dry_run import dry_run
 from .._model.state import uncompiled
 from .api import front_end, twin_of
 from .function import Compilation
+from .inductor import first_fault
 from .package import package_of
 from .rank_files import RankFiles
 from .sized import sized_graphs
@@ -113,7 +114,7 @@ def _for_other_sizes(model: nn.Module, arguments: Any, mesh: str) -> tuple[list[
         found = sized_graphs(model, arguments, _reachable)
     except Exception as error:
         fault = " ".join(str(error).split("\n\n")[0].split())[:300].rstrip(".") or repr(error)
-    if fault := next(filter(None, ops.texts_of_all_ranks(fault, mesh)), ""):
+    if fault := first_fault(fault, mesh):
         warnings.warn(f"{PREFIX}the saved rank takes only the example's shapes: {fault}.", stacklevel=3)
     return ([], []) if fault else found
 
