@@ -22,7 +22,7 @@ from .._model.entries import Scopes
 from .._model.moments import optimizers_of, place_moments
 from .._model.state import mark_planned, unplanned_among
 from .contest import Contest, can_compete
-from .host_work import Cutter
+from .host_work import Cutter, watch_for_host_work
 from .inductor import InductorStep
 from .lineage import Lineage
 from .replay import replay
@@ -222,10 +222,10 @@ class StraightLine:
         leaves: list[Any] = []
         touched: list[int] = []
         tree, refusal = None, ""
-        work = ops.host_work()[1]
+        needs_host = watch_for_host_work()
         try:
             with _rehearsal(), _ended_by_reads(bool(self.cutter) and self.reads_values):
-                leaves, tree, touched = self.record(step, args, inputs)
+                leaves, tree, touched = self.record(step, args, inputs, needs_host)
         except BaseException as error:
             if (
                 step.met_error()
@@ -238,7 +238,7 @@ class StraightLine:
             refusal = cause or repr(error)
         refusal = step.finish(refusal, self.compilation.passes, "verbose" in on)
         variant = Variant(step, refusal, leaves, tree, touched)
-        variant.needs_host = ops.host_work()[1] != work
+        variant.needs_host = needs_host()
         variant.retries = earlier.retries + 1 if earlier else 0
         print(variant.log, end="", flush=bool(variant.log))
         if not variant.refusal:
@@ -255,7 +255,7 @@ class StraightLine:
         return variant
 
     def record(
-        self, step: Any, args: Sequence[Any], inputs: list[Tensor]
+        self, step: Any, args: Sequence[Any], inputs: list[Tensor], needs_host: Callable[[], bool]
     ) -> tuple[list[Any], TreeSpec, list[int]]:
         stand_ins = step.begin(inputs, False)
         # A saved rank holds its pieces of the parameters, not their gathered copies.
@@ -263,9 +263,8 @@ class StraightLine:
             step.take_kept_copies(inputs)
         modes = (torch.is_grad_enabled(), autocast_state())
         before = versions(stand_ins)
-        work = ops.host_work()[1]
         leaves, tree = self.run_on(args, stand_ins)
-        if ops.host_work()[1] != work:
+        if needs_host():
             raise ValueError("it has work that needs the host, such as random numbers for each shard")
         touched = [k for k, version in enumerate(versions(stand_ins)) if version != before[k]]
         if modes != (torch.is_grad_enabled(), autocast_state()):

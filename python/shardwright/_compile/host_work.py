@@ -20,6 +20,12 @@ from .._core.walker import tensors_in
 Forward = Callable[..., Any]
 
 
+def watch_for_host_work() -> Callable[[], bool]:
+    """Returns what tells whether work that no recording can hold has come since."""
+    before = ops.host_work()[1]
+    return lambda: ops.host_work()[1] != before
+
+
 class _Watch(fx.Interpreter):
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
