@@ -1,12 +1,16 @@
 """Comparing a compiled model with the same model on one device."""
 
+import contextlib
 import copy
+from unittest.mock import patch
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import shardwright as sw
+from shardwright._compat import compiling
+from shardwright._compile import inductor
 from support import assert_same
 
 
@@ -42,6 +46,20 @@ def same_step(reference, compiled, *args, placements=None, mesh=None, tolerance=
         outcomes.append([*results, *gradients, *model.buffers(), torch.rand(2)])
     for k, (want, got) in enumerate(zip(*outcomes, strict=True)):
         assert_same(got, want, f"value {k}", tolerance)
+
+
+@contextlib.contextmanager
+def graphs_of_torch_compile():
+    """Yields the code of Dynamo's graphs. They are partitioned, but Inductor's slow kernels are left out."""
+    codes, partitioned = [], compiling.partitioned
+    torch.compiler.reset()
+    with (
+        patch.object(
+            compiling, "partitioned", lambda g, *rest: codes.append(g.code) or partitioned(g, *rest)
+        ),
+        patch.object(inductor.InductorStep, "_part", lambda own, _, back: lambda t: own.step.run(t, back)),
+    ):
+        yield codes
 
 
 def forward_part(compiled):

@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 import torch
-from compiled import MLP_PLAN
+from compiled import MLP_PLAN, graphs_of_torch_compile
 from tiny import transformer
 from torch import nn
 
@@ -15,6 +15,11 @@ from support import assert_same, strict
 
 def by_rows(rows):
     return rows.softmax(1)
+
+
+def by_columns(rows):
+    """Gives the whole tensor's shape, but other values."""
+    return rows.softmax(0)
 
 
 class Doubling(torch.autograd.Function):
@@ -43,12 +48,19 @@ class Mapping(nn.Module):
             return rows * 1 if len(rows) == 5 else rows.view(len(rows), -1) * self.scale
         if self.kind == "sums":
             return (rows + self.shift).sum(0, keepdim=True)
+        if self.kind == "reads values":
+            return rows * rows.detach().abs().max().tolist()
         if self.kind == "fails whole":
             return rows.view(2, 16).exp()
         return Doubling.apply(by_rows(rows)) * self.scale
 
     def forward(self, x):
         mapped = sw.local_map(by_rows, ["S0"], "S0") if self.kind == "made inside" else self.mapped
+        if self.kind == "called after a break":
+            mapped = sw.local_map(by_columns, ["S0"], "S0")
+            torch._dynamo.graph_break()
+        if self.kind == "defined inside":
+            mapped = sw.local_map(lambda rows: rows.softmax(0), ["S0"], "S0")
         self.calls += 1
         if self.kind != "aliases":
             return self.down(mapped(self.up(x)))
@@ -58,13 +70,13 @@ class Mapping(nn.Module):
         return self.down(torch.cat([part, part], 1))
 
 
-def mapping_pair(mesh, kind, **options):
+def mapping_pair(mesh, kind, compiler=sw.compile, **options):
     """The eager model gives each shard its own numbers too, so it is the reference."""
     models = [first := Mapping(kind), copy.deepcopy(first)]
     for model in models:
         model.mapped = sw.local_map(model.function, ["S0"], "S0")
         sw.parallelize(model, mesh, MLP_PLAN)
-    return models[0], sw.compile(models[1], **options)
+    return models[0], compiler(models[1], **options)
 
 
 def assert_steps_alike(eager, compiled, x):
@@ -114,6 +126,39 @@ def test_a_function_that_suits_only_shards_ends_the_graph(mesh, kind):
         assert_steps_alike(eager, compiled, torch.randn(4, 6))
     assert_steps_alike(eager, compiled, torch.randn(4, 6))
     assert len(sw.graphs(compiled)) >= 2
+
+
+@pytest.mark.parametrize("kind", ["plain", "made inside", "draws"])
+def test_local_map_stays_in_the_graph_of_torch_compile(mesh, kind):
+    with graphs_of_torch_compile() as graphs:
+        eager, compiled = mapping_pair(mesh, kind, torch.compile)
+        for rows, count in ((5, 1), (5, 1), (7, 2), (8, 2)):
+            assert_steps_alike(eager, compiled, torch.randn(rows, 6))
+            assert [graph.count("linear(") for graph in graphs] == [2] * count
+
+
+@pytest.mark.parametrize(
+    "kind", ["sums", "fails whole", "reads values", "called after a break", "defined inside"]
+)
+def test_torch_compile_runs_on_the_shards_what_it_cannot_hold(mesh, kind):
+    with graphs_of_torch_compile():
+        eager, compiled = mapping_pair(mesh, kind, torch.compile)
+        for _ in range(2):
+            assert_steps_alike(eager, compiled, torch.randn(4, 6))
+
+
+def test_a_mixture_is_one_graph_of_torch_compile(mesh):
+    strict()
+    one = transformer("MixtralForCausalLM", num_local_experts=4, use_cache=False).to(mesh.device_type)
+    model = sw.parallelize(copy.deepcopy(one), mesh, {"*.experts.*": "S0"}, inputs="S0")
+    ids = torch.randint(1, 67, (4, 24), device=mesh.device_type)
+    own = ids[sw.local_slices(ids.shape, mesh, "S0")]
+    one(ids, labels=ids).loss.backward()
+    with graphs_of_torch_compile() as graphs:
+        torch.compile(model)(own, labels=own).loss.backward()
+    for ours, theirs in zip(model.parameters(), one.parameters(), strict=True):
+        assert_same(ours.grad, theirs.grad)
+    assert len(graphs) == 1
 
 
 @pytest.mark.parametrize("plan", [{}, {"*.experts.*": "S0"}], ids=["whole", "split"])

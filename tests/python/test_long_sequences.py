@@ -8,8 +8,10 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.nn.functional as F
+from compiled import graphs_of_torch_compile
 from plans import mesh_of
 from tiny import transformer
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -196,7 +198,7 @@ USES = {
     "a copy": (with_hook(lambda mask: require_documents(copy.deepcopy(mask).tolist())), [True]),
     "an alias": (with_hook(lambda mask: mask.detach() is not None), [False]),
     "sw.compile": (compile_forward(lambda forward: sw.compile(forward, fullgraph=True)), [False]),
-    "torch.compile": (compile_forward(lambda forward: torch.compile(forward, backend="eager")), []),
+    "torch.compile": (compile_forward(lambda forward: torch.compile(forward, backend="eager")), [False]),
 }
 
 
@@ -205,6 +207,45 @@ def test_a_long_mask_serves_code_that_reads_it(mesh, use):
     with short_ranges() as masks:
         masked_step(mesh, "packed", "S1", prepare=USES[use][0])
     assert [mask.made is not None for mask in masks] == USES[use][1]
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_blocks_under_torch_compile_keep_a_long_mask_as_ranges(mesh, checkpoints):
+    def prepare(model):
+        for k, layer in enumerate(layers := model.model.layers):
+            layers[k] = torch.compile(checkpoint_wrapper(layer) if checkpoints else layer, fullgraph=True)
+
+    # A layer of transformers changes Python's state.
+    lenient = torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+    with short_ranges() as masks, graphs_of_torch_compile() as graphs, lenient:
+        model, own = masked_step(mesh, "packed", "S1", prepare=prepare)
+        want = [sw.full(weight.grad) for weight in model.parameters()]
+        for _ in range(2):  # The pieces around attention are recorded by now.
+            model.zero_grad()
+            model(**own).loss.backward()
+    for weight, gradient in zip(model.parameters(), want, strict=True):
+        assert_same(weight.grad, gradient)
+    assert [mask.made for mask in masks] == [None] * 3 and len(graphs) == 1
+
+
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+def test_torch_compile_may_read_and_write_a_mask_of_ranges_between_graphs(mesh, backend):
+    def attend(x, masks):
+        x = F.scaled_dot_product_attention(x, x, x, masks["own"])
+        torch._dynamo.graph_break()
+        masks["own"][..., 0] = True
+        x = x * masks["own"].sum(3, keepdim=True)
+        torch._dynamo.graph_break()
+        return F.scaled_dot_product_attention(x, x, x, masks["own"])
+
+    with graphs_of_torch_compile():
+        compiled = torch.compile(attend, backend=backend)
+        for length in (9, 12):
+            x = torch.randn(1, 1, length, 4, device=mesh.device_type)
+            dense = torch.ones(1, 1, length, length, dtype=torch.bool, device=x.device).tril().triu(-3)
+            ranges = range_masks.ranges_in([dense[:, 0]])
+            mask = range_masks.Ranges(ranges, None, x.device, sw.mesh_name(mesh), "S2").as_mask()
+            assert_same(compiled(sw.shard(x, mesh, "S2"), {"own": mask}), attend(x, {"own": dense}))
 
 
 def test_a_long_mask_under_a_transform(mesh):

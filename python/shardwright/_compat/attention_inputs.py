@@ -15,11 +15,9 @@ from .._core.ops import ops
 from .._core.placements import Placements
 from .._core.tensors import is_ours
 from .._model.entries import Scopes
-from .._model.state import STATE, parallelized_models
 from .._plan.micro.watch import unwatched
 from . import graph_masks, range_masks
 from .tensor_methods import Method
-from .torch_private import is_compiled
 
 #: Its `embeddings` refers to those of the mask that this thread is making.
 _making = threading.local()
@@ -88,9 +86,7 @@ def _as_ranges(make: Method, *args: Any, **options: Any) -> Any:
     noted = getattr(_making, "embeddings", None)
     if args or (embeddings := noted and noted()) is None or not _is_long_square(embeddings, options):
         return make(*args, **options)
-    # Under the program's own torch.compile, a block takes its arguments for ordinary tensors.
-    called = [model for model in parallelized_models if vars(model)[STATE].scopes.open]
-    if not range_masks.suits(embeddings) or any(any(map(is_compiled, model.modules())) for model in called):
+    if not range_masks.suits(embeddings):
         return make(**options)
 
     def made(own: dict[str, Any]) -> Any:

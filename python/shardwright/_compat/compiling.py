@@ -16,6 +16,7 @@ from .._model.blocks import forward_replaced
 from .._model.state import ParallelState, uncompiled
 from . import flex
 from .dynamo_private import compiled_module_of
+from .range_masks import RangeMask
 from .tensor_methods import Method
 from .torch_private import VMAP_ENTRY, versions
 
@@ -40,11 +41,16 @@ def compile_forward_only(original: Method, optimized: Any) -> None:
 def partition_first(original: Method, backend: Any, graph: Any, inputs: list[Any], **kwargs: Any) -> Any:
     """Inductor's kernels take raw pointers, so it gets the rank's graph."""
     ours = [tensor for tensor in inputs if is_ours(tensor)]
-    if not ours:
+    has_ranges = any(isinstance(tensor, RangeMask) for tensor in inputs)
+    if not ours and not has_ranges:
         return original(backend, graph, inputs, **kwargs)
     calls = {getattr(node.target, "__name__", "") for node in graph.graph.nodes}
     # A block mask is small, but only a fused kernel makes it without a mask of length squared.
-    if VMAP_ENTRY in calls and all(t.dim() <= 2 and not t.is_floating_point() for t in ours):
+    if (
+        VMAP_ENTRY in calls
+        and not has_ranges
+        and all(t.dim() <= 2 and not t.is_floating_point() for t in ours)
+    ):
         compiled = original(backend, graph, _whole(inputs), **kwargs)
         return functools.partial(_on_whole, compiled)
     # A recording takes all ranks, but one alone may compute a metric from replicas.

@@ -129,12 +129,58 @@ def constant_in_graphs(function: Function) -> Function:
     return function
 
 
-def backend_of_one_graph() -> str:
-    """While Dynamo traces with fullgraph=True, the name of the backend. Otherwise nothing."""
+def _tracer() -> Any:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    tracer: Any = InstructionTranslator.current_tx()
-    return str(getattr(tracer.output.compiler_fn, "_compiler_name", "")) if tracer.one_graph else ""
+    return InstructionTranslator.current_tx()
+
+
+def traced_backend() -> str:
+    """While Dynamo traces, the name of the backend."""
+    return str(getattr(_tracer().output.compiler_fn, "_compiler_name", ""))
+
+
+def traces_one_graph() -> bool:
+    """Whether Dynamo traces with fullgraph=True."""
+    return bool(_tracer().one_graph)
+
+
+def breaks_before_call() -> bool:
+    """Whether a break in the function that Dynamo is tracing would end the graph before that is called."""
+    output = _tracer().output
+    return output.current_tx is not output.root_tx and not torch._dynamo.config.nested_graph_breaks
+
+
+def traced_inputs() -> list[Any]:
+    """The real inputs of the graph that Dynamo is tracing, so far."""
+    inputs = _tracer().output.root_tracer.graph.find_nodes(op="placeholder")
+    return [node.meta["grapharg"].example for node in inputs]
+
+
+def keep_while_tracing(value: object) -> None:
+    """It lives until the backend has had the graph, or until Dynamo gives up."""
+    vars(_tracer().output).setdefault("shardwright_kept", []).append(value)
+
+
+def or_graph_break(work: Callable[[], Any]) -> Any:
+    """Dynamo traces this. If `work` fails on its stand-ins, that ends the graph instead of raising."""
+    from torch._dynamo.comptime import comptime
+
+    results: list[Any] = []
+    attempt = lambda: results.append(work())  # noqa: E731, F841
+    comptime(_trace_attempt)
+    return results[0]
+
+
+def _trace_attempt(context: Any) -> None:
+    exc, attempt = dynamo_errors(), context.get_local("attempt")
+    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    try:
+        attempt._i_will_not_complain_if_bc_breaks_VariableTracker().call_function(tracer, [], {})
+    except (exc.RestartAnalysis, exc.Unsupported):
+        raise
+    except Exception as error:
+        context.graph_break(str(error))
 
 
 def as_subgraph(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,11 +1,11 @@
-"""Masks that are kept as ranges, in a graph of Dynamo's. Dynamo itself sees only dense ones.
+"""Masks that are kept as ranges, in a graph of Dynamo's. Dynamo itself takes them for dense ones.
 
 The graph has two subgraphs for a long mask: one for all of it, and one for a strip of its columns. Only when
 it runs is it known whether the sequence is split, and so which of them is needed.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -14,19 +14,19 @@ from .._core.ops import ops
 from .._core.traced_maps import erase_call
 from . import range_masks
 from .dynamo_private import as_subgraph, constant_in_graphs
-from .range_masks import RangeMask, Ranges, with_dense_masks
+from .range_masks import RangeMask, Ranges
 
 
 @constant_in_graphs
-def _declare_marks() -> bool:
-    torch.compiler.allow_in_graph([_either, _mask_of])
+def _declare_mark() -> bool:
+    torch.compiler.allow_in_graph(_either)
     return True
 
 
 def traced_mask(
     dense: Callable[[], Tensor], strip: Callable[[Tensor], Tensor], embeddings: Tensor, padding: Tensor | None
 ) -> Tensor:
-    _declare_marks()
+    _declare_mark()
     first = torch.zeros((), dtype=torch.long, device=embeddings.device)
     return _either(as_subgraph(dense), as_subgraph(strip, first), first, embeddings, padding)
 
@@ -46,8 +46,6 @@ def put_off_masks(module: fx.GraphModule, keeps_dense: bool) -> None:
         mark.args = dense.args, strip.args, place, None if keeps_dense else given[3], given[4]
         erase_call(dense)
         erase_call(strip)
-    for mark in module.graph.find_nodes(op="call_function", target=_mask_of):
-        mark.target = _mask_with
 
 
 def _made(
@@ -65,35 +63,44 @@ def _made(
     return dense[0].forward(*dense[1:])[0]
 
 
-class _Argument(NamedTuple):
-    """Stands for a mask that a compiled block is given."""
-
-    ranges: Tensor
-
-
-def for_graph(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    def closed(value: Any) -> Any:
-        is_ranged = isinstance(value, RangeMask) and not value.may_have_changed()
-        return _Argument(value.ranges.on_device) if is_ranged else with_dense_masks(value)
-
-    if not Ranges.alive:
-        return args, kwargs
-    return tuple(map(closed, args)), {name: closed(value) for name, value in kwargs.items()}
+def as_ordinary_input(original: Callable[..., Any], builder: Any, value: Any) -> Any:
+    """Dynamo makes its stand-in for a plain tensor. Its guards and its graph get the mask itself."""
+    if type(value) is not RangeMask:
+        return original(builder, value)
+    mask: Any = value
+    mask.__class__ = Tensor
+    try:
+        return original(builder, mask)
+    finally:
+        mask.__class__ = RangeMask
 
 
-def opened(value: Any) -> Any:
-    """Dynamo traces this."""
-    if not isinstance(value, _Argument):
-        return value
-    if torch.compiler.is_dynamo_compiling() and _declare_marks():
-        return _mask_of(value.ranges)
-    return _mask_with(value.ranges)
+def open_masks(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """A recording takes no subclass, so the graph gets the ranges of each mask among its inputs, and finds
+    the mask by those. Returns what makes its arguments."""
+    graph = module.graph
+    inputs = graph.find_nodes(op="placeholder")
+    places = [k for k, example in enumerate(examples) if isinstance(example, RangeMask)]
+    for given in (inputs[k] for k in places):
+        if users := sorted(given.users):
+            with graph.inserting_before(users[0]):
+                mask = graph.call_function(_mask_with, (given,))
+            mask.meta["example_value"] = given.meta["example_value"]
+            for user in users:
+                user.replace_input_with(given, mask)
+
+    def closed(args: Sequence[Any]) -> Sequence[Any]:
+        return [_closed(value) if k in places else value for k, value in enumerate(args)] if places else args
+
+    return closed
 
 
-def _mask_of(ranges: Tensor) -> Tensor:
-    return ranges.new_empty((ranges.size(1), 1, ranges.size(2), ranges.size(2)), dtype=torch.bool)
+def _closed(mask: RangeMask) -> Tensor:
+    return mask.ranges.dense() if mask.may_have_changed() else mask.ranges.on_device
 
 
 def _mask_with(ranges: Tensor) -> Tensor:
+    if ranges.dtype == torch.bool:
+        return ranges
     ops.need_host("it takes a mask of ranges")
     return next(own for own in Ranges.alive if own.on_device.data_ptr() == ranges.data_ptr()).as_mask()

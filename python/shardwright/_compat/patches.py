@@ -28,6 +28,7 @@ from . import (
     cuda_graphs,
     dcp,
     flex,
+    graph_masks,
     loaders,
     sampling,
     training,
@@ -115,6 +116,11 @@ PATCHES = (
         "torch._dynamo.eval_frame:OptimizedModule._initialize",
         "The hooks of a parallelized model run around its graph, which they would otherwise end.",
         around(compiling.compile_forward_only),
+    ),
+    Patch(
+        "torch._dynamo.variables.builder:VariableBuilder._wrap",
+        "An attention mask that is kept as ranges enters a graph as an ordinary tensor does.",
+        around(graph_masks.as_ordinary_input),
     ),
     Patch(
         "torch._functorch.autograd_function:custom_function_call",

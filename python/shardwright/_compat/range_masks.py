@@ -24,6 +24,7 @@ from .._core.walker import map_leaves
 from .._plan.micro.watch import unwatched
 from .flex import Indices, back_in_sequence
 from .torch_private import (
+    disable_dynamo,
     is_under_dispatch_mode,
     plugin_above_autograd,
     tensor_without_data,
@@ -149,6 +150,7 @@ class RangeMask(Tensor):
         return made is not None and (self.is_inference() or any(versions([self, made])))
 
     @classmethod
+    @disable_dynamo
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if operator in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
             return args[0].ranges.as_mask()
@@ -157,6 +159,7 @@ class RangeMask(Tensor):
             return operator(*args, **kwargs)
 
     @classmethod
+    @disable_dynamo
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with without_torch_function():

@@ -64,12 +64,6 @@ def plugin_above_autograd(is_on: bool) -> Any:
     return torch._C._SetExcludeDispatchKeyGuard(_FIRST_USE_KEY, not is_on)
 
 
-def is_compiled(module: nn.Module) -> bool:
-    """By its `compile` method, or by torch.compile of itself or of its `forward`."""
-    forward = hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
-    return forward or module._compiled_call_impl is not None or "_orig_mod" in module._modules
-
-
 def plugins_recorder(is_on: bool) -> Any:
     """The same for the recorder of graphs, which lies above dispatch modes too."""
     return torch._C._SetExcludeDispatchKeyGuard(_RECORD_KEY, not is_on)

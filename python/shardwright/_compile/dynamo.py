@@ -19,7 +19,7 @@ from .._compat.dynamo_private import (
     needs_values_error,
     never_compile,
 )
-from .._compat.graph_masks import for_graph, opened, put_off_masks
+from .._compat.graph_masks import open_masks, put_off_masks
 from .._compat.range_masks import with_dense_masks
 from .._compat.tensor_methods import ShardedMethod
 from .._compat.torch_private import HigherOrderOperator, eager_grouped_product, operator_name
@@ -48,7 +48,7 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
     never_compile(is_ours, ShardedMethod.__get__, ShardedMethod.__call__)
 
     def entry(*args: Any, **kwargs: Any) -> Any:
-        return forward(*map(opened, args), **{name: opened(value) for name, value in kwargs.items()})
+        return forward(*args, **kwargs)
 
     def partitioning(graph: torch.fx.GraphModule, examples: list[Any]) -> Forward:
         if not in_pieces and _assumes_values(graph):
@@ -67,13 +67,11 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
         if run is forward:
             return forward(*args, **kwargs)
         known = len(compilation.functions)
-        args, kwargs = for_graph(args, kwargs)
         try:
             # Earlier pieces have run by the time a later one fails, so the call must not begin again.
             with dynamo_settings(), failing_frames_run(in_pieces), without_module_hooks():
                 return run(*args, **kwargs)
         finally:
-            Traces.fresh.clear()
             if len(compilation.functions) > known:
                 captures[_shapes_of(args, kwargs)] += 1
 
@@ -126,17 +124,19 @@ def partitioned(graph: torch.fx.GraphModule, examples: list[Any], compilation: C
         slice_logits(graph)
     varies = any(isinstance(example, torch.SymInt) for example in examples)
     graph = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))  # Dynamo reads its own inputs again.
+    closed = open_masks(graph, examples)
     held = _as_first_inputs(graph)
     is_saved = compilation.on_replay is not None
-    for part in _graphs_in(graph):
+    for part in graphs_in(graph):
         put_off_masks(part, keeps_dense=is_saved)
     line = (AnyShape if varies else StraightLine)(as_in_eager(graph), compilation)
     if not is_saved:
         line.cutter = Cutter(graph, lambda piece: Piece(piece, compilation.for_pieces()))
-    return lambda *args: with_dense_masks(line(*held, *args))
+    return lambda *args: with_dense_masks(line(*held, *closed(args)))
 
 
-def _graphs_in(graph: torch.fx.GraphModule) -> list[torch.fx.GraphModule]:
+def graphs_in(graph: torch.fx.GraphModule) -> list[torch.fx.GraphModule]:
+    """Itself and its subgraphs."""
     return [module for module in graph.modules() if isinstance(module, torch.fx.GraphModule)]
 
 
@@ -175,7 +175,7 @@ def as_in_eager(graph: torch.fx.GraphModule, on_shards: bool = True) -> torch.fx
         "prims::fma": _fma,
         "transformers::grouped_mm_fallback": _grouped_product,
     }
-    for module in _graphs_in(graph):
+    for module in graphs_in(graph):
         if on_shards:
             call_wrappers(module)
         for node in module.graph.nodes:
@@ -184,7 +184,6 @@ def as_in_eager(graph: torch.fx.GraphModule, on_shards: bool = True) -> torch.fx
             if isinstance(name, str) and node.op == "call_function":
                 node.target = plain.get(name, target)
         module.recompile()
-    Traces.fresh.clear()
     return graph
 
 

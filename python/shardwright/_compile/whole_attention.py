@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from .dynamo import graphs_in
+
 #: It stands for aten::scaled_dot_product_attention, with a contiguous result.
 NAME = "shardwright::traced_attention"
 
@@ -52,9 +54,8 @@ def _attention(
 
 def keep_attention_whole(graph: fx.GraphModule) -> fx.GraphModule:
     """For a graph of Dynamo's."""
-    for module in graph.modules():
-        if isinstance(module, fx.GraphModule):
-            for node in module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
-                node.target = _attention
-            module.recompile()
+    for module in graphs_in(graph):
+        for node in module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
+            node.target = _attention
+        module.recompile()
     return graph

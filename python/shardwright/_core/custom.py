@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._compat.dynamo_private import constant_in_graphs
+from .._compat.dynamo_private import constant_in_graphs, keep_while_tracing
 from .._compat.torch_private import operator_name
 from .closeness import NUDGES, Gap, Precision, allowance, coarsest, gap_between, nudge
 from .draws import draws_of_shard
@@ -20,7 +20,7 @@ from .mesh import mesh_name
 from .ops import ops, outside_graphs
 from .placements import Placements, PlacementsLike, Replicate, as_text
 from .tensors import full, is_sharded, shard
-from .traced_maps import Traces, can_stay_in_graph, in_graph, key_of
+from .traced_maps import Rule, can_stay_in_graph, in_graph, key_of, rules
 from .walker import leaves_in, map_tensors, tensors_in
 
 MAX_CHECKED_LAYOUTS = 2000
@@ -54,9 +54,7 @@ def local_map(
         The wrapper.
     """
     if torch.compiler.is_dynamo_compiling() and can_stay_in_graph():
-        return functools.partial(
-            in_graph, _key_of_new(function, id(function), inputs, outputs, mesh), function
-        )
+        return functools.partial(_call_new, function, (inputs, outputs, mesh))
     on_shards = _wrapper(function, inputs, outputs, mesh)
 
     @outside_graphs
@@ -72,10 +70,22 @@ def local_map(
     return mapped
 
 
+def _call_new(function: Callable[..., Any], rule: tuple[Any, ...], /, *args: Any, **kwargs: Any) -> Any:
+    """A wrapper that a traced forward has made. The graph may end before it is called."""
+    if torch.compiler.is_dynamo_compiling() and can_stay_in_graph():
+        return in_graph(_key_of_new(function, id(function), *rule), function, *args, **kwargs)
+    return _call_eagerly(function, rule, args, kwargs)
+
+
+@outside_graphs
+def _call_eagerly(function: Callable[..., Any], rule: tuple[Any, ...], args: Any, kwargs: Any) -> Any:
+    return local_map(function, *rule)(*args, **kwargs)
+
+
 @constant_in_graphs
-def _key_of_new(function: Callable[..., Any], guarded: int, *placements: Any) -> int:
-    Traces.fresh.append(_wrapper(function, *placements))
-    return key_of(Traces.fresh[-1], guarded)
+def _key_of_new(function: Callable[..., Any], guarded: int, *rule: Any) -> int:
+    keep_while_tracing(wrapper := _wrapper(function, *rule))
+    return key_of(wrapper, guarded)
 
 
 def _wrapper(
@@ -121,6 +131,7 @@ def _wrapper(
         )
         return wrapped if several else wrapped[0]
 
+    rules[on_shards] = Rule(inputs, results, mesh)
     return on_shards
 
 
