@@ -2,6 +2,7 @@
 
 #include <ATen/Parallel.h>
 #include <c10/util/ConstexprCrc.h>
+#include <torch/library.h>
 
 #include <iomanip>
 #include <random>
@@ -21,6 +22,7 @@ namespace {
 const Type kUnusedArgument = Type::dense(at::kBool, {0});
 
 constexpr int64_t kChecksumBlockBytes = int64_t{1} << 22;
+constexpr size_t kKeptPackages = 16;
 
 std::string crcText(std::string_view bytes) { return std::to_string(c10::util::crc64(bytes).checksum()); }
 
@@ -69,6 +71,13 @@ std::string wordsForAnySize(const Tensor& tensor) {
   for (size_t open = 0; (open = words.find('[')) != std::string::npos;)
     words.erase(open, words.find(']', open) - open + 1);
   return words;
+}
+
+// A graph that only declares these values of another, as its inputs.
+std::string declarationsOf(const std::vector<int>& values, const Graph& graph) {
+  Graph declarations;
+  for (const int value : values) declarations.inputs.push_back(declarations.add(graph.types[value]));
+  return graphText(declarations);
 }
 
 const Mesh& meshToRunOn(const std::string& name, const Shape& coordinates) {
@@ -151,9 +160,36 @@ SavedRank::Contents SavedRank::Contents::of(State state) {
     saveId = std::stoll(takeUpTo('\n', source));
   }
   Contents contents{name.empty() ? nullptr : &meshToRunOn(name, coordinates), saveId, takeUpTo('\f', source),
-                    std::move(constants), takeUpTo('\f', source)};
-  while (!source.empty()) contents.sized.emplace_back(takeUpTo('\f', source));
+                    std::move(constants)};
+  contents.readPartsForOtherSizes(std::move(source));
   return contents;
+}
+
+std::string SavedRank::Contents::partsForOtherSizes() const {
+  std::string parts = places;
+  for (const SizedGraph& own : sized) parts += "\f" + own.text();
+  return parts;
+}
+
+void SavedRank::Contents::readPartsForOtherSizes(std::string parts) {
+  places = takeUpTo('\f', parts);
+  while (!parts.empty()) sized.emplace_back(takeUpTo('\f', parts));
+}
+
+void SavedRank::Contents::recallPartsForOtherSizes(const std::string& parts, const std::string& checksum) {
+  static std::mutex mutex;
+  static auto* const kept = new std::deque<std::tuple<std::string, std::string, std::vector<SizedGraph>>>;
+  const std::lock_guard lock(mutex);
+  for (const auto& entry : *kept)
+    if (std::get<0>(entry) == checksum) {
+      std::tie(std::ignore, places, sized) = entry;
+      return;
+    }
+  if (crcText(parts) != checksum)
+    refuse("this package is damaged: the checksum of its graphs does not match. Copy or save it again.");
+  readPartsForOtherSizes(parts);
+  if (kept->size() == kKeptPackages) kept->pop_back();
+  kept->emplace_front(checksum, places, sized);
 }
 
 Graph SavedRank::Contents::parsed() const {
@@ -174,7 +210,8 @@ SavedRank::SavedRank(State state) : SavedRank(Contents::of(std::move(state))) {}
 SavedRank::SavedRank(Contents contents)
     : contents_(std::move(contents)),
       executor_(contents_.parsed()),
-      communicates_(std::ranges::any_of(executor_.graph().nodes, &Node::isCollective)) {
+      communicates_(std::ranges::any_of(executor_.graph().nodes, &Node::isCollective)),
+      takesOtherSizes_(!contents_.sized.empty()) {
   readPlaces();
 }
 
@@ -208,8 +245,7 @@ SavedRank::State SavedRank::state() const {
   const Coordinates here = mesh != nullptr ? mesh->here() : Coordinates();
   State state{kVersion, mesh != nullptr ? mesh->name : "", Shape(here.begin(), here.end()),
               text(contents_.saveId, "\n", contents_.graph), contents_.constants};
-  if (!contents_.sized.empty()) std::get<3>(state) += "\f" + contents_.places;
-  for (const SizedGraph& graph : contents_.sized) std::get<3>(state) += "\f" + graph.text();
+  if (takesOtherSizes_) std::get<3>(state) += "\f" + contents_.partsForOtherSizes();
   std::get<3>(state).insert(0, checksumOf(state) + "\n");
   return state;
 }
@@ -235,8 +271,8 @@ bool SavedRank::areAsRecorded(const Tensors& pieces) const {
     if (type.matches(kUnusedArgument)) continue;
     differs |= pieces[k].sizes() != at::IntArrayRef(type.sizes);
     if (pieces[k].scalar_type() != type.dtype || pieces[k].dim() != type.dims() ||
-        (differs && contents_.sized.empty()))
-      fault = text("argument ", k, " of this module must be ", contents_.sized.empty() ? "" : "like ",
+        (differs && !takesOtherSizes_))
+      fault = text("argument ", k, " of this module must be ", takesOtherSizes_ ? "like " : "",
                    c10::getDtypeNames(type.dtype).first, shapeText(type.sizes), " on this rank, but is ",
                    describe(pieces[k]), ". Pass that, or save the module again for this shape.");
   }
@@ -294,39 +330,83 @@ Tensors SavedRank::run(const Tensors& arguments) const {
 }
 
 Tensors SavedRank::runTraceably(const Tensors& arguments) const {
-  Graph inputs;
-  for (const int value : executor_.graph().inputs)
-    inputs.inputs.push_back(inputs.add(executor_.graph().types[value]));
+  const Graph& graph = executor_.graph();
   const Mesh* mesh = contents_.mesh;
   const Coordinates here = mesh != nullptr ? mesh->here() : Coordinates();
+  const std::string name = mesh != nullptr ? mesh->name : "";
   Stack call{arguments,
-             mesh != nullptr ? mesh->name : "",
+             name,
              Shape(here.begin(), here.end()),
              saveId(),
-             graphText(inputs),
+             text(communicates_, "\n", takesOtherSizes_, "\n", declarationsOf(graph.inputs, graph)),
              contents_.constants,
              checksumOf({0, "", {}, "", contents_.constants})};
   findOperator("shardwright::admit").callBoxed(call);
-  return executor_.forward(call[0].toTensorVector());
+  Tensors copies = call[0].toTensorVector();
+  copies.resize(graph.inputs.size());
+  Tensors results = executor_.forward(std::move(copies));
+  if (takesOtherSizes_) {
+    const std::string parts = contents_.partsForOtherSizes();
+    call = {arguments,           name,          communicates_, declarationsOf(graph.outputs, graph), parts,
+            contents_.constants, crcText(parts)};
+    findOperator("shardwright::run_sized").callBoxed(call);
+  }
+  return results;
 }
 
 Tensors SavedRank::admit(at::TensorList arguments, const std::string& mesh, at::IntArrayRef coordinates,
-                         int64_t saveId, const std::string& graph, at::TensorList constants,
+                         int64_t saveId, const std::string& signature, at::TensorList constants,
                          const std::string& checksum) {
   const bool isTraced = std::ranges::any_of(arguments, &Tensor::is_meta);
   if (!isTraced && !constants.empty()) requireIntactOnce(constants, checksum);
+  std::string graph = signature;
+  const bool communicates = takeUpTo('\n', graph) == "1", takesOtherSizes = takeUpTo('\n', graph) == "1";
   SavedRank door(
       Contents{mesh.empty() || isTraced ? nullptr : &meshToRunOn(mesh, coordinates.vec()), saveId, graph});
-  door.communicates_ = true;
-  if (!isTraced) door.areAsRecorded(arguments.vec());
+  door.communicates_ = communicates;
+  door.takesOtherSizes_ = takesOtherSizes;
+  const bool fills = !isTraced && door.areAsRecorded(arguments.vec());
   Tensors copies;
   for (const int value : door.executor_.graph().inputs) {
     const Type& type = door.executor_.graph().types[value];
     const Tensor& given = arguments[copies.size()];
     const Tensor copy = given.new_empty_strided(type.sizes, type.strides, given.options().dtype(type.dtype));
-    copies.push_back(isTraced || type.matches(kUnusedArgument) ? copy : copy.copy_(given));
+    copies.push_back(fills && !type.matches(kUnusedArgument) ? copy.copy_(given) : copy);
   }
+  if (takesOtherSizes) copies.push_back(at::full({}, fills, arguments[0].options().dtype(at::kBool)));
   return copies;
+}
+
+Tensors SavedRank::runSized(at::TensorList arguments, const std::string& mesh, bool communicates,
+                            const std::string& results, const std::string& parts, at::TensorList constants,
+                            const std::string& checksum) {
+  Tensors tensors;
+  if (std::ranges::any_of(arguments, &Tensor::is_meta)) {
+    const Graph graph = parseGraph(results);
+    for (const int value : graph.inputs)
+      tensors.push_back(
+          at::empty(graph.types[value].sizes, arguments[0].options().dtype(graph.types[value].dtype)));
+    return tensors;
+  }
+  const at::NoGradGuard noGrad;
+  Contents contents{mesh.empty() ? nullptr : &Mesh::named(mesh), 0, results, constants.vec()};
+  contents.recallPartsForOtherSizes(parts, checksum);
+  SavedRank rank(std::move(contents));
+  rank.communicates_ = communicates;
+  tensors = rank.runAtOtherSize(arguments.vec());
+  // A view of a constant would dangle once the package is unloaded.
+  for (Tensor& result : tensors)
+    if (std::ranges::any_of(constants, [&](const Tensor& own) { return own.is_alias_of(result); }))
+      result = result.clone();
+  return tensors;
+}
+
+TORCH_LIBRARY_FRAGMENT(shardwright, m) {
+  m.def(
+      "run_sized(Tensor[] arguments, str mesh, bool communicates, str results, str parts, "
+      "Tensor[] constants, str checksum) -> Tensor[]");
+  for (const c10::DispatchKey key : {c10::DispatchKey::CompositeExplicitAutograd, c10::DispatchKey::Meta})
+    m.impl("run_sized", key, &SavedRank::runSized);
 }
 
 }  // namespace shardwright::passes

@@ -33,11 +33,19 @@ class SavedRank final : public torch::CustomClassHolder {
   Tensors run(const Tensors& arguments) const;
 
   /// For a tracer: the graph for the example's shapes, behind one operator that checks all that run() does.
+  /// If there are sized graphs, a call of runSized follows, whose results are dropped.
   Tensors runTraceably(const Tensors& arguments) const;
-  /// That operator. Returns copies of the arguments, laid out as the inputs of `graph`.
+  /// That operator. Returns copies of the arguments, laid out as the inputs of the graph in `signature`.
+  /// With sized graphs, a flag follows: whether all ranks have the example's shapes. Only then are they
+  /// filled.
   static Tensors admit(at::TensorList arguments, const std::string& mesh, at::IntArrayRef coordinates,
-                       int64_t saveId, const std::string& graph, at::TensorList constants,
+                       int64_t saveId, const std::string& signature, at::TensorList constants,
                        const std::string& checksum);
+  /// The operator for admitted arguments of other shapes. A tracer gets the example's result types, which are
+  /// the inputs of the graph `results`. `checksum` is that of `parts`, which are as in State.
+  static Tensors runSized(at::TensorList arguments, const std::string& mesh, bool communicates,
+                          const std::string& results, const std::string& parts, at::TensorList constants,
+                          const std::string& checksum);
 
  private:
   struct Contents {
@@ -55,6 +63,10 @@ class SavedRank final : public torch::CustomClassHolder {
                        const Tensors& stored);
     static Contents of(State state);
     Graph parsed() const;
+    std::string partsForOtherSizes() const;
+    void readPartsForOtherSizes(std::string parts);
+    /// The same for a package's, which come at every call. Those of recent packages keep their executors.
+    void recallPartsForOtherSizes(const std::string& parts, const std::string& checksum);
   };
 
   explicit SavedRank(Contents contents);
@@ -65,7 +77,7 @@ class SavedRank final : public torch::CustomClassHolder {
 
   Contents contents_;
   Executor executor_;
-  bool communicates_;
+  bool communicates_, takesOtherSizes_;
   /// For the sized graphs: each argument's placements, or nothing for a plain one; and their other inputs.
   std::vector<std::string> placements_;
   Tensors stored_;

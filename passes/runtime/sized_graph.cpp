@@ -68,11 +68,11 @@ std::string filledIn(std::string_view source, const Tensors& arguments) {
 
 }  // namespace
 
-SizedGraph::SizedGraph(std::string text) : text_(std::move(text)) {
-  while (std::string_view(text_).substr(graphBegin_).starts_with(kCondition)) {
+SizedGraph::SizedGraph(std::string text) : text_(std::make_shared<const std::string>(std::move(text))) {
+  while (std::string_view(*text_).substr(graphBegin_).starts_with(kCondition)) {
     const size_t begin = graphBegin_ + kCondition.size(),
-                 end = std::min(text_.find('\n', begin), text_.size() - 1);
-    conditions_.push_back(text_.substr(begin, end - begin));
+                 end = std::min(text_->find('\n', begin), text_->size() - 1);
+    conditions_.push_back(text_->substr(begin, end - begin));
     graphBegin_ = end + 1;
   }
 }
@@ -90,7 +90,7 @@ Tensors SizedGraph::run(const Tensors& arguments, const Tensors& stored) const {
   auto found = std::ranges::find_if(kept, [&](const auto& entry) { return entry.first == sizes; });
   if (found == kept.end()) {
     if (kept.size() == kKeptSizes) kept.pop_back();
-    const std::string source = filledIn(std::string_view(text_).substr(graphBegin_), arguments);
+    const std::string source = filledIn(std::string_view(*text_).substr(graphBegin_), arguments);
     found = kept.emplace(kept.begin(), sizes, std::make_shared<Executor>(parseGraph(source)));
   }
   const std::shared_ptr<const Executor> executor = found->second;

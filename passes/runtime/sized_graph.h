@@ -12,14 +12,14 @@ class SizedGraph {
  public:
   explicit SizedGraph(std::string text);
 
-  const std::string& text() const { return text_; }
+  const std::string& text() const { return *text_; }
   /// Whether it holds for arguments of these sizes.
   bool takes(const Tensors& arguments) const;
   /// Its inputs are the arguments, and then the stored tensors.
   Tensors run(const Tensors& arguments, const Tensors& stored) const;
 
  private:
-  std::string text_;
+  std::shared_ptr<const std::string> text_;
   std::vector<std::string> conditions_;
   size_t graphBegin_ = 0;
 

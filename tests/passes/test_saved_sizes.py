@@ -82,17 +82,53 @@ def test_a_package_runs_the_ranks_graph_and_checks_its_arguments(mesh, tmp_path)
     )
     assert_same(own(x)[0], one(x))
     assert_same(own(x.t().contiguous().t())[0], one(x))
-    for package, argument in ((own, x[:2]), (other, x)):
-        with pytest.raises(RuntimeError):
+    longer = torch.randn(6, 9).t()
+    for rows in (1, 2, 9):
+        assert_same(own(longer[:rows])[0], one(longer[:rows]))
+    for package, argument, cause in (
+        (own, x[:, :5], "does not take arguments of shapes"),
+        (own, x[: 4 - mesh.get_rank()], "differ in shape"),
+        (own, x[0], "must be like float32"),
+        (own, x.double() if mesh.get_rank() else x, "must be like float32|another rank's arguments"),
+        (other, x, "Give each rank its own file"),
+    ):
+        with pytest.raises(RuntimeError, match=cause):
             package(argument)
     whole, weight = (
         (tmp_path / f"model{mesh.get_rank()}.pt2").read_bytes(),
         sw.local(model[0].up.weight.detach()).numpy().tobytes(),
     )
+    assert whole.count(weight) == 1
     (altered := tmp_path / f"altered{mesh.get_rank()}.pt2").write_bytes(whole.replace(weight, weight[::-1]))
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError, match="damaged"):
         torch._inductor.aoti_load_package(altered)(x)
-    torch.save([x], tmp_path / f"in{mesh.get_rank()}.pt")
+    torch.save([longer], tmp_path / f"in{mesh.get_rank()}.pt")
     done = run_rank("tp=2", tmp_path, False, ".pt2")
     assert done.returncode == 0, done.stderr
-    assert_same(torch.load(tmp_path / f"out{mesh.get_rank()}.pt")[0], one(x))
+    assert_same(torch.load(tmp_path / f"out{mesh.get_rank()}.pt")[0], one(longer))
+
+
+class Counting(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 1)
+        self.register_buffer("calls", torch.zeros(1))
+
+    def forward(self, x):
+        y = super().forward(x) + self.calls.add_(1)
+        return (y.tanh() if len(x) < 12 else y).squeeze()
+
+
+@pytest.mark.cpu_only
+def test_a_packages_ranks_take_one_way_whatever_rows_each_brings(mesh, tmp_path):
+    one, x = Counting(), torch.randn(12, 6)
+    model = sw.parallelize(copy.deepcopy(one), mesh, {"bias": "R", "weight": "F1"}, inputs="S0")
+    sw.save_rank(model, path := tmp_path / f"model{mesh.get_rank()}.pt2", x[:2])
+    package = torch._inductor.aoti_load_package(path)
+    for counts in ([2, 2], [2, 5], [1, 0], [2, 2], [4, 3]):
+        rows = x[: sum(counts)]
+        with torch.profiler.profile() as profile:
+            (got,) = package(rows.split(counts)[mesh.get_rank()])
+        assert_same(got, one(rows))
+        assert any(event.name == "shardwright::run_sized" for event in profile.events()) == (counts != [2, 2])
+    with pytest.raises(RuntimeError, match="goes another way"):
+        package(x[:6])

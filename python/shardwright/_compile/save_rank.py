@@ -65,8 +65,8 @@ def save_rank(model: Any, path: str | os.PathLike[str], /, *args: Any, **kwargs:
     """Saves this rank's shards and its graph for `model(*args, **kwargs)`, for inference without Python.
 
     The file takes a list of this rank's shards of the tensor arguments, in order, and returns a list of the
-    whole results. It is a TorchScript module that takes any batch size and length. If `path` ends in `.pt2`,
-    it is an AOTInductor package for the example's shapes. Every rank must call this.
+    whole results. It takes any batch size and length. It is a TorchScript module, or, if `path` ends in
+    `.pt2`, an AOTInductor package. Every rank must call this.
     If the ranks share a file system, their files replace the earlier ones all at once, even under a kill.
 
     Args:
@@ -94,7 +94,7 @@ def save_rank(model: Any, path: str | os.PathLike[str], /, *args: Any, **kwargs:
         given, mesh = _reachable(arguments), call.step.mesh()
         if ops.first_difference([str(is_package)], mesh) >= 0:
             raise InputError("only some ranks' paths end in .pt2. Save the same kind of file on all ranks.")
-        texts, stored = ([], []) if is_package else _for_other_sizes(model, arguments, mesh)
+        texts, stored = _for_other_sizes(model, arguments, mesh)
     saved = torch.classes.shardwright.SavedRank(*call, texts, given, stored)
     files = RankFiles(Path(path), saved.save_id(), saved.from_all_ranks)
     if is_package:
