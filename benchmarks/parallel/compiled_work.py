@@ -20,12 +20,6 @@ MLP = {"layers.*.mlp.gate_proj": "colwise", "layers.*.mlp.up_proj": "colwise"}
 MLP |= {"layers.*.mlp.down_proj": "rowwise"}
 PROJECTIONS = {f"layers.*.self_attn.{name}_proj": "colwise_gather_output" for name in "qkvo"}
 PEER_PLANS = {"attention whole": MLP, "projections gathered": MLP | PROJECTIONS}
-#: shardwright can give each rank whole heads, six and three of the queries'.
-BY_HEADS = {
-    "*.q_proj.*": "S0[384@0+192@1]",
-    "*.[kv]_proj.*": "S0[128@0+64@1]",
-    "*.o_proj.*": "S1[384@0+192@1]",
-}
 PROMPT, NEW_TOKENS = "The lighthouse keeper opened the door and", 32
 
 
@@ -77,10 +71,7 @@ def generation(mesh: DeviceMesh) -> None:
     ours = load()
     sw.parallelize(ours, mesh, ours.tp_plan)
     steps |= {"eager": writing(ours), "compiled": writing(sw.compile(ours))}
-    others = {name: style for name, style in ours.tp_plan.items() if "self_attn" not in name}
-    by_heads = sw.parallelize(load(), mesh, others | BY_HEADS)
-    steps["compiled, by heads"] = writing(sw.compile(by_heads))
-    steps["compiled, by heads, Inductor"] = writing(sw.compile(by_heads, inductor=True))
+    steps["compiled, Inductor"] = writing(sw.compile(ours, inductor=True))
     check_agreement(steps)
     figures = race(steps, turns=5, warm=2)
     peer = min((name for name in figures if name.startswith("transformers")), key=figures.get)

@@ -112,7 +112,7 @@ def _fitting_plan(model: nn.Module, mesh: DeviceMesh, room: float) -> tuple[dict
     """The plan that moves least among those that fit, and the other arguments of sw.parallelize."""
     axes = axes_of(mesh)
     styles = getattr(model, "tp_plan", None) if TENSOR_AXIS in axes else None
-    by_tensor = {p: words for p, words in resolve(model, list(axes), styles or {}).items() if words.has_split}
+    by_tensor = {p: words for p, words in resolve(model, axes, styles or {}).items() if words.has_split}
     weights = sum(p.nbytes / (axes[TENSOR_AXIS] if p in by_tensor else 1) for p in model.parameters())
     share = weights / math.prod(size for name, size in axes.items() if name != TENSOR_AXIS)
     stores = 4 * weights > room

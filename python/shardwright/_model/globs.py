@@ -6,17 +6,17 @@ import fnmatch
 import functools
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 
 from torch import Tensor, nn
 
 from .._core.errors import InputError, checking
 from .._core.placements import Placements, PlacementsLike, as_text
-from .styles import Style, style_in
+from .styles import Style, on_head_borders, style_in
 
 
 def resolve(
-    model: nn.Module, axes: Sequence[str], globs: Mapping[str, PlacementsLike]
+    model: nn.Module, axes: Mapping[str, int], globs: Mapping[str, PlacementsLike]
 ) -> dict[Tensor, Placements]:
     """The placements of the parameters that a glob names. The first glob to name one wins.
 
@@ -30,18 +30,27 @@ def resolve(
     name_ends = functools.cache(lambda: _Names([*modules, *parameters], from_dots=True))
     chosen: dict[str, Placements] = {}
     styled: dict[str, bool] = {}
+    by_parent: dict[str, dict[str, tuple[Style, Placements, Tensor]]] = {}
     for glob, value in globs.items():
         text = as_text(value)
         names = [glob] if glob in parameters else whole_names.matching(glob)
         names = names or name_ends().matching(glob)
-        if style := style_in(glob, text, axes):
+        if style := style_in(glob, text, list(axes)):
             styled[glob] = bool(names)
-        placed = [pair for name in names for pair in _placed(modules, parameters, name, style or text)]
+        placed = [
+            (name, *pair) for name in names for pair in _placed(modules, parameters, name, style or text)
+        ]
         if not placed and not style:
             raise InputError(f"the plan's {glob!r} matches no parameter. {_suggest(glob, list(parameters))}")
-        for name, words in placed:
-            with checking(name):
-                chosen.setdefault(name, Placements.parse(words))
+        for name, label, words in placed:
+            with checking(label):
+                placements = Placements.parse(words)
+            if style and label not in chosen:
+                parent = ".".join(name.split(".")[: -1 if name in modules else -2])
+                by_parent.setdefault(parent, {})[label] = style, placements, parameters[label]
+            chosen.setdefault(label, placements)
+    for parent, layers in by_parent.items():
+        chosen |= on_head_borders(modules[parent], layers, list(axes.values()))
     # A model's own plan may name layers that this configuration leaves out.
     if styled and not any(styled.values()):
         raise InputError(

@@ -1,14 +1,15 @@
 """The words of a transformers tp_plan, such as "colwise", as placements of parameters."""
 
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from .._compat.torch_private import Convolution
 from .._core.errors import InputError
-from .._core.placements import Split
+from .._core.placements import Placements, Split
 
 #: Which side of a layer each word splits, and into how many groups. Gathers and sums need no words here.
 STYLES = {
@@ -46,6 +47,8 @@ NO_SPLIT = [
     "replicated_with_grad_allreduce",
     "sequence_parallel",
 ]
+#: Between these, attention runs on each rank's own heads.
+BY_HEADS = ("colwise", "rowwise", "local_colwise", "local_rowwise")
 #: No placement has this many letters.
 WORD = re.compile(r"[a-z_]{4,}", re.IGNORECASE)
 
@@ -56,6 +59,11 @@ class Style(NamedTuple):
     #: The text for the other axes.
     before: str
     after: str
+    by_heads: bool
+
+    @property
+    def axis(self) -> int:
+        return self.before.count(",")
 
     def placements(self, owner: nn.Module, name: str, parameter: Tensor) -> str | None:
         """None if the style does not split this parameter of `owner`."""
@@ -82,7 +90,36 @@ def style_in(glob: str, text: str, axes: Sequence[str]) -> Style | None:
         axis = axes.index("tp") if "tp" in axes else len(axes) - 1
         before, after = "R," * axis, ",R" * (len(axes) - 1 - axis)
     side, groups = STYLES.get(word, (None, 1))
-    return Style(side, groups, before, after)
+    return Style(side, groups, before, after, word in BY_HEADS)
+
+
+def on_head_borders(
+    attention: nn.Module, layers: Mapping[str, tuple[Style, Placements, Tensor]], ranks: Sequence[int]
+) -> dict[str, Placements]:
+    """New placements for the styled parameters of one module's layers, if equal pieces would cut through one
+    of its heads, or part a key head from its queries. Each such cut costs exchanges at every call."""
+    width = getattr(attention, "head_dim", None) or getattr(attention, "head_size", None)
+    axes = {style.axis for style, _, _ in layers.values()}
+    if not isinstance(width, int) or len(axes) != 1 or (axis := axes.pop()) >= len(ranks):
+        return {}
+    dims = {}
+    for label, (style, placements, _) in layers.items():
+        own, others = placements[axis], Placements(placements[:axis] + placements[axis + 1 :])
+        if not (style.by_heads and isinstance(own, Split)) or others.has_split:
+            return {}
+        dims[label] = own.dim
+    lengths = {label: layers[label][2].shape[dim] for label, dim in dims.items()}
+    groups, rest = divmod(math.gcd(*lengths.values()), width)
+    each, more = divmod(groups, ranks[axis])
+    if rest or not each or not more:
+        return {}
+
+    def cut(label: str) -> Placements:
+        runs = tuple(((each + (k < more)) * lengths[label] // groups, k) for k in range(ranks[axis]))
+        words = layers[label][1]
+        return Placements((*words[:axis], Split(dims[label], runs=runs), *words[axis + 1 :]))
+
+    return {label: cut(label) for label in layers}
 
 
 def _dim(owner: nn.Module, name: str, parameter: Tensor, side: str) -> int | None:

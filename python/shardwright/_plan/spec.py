@@ -46,7 +46,7 @@ class PlanSpec:
 
     @staticmethod
     def from_globs(model: nn.Module, axes: dict[str, int], globs: Mapping[str, PlacementsLike]) -> "PlanSpec":
-        chosen = resolve(model, list(axes), globs)
+        chosen = resolve(model, axes, globs)
         entries = {
             n: TensorPlan(tuple(p.shape), chosen[p]) for n, p in model.named_parameters() if p in chosen
         }
