@@ -1,12 +1,15 @@
 #include "passes/runtime/executor.h"
 
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 
 #include "plugin/comm/collectives.h"
 #include "plugin/comm/memory.h"
+#include "plugin/comm/recording.h"
 #include "plugin/comm/traffic.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/notation.h"
+#include "plugin/tensor/ghost.h"
 
 namespace shardwright::passes {
 namespace {
@@ -43,7 +46,40 @@ Tensor inRecordedOrder(const Tensor& result, const Type& type, const Node& node)
 
 }  // namespace
 
-Executor::Executor(Graph graph) : graph_(std::move(graph)), dying_(graph_.nodes.size()) {
+std::optional<Executor::Alias> Executor::Alias::of(const Node& node, const Graph& graph) {
+  // These read and change nothing but sizes, strides and the offset.
+  constexpr auto kNames = std::to_array<std::string_view>(
+      {"aten::view", "aten::_unsafe_view", "aten::t", "aten::transpose.int", "aten::permute",
+       "aten::unsqueeze", "aten::squeeze.dim", "aten::expand", "aten::slice.Tensor", "aten::select.int"});
+  if (!node.isView() || node.operand(0) == kNone || node.result() == kNone ||
+      std::ranges::none_of(kNames, [&](std::string_view name) { return node.is(name); }))
+    return std::nullopt;
+  const Type& type = graph.types[node.operand(0)];
+  const c10::impl::ForceDispatchKeyGuard kernelOnly({}, c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+  Stack stack;
+  pushArguments(node, stack, [&](int) { return ghostOf(type.sizes, type.strides, 0, type.dtype); });
+  node.op.callBoxed(stack);
+  const Tensor& view = stack[0].toTensor();
+  return Alias{node.operand(0),
+               node.result(),
+               view.storage_offset(),
+               at::DimVector(type.sizes),
+               at::DimVector(type.strides),
+               at::DimVector(view.sizes()),
+               at::DimVector(view.strides())};
+}
+
+Tensor Executor::Alias::apply(const Tensor& source) const {
+  if (at::isTensorSubclassLike(source) || source.sizes() != at::IntArrayRef(operandSizes) ||
+      source.strides() != at::IntArrayRef(operandStrides))
+    return {};
+  auto impl = c10::make_intrusive<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(source.storage()),
+                                                   source.key_set(), source.dtype());
+  impl->set_sizes_and_strides(at::IntArrayRef(sizes), strides, source.storage_offset() + offset);
+  return Tensor(std::move(impl));
+}
+
+Executor::Executor(Graph graph) : graph_(std::move(graph)) {
   std::vector<bool> fromForward(graph_.types.size());
   for (const int value : graph_.inputs) fromForward[value] = true;
   const auto save = [&](int value) {
@@ -52,9 +88,10 @@ Executor::Executor(Graph graph) : graph_(std::move(graph)), dying_(graph_.nodes.
     fromForward[value] = false;
   };
   for (const Node& node : graph_.nodes) {
-    waits_.push_back(node.is("shardwright::wait"));
-    collective_.push_back(node.isCollective());
-    opaque_.push_back(node.isOpaque() && !node.isView());
+    instructions_.push_back({.waits = node.is("shardwright::wait"),
+                             .opaque = node.isOpaque() && !node.isView(),
+                             .collective = node.isCollective(),
+                             .alias = Alias::of(node, graph_)});
     if (node.backward) {
       node.forEachUse(save);
       continue;
@@ -75,8 +112,8 @@ Executor::Executor(Graph graph) : graph_(std::move(graph)), dying_(graph_.nodes.
   findLastUses(backward_);
   for (size_t n = 0; n < graph_.nodes.size(); ++n) {
     const Node& node = graph_.nodes[n];
-    endsInSum_.push_back(node.is("shardwright::all_reduce") && node.result() != kNone &&
-                         std::ranges::count(dying_[n], node.operand(0)) > 0);
+    instructions_[n].endsInSum = node.is("shardwright::all_reduce") && node.result() != kNone &&
+                                 std::ranges::count(instructions_[n].dying, node.operand(0)) > 0;
   }
 }
 
@@ -87,7 +124,7 @@ void Executor::findLastUses(const Part& part) {
     const auto last = [&](int value) {
       if (value == kNone || needed[value]) return;
       needed[value] = true;
-      dying_[n].push_back(value);
+      instructions_[n].dying.push_back(value);
     };
     std::ranges::for_each(graph_.nodes[n].results, last);
     graph_.nodes[n].forEachUse(last);
@@ -104,36 +141,50 @@ Executor::Progress Executor::begin(const Part& part, Tensors inputs) const {
   return {.values = std::move(values), .next = part.begin};
 }
 
+void Executor::call(size_t n, Progress& progress, Stack& stack) const {
+  const Node& node = graph_.nodes[n];
+  const Instruction& own = instructions_[n];
+  Tensors& values = progress.values;
+  std::optional<Deferral> deferral;
+  if (node.starts) deferral.emplace(progress.started[node.result()]);
+  if (own.waits) {
+    node.forEachUse([&](int value) { Deferral::run(progress.started[value]); });
+    if (!isTraced(values[node.args[0].values[0]])) return;
+  }
+  if (own.endsInSum && isSpare(values[node.operand(0)])) {
+    values[node.result()] = sumAcross(values[node.operand(0)], node.axis(),
+                                      node.constant(3).toOptional<at::ScalarType>(), Memory::Spare);
+    return;
+  }
+  pushArguments(node, stack, [&](int value) -> const Tensor& { return values[value]; });
+  node.op.callBoxed(stack);
+  size_t k = 0;
+  for (const IValue& result : stack)
+    forEachResult(result, [&](const Tensor& tensor) {
+      if (const int value = k < node.results.size() ? node.results[k] : kNone; value != kNone)
+        values[value] = own.opaque       ? asPromised(tensor, graph_.types[value], node)
+                        : own.collective ? inRecordedOrder(tensor, graph_.types[value], node)
+                                         : tensor;
+      ++k;
+    });
+  stack.clear();
+}
+
 void Executor::advance(Progress& progress, size_t end) const {
   const at::AutoDispatchBelowADInplaceOrView belowAutograd;
   const c10::impl::ExcludeDispatchKeyGuard noAutocast(c10::autocast_dispatch_keyset);
   const traffic::Cause cause("shardwright::compile");
+  const bool callsAll = isRecording();
   Tensors& values = progress.values;
-  auto& started = progress.started;
   Stack stack;
   for (size_t n = std::exchange(progress.next, end); n < end; ++n) {
-    const Node& node = graph_.nodes[n];
-    stack.clear();
-    std::optional<Deferral> deferral;
-    if (node.starts) deferral.emplace(started[node.result()]);
-    if (waits_[n]) node.forEachUse([&](int value) { Deferral::run(started[value]); });
-    if (endsInSum_[n] && isSpare(values[node.operand(0)])) {
-      values[node.result()] = sumAcross(values[node.operand(0)], node.axis(),
-                                        node.constant(3).toOptional<at::ScalarType>(), Memory::Spare);
-    } else if (!waits_[n] || isTraced(values[node.args[0].values[0]])) {
-      pushArguments(node, stack, [&](int value) -> const Tensor& { return values[value]; });
-      node.op.callBoxed(stack);
-      size_t k = 0;
-      for (const IValue& result : stack)
-        forEachResult(result, [&](const Tensor& tensor) {
-          if (const int value = k < node.results.size() ? node.results[k] : kNone; value != kNone)
-            values[value] = opaque_[n]       ? asPromised(tensor, graph_.types[value], node)
-                            : collective_[n] ? inRecordedOrder(tensor, graph_.types[value], node)
-                                             : tensor;
-          ++k;
-        });
+    const auto& alias = instructions_[n].alias;
+    if (Tensor view = alias && !callsAll ? alias->apply(values[alias->operand]) : Tensor(); view.defined()) {
+      values[alias->result] = std::move(view);
+    } else {
+      call(n, progress, stack);
     }
-    for (const int value : dying_[n]) values[value].reset();
+    for (const int value : instructions_[n].dying) values[value].reset();
   }
 }
 

@@ -39,6 +39,29 @@ class Executor {
     size_t begin = 0, end = 0;
   };
 
+  /// A view whose geometry is known in advance, so that it needs no call.
+  struct Alias {
+    int operand, result;
+    /// From the operand's.
+    int64_t offset;
+    at::DimVector operandSizes, operandStrides, sizes, strides;
+
+    static std::optional<Alias> of(const Node& node, const Graph& graph);
+    /// Undefined if the operand is no ordinary tensor with the strides that were expected.
+    Tensor apply(const Tensor& source) const;
+  };
+
+  /// What has been found out about a node.
+  struct Instruction {
+    /// The values to free after it.
+    Values dying;
+    bool waits = false, opaque = false, collective = false;
+    /// It is an all-reduce and the last use of its operand, in whose memory it may therefore sum.
+    bool endsInSum = false;
+    std::optional<Alias> alias;
+  };
+
+  void call(size_t n, Progress& progress, Stack& stack) const;
   void findLastUses(const Part& part);
   Progress begin(const Part& part, Tensors inputs) const;
   Tensors end(const Part& part, Progress progress) const;
@@ -46,11 +69,7 @@ class Executor {
   Graph graph_;
   std::vector<int> saved_;
   Part forward_, backward_;
-  /// Per node: the values to free after it.
-  std::vector<std::vector<int>> dying_;
-  std::vector<bool> waits_, opaque_, collective_;
-  /// Per node: it is an all-reduce and the last use of its operand, in whose memory it may therefore sum.
-  std::vector<bool> endsInSum_;
+  std::vector<Instruction> instructions_;
 };
 
 /// The node's operator with the tensor `tensorOf(value)` for each value.

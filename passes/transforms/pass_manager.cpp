@@ -18,7 +18,9 @@ constexpr auto kPasses = std::to_array<Pass>({
                 "it has a wider dtype and is no learned weight"},
     {.name = "simplify",
      .run = simplify,
-     .summary = "Drops additions of zeros, needless copies and chains of views"},
+     .summary =
+         "Drops additions of zeros, needless copies and chains of views, and the copies of grouped keys "
+         "for one token's attention"},
     {.name = "drop_repeats",
      .run = dropRepeats,
      .touchesCollectives = true,
@@ -54,6 +56,11 @@ constexpr auto kPasses = std::to_array<Pass>({
      .touchesCollectives = true,
      .summary = "Cuts a product and the gather before it or the sum after it, from 2 MiB, into up to 4 "
                 "chunks that overlap. It cuts a gather only if the pieces are equal"},
+    {.name = "share_results",
+     .run = shareResults,
+     .summary =
+         "Computes only once what several layers compute alike, such as a mask, if it has at most 1 MiB "
+         "or is kept for backward anyway"},
     {.name = "overlap",
      .run = overlap,
      .summary =

@@ -10,6 +10,7 @@ namespace shardwright::passes {
 void promoteLinear(Graph& graph);
 void simplify(Graph& graph);
 void dropRepeats(Graph& graph);
+void shareResults(Graph& graph);
 void scatterSums(Graph& graph);
 void bundleStored(Graph& graph);
 void mergeProducts(Graph& graph);

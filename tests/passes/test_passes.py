@@ -199,6 +199,39 @@ def test_a_repeated_collective_is_dropped_unless_something_was_written():
     unchanged("drop_repeats", TWO_GATHERS.replace("    %y:", "    aten::relu_(%a)\n    %y:"))
 
 
+TWO_MASKS = """
+    input %x: float32[8]
+    input %seen: bool[8]
+    %zero: float32[] = aten::scalar_tensor(0.0)
+    %a: float32[8] = aten::where.self(%seen, %zero, %x)
+    %nought: float32[] = aten::scalar_tensor(0.0)
+    %b: float32[8] = aten::where.self(%seen, %nought, %x)
+    %y: float32[8] = aten::mul.Tensor(%a, %b)
+    return %y
+"""
+
+
+def test_a_small_result_is_computed_once():
+    once = "\n".join(line for line in TWO_MASKS.splitlines() if "%nought" not in line)
+    check("share_results", TWO_MASKS, once.replace("%b", "%a"))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("%nought: float32[] = aten::scalar_tensor(0.0)", "%nought: float32[] = aten::scalar_tensor(-0.0)"),
+        ("aten::scalar_tensor(0.0)", "aten::rand([])"),
+        ("    %b:", "    aten::relu_(%x)\n    %b:"),
+        ("    %y:", "    aten::relu_(%a)\n    %y:"),
+        ("    %y:", "    aten::relu_(%b)\n    %y:"),
+        ("return %y", "return %y, %a"),
+        ("[8]", "[300000]"),
+    ],
+)
+def test_a_result_is_not_shared_if_that_could_show(old, new):
+    assert after("share_results", TWO_MASKS.replace(old, new)).count("aten::where") == 2
+
+
 def test_a_sum_of_which_each_rank_takes_its_chunk_becomes_a_reduce_scatter():
     before = """
     input %x: float32[6,5]

@@ -65,6 +65,30 @@ def test_generation_runs_from_a_few_graphs(mesh, by_heads, key_heads):
             caches = set(re.findall(r"^input .*\[(\d),(\d),64,8\]", decoding, re.MULTILINE))
             heads = (key_heads + 1 - dist.get_rank()) // 2
             assert caches == {("2", str(heads)) if by_heads else ("1", "6")}
+            assert "aten::clone" not in decoding.partition("index_copy_")[2].partition("attention")[0]
+
+
+class Grouped(nn.Module):
+    def __init__(self, form):
+        super().__init__()
+        self.form, self.query, self.keys = form, nn.Linear(6, 48), nn.Linear(6, 16)
+
+    def forward(self, x, mask):
+        queries = x[:, : 2 if self.form == "two tokens" else 1]
+        query = self.query(queries).unflatten(2, (6, 8)).transpose(1, 2)
+        keys = self.keys(x).unflatten(2, (2, 8)).transpose(1, 2).clone()
+        repeated = keys[:, :, None].expand(3, 2, 3, 5, 8).reshape(3, 6, 5, 8)
+        if self.form == "overwritten":
+            keys.zero_()
+        return F.scaled_dot_product_attention(query, repeated, repeated, mask, scale=0.7)
+
+
+@pytest.mark.parametrize("form", ["one token", "two tokens", "overwritten", "a mask for each head"])
+def test_one_token_attends_without_copies_of_grouped_keys(mesh, form):
+    reference, compiled = pair(Grouped(form), mesh, {"*": "S0"}, fullgraph=True)
+    x = torch.randn(3, 5, 6, device=mesh.device_type)
+    same_step(reference, compiled, x, torch.randn(3, 6 if "head" in form else 1, 1, 5, device=x.device))
+    assert ("[3,1,3,5,8]" in sw.graphs(compiled)[0]) == (form != "one token")
 
 
 @pytest.mark.parametrize(

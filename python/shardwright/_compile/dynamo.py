@@ -30,6 +30,7 @@ from .._core.walker import tensors_in
 from .._inspect.traffic import without_module_hooks
 from .checkpoints import checkpointed
 from .function import AnyShape, Compilation, Piece, StraightLine
+from .grouped_keys import fold_groups
 from .host_work import Cutter
 from .logits import slice_logits
 
@@ -122,6 +123,8 @@ def partitioned(graph: torch.fx.GraphModule, examples: list[Any], compilation: C
     """What runs in place of a graph of Dynamo's."""
     if "slice_logits" in compilation.on:
         slice_logits(graph)
+    if "simplify" in compilation.on:
+        fold_groups(graph)
     varies = any(isinstance(example, torch.SymInt) for example in examples)
     graph = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))  # Dynamo reads its own inputs again.
     closed = open_masks(graph, examples)

@@ -38,7 +38,7 @@ def _rewrite(graph: torch.fx.Graph, loss: Node) -> None:
     given: dict[str, Any] = LOSS_ARGUMENTS | dict(zip(LOSS_ARGUMENTS, loss.args, strict=False)) | loss.kwargs
     path = _path_from_product(given["input"])
     is_usual = given["size_average"] is given["reduce"] is None and given["label_smoothing"] == 0
-    if not (path and is_usual and _example(given["target"]).dtype == torch.int64):
+    if not (path and is_usual and example_of(given["target"]).dtype == torch.int64):
         return
     product = path[0]
     names = ("input", "weight", "bias")
@@ -49,13 +49,13 @@ def _rewrite(graph: torch.fx.Graph, loss: Node) -> None:
     }
     # The product will run later than it did, so no operand may be written to, and no mode may change.
     between = [node for node in graph.nodes if product < node < loss]
-    if any(versions([_example(own) for own in operands.values() if own])) or any(
-        _example(node) is None for node in between
+    if any(versions([example_of(own) for own in operands.values() if own])) or any(
+        example_of(node) is None for node in between
     ):
         return
     picks = [node.args[1] for node in path if node.target is operator.getitem]
     options = [given[name] for name in ("target", "weight", "reduction", "ignore_index")]
-    dtypes = _example(product).dtype, _example(loss).dtype
+    dtypes = example_of(product).dtype, example_of(loss).dtype
     with graph.inserting_before(loss):
         sliced = graph.call_function(_loss_in_slices, (*map(operands.get, names), picks, dtypes, *options))
     loss.replace_all_uses_with(sliced)
@@ -63,23 +63,23 @@ def _rewrite(graph: torch.fx.Graph, loss: Node) -> None:
         graph.erase_node(node)
 
 
-def _example(node: Node) -> Any:
+def example_of(node: Node) -> Any:
     return node.meta.get("example_value")
 
 
 def _path_from_product(logits: Node) -> list[Node]:
     """The product, and then the steps that only cast it, pick rows and flatten them. Otherwise nothing."""
-    path, words, has_picked = [logits], _example(logits).shape[-1], False
-    if _example(logits).dim() != 2 or not isinstance(words, int) or words < FEWEST_WORDS:
+    path, words, has_picked = [logits], example_of(logits).shape[-1], False
+    if example_of(logits).dim() != 2 or not isinstance(words, int) or words < FEWEST_WORDS:
         return []
     while True:
-        node, value = path[0], _example(path[0])
+        node, value = path[0], example_of(path[0])
         if len(node.users) != 1 or not isinstance(value, Tensor) or not value.is_floating_point():
             return []
         if node.target is functional.linear:
             return path if isinstance(last := value.shape[-1], int) and last == words else []
         source: Any = node.args[0] if node.args else None
-        if not isinstance(source, Node) or not isinstance(before := _example(source), Tensor):
+        if not isinstance(source, Node) or not isinstance(before := example_of(source), Tensor):
             return []
         if node.target is operator.getitem and _picks_rows(node.args[1], before.dim()):
             has_picked = True

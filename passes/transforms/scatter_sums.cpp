@@ -1,23 +1,10 @@
-// The passes that send less: no collective twice, and no sum of which only a part is used.
+// Sends no sum of which only a part is used.
 #include "passes/ir/rewrite.h"
 #include "passes/transforms/passes.h"
 #include "plugin/comm/subject.h"
 
 namespace shardwright::passes {
 namespace {
-
-// A value may have thousands of views. Only the latest are compared, which keeps the time linear.
-constexpr size_t kMostCalls = 32;
-
-// Whether two calls give the same results. `same` maps each value to the first one like it.
-bool isSameCall(const Node& a, const Node& b, const std::vector<int>& same) {
-  const auto first = [&](int value) { return value == kNone ? kNone : same[value]; };
-  return a.op == b.op && a.backward == b.backward &&
-         std::ranges::equal(a.args, b.args, [&](const Argument& x, const Argument& y) {
-           return std::ranges::equal(x.values, y.values, {}, first, first) && !x.constant.isTensor() &&
-                  x.constant == y.constant;
-         });
-}
 
 // The dim along which `slice` takes this rank's chunk, if it does.
 std::optional<int64_t> chunkedDim(const Node& slice, const Type& whole, const Axis& axis) {
@@ -32,37 +19,6 @@ std::optional<int64_t> chunkedDim(const Node& slice, const Type& whole, const Ax
 }
 
 }  // namespace
-
-void dropRepeats(Graph& whole) {
-  Rewrite graph(whole);
-  std::vector<int> same(whole.types.size());
-  for (size_t value = 0; value < same.size(); ++value) same[value] = static_cast<int>(value);
-  // The distinct calls on each value.
-  std::vector<Values> seen(same.size());
-  for (int n = 0; n < graph.size(); ++n) {
-    const Node& node = graph[n];
-    const int result = node.result();
-    if (!(node.isCollective() || node.isView() || node.isCast()) || node.results.size() != 1 ||
-        result == kNone || node.operand(0) == kNone || node.starts)
-      continue;
-    if (graph.lastWrite(node.operand(0)) > n || graph.lastWrite(result) > n) continue;
-    if (node.isCollective() && graph.escapes(result)) continue;
-    Values& calls = seen[same[node.operand(0)]];
-    const auto* first = std::ranges::find_if(calls, [&](int k) { return isSameCall(graph[k], node, same); });
-    if (first == calls.end()) {
-      if (calls.size() == kMostCalls) calls.erase(calls.begin());
-      calls.push_back(n);
-      continue;
-    }
-    same[result] = graph[*first].result();
-    if (!node.isCollective()) continue;
-    graph[*first].history = mixed(graph[*first].history, node.history);
-    graph.replace(result, same[result]);
-    graph.erase(n);
-  }
-  graph.commit();
-  removeDead(whole, true);
-}
 
 void scatterSums(Graph& whole) {
   Rewrite graph(whole);
