@@ -23,7 +23,7 @@ from .outcomes import Outcome, are_alike, outcome_of
 
 #: Not even the number of a result's dims is the same for all arguments, as after squeeze(). So Inductor is
 #: told the example's result shapes, and must hand on what the sized graphs give without a look at it.
-UNCHECKED = {"size_asserts": False, "aot_inductor.check_lowerbound": False}
+UNCHECKED = {"size_asserts": False, "alignment_asserts": False, "aot_inductor.check_lowerbound": False}
 #: Inductor would build a small tensor anew at each call, and so lose what the sized graphs write to it.
 STORED = {"always_keep_tensor_constants": True}
 
@@ -72,7 +72,7 @@ class _WritesToFakes(TorchDispatchMode):
 
 def _exported(saved: Any, pieces: Sequence[Tensor]) -> torch.export.ExportedProgram:
     def run(*arguments: Tensor) -> Any:
-        with _WritesToFakes():
+        with _WritesToFakes():  # type: ignore[no-untyped-call]
             return saved.run_traceably([*arguments])
 
     # Only the two operators see the arguments, so any sizes do, except that export would fix a 0 or a 1.
@@ -118,7 +118,7 @@ def _branch_to(sized: fx.Node, module: fx.GraphModule) -> None:
     others = [sized, *sized.users]
     with graph.inserting_before(output):
         # A branch may not return an operand or one tensor twice, and both must have the same strides.
-        dense = {"memory_format": torch.contiguous_format}
+        dense: Any = {"memory_format": torch.contiguous_format}
         given: Any = output.args[0]
         results = [graph.call_function(torch.ops.aten.clone.default, (node,), dense) for node in given]
         own = [node for node in moved if node.op != "get_attr" and node not in others]
