@@ -19,6 +19,7 @@ from fuzz.running import attempt
 
 NON_FINITE = [math.nan, math.inf, -math.inf]
 SUMS = ("mm", "bmm", "addmm", "sum", "mean", "var", "std", "linalg_vector_norm")
+NORMS = ("native_layer_norm", "native_group_norm", "native_batch_norm")
 SCATTERS = ("slice_scatter", "select_scatter", "diagonal_scatter")
 ERRORS = np.random.default_rng(0)
 # In these kernels the arrangement of the formula decides whether infinities cancel, or meet a zero.
@@ -53,12 +54,10 @@ class OtherRounding(OtherFormulas):
 
     def run(self, operator, name, args, kwargs):
         result = operator(*args, **kwargs)
-        if name in SUMS and (result.is_floating_point() or result.is_complex()):
-            result.mul_(
-                1
-                + self.value
-                * torch.from_numpy(ERRORS.standard_normal(result.shape or (1,))).view(result.shape)
-            )
+        own = result[0] if name in NORMS else result
+        if name in SUMS + NORMS and (own.is_floating_point() or own.is_complex()):
+            errors = torch.from_numpy(ERRORS.standard_normal(own.shape or (1,))).view(own.shape)
+            own.mul_(1 + self.value * errors)
         return result
 
 

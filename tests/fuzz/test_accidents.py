@@ -107,6 +107,12 @@ def test_strides_past_a_view_have_gradients_only_after_a_write():
     assert gradient(lambda x: past(x, True), [1, 2]).tolist() == [1, 1]
 
 
+def test_whether_a_norm_of_equal_numbers_ties_depends_on_its_formula():
+    rows = torch.linspace(1, 2, 50, dtype=torch.float64)[:, None].repeat(1, 7)
+    assert F.layer_norm(rows, [7]).unique().tolist() == [0]
+    assert len((rows - rows.mean(1, keepdim=True)).unique()) > 1
+
+
 def test_whether_a_sum_cancels_depends_on_its_order():
     terms = torch.tensor([0.1, 0.2, -0.1, -0.2], dtype=torch.float64)
     assert sum(terms) != 0 and sum(terms[[0, 2, 1, 3]]) == 0
