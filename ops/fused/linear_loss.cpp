@@ -2,6 +2,8 @@
 //
 // Forward keeps two numbers for each row: the logsumexp of its logits, and its target's logit. Backward makes
 // each slice again.
+//
+// The logits are `scale * outputs`, or `cap * tanh(scale * outputs)` if `cap` is not 0.
 #include <ATen/core/Reduction.h>
 #include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/linear.h>
@@ -30,10 +32,16 @@ void forEachSlice(int64_t rows, int64_t wanted, const F& f) {
 
 // The logits of some rows. A GPU widens them as it reads, which saves a pass. The CPU would make a copy each
 // time.
-Tensor logitsOf(const Tensor& input, const Tensor& weight, const MaybeTensor& bias) {
-  const Tensor logits = at::linear(input, weight, bias);
-  return logits.is_cpu() ? widened(logits) : logits;
+Tensor logitsOf(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, double scale,
+                double cap) {
+  const Tensor outputs = at::linear(input, weight, bias);
+  if (scale == 1 && cap == 0) return outputs.is_cpu() ? widened(outputs) : outputs;
+  const Tensor scaled = widened(outputs).mul_(scale);
+  return cap == 0 ? scaled : scaled.tanh_().mul_(cap);
 }
+
+// The derivative of cap * tanh(x), from its value.
+Tensor slopeOfCap(const Tensor& logits, double cap) { return logits.square().div_(-cap).add_(cap); }
 
 // exp(logits - level), which may use up `logits`.
 Tensor expBelow(const Tensor& logits, const Tensor& level) {
@@ -43,12 +51,12 @@ Tensor expBelow(const Tensor& logits, const Tensor& level) {
 
 // A negative target picks nothing.
 std::tuple<Tensor, Tensor> logitTotals(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
-                                       const Tensor& target, int64_t rows) {
+                                       const Tensor& target, int64_t rows, double scale, double cap) {
   const auto options = input.options().dtype(at::toOpMathType(input.scalar_type()));
   const Tensor total = at::empty({input.size(0)}, options).fill_(-INFINITY), picked = at::zeros_like(total);
   if (weight.size(0) == 0 || input.is_meta()) return {total, picked};
   forEachSlice(input.size(0), rows, [&](const auto& of) {
-    const Tensor logits = logitsOf(of(input), weight, bias);
+    const Tensor logits = logitsOf(of(input), weight, bias, scale, cap);
     of(picked).copy_(logits.gather(1, of(target).clamp_min(0).unsqueeze(1)).squeeze(1));
     const Tensor top = widened(logits.amax(1)).nan_to_num_(0, 0, 0);
     of(total).copy_(expBelow(logits, top).sum(1).log_().add_(top));
@@ -59,18 +67,20 @@ std::tuple<Tensor, Tensor> logitTotals(const Tensor& input, const Tensor& weight
 // A gradient that is not wanted has no elements.
 Triple logitTotalsBackward(const Tensor& ofTotal, const Tensor& ofPicked, const Tensor& input,
                            const Tensor& weight, const MaybeTensor& bias, const Tensor& target,
-                           const Tensor& total, int64_t rows, bool wantsWeight) {
+                           const Tensor& total, int64_t rows, bool wantsWeight, double scale, double cap) {
   const Tensor ofInput = at::zeros(input.sizes(), input.options());
   const Tensor ofWeight = at::zeros(wantsWeight ? weight.sizes() : at::IntArrayRef{0}, total.options());
   const Tensor ofBias = at::zeros({weight.size(0)}, total.options());
-  const Tensor picks = ofPicked.masked_fill(target.lt(0), 0);
+  const Tensor picks = ofPicked.masked_fill(target.lt(0), 0).mul_(scale), factors = ofTotal * scale;
   forEachSlice(weight.size(0) == 0 || input.is_meta() ? 0 : input.size(0), rows, [&](const auto& of) {
-    Tensor slope = logitsOf(of(input), weight, bias);
-    const Tensor shares = expBelow(slope, of(total)), factor = of(ofTotal).unsqueeze(1);
+    Tensor slope = logitsOf(of(input), weight, bias, scale, cap);
+    const Tensor ofCap = cap == 0 ? Tensor() : slopeOfCap(slope, cap);
+    const Tensor shares = expBelow(slope, of(total)), factor = of(factors).unsqueeze(1);
     // The two terms at the target nearly cancel, so they are added before they are rounded.
     const Tensor column = of(target).clamp_min(0).unsqueeze(1);
     const Tensor atTarget = of(picks).unsqueeze(1).addcmul(shares.gather(1, column), factor);
     at::mul_out(slope, shares, factor).scatter_(1, column, atTarget.to(slope.dtype()));
+    if (cap != 0) slope.mul_(ofCap);
     if (bias && bias->defined()) ofBias.add_(slope.sum(0, false, ofBias.scalar_type()));
     slope = slope.to(input.dtype());
     of(ofInput).addmm_(slope, weight);
@@ -118,11 +128,14 @@ SHARDWRIGHT_RULES(linearLoss) {
 struct LogitTotals : torch::autograd::Function<LogitTotals> {
   static torch::autograd::variable_list forward(torch::autograd::AutogradContext* context,
                                                 const Tensor& input, const Tensor& weight,
-                                                const MaybeTensor& bias, const Tensor& target, int64_t rows) {
+                                                const MaybeTensor& bias, const Tensor& target, int64_t rows,
+                                                double scale, double cap) {
     static const auto op = typedOperator("shardwright::logit_totals", logitTotals);
-    const auto [total, picked] = op.call(input, weight, bias, target, rows);
+    const auto [total, picked] = op.call(input, weight, bias, target, rows, scale, cap);
     context->save_for_backward({input, weight, bias.value_or(Tensor()), target, total});
     context->saved_data["rows"] = rows;
+    context->saved_data["scale"] = scale;
+    context->saved_data["cap"] = cap;
     return {total, picked};
   }
 
@@ -132,20 +145,23 @@ struct LogitTotals : torch::autograd::Function<LogitTotals> {
     const torch::autograd::variable_list kept = context->get_saved_variables();
     const Tensor &input = kept[0], &weight = kept[1], &target = kept[3];
     const MaybeTensor bias = kept[2].defined() ? MaybeTensor(kept[2]) : std::nullopt;
+    const double scale = context->saved_data["scale"].toDouble(), cap = context->saved_data["cap"].toDouble();
     const c10::impl::ExcludeDispatchKeyGuard noAutocast(c10::autocast_dispatch_keyset);
     if (at::GradMode::is_enabled()) {  // For a second backward, these steps must be differentiable.
-      const Tensor logits = widened(at::linear(input, weight, bias));
+      const Tensor scaled = widened(at::linear(input, weight, bias)) * scale;
+      const Tensor logits = cap == 0 ? scaled : scaled.tanh() * cap;
       const Tensor picks = gradients[1].masked_fill(target.lt(0), 0).unsqueeze(1);
-      const Tensor slope = (logits.softmax(1) * gradients[0].unsqueeze(1))
-                               .scatter_add(1, target.clamp_min(0).unsqueeze(1), picks)
-                               .to(input.dtype());
-      return {slope.mm(weight), slope.t().mm(input), bias ? slope.sum(0) : Tensor(), {}, {}};
+      const Tensor ofLogits = (logits.softmax(1) * gradients[0].unsqueeze(1))
+                                  .scatter_add(1, target.clamp_min(0).unsqueeze(1), picks);
+      const Tensor slope =
+          ((cap == 0 ? ofLogits : ofLogits * slopeOfCap(logits, cap)) * scale).to(input.dtype());
+      return {slope.mm(weight), slope.t().mm(input), bias ? slope.sum(0) : Tensor(), {}, {}, {}, {}};
     }
     const bool wantsWeight = context->needs_input_grad(1);
     const auto [ofInput, ofWeight, ofBias] =
         op.call(gradients[0], gradients[1], input, weight, bias, target, kept[4],
-                context->saved_data["rows"].toInt(), wantsWeight);
-    return {ofInput, wantsWeight ? ofWeight : Tensor(), bias ? ofBias : Tensor(), {}, {}};
+                context->saved_data["rows"].toInt(), wantsWeight, scale, cap);
+    return {ofInput, wantsWeight ? ofWeight : Tensor(), bias ? ofBias : Tensor(), {}, {}, {}, {}};
   }
 };
 
@@ -153,8 +169,8 @@ namespace {
 
 // The result has at least float32. With `rows` 0, it chooses the slices' length.
 Tensor linearLoss(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, const Tensor& target,
-                  const MaybeTensor& classWeights, std::string_view reduction, int64_t ignored,
-                  int64_t rows) {
+                  const MaybeTensor& classWeights, std::string_view reduction, int64_t ignored, int64_t rows,
+                  double scale, double cap) {
   const c10::impl::ExcludeDispatchKeyGuard noAutocast(c10::autocast_dispatch_keyset);
   // No operator sees these with their history, as they go into a custom function.
   for (const Tensor& operand : {input, weight, bias.value_or(Tensor())})
@@ -164,7 +180,8 @@ Tensor linearLoss(const Tensor& input, const Tensor& weight, const MaybeTensor& 
   const Tensor isWrong = valid.ne(target).logical_and(skipped.logical_not());
   checkIndices(gathered(isWrong.any()).logical_not(),
                text("a target is out of bounds for ", words, " classes"));
-  const auto totals = LogitTotals::apply(input, weight, bias, valid.masked_fill(skipped, -1), rows);
+  const auto totals =
+      LogitTotals::apply(input, weight, bias, valid.masked_fill(skipped, -1), rows, scale, cap);
   const bool weighs = classWeights && classWeights->defined();
   const Tensor shares = (weighs ? classWeights->index_select(0, valid) : at::ones_like(valid))
                             .to(totals[0].dtype())
@@ -192,7 +209,7 @@ void chunkedByPyTorch(const c10::OperatorHandle& op, Stack* stack) {
           ? at::cross_entropy_loss(at::linear(input, weight, maybe("linear_bias")), target, maybe("weight"),
                                    way)
           : linearLoss(input, weight, maybe("linear_bias"), target, maybe("weight"), reduction,
-                       call.integer("ignore_index"), call.integer("batch_chunk_size"));
+                       call.integer("ignore_index"), call.integer("batch_chunk_size"), 1, 0);
   stack->emplace_back(loss.to(input.dtype()));
   for (size_t k = 1; k < schema.returns().size(); ++k) stack->emplace_back(at::empty({0}, input.options()));
 }
@@ -201,15 +218,17 @@ void chunkedByPyTorch(const c10::OperatorHandle& op, Stack* stack) {
 
 TORCH_LIBRARY_FRAGMENT(shardwright, m) {
   m.def(
-      "logit_totals(Tensor input, Tensor weight, Tensor? bias, Tensor target, int rows) -> (Tensor, Tensor)");
+      "logit_totals(Tensor input, Tensor weight, Tensor? bias, Tensor target, int rows, float scale=1., "
+      "float cap=0.) -> (Tensor, Tensor)");
   m.def(
       "logit_totals_backward(Tensor of_total, Tensor of_picked, Tensor input, Tensor weight, Tensor? bias, "
-      "Tensor target, Tensor total, int rows, bool wants_weight) -> (Tensor, Tensor, Tensor)");
+      "Tensor target, Tensor total, int rows, bool wants_weight, float scale=1., float cap=0.) -> "
+      "(Tensor, Tensor, Tensor)");
   m.impl("logit_totals", c10::DispatchKey::CompositeExplicitAutograd, logitTotals);
   m.impl("logit_totals_backward", c10::DispatchKey::CompositeExplicitAutograd, logitTotalsBackward);
   m.def(
       "linear_loss(Tensor input, Tensor weight, Tensor? bias, Tensor target, Tensor? class_weights, "
-      "str reduction, int ignore_index, int rows) -> Tensor",
+      "str reduction, int ignore_index, int rows, float scale=1., float cap=0.) -> Tensor",
       linearLoss);
 }
 
