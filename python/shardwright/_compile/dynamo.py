@@ -29,6 +29,7 @@ from .._core.traced_maps import Traces, Untraceable, call_wrappers
 from .._core.walker import tensors_in
 from .._inspect.traffic import without_module_hooks
 from .checkpoints import checkpointed
+from .culprits import Line, definition_of, line_of_capture, line_of_node, line_of_run, start_of
 from .function import AnyShape, Compilation, Piece, StraightLine
 from .grouped_keys import fold_groups
 from .host_work import Cutter
@@ -37,10 +38,16 @@ from .logits import slice_logits
 Forward = Callable[..., Any]
 
 _entries = itertools.count()
+#: Under the program's own torch.compile each graph is a compilation, and there is one for each new shape.
+_named_lines: set[Line | None] = set()
 
 
 class _Assumption(Exception):
     """Ends the attempt at one graph."""
+
+    def __init__(self, line: Line | None) -> None:
+        super().__init__("a shape depends on a tensor's values")
+        self.line = line
 
 
 def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
@@ -52,9 +59,9 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
         return forward(*args, **kwargs)
 
     def partitioning(graph: torch.fx.GraphModule, examples: list[Any]) -> Forward:
-        if not in_pieces and _assumes_values(graph):
-            raise _Assumption("a shape depends on a tensor's values")
-        return partitioned(graph, examples, compilation)
+        if not in_pieces and (assumption := _first_assumption(graph)):
+            raise _Assumption(line_of_node(assumption))
+        return partitioned(graph, examples, compilation, forward)
 
     def afresh() -> Forward:
         # Dynamo's cache belongs to a code object, and the sizes that it has seen change to that one's name.
@@ -83,9 +90,11 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
             return capture(args, kwargs)
         except Untraceable as error:
             cause, too_many, raised, divisible = str(error), False, False, True
+            line = line_of_run(error)
         except (exc.TorchDynamoException, exc.FailOnRecompileLimitHit, needs_values) as error:
             too_many = isinstance(error, exc.FailOnRecompileLimitHit)
             cause = "its shapes or Python state keep changing" if too_many else _first_lines(error)
+            line = line_of_capture(error)
             raised = isinstance(error, exc.TorchRuntimeError) or cause.startswith(
                 ("Observed exception", "failed to bind arguments")
             )
@@ -93,7 +102,7 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
                 too_many or isinstance(error, (exc.Unsupported, exc.UserError, needs_values))
             )
             if isinstance(inner := getattr(error, "inner_exception", None), _Assumption):
-                cause, divisible = str(inner), True
+                cause, line, divisible = str(inner), inner.line, True
             if Traces.count != maps and not too_many:  # A function of local_map may fail on whole tensors.
                 raised, divisible = False, True
         # Running eagerly is forbidden, so new shapes take the place of the old ones.
@@ -103,24 +112,29 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
             captures.clear()
             run = afresh()
             return call(*args, **kwargs)
+        line = line or definition_of(forward)
         if not raised:
-            compilation.forbid(cause)
+            compilation.forbid(cause, line)
         if divisible and not raised:
-            compilation.warn(cause)
+            compilation.warn(cause, line)
             forget_compiled(entry)
             run, in_pieces = torch.compile(entry, backend=partitioning), True
             return call(*args, **kwargs)
         # If the call itself is wrong, this raises the model's own error, and nothing changes.
         result = forward(*args, **kwargs)
-        compilation.warn(cause)
+        compilation.warn(cause, line)
         run = forward
         return result
 
     return call
 
 
-def partitioned(graph: torch.fx.GraphModule, examples: list[Any], compilation: Compilation) -> Forward:
-    """What runs in place of a graph of Dynamo's."""
+def partitioned(
+    graph: torch.fx.GraphModule, examples: list[Any], compilation: Compilation, forward: Forward | None = None
+) -> Forward:
+    """What runs in place of a graph of Dynamo's. `forward` is what sw.compile was given, if it was that."""
+    if forward is None:
+        compilation.named_lines = _named_lines
     if "slice_logits" in compilation.on:
         slice_logits(graph)
     if "simplify" in compilation.on:
@@ -133,6 +147,7 @@ def partitioned(graph: torch.fx.GraphModule, examples: list[Any], compilation: C
     for part in graphs_in(graph):
         put_off_masks(part, keeps_dense=is_saved)
     line = (AnyShape if varies else StraightLine)(as_in_eager(graph), compilation)
+    line.source = definition_of(forward) if forward else start_of(graph.graph)
     if not is_saved:
         line.cutter = Cutter(graph, lambda piece: Piece(piece, compilation.for_pieces()))
     return lambda *args: with_dense_masks(line(*held, *closed(args)))
@@ -157,9 +172,9 @@ def _as_first_inputs(module: torch.fx.GraphModule) -> list[Tensor]:
     return list(inputs)
 
 
-def _assumes_values(graph: torch.fx.GraphModule) -> bool:
+def _first_assumption(graph: torch.fx.GraphModule) -> torch.fx.Node | None:
     """To get one graph, Dynamo guesses at sizes that it cannot know, such as that none of them broadcasts."""
-    return any(is_runtime_assertion(node.target) for node in graph.graph.nodes)
+    return next((node for node in graph.graph.nodes if is_runtime_assertion(node.target)), None)
 
 
 def _shapes_of(*arguments: Any) -> str:
@@ -217,5 +232,4 @@ def _while_loop(
 
 def _first_lines(error: Exception) -> str:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    place = [line for line in lines if line.startswith('File "')][-1:]
-    return "; ".join([*lines[:2], *place])[:600] or type(error).__name__
+    return "; ".join(lines[:2])[:600] or type(error).__name__

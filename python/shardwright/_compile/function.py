@@ -22,6 +22,7 @@ from .._model.entries import Scopes
 from .._model.moments import optimizers_of, place_moments
 from .._model.state import mark_planned, unplanned_among
 from .contest import Contest, can_compete
+from .culprits import Line, calling_line, line_of_refusal, line_of_run
 from .host_work import Cutter, watch_for_host_work
 from .inductor import InductorStep
 from .lineage import Lineage
@@ -81,6 +82,8 @@ class Compilation:
         self.functions: list[StraightLine] = []
         self.inductor_options: dict[str, Any] = {}
         self.warned = False
+        #: If set, the lines that several compilations have warned of between them.
+        self.named_lines: set[Line | None] | None = None
         #: If set, outputs are gathered, and this is told of each replay: its step, inputs and outputs.
         self.on_replay: Callable[[Any, list[Tensor], list[Tensor]], None] | None = None
 
@@ -99,22 +102,33 @@ class Compilation:
     def texts(self) -> list[str]:
         return [text for line in self.functions for text in line.texts()]
 
-    def forbid(self, cause: str) -> None:
+    def forbid(self, cause: str, line: Line | None = None) -> None:
         if self.fullgraph:
             raise RuntimeError(
-                f"[shardwright] the model cannot run as one graph: {cause}. "
+                f"[shardwright] the model cannot run as one graph: {_at(cause, line or calling_line())}. "
                 "Change that code, or pass fullgraph=False to run it eagerly."
             )
 
-    def warn(self, cause: str) -> None:
-        self.forbid(cause)
-        if not self.warned:
-            self.warned = True
-            warnings.warn(
-                f"[shardwright] all or part of the model runs eagerly: {cause}. "
-                "fullgraph=True makes this an error.",
-                stacklevel=2,
-            )
+    def warn(self, cause: str, line: Line | None = None) -> None:
+        """Without a line, it names the program's call."""
+        self.forbid(cause, line)
+        if self.warned:
+            return
+        self.warned, line = True, line or calling_line()
+        if self.named_lines is not None:
+            if line in self.named_lines:
+                return
+            self.named_lines.add(line)
+        warnings.warn_explicit(
+            f"[shardwright] all or part of the model runs eagerly: {_at(cause, line)}. "
+            "fullgraph=True makes this an error.",
+            UserWarning,
+            *(line[:2] if line else (__file__, 0)),
+        )
+
+
+def _at(cause: str, line: Line | None) -> str:
+    return f"{cause}; {line}" if line else cause
 
 
 class Variant:
@@ -125,6 +139,8 @@ class Variant:
     ) -> None:
         self.step = self.runner = step
         self.refusal, self.tree = refusal, tree
+        #: What was refused, if that is one line.
+        self.culprit: Line | None = None
         #: The results that are no tensors.
         self.leaves = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         #: For each output of the graph, its positions among the results.
@@ -149,11 +165,14 @@ class StraightLine:
     def __init__(self, function: Callable[..., Any], compilation: Compilation) -> None:
         # Called as a module, a graph would print each exception that passes through it.
         self.function = function.forward if isinstance(function, torch.fx.GraphModule) else function
+        self.graph = function if isinstance(function, torch.fx.GraphModule) else None
         self.compilation = compilation
         self.variants: dict[Key, Variant] = {}
         #: Without one, an operator that would read values gathers.
         self.cutter: Cutter | None = None
         self.reads_values = True
+        #: What a warning names if no single line is at fault.
+        self.source: Line | None = None
         compilation.functions.append(self)
 
     def __call__(self, *args: Any) -> Any:
@@ -179,9 +198,9 @@ class StraightLine:
                 variant.stale, variant.needs_host, self.reads_values = self.reads_values, False, False
             return result
         if variant.refusal or variant.tree is None:
-            self.compilation.forbid(variant.refusal)
+            self.compilation.forbid(variant.refusal, variant.culprit or self.source)
             result = self.function(*args)
-            self.compilation.warn(variant.refusal)
+            self.compilation.warn(variant.refusal, variant.culprit or self.source)
             return result
 
         # Outside a model's call, one rank alone may call what has no gradient.
@@ -221,7 +240,7 @@ class StraightLine:
             step.learn_from(earlier.step)
         leaves: list[Any] = []
         touched: list[int] = []
-        tree, refusal = None, ""
+        tree, refusal, culprit = None, "", None
         needs_host = watch_for_host_work()
         try:
             with _rehearsal(), _ended_by_reads(bool(self.cutter) and self.reads_values):
@@ -235,10 +254,12 @@ class StraightLine:
                 step.abandon()
                 raise
             cause = cause_of(error).strip().split("\n")[0].rstrip(".")
-            refusal = cause or repr(error)
+            refusal, culprit = cause or repr(error), line_of_run(error)
         refusal = step.finish(refusal, self.compilation.passes, "verbose" in on)
+        if refusal and self.graph and not culprit:
+            culprit = line_of_refusal(self.graph, refusal)
         variant = Variant(step, refusal, leaves, tree, touched)
-        variant.needs_host = needs_host()
+        variant.needs_host, variant.culprit = needs_host(), culprit
         variant.retries = earlier.retries + 1 if earlier else 0
         print(variant.log, end="", flush=bool(variant.log))
         if not variant.refusal:

@@ -93,7 +93,7 @@ def _path_from_product(logits: Node) -> list[Node]:
     while len(path[0].users) == 1 and (name := _name_of(path[0])):
         if name in PRODUCTS:
             return path
-        tensors = [own for own in path[0].args[:2] if _is_floating(own)]
+        tensors: list[Any] = [own for own in path[0].args[:2] if _is_floating(own)]
         if not tensors:
             break
         path.insert(0, max(tensors, key=lambda own: example_of(own).dim()))
