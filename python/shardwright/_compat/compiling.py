@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._compile.api import joining_first
+from .._compile.api import generates_itself, generator, joining_first
 from .._compile.dynamo import as_in_eager, partitioned
 from .._compile.function import Compilation
 from .._core.ops import ops
@@ -15,7 +15,7 @@ from .._core.tensors import is_ours, is_sharded
 from .._model.blocks import forward_replaced
 from .._model.state import ParallelState, uncompiled
 from . import flex
-from .dynamo_private import compiled_module_of
+from .dynamo_private import compiled_module_of, compiles_with
 from .range_masks import RangeMask
 from .tensor_methods import Method
 from .torch_private import VMAP_ENTRY, versions
@@ -36,6 +36,31 @@ def compile_forward_only(original: Method, optimized: Any) -> None:
             return model(*args, **kwargs)
 
     optimized.forward = call
+    backend = compiles_with(context)
+    if backend and generates_itself(model) and _is_our_generate(vars(model)["generate"]):
+        options = {"propagate": False} | ({} if backend == "inductor" else {"inductor": False})
+        vars(optimized)["generate"] = _until_replaced(model, generator(model, Compilation(False, options)))
+
+
+def _is_our_generate(method: Any) -> bool:
+    return isinstance(getattr(getattr(method, "func", None), "__self__", None), ParallelState)
+
+
+def _until_replaced(model: Any, compiled: Method) -> Method:
+    """The wrapper hands an assignment on to the model. What is assigned may call what it has replaced."""
+    is_inside = False
+
+    def generate(*args: Any, **kwargs: Any) -> Any:
+        nonlocal is_inside
+        if is_inside or _is_our_generate(model.generate):
+            return compiled(*args, **kwargs)
+        is_inside = True
+        try:
+            return model.generate(*args, **kwargs)
+        finally:
+            is_inside = False
+
+    return generate
 
 
 def partition_first(original: Method, backend: Any, graph: Any, inputs: list[Any], **kwargs: Any) -> Any:

@@ -16,6 +16,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 compiled_module_of: Callable[[Any], nn.Module] = attrgetter("_orig_mod")
 
 
+def compiles_with(context: Any) -> str:
+    """For the context of such a module: "inductor", "another", or nothing for torch.compiler.disable."""
+    if not context.callback:
+        return ""
+    return "another" if context.compiler_config is None else "inductor"
+
+
 def dynamo_errors() -> Any:
     """The module of Dynamo's exceptions."""
     from torch._dynamo import exc
@@ -202,6 +209,25 @@ def with_free_sizes(tensor: Tensor) -> Tensor:
 
     maybe_mark_dynamic(tensor, [dim for dim, size in enumerate(tensor.shape) if size > 1])
     return tensor
+
+
+def mark_free(tensor: Tensor, dims: list[int]) -> None:
+    """Dynamo takes these sizes for symbols from its first capture on, unless they are 1."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dims)
+
+
+@contextlib.contextmanager
+def generation_settings(captures: int, free_numbers: str) -> Iterator[None]:
+    """A function may have so many captures, and integers whose source has that pattern are symbols."""
+    from torch._dynamo import config
+
+    sources = ",".join(filter(None, (torch.compiler.config.dynamic_sources, free_numbers)))
+    compiler: Any = torch.compiler.config
+    with (
+        config.patch(recompile_limit=max(captures, config.recompile_limit)),
+        compiler.patch(dynamic_sources=sources),
+    ):
+        yield
 
 
 def aten_graph_of(graph: torch.fx.GraphModule) -> tuple[torch.fx.GraphModule, Any]:

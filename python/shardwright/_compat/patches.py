@@ -24,6 +24,7 @@ from .._model.review import note_registration
 from .._optim import low_bit, muon
 from . import (
     attention_inputs,
+    beams,
     compiling,
     cuda_graphs,
     dcp,
@@ -114,7 +115,8 @@ PATCHES = (
     ),
     Patch(
         "torch._dynamo.eval_frame:OptimizedModule._initialize",
-        "The hooks of a parallelized model run around its graph, which they would otherwise end.",
+        "The hooks of a parallelized model run around its graph, which they would otherwise end. Its "
+        "`generate` runs from graphs.",
         around(compiling.compile_forward_only),
     ),
     Patch(
@@ -158,6 +160,11 @@ PATCHES = (
         "transformers.generation.logits_process:TopPLogitsWarper.__call__",
         "Over a split vocabulary, sums of probabilities find the lowest score that stays, without a sort.",
         around(sampling.top_p),
+    ),
+    Patch(
+        "transformers.generation.utils:GenerationMixin._beam_search",
+        "A beam stays with its sample, so each rank reorders its own rows of the cache.",
+        around(beams.search),
     ),
     Patch(
         "transformers.cache_utils:Cache.update",
@@ -349,6 +356,16 @@ PATCHES = (
         "torch._dynamo:config.suppress_errors",
         "It is turned on for a model in several graphs, so that a part which Dynamo fails on runs eagerly.",
         when="during a call of what `sw.compile` returned",
+    ),
+    Patch(
+        "torch._dynamo:config.recompile_limit",
+        "It is at least 32, since prompts, further tokens and a batch of one row each need a capture.",
+        when="during `generate` of a compiled model",
+    ),
+    Patch(
+        "torch.compiler:config.dynamic_sources",
+        "A static cache's length is added, so that one capture serves all lengths.",
+        when="during `generate` of a compiled model",
     ),
     Patch(
         "torch._dynamo.variables.misc:LoggingLoggerVariable.call_method",

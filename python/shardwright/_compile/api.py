@@ -13,9 +13,9 @@ from torch import nn
 from .._checkpoint.adapters import is_peft
 from .._compat.torch_private import is_under_dispatch_mode
 from .._model.state import ParallelState, uncompiled
-from . import generation
 from .dynamo import Forward, through_dynamo
 from .function import Compilation
+from .generation import Generation
 from .script import Promoted, ScriptFrontEnd, places_own_collectives
 
 Model = TypeVar("Model", bound=Callable[..., Any])
@@ -64,8 +64,8 @@ def compile(model: Any, fullgraph: bool = False, **options: bool) -> Any:
             return model
         return twin_of(model, promoted := Promoted(model), methods | promoted.members())
     forward = front_end(model, compilation)
-    if isinstance(model, nn.Module) and "generate" in vars(model) and _generates_itself(model):
-        methods["generate"] = _Own(type(model), "generate", _generator(model, compilation))
+    if isinstance(model, nn.Module) and generates_itself(model):
+        methods["generate"] = _Own(type(model), "generate", generator(model, compilation))
     result = (
         twin_of(model, joining_first(model, forward), methods) if isinstance(model, nn.Module) else forward
     )
@@ -122,19 +122,19 @@ def joining_first(model: nn.Module, forward: Forward) -> Forward:
     return call
 
 
-def _generates_itself(model: nn.Module) -> bool:
+def generates_itself(model: nn.Module) -> bool:
     """A wrapper hands that to the model in it."""
-    return sum(ParallelState.of(module) is not None for module in model.modules()) == 1 and bool(
-        ParallelState.of(model)
-    )
+    parallelized = [module for module in model.modules() if ParallelState.of(module)]
+    return "generate" in vars(model) and parallelized == [model]
 
 
-def _generator(model: nn.Module, compilation: Compilation) -> Forward:
+def generator(model: nn.Module, compilation: Compilation) -> Forward:
     """It has graphs of its own, so that what ends one of them leaves those of training whole."""
 
     @functools.cache
     def generating() -> nn.Module:
-        return twin_of(model, front_end(model, compilation.lenient()), generation.members_for(model))
+        generation = Generation(model, front_end(model, compilation.lenient()))
+        return twin_of(model, generation.forward(), generation.members())
 
     def generate(*args: Any, **kwargs: Any) -> Any:
         state = ParallelState.of(model)

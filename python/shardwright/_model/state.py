@@ -59,6 +59,7 @@ class ParallelState:
         self.unplanned = WeakIdKeyDictionary()
         self.blank = False  #: whether tensors from the meta device may still lack values
         self.called = False
+        self.takes_static_cache = True  #: until a compiled `generate` has failed with one
         self.generating = self.is_in_compiled_wrapper = False
         self.scopes = Scopes(rules.on_accelerator)
 
