@@ -10,6 +10,7 @@
 #include "plugin/comm/traffic.h"
 #include "plugin/layout/error.h"
 #include "plugin/tensor/tensor.h"
+#include "plugin/training/captured_memory.h"
 #include "plugin/training/replayed_inputs.h"
 #include "plugin/training/shared_random.h"
 
@@ -101,11 +102,13 @@ class GraphWatch final : public torch::CustomClassHolder {
       captures().draws = {};
     }
     outdateCopies(number_);
+    memory_.beginCapture();
     observer_ = at::addThreadLocalCallback(
         at::RecordFunctionCallback(noteDraw).needsInputs(true).scopes({at::RecordScope::FUNCTION}));
   }
 
-  void endCapture() {
+  void endCapture(const std::vector<Tensor>& parameters) {
+    memory_.endCapture(parameters);
     if (observer_) at::removeCallback(*std::exchange(observer_, {}));
     outdateCopies(number_);
     std::unique_lock lock(captures().mutex);
@@ -119,6 +122,7 @@ class GraphWatch final : public torch::CustomClassHolder {
 
   // A replay draws from the state that the generator has then.
   void beforeReplay() {
+    memory_.requireUnmoved();
     if (draws_.meshes.empty()) return;
     const traffic::Cause cause("shardwright::shared_random");
     for (const Mesh* mesh : draws_.meshes) {
@@ -153,6 +157,7 @@ class GraphWatch final : public torch::CustomClassHolder {
   uint64_t number_ = UINT64_MAX;
   std::optional<at::CallbackHandle> observer_;
   Draws draws_;
+  CapturedMemory memory_;
   std::shared_ptr<ReplayedInputs> inputs_;
   std::vector<std::unique_ptr<SharedRandom>> scopes_;
   int64_t before_ = 0;

@@ -74,6 +74,34 @@ def test_replays_and_eager_code_agree_with_one_device(mesh, strategy, recipe):
         assert_same(got, want)
 
 
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_replay_is_refused_once_its_parameters_have_moved(mesh, compiles):
+    one, x = MLP().cuda(), torch.randn(4, 6, device="cuda")
+    first, second = (sw.parallelize(copy.deepcopy(one), mesh, MLP_PLAN) for _ in range(2))
+    run, side = sw.compile(first) if compiles else first, torch.cuda.Stream()
+
+    @torch.no_grad()
+    def captured():
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            for _ in range(3):
+                sw.full(run(x))
+        torch.cuda.current_stream().wait_stream(side)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
+            return graph, sw.full(run(x))
+
+    graph, result = captured()
+    sw.replan(second, mesh, {"*": "F0"})
+    graph.replay()
+    assert_same(result, one(x))
+    sw.replan(sw.replan(first, mesh, {"*": "F0"}), mesh, MLP_PLAN)
+    with pytest.raises(RuntimeError, match=r"have moved.*Capture it again"):
+        graph.replay()
+    graph, result = captured()
+    graph.replay()
+    assert_same(result, one(x))
+
+
 def test_a_pending_result_is_summed_anew_after_each_replay(mesh):
     single, x, graph = (
         MLP().cuda().requires_grad_(False),

@@ -26,7 +26,7 @@ def capture_begin(original: Method, graph: Any, *args: Any, **kwargs: Any) -> No
 
 def capture_end(original: Method, graph: Any) -> None:
     try:
-        _watch_of(graph).end_capture()
+        _watch_of(graph).end_capture([p for model in parallelized_models for p in model.parameters()])
     finally:
         original(graph)
 
