@@ -201,7 +201,7 @@ void runOnPieces(Invocation& invocation, const CallPlan& plan) {
 Tensor published(Tensor result) {
   if (result.numel() != 1 || !isSharded(result) || layoutOf(result)->isWhole()) return result;
   compareBeforeReading(result);
-  return laidOut(result, Layout::whole(layoutOf(result)->mesh(), result.sizes().vec()));
+  return laidOut(result, Layout::whole(layoutOf(result)->mesh(), result.sizes()));
 }
 
 bool runByRule(Invocation& invocation) {

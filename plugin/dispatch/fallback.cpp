@@ -87,7 +87,7 @@ void runWhole(Invocation& invocation) {
                piece.layout->isWhole() && sameGeometry(piece.data, after)) {
       slot->value->written();
     } else {
-      store(slot->tensor, {after, Layout::whole(mesh, after.sizes().vec())});
+      store(slot->tensor, {after, Layout::whole(mesh, after.sizes())});
     }
   }
   for (size_t k = 0; k < traits.returned.size(); ++k) {

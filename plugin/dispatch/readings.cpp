@@ -23,9 +23,8 @@ struct Numbers {
   double logSum = 0;
 
   // On an accelerator a number may come from .item() on a replica, and those agree only up to rounding.
-  void add(const at::Scalar& number, bool mayRound) {
-    const double real = number.toComplexDouble().real();
-    const bool rounds = mayRound && !number.isIntegral(true) && std::isnormal(real);
+  void add(double real, bool mayRound) {
+    const bool rounds = mayRound && std::isnormal(real);
     ++count;
     exact += mixed(1, std::bit_cast<uint64_t>(rounds ? std::copysign(1.0, real) : real));
     if (rounds) logSum += std::log(std::abs(real));
@@ -98,11 +97,17 @@ void noteNumbers(const Invocation& invocation) {
   const bool mayRound = invocation.mesh->axes[0].device != "cpu";
   Numbers own;
   for (const IValue& argument : std::span(invocation.stack).subspan(invocation.first)) {
-    for (const IValue& value : argument.isList() ? argument.toListRef() : at::ArrayRef<IValue>(argument))
-      if (value.isInt() || value.isDouble() || value.isBool()) own.add(value.toScalar(), mayRound);
+    for (const IValue& value : argument.isList() ? argument.toListRef() : at::ArrayRef<IValue>(argument)) {
+      if (value.isInt()) own.add(static_cast<double>(value.toInt()), false);
+      if (value.isBool()) own.add(value.toBool() ? 1 : 0, false);
+      if (value.isDouble()) own.add(value.toDouble(), mayRound);
+    }
   }
-  for (const auto& slot : invocation.slots)
-    if (slot.tensor.unsafeGetTensorImpl()->is_wrapped_number()) own.add(numberIn(slot.tensor), mayRound);
+  for (const auto& slot : invocation.slots) {
+    if (!slot.tensor.unsafeGetTensorImpl()->is_wrapped_number()) continue;
+    const at::Scalar number = numberIn(slot.tensor);
+    own.add(number.toComplexDouble().real(), mayRound && !number.isIntegral(true));
+  }
   if (own.count == 0) return;
   const std::lock_guard lock(notedMutex);
   Numbers& all = (*noted)[invocation.mesh].numbers[invocation.whole ? 1 : 0][invocation.traits.digest];

@@ -107,8 +107,16 @@ LayoutPtr Layout::make(const Mesh& mesh, Shape shape, Placements placements) {
   return layout;
 }
 
-LayoutPtr Layout::whole(const Mesh& mesh, Shape shape) {
-  return make(mesh, std::move(shape), Placements(mesh.axes.size()));
+// Every result of an operator on replicas asks for one, so the latest are kept at hand.
+LayoutPtr Layout::whole(const Mesh& mesh, std::span<const int64_t> shape) {
+  constexpr int kBits = 8;
+  thread_local std::vector<LayoutPtr> latest(1 << kBits);
+  uint64_t hash = 0;
+  for (const int64_t size : shape) hash = (hash + static_cast<uint64_t>(size) + 1) * 0x9E3779B97F4A7C15U;
+  LayoutPtr& kept = latest[hash >> (64 - kBits)];
+  if (!kept || kept->mesh_ != &mesh || !std::ranges::equal(kept->shape_, shape))
+    kept = make(mesh, Shape(shape.begin(), shape.end()), Placements(mesh.axes.size()));
+  return kept;
 }
 
 std::vector<int> Layout::axesAlong(int64_t dim) const { return axesOf(placements_, dim); }

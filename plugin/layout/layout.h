@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 
 #include "plugin/layout/mesh.h"
 #include "plugin/layout/split.h"
@@ -53,7 +54,7 @@ using LayoutPtr = std::shared_ptr<const Layout>;
 class Layout {
  public:
   static LayoutPtr make(const Mesh& mesh, Shape shape, Placements placements);
-  static LayoutPtr whole(const Mesh& mesh, Shape shape);
+  static LayoutPtr whole(const Mesh& mesh, std::span<const int64_t> shape);
 
   const Mesh& mesh() const { return *mesh_; }
   const Shape& shape() const { return shape_; }

@@ -99,8 +99,9 @@ Tensor laidOut(const Tensor& tensor, const LayoutPtr& layout) {
 
 Tensor gathered(const Tensor& tensor) {
   if (!isSharded(tensor)) return tensor;
+  if (const Piece& own = valueOf(tensor).piece(); own.layout->isWhole()) return own.data;
   const LayoutPtr now = layoutOf(tensor), whole = Layout::whole(now->mesh(), now->shape());
-  if (DryRun* dry = now == whole ? nullptr : DryRun::open())
+  if (DryRun* dry = DryRun::open())
     if (Tensor noted = dry->read(valueOf(tensor), whole, false); noted.defined()) return noted;
   if (now->hasPending()) settle(valueOf(tensor), *whole);
   const Piece& piece = valueOf(tensor).piece();

@@ -28,8 +28,7 @@ c10::Storage hollowStorage(const Value& value, const Tensor& piece) {
 }  // namespace
 
 Piece pieceOn(const Tensor& tensor, const Mesh& mesh) {
-  return isSharded(tensor) ? valueOf(tensor).piece()
-                           : Piece{tensor, Layout::whole(mesh, tensor.sizes().vec())};
+  return isSharded(tensor) ? valueOf(tensor).piece() : Piece{tensor, Layout::whole(mesh, tensor.sizes())};
 }
 
 const Mesh& meshOf(const Call& call) {
@@ -76,7 +75,7 @@ Tensor wrap(const Tensor& piece, const LayoutPtr& layout, at::IntArrayRef order)
 Tensor wrapWhole(Tensor data, const Mesh& mesh) {
   const at::DimVector strides(data.strides());
   const int64_t offset = data.storage_offset();
-  LayoutPtr layout = Layout::whole(mesh, data.sizes().vec());
+  LayoutPtr layout = Layout::whole(mesh, data.sizes());
   return wrap(c10::make_intrusive<Value>(Piece{std::move(data), std::move(layout)}, strides, offset));
 }
 
