@@ -13,9 +13,12 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import shardwright as sw
 
+#: Width, layers, the length of each of two samples, and turns. The last has the width of Llama 3.2 1B.
+SIZES = [(256, 4, 32, 25), (832, 4, 32, 25), (2048, 2, 128, 7)]
 
-def contenders(width: int, mesh: DeviceMesh) -> dict[str, nn.Module]:
-    whole = Decoder(width).to(mesh.device_type)
+
+def contenders(width: int, layers: int, mesh: DeviceMesh) -> dict[str, nn.Module]:
+    whole = Decoder(width, layers).to(mesh.device_type)
     styles = {
         f"layers.*.{name}": ColwiseParallel() if name in COLUMNS else RowwiseParallel()
         for name in COLUMNS + ROWS
@@ -58,9 +61,9 @@ def decode(model: nn.Module, token: Tensor) -> Tensor:
 
 def main() -> None:
     mesh = start("cpu")
-    for width in (256, 832):
-        models = contenders(width, mesh)
-        batch, token = (torch.randn(*shape, width).to(mesh.device_type) for shape in ((2, 32), (1, 1)))
+    for width, layers, length, turns in SIZES:
+        models = contenders(width, layers, mesh)
+        batch, token = (torch.randn(*shape, width).to(mesh.device_type) for shape in ((2, length), (1, 1)))
         workloads: dict[str, tuple[dict[str, Step], int]] = {
             "decoding": (
                 {name: functools.partial(decode, model, token) for name, model in models.items()},
@@ -70,7 +73,7 @@ def main() -> None:
         }
         for workload, (steps, repeats) in workloads.items():
             check_agreement(steps)
-            seconds = race(steps, repeats, turns=25)
+            seconds = race(steps, repeats, turns=turns)
             for peer in (name for name in steps if name.startswith("by hand")):
                 report(f"Llama of width {width}, {workload}", seconds, peer)
     dist.destroy_process_group()
