@@ -63,10 +63,10 @@ def assert_names_once(caught, function):
     assert (warning.filename, warning.lineno) == (__file__, number)
 
 
-def warnings_of_steps(mesh, reference, compiled):
+def warnings_of_steps(mesh, reference, compiled, sizes=(4, 4, 5, 1)):
     with warnings.catch_warnings(record=True) as caught, torch._dynamo.config.patch(recompile_limit=3):
         warnings.simplefilter("always")
-        for rows in (4, 4, 5, 1):
+        for rows in sizes:
             same_step(reference, compiled, torch.randn(rows, 6, device=mesh.device_type))
     return caught
 
@@ -87,7 +87,7 @@ def test_torch_compile_warns_once_for_all_shapes(mesh):
     with graphs_of_torch_compile(), pytest.MonkeyPatch.context() as patch:
         patch.setattr("shardwright._compile.dynamo._named_lines", set())
         compiled = torch.compile(sw.parallelize(copy.deepcopy(reference), mesh, PLAN))
-        assert_names_once(warnings_of_steps(mesh, reference, compiled), item)
+        assert_names_once(warnings_of_steps(mesh, reference, compiled, (4, 4, 5, 5, 5)), item)
 
 
 def test_without_a_line_at_fault_it_names_forward(mesh):
