@@ -137,3 +137,21 @@ def test_beams_leave_a_split_cache_where_it_is(mesh, rows, cache):
     for each in (ours, theirs):
         each.reorder_cache(across_samples)
     assert_same(ours.layers[0].values, theirs.layers[0].values)
+
+
+@pytest.mark.gpu_only
+def test_reordering_beams_does_not_wait(mesh):
+    class Watched(transformers.DynamicCache):
+        def reorder_cache(self, index):
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                with sw.traffic() as log:
+                    super().reorder_cache(index)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+            sent.append(log.bytes)
+
+    (_, model), sent = pair(mesh, inputs="S0"), []
+    own = prompts(mesh, 1 + mesh.get_local_rank(), 5)
+    model.generate(own, max_new_tokens=3, num_beams=2, past_key_values=Watched())
+    assert sent == [0, 0, 0]

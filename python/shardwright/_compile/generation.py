@@ -214,12 +214,12 @@ def _of_one_kind(name: str, value: Any, mesh: str) -> Any:
     """Dynamo captures again for a tensor that was plain and is now sharded, and once a size has changed."""
     if type(value) is dict:
         return {key: _of_one_kind(name, mask, mesh) for key, mask in value.items()}
-    if type(value) is not Tensor or value.dim() < 2:
+    if type(value) is not Tensor or value.dim() < 2 or (value.requires_grad and torch.is_grad_enabled()):
         return value
-    if is_sharded(value):
-        value = value.view_as(value)  # The marks stay off the caller's tensor.
-    else:
+    if not is_sharded(value):
         value = ops.shard(value, mesh, str(Placements.whole(meshes[mesh].ndim)))
+    # Dynamo would also guard the base of a view. And the marks stay off the caller's tensor.
+    value = value.detach()
     last = value.dim() - 1
     mark_free(value, [0, 1] if name.endswith("embeds") else sorted({0, last - 1, last}))
     return value
