@@ -78,6 +78,8 @@ class AxisChooser {
     if (!placement.isSplit() || placement.dim >= std::ssize(dims)) return;
     const Dim& dim = dims[placement.dim];
     if (dim.factor < 0 || !rule_.canSplit(dim.factor)) return;
+    // A rank alone on its axis has nobody to exchange with, and the plain kernel is faster than the hook.
+    if (ranks_ == 1 && rule_.allFactors()[dim.factor].kind == Factor::Kind::Exchange) return;
     // A hint may have been left for another operator of the same backward formula.
     if (!dim.loose && placement.split.size() != rule_.allFactors()[dim.factor].size * dim.inner) return;
     const Split split = placement.split.coarsened(dim.inner).value_or(

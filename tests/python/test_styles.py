@@ -54,3 +54,13 @@ def test_the_planner_keeps_a_pinned_style(mesh):
     one, ids = transformer(), torch.zeros(2, 5, dtype=torch.int64)
     plan = sw.plan(one, mesh, kwargs={"input_ids": ids, "labels": ids}, pinned=one.tp_plan)
     assert plan["model.layers.1.self_attn.k_proj.weight"] == "S0[8@0+4@1]"
+
+
+def test_an_axis_of_one_rank_leaves_attention_to_its_kernel(mesh):
+    one = transformer().to(mesh.device_type)
+    model = sw.parallelize(copy.deepcopy(one), sw.mesh(dp=2, tp=1, device=mesh.device_type), one.tp_plan)
+    ids = torch.randint(3, 67, (1, 5), device=mesh.device_type)
+    compiled = sw.compile(model, fullgraph=True)
+    assert_same(compiled(ids, labels=ids).loss, one(ids, labels=ids).loss)
+    # The ring would merge its steps' results by their logarithms.
+    assert "aten::logical_and" not in sw.graphs(compiled)[0]

@@ -28,7 +28,7 @@ def _rewrite(graph: torch.fx.Graph, attention: Node) -> None:
     paths = [_repetition(given[name]) for name in ("key", "value")]
     if not all(paths) or any(given.get(name) for name in ("dropout_p", "is_causal", "enable_gqa")):
         return
-    keys, values = (path[0].args[0] for path in paths)
+    keys, values = (path[0].all_input_nodes[0] for path in paths)
     heads = [example_of(own).shape[1] for own in (keys, values, given["key"], given["query"])]
     if query.dim() != 4 or not all(isinstance(size, int) for size in (*heads, query.shape[2])):
         return
