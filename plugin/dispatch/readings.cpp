@@ -14,7 +14,7 @@
 namespace shardwright::readings {
 namespace {
 
-constexpr size_t kMostTensors = 1024, kLastingPerCall = 16;
+constexpr size_t kMostTensors = 1024, kLastingPerCall = 16, kInOneTurn = 4;
 constexpr const char* kWhere = " took in the model's call";
 
 struct Numbers {
@@ -40,6 +40,16 @@ struct Noted {
   std::unordered_map<uint64_t, c10::weak_intrusive_ptr<c10::StorageImpl>> now, before;
   /// Tensors that outlast a call, such as frozen weights, may be many. So they take turns.
   size_t lasting = 0, firstInTurn = 0;
+  /// By operator and size: how many of those have come, and whether the latest few have their turn. They
+  /// share it, since the ranks may meet them in other orders.
+  std::unordered_map<uint64_t, std::pair<size_t, bool>> alike;
+
+  bool takeTurn(uint64_t kind) {
+    const bool isInWindow = lasting++ - firstInTurn < kLastingPerCall;
+    auto& [count, hasTurn] = alike[kind];
+    if (count++ % kInOneTurn == 0) hasTurn = isInWindow;
+    return hasTurn;
+  }
 };
 
 std::mutex notedMutex;
@@ -125,8 +135,9 @@ void noteTensor(const Mesh& mesh, const char* op, const Tensor& plain) {
     lock.unlock();
     return replays::noteReplicas({plain.tensor_data()}, {mesh, text("a plain tensor that ", op, kWhere)});
   }
-  if (own.before.contains(identity) && own.lasting++ - own.firstInTurn >= kLastingPerCall) return;
-  own.tensors.form = mixed(mixed(own.tensors.form, std::hash<std::string_view>()(op)), plain.numel());
+  const uint64_t kind = mixed(std::hash<std::string_view>()(op), plain.numel());
+  if (own.before.contains(identity) && !own.takeTurn(kind)) return;
+  own.tensors.form += kind;
   own.tensors.entries.push_back(
       {.op = op, .sample = std::make_shared<HostSample>(partOf(plain, mesh)), .mayRound = !plain.is_cpu()});
 }
@@ -144,6 +155,8 @@ void handOver(const Mesh& mesh) {
   }
   all[2].before = "a plain tensor that ";
   all[2].after = kWhere;
+  all[2].unordered = true;
+  own.alike.clear();
   if (!own.now.empty()) {
     own.before = std::exchange(own.now, {});
     own.firstInTurn += kLastingPerCall;

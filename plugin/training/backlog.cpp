@@ -30,6 +30,21 @@ struct Detail {
   double first, second;
 };
 
+bool areAlike(const Detail& one, const Detail& other) {
+  return one.exact == other.exact && !(std::abs(one.first - other.first) > kRoughShare) &&
+         !(std::abs(one.second - other.second) > kRoughShare);
+}
+
+uint64_t hashOf(const Readings& readings) {
+  uint64_t hash = 0;
+  for (const Readings::Entry& entry : readings.entries) {
+    const uint64_t own =
+        entry.sample ? entry.sample->hash() : mixed(entry.exact, std::bit_cast<uint64_t>(entry.logSum));
+    hash = readings.unordered ? hash + mixed(1, own) : mixed(hash, own);
+  }
+  return hash;
+}
+
 // The logarithm of the norm, and a projection as a share of the norm.
 std::pair<double, double> outlineOf(const at::Tensor& values) {
   const at::Tensor sketch = sketchOf(values, false);
@@ -68,14 +83,18 @@ std::optional<std::pair<size_t, size_t>> firstUnlike(const std::vector<Readings>
     }
   }
   for (const auto& [group, mine] : sides[0]) {
-    const std::vector<Detail>& theirs = sides[1][group];
+    std::vector<Detail>& theirs = sides[1][group];
     if (group >= all.size() || (all[group].axes >> axis & 1) == 0 || mine.size() != theirs.size() ||
         mine[0].form != theirs[0].form)
       continue;
-    for (size_t k = 0; k < mine.size(); ++k)
-      if (mine[k].exact != theirs[k].exact || std::abs(mine[k].first - theirs[k].first) > kRoughShare ||
-          std::abs(mine[k].second - theirs[k].second) > kRoughShare)
-        return std::pair(group, k);
+    for (size_t k = 0; k < mine.size(); ++k) {
+      const auto first = theirs.begin() + static_cast<int64_t>(k);
+      const auto end = all[group].unordered ? theirs.end() : first + 1;
+      const auto twin =
+          std::find_if(first, end, [&](const Detail& other) { return areAlike(mine[k], other); });
+      if (twin == end) return std::pair(group, k);
+      std::iter_swap(first, twin);
+    }
   }
   return std::nullopt;
 }
@@ -195,10 +214,7 @@ std::vector<Shape> Backlog::compare(Shape report, size_t count, size_t fresh) {
   for (int a = 0; a < mesh_.rank(); ++a) {
     uint64_t hash = 0;
     for (const Readings& readings : due)
-      for (const Readings::Entry& entry : readings.entries)
-        if ((readings.axes >> a & 1) != 0)
-          hash = mixed(hash, entry.sample ? entry.sample->hash()
-                                          : mixed(entry.exact, std::bit_cast<uint64_t>(entry.logSum)));
+      if ((readings.axes >> a & 1) != 0 && !readings.entries.empty()) hash = mixed(hash, hashOf(readings));
     report.push_back(static_cast<int64_t>(hash));
   }
   std::vector<Shape> reports = fromAllRanks(report, mesh_);

@@ -54,6 +54,8 @@ struct Readings {
   std::vector<Entry> entries;
   /// In place of the usual one.
   std::string remedy;
+  /// The ranks may have met the entries in any order, as in a loop over a set of strings.
+  bool unordered = false;
 };
 
 class Backlog {

@@ -400,6 +400,25 @@ def test_lasting_tensors_are_compared_in_turn_whoever_wrote_them(mesh):
             calls_until_arrived(model)
 
 
+def test_ranks_may_read_plain_tensors_in_other_orders(mesh):
+    """As a loop over a set of strings does. Fifteen others come first, so a turn ends between the two."""
+    others, tables = torch.rand(15, 1, device=mesh.device_type), torch.rand(2, 6, device=mesh.device_type)
+    order = [dist.get_rank(), 1 - dist.get_rank()]
+
+    def read(x):
+        terms = [x * other for other in others]
+        by_place = {k: x * tables[k] for k in order}
+        return sum(terms) + by_place[0] - by_place[1]
+
+    model = sw.parallelize(Reading(read), mesh, inputs="S0")
+    for _ in range(2):
+        calls_until_arrived(model)
+    tables[1].data.add_(dist.get_rank())
+    with pytest.raises(RuntimeError, match=DIFFERS):
+        for _ in range(2):
+            calls_until_arrived(model)
+
+
 def test_shards_that_each_rank_loads_from_other_weights_are_refused(mesh):
     model, one = pair(mesh, {"*": "F0"})
     for _ in range(6):
