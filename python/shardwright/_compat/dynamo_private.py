@@ -213,7 +213,8 @@ def with_free_sizes(tensor: Tensor) -> Tensor:
 
 def mark_free(tensor: Tensor, dims: list[int]) -> None:
     """Dynamo takes these sizes for symbols from its first capture on, unless they are 1."""
-    torch._dynamo.maybe_mark_dynamic(tensor, dims)
+    if not vars(tensor).get("_dynamo_weak_dynamic_indices", set()).issuperset(dims):
+        torch._dynamo.maybe_mark_dynamic(tensor, dims)
 
 
 @contextlib.contextmanager
