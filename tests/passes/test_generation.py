@@ -99,6 +99,12 @@ def test_two_captures_serve_all_batches_lengths_and_windows(mesh):
     assert sorted("any shape" in text for text in sw.graphs(model)) == [False] * 3 + [True] * 2
 
 
+def test_a_window_that_only_the_cache_knows_keeps_that_cache(mesh):
+    one, model = pair(mesh, sliding_window=4)
+    ids = prompts(mesh, 2, 9)
+    assert_same(sw.compile(model).generate(ids, max_new_tokens=4), one.generate(ids, max_new_tokens=4))
+
+
 def test_torch_compile_generates_from_graphs(mesh):
     one, model = pair(mesh)
     ids = prompts(mesh, 2, 5)

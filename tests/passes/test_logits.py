@@ -71,6 +71,13 @@ def capped(z):
     return torch.tanh(z / 0.8) * 3
 
 
+def written_unseen(head, x, y):
+    weight = head.weight.detach() * 1
+    logits = F.linear(x.detach(), weight, head.bias)
+    weight.data.mul_(2)
+    return loss_of(logits, y)
+
+
 SLICED = {
     "functions": lambda m, x, y: F.cross_entropy(
         torch.flatten(torch.reshape(m.z(x), (3, 2, -1, WORDS)), 0, end_dim=2), y.flatten()
@@ -87,6 +94,8 @@ SLICED = {
 }
 WHOLE = {
     "bias after a factor": lambda m, x, y: loss_of(m.z(x) * 2 + m.bias, y),
+    "wider bias": lambda m, x, y: loss_of(under_autocast(m, x) + m.bias * 300, y),
+    "written through data": written_unseen,
     "capped twice": lambda m, x, y: loss_of(capped(capped(m.z(x))), y),
     "reciprocal": lambda m, x, y: loss_of(torch.div(2, m.z(x) + (m.bias + 9)), y),
     "rounded": lambda m, x, y: loss_of(m.z(x).div(1e9, rounding_mode="trunc"), y),
@@ -126,7 +135,7 @@ def test_other_spellings_are_made_in_slices(mesh, form, plan, rows):
 @pytest.mark.parametrize("form", WHOLE)
 def test_what_only_looks_alike_stays_whole(mesh, form):
     reference, compiled = pair(Spelled(WHOLE[form]), mesh, {}, fullgraph=True)
-    same_step(reference, compiled, *batch(mesh, 10))
+    same_step(reference, compiled, *batch(mesh, 10), tolerance=2e-2 if form == "wider bias" else None)
     assert "logit_totals" not in sw.graphs(compiled)[0]
 
 

@@ -25,6 +25,8 @@ LEAST_TOKENS, MOST_TOKENS = 64, 2048
 MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
 #: The keywords under which releases of transformers pass a cache.
 CACHES = ("cache", "past_key_values")
+#: What makes masks with windows. A model may use neither, although its config has a window.
+WINDOWS = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")
 #: transformers makes no static cache shorter than this attribute, which is the longest that it has made.
 LONGEST = "_previous_max_cache_length"
 #: A prompt, a further token, one row, padding and each kind of cache need captures of their own.
@@ -132,7 +134,7 @@ class Generation:
         finally:
             vars(twin)[LONGEST] = longest
         for name in CACHES:
-            _leave_windows_to_masks(getattr(inputs.get(name), "layers", []), tokens)
+            _leave_windows_to_masks(twin, getattr(inputs.get(name), "layers", []), tokens)
         return result
 
 
@@ -201,11 +203,14 @@ def _with_resuming_streamer(
     return args, kwargs, None
 
 
-def _leave_windows_to_masks(layers: list[Any], tokens: int) -> None:
+def _leave_windows_to_masks(model: Any, layers: list[Any], tokens: int) -> None:
     """A layer that slides counts its tokens in Python and branches on that, so no recording would repeat."""
     caches = sys.modules["transformers.cache_utils"]
+    sources = {sys.modules.get(kind.__module__) for part in model.modules() for kind in type(part).__mro__}
     for k, layer in enumerate(layers):
         if type(layer) is caches.StaticSlidingWindowLayer:
+            if not any(hasattr(source, name) for source in sources for name in WINDOWS):
+                raise ValueError("only the model's own cache applies its window")
             layers[k] = caches.StaticLayer(max_cache_len=tokens)
             layers[k].is_sliding = True  # A window's mask takes its sizes from such a layer.
 

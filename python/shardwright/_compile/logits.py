@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from .._compat.torch_private import versions
 from .._core.ops import ops
+from .._core.walker import tensors_in
 
 #: Below this, the logits are too small to be worth computing twice.
 FEWEST_WORDS = 4096
@@ -64,10 +65,8 @@ def _rewrite(graph: torch.fx.Graph, loss: Node) -> None:
     if not (head.is_vocabulary() and all(map(head.follow, path, path[1:])) and head.dim == 1):
         return
     # The product will run later than it did, so no operand may be written to, and grad mode may not change.
-    between = [node for node in graph.nodes if path[0] < node < loss]
-    if any(versions([example_of(own) for own in (head.hidden, head.weight, *head.biases)])) or any(
-        example_of(node) is None and getattr(node.target, "__name__", "") not in AUTOCAST for node in between
-    ):
+    read = [example_of(own) for own in (head.hidden, head.weight, *head.biases)]
+    if any(versions(read)) or any(_may_change(read, node) for node in graph.nodes if path[0] < node < loss):
         return
     operands = head.hidden, head.weight, head.biases, head.is_transposed, head.moves
     dtypes = head.dtype, example_of(loss).dtype
@@ -78,6 +77,13 @@ def _rewrite(graph: torch.fx.Graph, loss: Node) -> None:
     loss.replace_all_uses_with(sliced)
     for node in (loss, *reversed(path)):
         graph.erase_node(node)
+
+
+def _may_change(tensors: list[Tensor], node: Node) -> bool:
+    """A write through `.data` changes no version, but returns what it has written to."""
+    if (result := example_of(node)) is None:
+        return getattr(node.target, "__name__", "") not in AUTOCAST
+    return any(own.untyped_storage() is t.untyped_storage() for own in tensors_in(result) for t in tensors)
 
 
 def _name_of(node: Node) -> str:
@@ -168,13 +174,13 @@ class _Head:
     def _is_bias(self, value: Any) -> bool:
         if not _is_floating(value) or (bias := example_of(value)).dim() != 1:
             return False
-        # It will be rounded as the weight is.
-        is_alike = bias.dtype in (self.dtype, example_of(self.weight).dtype)
-        return is_alike and _is(bias.shape[0], self.outputs.shape[-1])
+        return _is(bias.shape[0], self.outputs.shape[-1])
 
     def _add(self, bias: Any, after: Tensor) -> bool:
         self.biases.append(bias)
-        return (self.scale, self.cap, self.dim) == (1, 0, after.dim() - 1) and self._is_bias(bias)
+        is_next = (self.scale, self.cap, self.dim) == (1, 0, after.dim() - 1)
+        # The product would round a wider one.
+        return is_next and self._is_bias(bias) and example_of(bias).dtype == self.dtype
 
     def _multiply(self, number: Any, power: int) -> bool:
         if not isinstance(number, int | float) or number == 0 or not math.isfinite(number):
