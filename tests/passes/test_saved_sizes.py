@@ -12,7 +12,10 @@ from torch import nn
 from torch.jit._serialization import load, save
 
 import shardwright as sw
+from shardwright._compile import package as packages
 from support import assert_same
+
+needs_packages = pytest.mark.skipif(torch.__version__ < packages.OLDEST_TORCH, reason="this torch is too old")
 
 
 def saved(model, folder, mesh, *args, **kwargs):
@@ -72,6 +75,7 @@ def test_arithmetic_follows_the_sizes_and_another_branch_is_refused(mesh, tmp_pa
 
 
 @pytest.mark.cpu_only
+@needs_packages
 def test_a_package_runs_the_ranks_graph_and_checks_its_arguments(mesh, tmp_path):
     one, x = nn.Sequential(MLP(), nn.LayerNorm(6), MLP()).eval(), torch.randn(4, 6)
     model = sw.parallelize(copy.deepcopy(one), mesh, {f"*.{glob}": p for glob, p in MLP_PLAN.items()})
@@ -108,6 +112,17 @@ def test_a_package_runs_the_ranks_graph_and_checks_its_arguments(mesh, tmp_path)
     assert_same(torch.load(tmp_path / f"out{mesh.get_rank()}.pt")[0], one(longer))
 
 
+def test_a_torch_whose_packages_hide_errors_is_refused(mesh, tmp_path):
+    model = sw.parallelize(MLP(), mesh, MLP_PLAN)
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        pytest.raises(sw.InputError, match=r"before torch 10.*\.pt file"),
+    ):
+        patch.setattr(packages, "OLDEST_TORCH", "10")
+        sw.save_rank(model, tmp_path / f"old{mesh.get_rank()}.pt2", torch.zeros(4, 6))
+    assert not list(tmp_path.glob("old*"))
+
+
 class Counting(nn.Linear):
     def __init__(self):
         super().__init__(6, 1)
@@ -119,6 +134,7 @@ class Counting(nn.Linear):
 
 
 @pytest.mark.cpu_only
+@needs_packages
 def test_a_packages_ranks_take_one_way_whatever_rows_each_brings(mesh, tmp_path):
     one, x = Counting(), torch.randn(12, 6)
     model = sw.parallelize(copy.deepcopy(one), mesh, {"bias": "R", "weight": "F1"}, inputs="S0")

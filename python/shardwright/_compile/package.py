@@ -26,11 +26,14 @@ from .outcomes import Outcome, are_alike, outcome_of
 UNCHECKED = {"size_asserts": False, "alignment_asserts": False, "aot_inductor.check_lowerbound": False}
 #: Inductor would build a small tensor anew at each call, and so lose what the sized graphs write to it.
 STORED = {"always_keep_tensor_constants": True}
+OLDEST_TORCH = "2.13"
 
 
 @contextlib.contextmanager
 def package_of(saved: Any, pieces: Sequence[Tensor], mesh: str) -> Iterator[Path]:
     """A temporary file. It has given what `saved` gives on these arguments, and on twice their rows."""
+    if torch.__version__ < OLDEST_TORCH:
+        _require_none(f"before torch {OLDEST_TORCH} a package would hide its operators' errors", mesh)
     with tempfile.TemporaryDirectory() as folder, torch.no_grad(), DisableAutocast():
         path, fault = Path(folder) / "rank.pt2", ""
         try:
