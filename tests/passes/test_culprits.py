@@ -107,3 +107,14 @@ def test_for_pytorchs_own_code_it_names_the_call(mesh):
         warnings.simplefilter("always")
         train()
     assert_names_once(caught, train)
+
+
+@pytest.mark.cpu_only
+def test_a_capture_that_dynamo_cannot_clear_away_runs_eagerly(mesh):
+    def product(values, rows):
+        return rows @ values.nonzero().unsqueeze_(0)
+
+    arguments = torch.ones(4, 1, 4, 1), torch.ones(4, 16, dtype=torch.int64)
+    with pytest.warns(match="runs eagerly"):
+        result = sw.compile(product)(*(sw.shard(own, mesh, "R") for own in arguments))
+    assert torch.equal(sw.full(result), product(*arguments))

@@ -1,6 +1,7 @@
 """The private names of Dynamo and Inductor. Those take seconds to load, so each function imports its own."""
 
 import contextlib
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -40,6 +41,12 @@ def needs_values_error() -> type[Exception]:
     from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
     return GuardOnDataDependentSymNode
+
+
+def is_from_cleanup(error: BaseException) -> bool:
+    """Dynamo may fail to clear away a capture that it has given up, and then raises a bare error."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code.co_name == "_cleanup_output_graph" for frame, _ in frames)
 
 
 def never_compile(*functions: Any) -> None:

@@ -15,6 +15,7 @@ from .._compat.dynamo_private import (
     dynamo_settings,
     failing_frames_run,
     forget_compiled,
+    is_from_cleanup,
     is_runtime_assertion,
     needs_values_error,
     never_compile,
@@ -79,6 +80,10 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
             # Earlier pieces have run by the time a later one fails, so the call must not begin again.
             with dynamo_settings(), failing_frames_run(in_pieces), without_module_hooks():
                 return run(*args, **kwargs)
+        except RuntimeError as error:
+            if is_from_cleanup(error):
+                raise exc.InternalTorchDynamoError(str(error.__context__ or error)) from error
+            raise
         finally:
             if len(compilation.functions) > known:
                 captures[_shapes_of(args, kwargs)] += 1
