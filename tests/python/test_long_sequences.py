@@ -234,7 +234,7 @@ def test_torch_compile_may_read_and_write_a_mask_of_ranges_between_graphs(mesh, 
         x = F.scaled_dot_product_attention(x, x, x, masks["own"])
         torch._dynamo.graph_break()
         masks["own"][..., 0] = True
-        x = x * masks["own"].sum(3, keepdim=True)
+        x = x / masks["own"].sum(3, keepdim=True)
         torch._dynamo.graph_break()
         return F.scaled_dot_product_attention(x, x, x, masks["own"])
 

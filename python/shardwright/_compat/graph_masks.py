@@ -15,6 +15,7 @@ from .._core.traced_maps import erase_call
 from . import range_masks
 from .dynamo_private import as_subgraph, constant_in_graphs
 from .range_masks import RangeMask, Ranges
+from .torch_private import versions
 
 
 @constant_in_graphs
@@ -81,6 +82,8 @@ def open_masks(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[[Seq
     graph = module.graph
     inputs = graph.find_nodes(op="placeholder")
     places = [k for k, example in enumerate(examples) if isinstance(example, RangeMask)]
+    # Only the dense mask would keep a write.
+    written = {k: any(versions([inputs[k].meta["example_value"]])) for k in places}
     for given in (inputs[k] for k in places):
         if users := sorted(given.users):
             with graph.inserting_before(users[0]):
@@ -90,13 +93,15 @@ def open_masks(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[[Seq
                 user.replace_input_with(given, mask)
 
     def closed(args: Sequence[Any]) -> Sequence[Any]:
-        return [_closed(value) if k in places else value for k, value in enumerate(args)] if places else args
+        if not places:
+            return args
+        return [_closed(value, written[k]) if k in places else value for k, value in enumerate(args)]
 
     return closed
 
 
-def _closed(mask: RangeMask) -> Tensor:
-    return mask.ranges.dense() if mask.may_have_changed() else mask.ranges.on_device
+def _closed(mask: RangeMask, is_written: bool) -> Tensor:
+    return mask.ranges.dense() if is_written or mask.may_have_changed() else mask.ranges.on_device
 
 
 def _mask_with(ranges: Tensor) -> Tensor:
