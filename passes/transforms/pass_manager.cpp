@@ -46,6 +46,10 @@ constexpr auto kPasses = std::to_array<Pass>({
      .run = fuseEpilogues,
      .byDefault = false,
      .summary = "Moves ReLU, tanh-GELU, their gradients and bias gradients into products"},
+    {.name = "fuse_norms",
+     .run = fuseNorms,
+     .summary = "Makes one kernel of an RMS norm that the model spells out, as Llama does, unless backward "
+                "needs its steps"},
     {.name = "merge_sums",
      .run = mergeSums,
      .touchesCollectives = true,

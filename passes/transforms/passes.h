@@ -15,6 +15,7 @@ void scatterSums(Graph& graph);
 void bundleStored(Graph& graph);
 void mergeProducts(Graph& graph);
 void fuseEpilogues(Graph& graph);
+void fuseNorms(Graph& graph);
 void mergeSums(Graph& graph);
 void chunkProducts(Graph& graph);
 void overlap(Graph& graph);

@@ -238,6 +238,11 @@ def generation_settings(captures: int, free_numbers: str) -> Iterator[None]:
         yield
 
 
+def example_of(node: torch.fx.Node) -> Any:
+    """The fake value that Dynamo has found for a node, or None."""
+    return node.meta.get("example_value")
+
+
 def aten_graph_of(graph: torch.fx.GraphModule) -> tuple[torch.fx.GraphModule, Any]:
     """A graph of Dynamo's as ATen operators with the same symbols, and the ShapeEnv of those."""
     from torch._guards import TracingContext, tracing

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.nn import functional
 
-from .logits import example_of
+from .._compat.dynamo_private import example_of
 
 ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 NEW_THIRD_DIM = (slice(None), slice(None), None)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.nn import functional
 
+from .._compat.dynamo_private import example_of
 from .._compat.torch_private import versions
 from .._core.ops import ops
 from .._core.walker import tensors_in
@@ -49,10 +50,6 @@ def slice_logits(module: torch.fx.GraphModule) -> None:
         elif getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
             slice_logits(getattr(module, node.args[0].target))
     module.recompile()
-
-
-def example_of(node: Node) -> Any:
-    return node.meta.get("example_value")
 
 
 def _rewrite(graph: torch.fx.Graph, loss: Node) -> None:

@@ -23,6 +23,7 @@ from .._compat.dynamo_private import (
     as_subgraph,
     breaks_before_call,
     constant_in_graphs,
+    example_of,
     or_graph_break,
     traced_backend,
     traced_inputs,
@@ -184,10 +185,10 @@ def call_wrappers(module: fx.GraphModule) -> None:
         traced = next(node for node in _before(mark) if node.target is torch.ops.higher_order.wrap)
         body, *operands = traced.all_input_nodes
         given = set(leaves_in(fx.Node, [args, kwargs]))
-        captures = any(isinstance(_example(node), Tensor) for node in set(operands) - given)
+        captures = any(isinstance(example_of(node), Tensor) for node in set(operands) - given)
         parts: Any = module.get_submodule(str(body.target)).modules()
         launches = any("triton" in str(node.target) for part in parts for node in part.graph.nodes)
-        shapes = [tensor.shape for tensor in tensors_in(_example(mark))]
+        shapes = [tensor.shape for tensor in tensors_in(example_of(mark))]
         mark.target, mark.args, mark.kwargs = (
             _caller(_wrappers[key], captures, launches, shapes),
             args,
@@ -205,10 +206,6 @@ def erase_call(node: fx.Node) -> None:
 def _before(node: fx.Node) -> Any:
     while (node := node.prev).op != "root":
         yield node
-
-
-def _example(node: fx.Node) -> Any:
-    return node.meta.get("example_value")
 
 
 class _SizeReads(TorchFunctionMode):

@@ -1,0 +1,95 @@
+// Makes one call of an RMS norm that a model spells out: x * rsqrt(mean(x ** 2) + eps) * weight.
+#include "passes/ir/rewrite.h"
+#include "passes/transforms/passes.h"
+
+namespace shardwright::passes {
+namespace {
+
+class NormFuser {
+ public:
+  explicit NormFuser(Graph& whole) : graph_(whole) {}
+
+  void run() {
+    for (int n = 0; n < graph_.size(); ++n)
+      if (graph_[n].is("aten::pow.Tensor_Scalar") && isNumber(graph_[n].constant(1), 2)) fuseFrom(n);
+    graph_.commit();
+  }
+
+ private:
+  // The node of that name which alone sees the result of node `n`, or kNone. So is `n`, along a chain.
+  int next(int n, std::string_view name) const {
+    const int value = n == kNone ? kNone : graph_[n].result();
+    if (value == kNone || !graph_.isUsedOnce(value)) return kNone;
+    const int user = graph_.users(value)[0];
+    const bool follows = graph_[user].is(name) && graph_[user].backward == graph_[n].backward;
+    return follows && !graph_.isErased(user) ? user : kNone;
+  }
+
+  int otherFactor(int product, int n) const {
+    return graph_[product].operand(graph_[product].operand(0) == graph_[n].result() ? 1 : 0);
+  }
+
+  bool givesLike(int n, int value) const {
+    return graph_.type(graph_[n].result()).matches(graph_.type(value));
+  }
+
+  bool isMeanOfRows(const Node& mean, int64_t dims) const {
+    const Shape over = mean.constant(1).isIntList() ? mean.constant(1).toIntVector() : Shape();
+    return (over == Shape{-1} || over == Shape{dims - 1}) && mean.constant(2).toBool() &&
+           mean.constant(3).isNone();
+  }
+
+  // The half-precision value that `wide` was cast from and that node `back` casts to again, or kNone.
+  int narrowSource(int wide, int back) const {
+    const int cast = graph_.producer(wide);
+    if (back == kNone || cast == kNone || !graph_[back].isCast() || !graph_[cast].isCast() ||
+        graph_[cast].backward != graph_[back].backward)
+      return kNone;
+    const int source = graph_[cast].operand(0);
+    const at::ScalarType dtype = graph_.type(source).dtype;
+    return (dtype == at::kHalf || dtype == at::kBFloat16) && graph_.type(wide).dtype == at::kFloat &&
+                   givesLike(back, source) && graph_.type(source).isContiguous() &&
+                   graph_.lastWrite(source) < cast && graph_.lastWrite(wide) == kNone
+               ? source
+               : kNone;
+  }
+
+  void fuseFrom(int square) {
+    const int mean = next(square, "aten::mean.dim"), sum = next(mean, "aten::add.Tensor");
+    const int root = next(sum, "aten::rsqrt"), scaled = next(root, "aten::mul.Tensor");
+    int input = graph_[square].operand(0), weight = kNone;
+    if (scaled == kNone || input == kNone || otherFactor(scaled, root) != input) return;
+    const Type& type = graph_.type(input);
+    const IValue& eps = graph_[sum].constant(1);
+    if ((type.dtype != at::kFloat && type.dtype != at::kDouble) || type.dims() == 0 || type.bytes() == 0 ||
+        !type.isContiguous() || !givesLike(scaled, input) || graph_.lastWrite(input) > square ||
+        !isMeanOfRows(graph_[mean], type.dims()) || !eps.isTensor() || !eps.toTensor().defined() ||
+        !eps.toTensor().is_floating_point() || !isNumber(graph_[sum].constant(2), 1))
+      return;
+
+    // In half precision the weight stays outside, since the model rounds before it multiplies.
+    std::vector<int> steps{square, mean, sum, root, scaled};
+    const int back = next(scaled, "aten::_to_copy"), weighted = next(scaled, "aten::mul.Tensor");
+    if (const int source = narrowSource(input, back); source != kNone) {
+      input = source;
+      steps.push_back(back);
+    } else if (const int factor = weighted == kNone ? kNone : otherFactor(weighted, scaled);
+               factor != kNone && graph_.type(factor).matches(Type::dense(type.dtype, {type.sizes.back()})) &&
+               givesLike(weighted, input)) {
+      weight = factor;
+      steps.push_back(weighted);
+    }
+    graph_.emit(steps.back(), "shardwright::rms_norm",
+                {Argument::of(input), Argument::of(weight), Argument::fixed(eps.toTensor().item<double>())},
+                {graph_[steps.back()].result()});
+    for (const int step : steps) graph_.erase(step);
+  }
+
+  Rewrite graph_;
+};
+
+}  // namespace
+
+void fuseNorms(Graph& graph) { NormFuser(graph).run(); }
+
+}  // namespace shardwright::passes
