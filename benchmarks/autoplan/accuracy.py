@@ -1,11 +1,13 @@
-"""Times six plans of each of three models on two gloo ranks, beside sw.plan's own choice and predictions.
+"""Times six plans of each model on two CPU ranks, beside sw.plan's own choice and predictions.
 
-    python benchmarks/autoplan/accuracy.py [HARDWARE.json]
+    python benchmarks/autoplan/accuracy.py [--tuning] [HARDWARE.json]
 
 Without a file it profiles the machine first. Run it with an idle core for each rank. Targets: the chosen plan
-within 5% of the fastest; predicted time within 15% on average, and peak memory within 10%.
+within 5% of the fastest; predicted time within 8% on average, and peak memory within 10%. Work on the time
+model with the three models of --tuning alone, so that the five others stay a fair test.
 """
 
+import argparse
 import copy
 import gc
 import itertools
@@ -19,19 +21,55 @@ from pathlib import Path
 
 COMMAND = os.environ.get("SHARDWRIGHT_COMMAND", str(Path(sys.executable).with_name("shardwright")))
 WARM, TURNS = 3, 7
+GATED = {f"*.{name}_proj.*": "S0" for name in ("q", "k", "v", "gate", "up")} | {"*_proj.*": "S1"}
 
 
-def workloads():
+def text(batch, length):
     import torch
+
+    return dict.fromkeys(("input_ids", "labels"), torch.randint(2048, (batch, length)))
+
+
+def images(batch, side):
+    import torch
+
+    return {"pixel_values": torch.randn(batch, 3, side, side), "labels": torch.randint(10, (batch,))}
+
+
+def held_out():
     import transformers
 
-    def text(batch, length):
-        return dict.fromkeys(("input_ids", "labels"), torch.randint(2048, (batch, length)))
+    sizes = {"vocab_size": 2048, "num_hidden_layers": 3, "num_attention_heads": 6, "hidden_size": 384}
+    bert = transformers.BertForMaskedLM(transformers.BertConfig(intermediate_size=1536, **sizes))
+    split = {"*.intermediate.dense.*": "S0", "*.self.*": "S0", "*.output.dense.weight": "S1"}
+    yield "BERT, 4 x 96 tokens", bert, text(4, 96), split
+
+    qwen = transformers.Qwen3Config(intermediate_size=1024, num_key_value_heads=2, head_dim=64, **sizes)
+    yield "Qwen3, 2 x 256 tokens", transformers.Qwen3ForCausalLM(qwen), text(2, 256), GATED
+
+    sizes |= {"num_attention_heads": 10, "hidden_size": 640}
+    neox = transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(intermediate_size=2560, **sizes))
+    split = {"*.query_key_value.*": "S0", "*.dense_h_to_4h.*": "S0", "*.dense*.weight": "S1"}
+    yield "GPT-NeoX, 6 x 32 tokens", neox, text(6, 32), split
+
+    sizes |= {"num_attention_heads": 4, "hidden_size": 256, "num_hidden_layers": 6}
+    vit = transformers.ViTConfig(intermediate_size=1024, image_size=128, num_labels=10, **sizes)
+    split = {"*.fc1.*": "S0", "*.fc2.weight": "S1"}
+    yield "ViT, 8 images", transformers.ViTForImageClassification(vit), images(8, 128), split
+
+    stages = {"hidden_sizes": [64, 128, 256], "depths": [2, 2, 2], "num_stages": 3}
+    convnext = transformers.ConvNextForImageClassification(
+        transformers.ConvNextConfig(num_labels=10, **stages)
+    )
+    yield "ConvNeXt, 8 images", convnext, images(8, 96), {"*.pwconv1.*": "S0", "*.pwconv2.weight": "S1"}
+
+
+def for_tuning():
+    import transformers
 
     sizes = {"vocab_size": 2048, "num_hidden_layers": 4, "num_attention_heads": 8, "use_cache": False}
     llama = transformers.LlamaConfig(hidden_size=512, intermediate_size=1408, **sizes)
-    split = {f"*.{name}_proj.*": "S0" for name in ("q", "k", "v", "gate", "up")} | {"*_proj.*": "S1"}
-    yield "Llama, 2 x 64 tokens", transformers.LlamaForCausalLM(llama), text(2, 64), split
+    yield "Llama, 2 x 64 tokens", transformers.LlamaForCausalLM(llama), text(2, 64), GATED
 
     gpt2 = transformers.GPT2Config(
         n_embd=256, n_positions=128, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, **sizes
@@ -47,9 +85,8 @@ def workloads():
     resnet = transformers.ResNetConfig(
         hidden_sizes=[64, 128, 256], depths=[2, 2, 2], layer_type="basic", num_labels=10
     )
-    images = {"pixel_values": torch.randn(8, 3, 96, 96), "labels": torch.randint(10, (8,))}
     split = {"*.layer.0.*": "S0", "*.layer.1.convolution.*": "S1"}
-    yield "ResNet, 8 images", transformers.ResNetForImageClassification(resnet), images, split
+    yield "ResNet, 8 images", transformers.ResNetForImageClassification(resnet), images(8, 96), split
 
 
 def choices(batch, split):
@@ -97,7 +134,7 @@ def measure(model, mesh, plans, batch):
     return {name: statistics.median(seconds) for name, seconds in times.items()}, peaks
 
 
-def on_each_rank(profile):
+def on_each_rank(profile, workloads):
     import torch
 
     import shardwright as sw
@@ -132,11 +169,18 @@ def on_each_rank(profile):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("profile", nargs="?", type=Path)
+    parser.add_argument("--tuning", action="store_true")
+    options = parser.parse_args()
+    if "RANK" in os.environ:
+        on_each_rank(options.profile, for_tuning if options.tuning else held_out)
+        return
     # With few cores, gloo's threads otherwise preempt each other and its times scatter.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "TRANSFORMERS_VERBOSITY": "error"}
     with tempfile.TemporaryDirectory() as folder:
-        profile = Path(sys.argv[1] if len(sys.argv) > 1 else f"{folder}/hardware.json")
+        profile = options.profile or Path(folder, "hardware.json")
         if not profile.exists():
             subprocess.run(
                 [COMMAND, "profile", "hardware", "--backend=gloo", "--ranks=2", f"--output={profile}"],
@@ -144,8 +188,10 @@ def main():
             )
         loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *loopback]
-        subprocess.run([*torchrun, __file__, profile], check=True, timeout=1800)
+        subprocess.run(
+            [*torchrun, __file__, profile, *["--tuning"] * options.tuning], check=True, timeout=1800
+        )
 
 
 if __name__ == "__main__":
-    on_each_rank(sys.argv[1]) if "RANK" in os.environ else main()
+    main()

@@ -104,6 +104,24 @@ double Hardware::matmulSeconds(double rows, double inner, double columns, int el
   return kernelLatency + 2 * rows * inner * columns / flops(elementBytes) + bytes / memoryBandwidth;
 }
 
+double Hardware::idealSeconds(const Effort& effort) const {
+  return effort.bytes / memoryBandwidth +
+         effort.flops / flops(effort.elementBytes) / (effort.attends ? attentionShare : 1);
+}
+
+double Hardware::operatorSeconds(std::string_view name, const Effort& effort) const {
+  const std::string_view similar = effort.flops > 0 ? "mm" : kOtherOperators;
+  for (const std::string_view key : {name, similar})
+    if (const auto found = operators.find(key); found != operators.end())
+      return found->second(idealSeconds(effort));
+  // Where none was timed, a host is taken to need so many bare launches for one under autograd.
+  const double launches = !onHost            ? (name == kAnyView || name == kUpdate ? 0 : 1)
+                          : name == kAnyView ? 2.5
+                          : name == kUpdate  ? 40
+                                             : 5;
+  return launches * kernelLatency + idealSeconds(effort);
+}
+
 std::string summarize(const Hardware& hardware, int ranks) {
   return cat("Hardware  ", ranks, " x ", hardware.name, ", ", std::min(ranks, hardware.ranksPerNode),
              " per node, ", formatBytes(1.0 * hardware.memoryBytes), " each\n");

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -51,6 +52,18 @@ struct MatmulSample {
   double spread = 0;
 };
 
+// What one call of an operator has to do.
+struct Effort {
+  double bytes = 0;  // read and written
+  double flops = 0;  // in products
+  int elementBytes = 4;
+  bool attends = false;
+};
+
+// Names in Hardware::operators that stand for any view, for the optimizer's update of one parameter, and for
+// the operators that were not timed.
+inline constexpr std::string_view kAnyView = "view", kUpdate = "update", kOtherOperators = "other";
+
 struct Hardware {
   std::string name;
   bool onHost = false;               // its kernels run on the host's cores
@@ -68,6 +81,8 @@ struct Hardware {
   double memoryBandwidth = 0;
   double kernelLatency = 0;
   double overlapSlowdown = 1;  // of computation and communication while they run together
+  // By name: a call's time in a training step, against its idealSeconds. Only CPUs are profiled for these.
+  std::map<std::string, Line, std::less<>> operators;
 
   Link inside;                // a node
   Link between;               // nodes
@@ -82,6 +97,9 @@ struct Hardware {
   int together(Group group) const;
   double flops(int elementBytes) const { return elementBytes > 2 ? singleFlops : halfFlops; }
   double matmulSeconds(double rows, double inner, double columns, int elementBytes) const;
+  // At the rates above, and with no latency.
+  double idealSeconds(const Effort& effort) const;
+  double operatorSeconds(std::string_view name, const Effort& effort) const;
 };
 
 // Accepts names as people write them: "h100", "NVIDIA A100-SXM4-40GB". `what` starts the error message.
@@ -99,6 +117,9 @@ Hardware hardwareFromJson(const Json& json);
 
 // Fits rates, curves and links to the profiler's readings, which use the file's keys.
 Hardware fitHardware(const Json& readings);
+
+// Sets `operators` from the calls and the whole steps of the profiler's networks.
+void fitOperators(Hardware& hardware, const Json& networks);
 
 // Sets the two links from the curves, for patterns that have no curve.
 void fitLinks(Hardware& hardware);

@@ -10,7 +10,7 @@ namespace {
 
 constexpr std::array<std::string_view, 2> kDeviceNames{"cuda", "cpu"};
 constexpr int64_t kMostBytes = 1ULL << 50U;
-constexpr size_t kMostCurves = 4096;
+constexpr size_t kMostCurves = 4096, kMostTimed = 4096;
 
 Json linkToJson(const Link& link) {
   return Json::object({{"latency", link.latency}, {"bandwidth", link.bandwidth}});
@@ -30,6 +30,11 @@ Json curveToJson(const Curve& c) {
                        {"bytes", Json::list(c.samples, &Point::x)},
                        {"seconds", Json::list(c.samples, &Point::y)},
                        {"spread", Json::list(c.spreads)}});
+}
+
+Json operatorToJson(const std::pair<const std::string, Line>& entry) {
+  const auto& [name, line] = entry;
+  return Json::object({{"name", name}, {"latency", line.intercept}, {"slowdown", line.slope}});
 }
 
 Link readLink(const Json& json) {
@@ -56,7 +61,7 @@ Curve readSamples(const Json& json) {
 
 // All that is measured rather than fitted.
 Hardware readMeasured(const Json& json) {
-  json.refuseMisspelt({"device", "backend", "between", "matmuls", "collectives"});
+  json.refuseMisspelt({"device", "backend", "between", "matmuls", "operators", "collectives"});
   // The first profiles have no device or backend. Their profiler put "CPU" after a host's architecture.
   const Json* device = json.find("device");
   const Json* backend = json.find("backend");
@@ -112,6 +117,11 @@ Hardware hardwareFromJson(const Json& json) {
   hardware.attentionShare = json.at("attention_share").positive();
   hardware.inside = readLink(json.at("inside"));
   if (const Json* between = json.find("between")) hardware.between = readLink(*between);
+  if (const Json* operators = json.find("operators")) {
+    for (const Json& own : operators->items(kMostTimed))
+      hardware.operators[lower(trim(own.at("name").text()))] = {own.at("latency").nonNegative(),
+                                                                own.at("slowdown").nonNegative()};
+  }
   for (size_t i = 0; i < hardware.curves.size(); ++i) {
     Curve& curve = hardware.curves[i];
     const Link link = readLink(json.at("collectives").items()[i]);
@@ -138,6 +148,7 @@ Json hardwareToJson(const Hardware& hardware) {
                     {"inside", linkToJson(hardware.inside)},
                     {"between", hardware.between.bandwidth > 0 ? linkToJson(hardware.between) : Json()},
                     {"matmuls", Json::list(hardware.matmuls, matmulToJson)},
+                    {"operators", Json::list(hardware.operators, operatorToJson)},
                     {"collectives", Json::list(hardware.curves, curveToJson)}});
 }
 
@@ -168,6 +179,7 @@ Hardware fitHardware(const Json& readings) {
   hardware.attentionShare = rate / hardware.flops(attention.at("element_bytes").count(8));
   for (Curve& curve : hardware.curves) curve.fit = fitCost(curve.samples);
   fitLinks(hardware);
+  if (const Json* networks = readings.find("networks")) fitOperators(hardware, *networks);
   return hardware;
 }
 

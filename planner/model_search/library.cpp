@@ -4,6 +4,7 @@
 #include "planner/layer_search/model/model.h"
 #include "planner/model_search/capture.h"
 #include "planner/model_search/layer_profile.h"
+#include "planner/model_search/operators.h"
 #include "planner/model_search/planning.h"
 #include "support/files.h"
 
@@ -90,6 +91,8 @@ TORCH_LIBRARY_FRAGMENT(shardwright, m) {
       "profile_layers(__torch__.torch.classes.shardwright.Capture capture, str[] blocks, str[] classes, "
       "int batch) -> str",
       profileOfCapture);
+  m.def("efforts_of_calls(__torch__.torch.classes.shardwright.Capture capture) -> str",
+        [](const CapturePtr& capture) { return effortsOfCalls(capture->step()).dump(); });
   m.def("read_plan(str path) -> str",
         [](const std::string& path) { return toJson(modelPlanFromJson(Json::read(path))).dump(); });
   m.def("check_plan(str plan) -> str", [](const std::string& text) { return toJson(parsed(text)).dump(); });

@@ -100,6 +100,11 @@ void runDry(const Signature& signature, Stack& stack, bool gathersAll) {
   run(invocation);
 }
 
+bool isView(const Signature& signature) {
+  const Traits& traits = traitsOf(signature.call.op);
+  return traits.isView || (traits.entry != nullptr && traits.entry->view);
+}
+
 Outcome attemptDry(const Signature& signature, const std::vector<OperandState>& operands,
                    const std::array<LayoutPtr, 2>& hints, const Mesh& mesh, const Machine& machine,
                    bool gathersAll) {
@@ -122,9 +127,8 @@ Outcome attemptDry(const Signature& signature, const std::vector<OperandState>& 
     stack.clear();  // a factory, whose results are whole
   }
 
-  const Traits& traits = traitsOf(signature.call.op);
   Outcome outcome{dry.reads, dry.remembered};
-  outcome.isView = !gathersAll && (traits.isView || (traits.entry != nullptr && traits.entry->view));
+  outcome.isView = !gathersAll && isView(signature);
   noteResults(stack, signature, mesh, outcome);
   std::vector<LayoutPtr> used;
   used.reserve(operands.size());
@@ -173,6 +177,29 @@ Outcome dispatchDry(const Signature& signature, const std::vector<OperandState>&
     }
     return attemptDry(signature, operands, {}, mesh, machine, true);
   }
+}
+
+planner::Json effortsOfCalls(const Trace& step) {
+  const Mesh& alone = Mesh::define({{"alone", 1, 0, "", "meta", Backend()}}, {}, " (planned)");
+  const auto whole = [&](int tensor) {
+    return tensor < 0 ? LayoutPtr() : Layout::whole(alone, step.tensors[tensor].shape);
+  };
+  planner::Json calls = planner::Json::list();
+  for (const Event& event : step.events) {
+    if (event.kind != Event::Kind::Operator) continue;
+    const Signature& signature = step.signatures[event.subject];
+    const planner::Effort effort = isView(signature)
+                                       ? planner::Effort()
+                                       : effortOf(signature, planner::mapped(event.operands, whole),
+                                                  planner::mapped(event.results, whole), true);
+    calls.push(
+        planner::Json::object({{"name", isView(signature) ? std::string(planner::kAnyView) : signature.name},
+                               {"bytes", effort.bytes},
+                               {"flops", effort.flops},
+                               {"element_bytes", effort.elementBytes},
+                               {"attends", effort.attends}}));
+  }
+  return calls;
 }
 
 Price transferDry(const LayoutPtr& from, const LayoutPtr& to, at::ScalarType dtype, SumType travels,

@@ -44,4 +44,7 @@ Outcome dispatchDry(const Signature& signature, const std::vector<OperandState>&
 Price transferDry(const LayoutPtr& from, const LayoutPtr& to, at::ScalarType dtype, SumType travels,
                   const Machine& machine);
 
+/// For the profiler: each call of a step on one CPU, with the name and the effort by which it is priced.
+planner::Json effortsOfCalls(const Trace& step);
+
 }  // namespace shardwright::model_search

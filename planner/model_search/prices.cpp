@@ -1,6 +1,5 @@
 #include "planner/model_search/prices.h"
 
-#include <map>
 #include <numeric>
 
 #include "planner/layer_search/layer_plan.h"
@@ -10,36 +9,10 @@ namespace {
 
 using planner::Collective;
 
-// On the host, in launches of a bare kernel: a sharded operator under autograd, and packing and unpacking
-// around a collective.
-constexpr double kLaunchesPerOperator = 5, kLaunchesPerCollective = 25;
-// An update of one parameter takes so many kernels there.
-constexpr double kUpdateKernels = 8;
+// On the host, packing and unpacking around a collective take so many operators.
+constexpr double kOperatorsPerCollective = 5;
 // A hook that exchanges statistics makes this many more passes over its operand than the plain kernel.
 constexpr double kHookPasses = 3, kHookKernels = 12;
-
-// How much longer than its bytes suggest an operator takes on the host, where arithmetic is not free. These
-// weights are a fit to the models of benchmarks/autoplan/accuracy.py, and GPUs do without them.
-double hostWeight(const std::string& name) {
-  static const std::map<std::string, double> weights{{"gelu", 2},
-                                                     {"gelu_backward", 2},
-                                                     {"tanh", 5},
-                                                     {"silu", 1.5},
-                                                     {"exp", 1.5},
-                                                     {"_softmax", 2},
-                                                     {"_safe_softmax", 4},
-                                                     {"_log_softmax", 2},
-                                                     {"bernoulli_", 20},
-                                                     {"native_layer_norm", 1.5},
-                                                     {"native_layer_norm_backward", 2},
-                                                     {"native_batch_norm", 4},
-                                                     {"_log_softmax_backward_data", 4},
-                                                     {"native_batch_norm_backward", 2},
-                                                     {"native_group_norm", 2},
-                                                     {"max_pool2d_with_indices", 15}};
-  const auto found = weights.find(name);
-  return found == weights.end() ? 1 : found->second;
-}
 
 int64_t largestPart(const Split& split, int ranks) {
   Shape counts(ranks);
@@ -80,6 +53,11 @@ std::vector<double> operandBytes(const Signature& signature, const std::vector<L
   return bytes;
 }
 
+// On the host, every rank draws all the numbers that one device would.
+bool drawsAll(const Signature& signature, bool onHost) {
+  return onHost && signature.call.op.hasTag(at::Tag::nondeterministic_seeded) && !signature.work.attends;
+}
+
 }  // namespace
 
 Shape largestPiece(const Layout& layout) {
@@ -98,13 +76,12 @@ double pieceBytes(const Layout& layout, double elementBytes) {
 }
 
 double Machine::streamSeconds(double bytes) const {
-  return hardware.kernelLatency * (hardware.onHost ? kLaunchesPerOperator : 1) +
-         bytes / hardware.memoryBandwidth;
+  return hardware.operatorSeconds(planner::kOtherOperators, {bytes});
 }
 
 double Machine::updateSeconds(double bytes, double elementBytes) const {
-  return (hardware.onHost ? kUpdateKernels * streamSeconds(0) : 0) +
-         bytes / elementBytes * optimizer.updateBytes(elementBytes) / hardware.memoryBandwidth;
+  return hardware.operatorSeconds(planner::kUpdate,
+                                  {bytes / elementBytes * optimizer.updateBytes(elementBytes)});
 }
 
 Price Machine::collective(Collective kind, int axis, double bytes) const {
@@ -113,7 +90,7 @@ Price Machine::collective(Collective kind, int axis, double bytes) const {
   const double traffic = planner::trafficShare(kind, group.size) * bytes;
   Price price{hardware.seconds(kind, group, bytes), traffic, kind == Collective::kAllReduce ? 0 : bytes};
   if (backend().sharesCores)
-    price.seconds += kLaunchesPerCollective * hardware.kernelLatency + 3 * bytes / hardware.memoryBandwidth;
+    price.seconds += kOperatorsPerCollective * streamSeconds(0) + 3 * bytes / hardware.memoryBandwidth;
   return price;
 }
 
@@ -129,7 +106,7 @@ Price Machine::logged(std::string_view kind, int axis, double received) const {
   return price;
 }
 
-double Machine::viewSeconds() const { return hardware.onHost ? streamSeconds(0) / 2 : 0; }
+double Machine::viewSeconds() const { return hardware.operatorSeconds(planner::kAnyView, {}); }
 
 Price Machine::aroundExchange(const Signature& signature, const std::vector<LayoutPtr>& operands,
                               bool halos) const {
@@ -144,26 +121,26 @@ Price Machine::aroundExchange(const Signature& signature, const std::vector<Layo
 
 Price Machine::compute(const Signature& signature, const std::vector<LayoutPtr>& operands,
                        const std::vector<LayoutPtr>& results) const {
+  Price price{
+      hardware.operatorSeconds(signature.name, effortOf(signature, operands, results, hardware.onHost))};
+  for (const LayoutPtr& result : results)
+    if (result && drawsAll(signature, hardware.onHost)) price.scratch += static_cast<double>(result->numel());
+  return price;
+}
+
+planner::Effort effortOf(const Signature& signature, const std::vector<LayoutPtr>& operands,
+                         const std::vector<LayoutPtr>& results, bool onHost) {
+  planner::Effort effort{0, signature.work.flops * shareOfWork(operands, results),
+                         static_cast<int>(signature.work.elementBytes), signature.work.attends};
   const std::vector<double> read = operandBytes(signature, operands);
-  double bytes = 0;
-  for (size_t k = 0; k < read.size(); ++k) bytes += signature.streamed[k] ? read[k] : 0;
-  // On the host, every rank draws all the numbers that one device would.
-  const bool drawsAll = hardware.onHost && signature.call.op.hasTag(at::Tag::nondeterministic_seeded) &&
-                        !signature.work.attends;
-  Price price;
+  for (size_t k = 0; k < read.size(); ++k) effort.bytes += signature.streamed[k] ? read[k] : 0;
   for (size_t r = 0; r < results.size(); ++r) {
     if (!results[r] || signature.name.find("empty") != std::string::npos) continue;
-    const double count = drawsAll ? static_cast<double>(results[r]->numel()) : pieceSize(results[r]);
-    bytes += count * static_cast<double>(signature.results[r]->elementBytes());
-    if (drawsAll) price.scratch += count;
+    const double count =
+        drawsAll(signature, onHost) ? static_cast<double>(results[r]->numel()) : pieceSize(results[r]);
+    effort.bytes += count * static_cast<double>(signature.results[r]->elementBytes());
   }
-  price.seconds = streamSeconds(bytes * (hardware.onHost ? hostWeight(signature.name) : 1));
-  if (signature.work.flops > 0) {
-    const double rate = hardware.flops(static_cast<int>(signature.work.elementBytes)) *
-                        (signature.work.attends ? hardware.attentionShare : 1);
-    price.seconds += signature.work.flops * shareOfWork(operands, results) / rate;
-  }
-  return price;
+  return effort;
 }
 
 }  // namespace shardwright::model_search

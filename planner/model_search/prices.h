@@ -43,6 +43,9 @@ struct Machine {
   double updateSeconds(double bytes, double elementBytes) const;
 };
 
+/// The busiest rank's part of a call. The lists are as for Machine::compute.
+planner::Effort effortOf(const Signature& signature, const std::vector<LayoutPtr>& operands,
+                         const std::vector<LayoutPtr>& results, bool onHost);
 Shape largestPiece(const Layout& layout);
 double pieceBytes(const Layout& layout, double elementBytes);
 

@@ -10,7 +10,7 @@ import torch
 
 from shardwright._core.ops import ops
 
-from . import collectives, device
+from . import collectives, device, probes
 from .job import Job, joined
 from .launch import become_torchrun
 from .messages import Document, Refusal, plugin_refusals, say
@@ -19,7 +19,7 @@ LEAST_MESSAGE = 64 * 2**10
 OVERLAP_BYTES = 64 * 2**20
 
 
-def _measure(job: Job, largest: int) -> Document:
+def _measure(job: Job, largest: int, with_operators: bool) -> Document:
     ranks_per_node = job.ranks_per_node()
     readings: Document = device.describe(job, ranks_per_node)
     readings |= {"ranks": job.ranks, "ranks_per_node": ranks_per_node}
@@ -36,6 +36,9 @@ def _measure(job: Job, largest: int) -> Document:
         "attention": device.time_attention(job),
         "collectives": [],
     }
+    if with_operators and job.device.type == "cpu":
+        job.report("      operators in training steps")
+        readings["networks"] = probes.time_networks(job)
     for step, (size, stride) in enumerate(layouts, 2):
         job.report(f"[{step}/{steps}] collectives in groups of {size}, stride {stride}")
         curves = collectives.time_layout(job, size, stride, collectives.message_sizes(largest))
@@ -78,7 +81,8 @@ def main(options: Namespace) -> None:
         )
     with joined(options.backend, options.samples, options.timeout) as job:
         try:
-            readings = _measure(job, largest or (2**30 if job.device.type == "cuda" else 2**25))
+            largest = largest or (2**30 if job.device.type == "cuda" else 2**25)
+            readings = _measure(job, largest, with_operators=not galvatron)
         except torch.OutOfMemoryError as error:
             raise Refusal("the GPU ran out of memory. Free it, or lower --max-size.") from error
     if job.rank == 0:

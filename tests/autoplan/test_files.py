@@ -6,6 +6,7 @@ import random
 import warnings
 
 import pytest
+import torch
 from plans import Transformer, mesh_of, tokens, train_alike
 
 import shardwright as sw
@@ -257,3 +258,23 @@ def test_an_imported_plan_matches_one_device(mesh, tmp_path, document):
     model = Transformer()
     plan = imported(tmp_path, document, model, mesh.get_local_rank())
     train_alike(model, mesh_of(mesh.device_type, **plan.axes), plan, tokens())
+
+
+def test_each_operator_is_priced_by_its_entry_in_the_profile_or_by_the_nearest(tmp_path):
+    model, x = torch.nn.Sequential(torch.nn.Linear(50, 20, bias=False), torch.nn.Tanh()), torch.ones(10, 50)
+
+    def seconds(**costs):
+        costs = dict.fromkeys(("mm", "view", "update", "other"), (0, 0)) | costs
+        operators = [{"name": name, "latency": a, "slowdown": b} for name, (a, b) in costs.items()]
+        (path := tmp_path / "hardware.json").write_text(json.dumps(HARDWARE | {"operators": operators}))
+        return sw.plan(model, 1, x, hardware=path).predicted.step_seconds
+
+    assert seconds() == 0
+    assert seconds(tanh=(3, 0)) == seconds(update=(3, 0)) == 3
+    assert seconds(tanh=(0, 5)) == pytest.approx(5 * (2 * 10 * 20 * 4) / HARDWARE["memory_bandwidth"])
+    assert seconds(mm=(1, 0)) == 2
+    assert seconds(other=(1, 0)) == seconds(other=(1, 0), tanh=(0, 0)) + 1
+    model[0] = torch.nn.Linear(50, 20)
+    assert seconds(mm=(1, 0)) == seconds(mm=(1, 0), addmm=(0, 0)) + 1
+    with pytest.raises(ValueError, match=r"operators\[0\].latency' is -1"):
+        seconds(mm=(-1, 0))

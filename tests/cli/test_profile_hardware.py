@@ -42,6 +42,13 @@ def test_a_profile_shows_progress_and_holds_every_collective(profiled):
     assert profile["single_flops"] > 0 and profile["overlap_slowdown"] >= 1
 
 
+def test_a_profile_of_cpus_prices_the_operators_that_it_saw_at_some_size(profiled):
+    costs = {own["name"]: own for own in profiled[0].read("hardware.json")["operators"]}
+    assert {"mm", "convolution_backward", "max_pool2d_with_indices", "view", "update", "other"} <= set(costs)
+    assert "ones_like" not in costs  # It only ever makes the loss's gradient.
+    assert costs["view"]["latency"] > 0 == costs["view"]["slowdown"] < costs["mm"]["slowdown"]
+
+
 def test_a_profile_predicts_between_its_samples(profiled):
     shell, _ = profiled
     curve = shell.read("hardware.json")["collectives"][1]

@@ -58,7 +58,9 @@ def test_only_a_whole_rms_norm_becomes_one_call(mesh, form):
     with torch.no_grad():
         x = torch.randn(3, 6, 20, device=mesh.device_type)
         same_step(reference, compiled, x, placements="S0", mesh=mesh)
-    assert ("rms_norm" in forward_part(compiled)) == (form in FUSED) == ("rsqrt" not in forward_part(compiled))
+    assert (
+        ("rms_norm" in forward_part(compiled)) == (form in FUSED) == ("rsqrt" not in forward_part(compiled))
+    )
 
 
 @pytest.mark.mesh((2,))
@@ -83,4 +85,6 @@ def test_a_norm_whose_steps_backward_reads_keeps_them(mesh):
 def test_the_call_treats_special_values_as_the_steps_do():
     x = torch.tensor([[0, 0], [1e30, 1], [torch.inf, 1], [torch.nan, 1], [1e-30, -1e-30]])
     for eps in (0.0, 1e-6):
-        torch.testing.assert_close(torch.ops.shardwright.rms_norm(x, None, eps), normed(x, eps), equal_nan=True)
+        torch.testing.assert_close(
+            torch.ops.shardwright.rms_norm(x, None, eps), normed(x, eps), equal_nan=True
+        )

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import time
 import warnings
 from typing import Any, cast
 
@@ -32,9 +33,9 @@ REAL_ELEMENTS = 1 << 22
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, capture: Any, fake: FakeTensorMode | None) -> None:
+    def __init__(self, capture: Any, fake: FakeTensorMode | None, seconds: list[float] | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
-        self.capture, self.fake = capture, fake
+        self.capture, self.fake, self.seconds = capture, fake, seconds
         #: The tensors that might be taps, and those taps that forward has read outside the blocks.
         self.tapped = WeakIdKeyDictionary()
         self.read: set[Tap] = set()
@@ -64,7 +65,11 @@ class _Recorder(TorchDispatchMode):
                 result = func(*args, **kwargs)
                 if any(t.numel() > REAL_ELEMENTS for t in tensors_in(result)):
                     return result
-        return func(*args, **kwargs)
+        began = time.perf_counter()
+        result = func(*args, **kwargs)
+        if self.seconds is not None:
+            self.seconds.append(time.perf_counter() - began)
+        return result
 
 
 class _AsOnShardedTensors(TorchFunctionMode):
@@ -92,6 +97,7 @@ def _run(
     device: torch.device,
     without_data: bool,
     taps: frozenset[Tap] = frozenset(),
+    seconds: list[float] | None = None,
 ) -> torch.ScriptObject:
     """It runs again if it finds taps, to report their values among the outputs of every later block."""
     capture = torch.classes.shardwright.Capture()
@@ -115,7 +121,7 @@ def _run(
 
     names = {module: name for name, module in model.named_modules()}
     blocks = {names[block]: block for block in find_blocks(model) if block is not model}
-    recorder, carried = _Recorder(capture, fake), []
+    recorder, carried = _Recorder(capture, fake, seconds), []
 
     def note_tap(tap: Tap, value: object) -> None:
         for tensor in tensors_in(value):
@@ -156,6 +162,12 @@ def _run(
     if recorder.read and not taps:
         return _run(model, arguments, device, without_data, frozenset(recorder.read))
     return cast(torch.ScriptObject, capture)
+
+
+def timed_step(model: nn.Module, arguments: Arguments) -> tuple[torch.ScriptObject, list[float]]:
+    """A real step on the CPU of a model without taps, and the time of each call in its record."""
+    seconds: list[float] = []
+    return _run(model, arguments, torch.device("cpu"), without_data=False, seconds=seconds), seconds
 
 
 def capture_step(model: nn.Module, arguments: Arguments, device_type: str | None) -> torch.ScriptObject:
