@@ -1,14 +1,13 @@
 // The one call that fuse_norms makes of an RMS norm's steps.
+#include <ATen/ATen.h>
 #include <ATen/Dispatch.h>
 #include <ATen/OpMathType.h>
-#include <ATen/Parallel.h>
-#include <ATen/TensorSubclassLikeUtils.h>
 #include <torch/library.h>
 
 #include <array>
 #include <numeric>
 
-#include "ops/common/support.h"
+#include "ops/fused/plain_rows.h"
 
 namespace shardwright::fused {
 namespace {
@@ -29,36 +28,29 @@ Wide sumOfSquares(const Element* row, int64_t width) {
 }
 
 template <class Element, class Wide = at::opmath_type<Element>>
-void normaliseRows(const Tensor& input, const std::optional<Tensor>& weight, double eps,
-                   const Tensor& result) {
-  constexpr int64_t kElementsPerThread = 32768;
+void normaliseRows(const at::Tensor& input, const std::optional<at::Tensor>& weight, double eps,
+                   const at::Tensor& result) {
   const int64_t width = input.size(-1);
-  const Element* const from = input.const_data_ptr<Element>();
+  const Element* const inputs = input.const_data_ptr<Element>();
   const Element* const scales = weight ? weight->const_data_ptr<Element>() : nullptr;
-  Element* const to = result.mutable_data_ptr<Element>();
-  at::parallel_for(0, input.numel() / width, kElementsPerThread / width, [&](int64_t first, int64_t end) {
-    for (int64_t at = first * width; at < end * width; at += width) {
-      const Wide mean = sumOfSquares(from + at, width) / static_cast<Wide>(width);
-      const Wide factor = 1 / std::sqrt(mean + static_cast<Wide>(eps));
-      for (int64_t i = 0; i < width; ++i)
-        to[at + i] = static_cast<Element>(static_cast<Wide>(from[at + i]) * factor *
-                                          (scales != nullptr ? static_cast<Wide>(scales[i]) : 1));
-    }
+  Element* const results = result.mutable_data_ptr<Element>();
+  forEachRow(input, [&](int64_t row) {
+    const Element* const x = inputs + startOfRow(input, input.sizes(), row);
+    const Wide factor =
+        1 / std::sqrt(sumOfSquares(x, width) / static_cast<Wide>(width) + static_cast<Wide>(eps));
+    for (int64_t i = 0; i < width; ++i)
+      results[row * width + i] = static_cast<Element>(static_cast<Wide>(x[i]) * factor *
+                                                      (scales != nullptr ? static_cast<Wide>(scales[i]) : 1));
   });
 }
 
-bool isPlainOnHost(const Tensor& tensor) {
-  return tensor.is_cpu() && !at::isTensorSubclassLike(tensor) && tensor.is_contiguous() && !tensor.is_neg() &&
-         tensor.numel() > 0 && !(tensor.requires_grad() && at::GradMode::is_enabled());
-}
-
 // PyTorch has one kernel for this on CUDA, but on the CPU it takes the same steps as the model did.
-Tensor rmsNorm(const Tensor& input, const std::optional<Tensor>& weight, double eps) {
+at::Tensor rmsNorm(const at::Tensor& input, const std::optional<at::Tensor>& weight, double eps) {
   const int64_t width = input.size(-1);
-  if (!isPlainOnHost(input) || (weight && !(isPlainOnHost(*weight) && weight->dtype() == input.dtype() &&
-                                            weight->sizes() == at::IntArrayRef(width))))
+  if (!hasPlainRows(input) || (weight && !(weight->sizes() == at::IntArrayRef(width) &&
+                                           hasPlainRows(*weight) && weight->dtype() == input.dtype())))
     return at::rms_norm(input, width, weight, eps);
-  Tensor result = at::empty(input.sizes(), input.options());
+  at::Tensor result = at::empty(input.sizes(), input.options());
   AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, input.scalar_type(), "rms_norm",
                                   [&] { normaliseRows<scalar_t>(input, weight, eps, result); });
   return result;

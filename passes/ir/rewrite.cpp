@@ -39,6 +39,18 @@ bool Rewrite::isOnlyPath(int value) const {
   return isUsedOnce(value);
 }
 
+int Rewrite::soleUser(int n, std::string_view name) const {
+  const int value = n == kNone || isErased(n) ? kNone : (*this)[n].result();
+  if (value == kNone || !isUsedOnce(value)) return kNone;
+  const int user = users(value)[0];
+  return (*this)[user].is(name) && (*this)[user].backward == (*this)[n].backward && !isErased(user) ? user
+                                                                                                    : kNone;
+}
+
+int Rewrite::otherOperand(int user, int n) const {
+  return (*this)[user].operand((*this)[user].operand(0) == (*this)[n].result() ? 1 : 0);
+}
+
 void Rewrite::insert(int n, Node node) {
   places_.emplace_back(n, inserted_.size());
   inserted_.push_back(std::move(node));

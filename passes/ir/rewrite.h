@@ -26,6 +26,11 @@ class Rewrite {
   bool isUsedOnce(int value) const { return users(value).size() == 1 && !facts_.at(value).returned; }
   /// Whether that holds for what the value was reshaped from too.
   bool isOnlyPath(int value) const;
+  /// The node of that name which alone reads node `n`'s result, in the same part. Otherwise kNone, as for an
+  /// `n` of kNone, so that a chain needs one test.
+  int soleUser(int n, std::string_view name) const;
+  /// Of the first two operands of node `user`, the one that is not node `n`'s result.
+  int otherOperand(int user, int n) const;
   /// The value that `value` is a view of, or itself.
   int storage(int value) const { return facts_.at(value).storage; }
   /// The same, through reshapes only.

@@ -16,19 +16,6 @@ class NormFuser {
   }
 
  private:
-  // The node of that name which alone sees the result of node `n`, or kNone. So is `n`, along a chain.
-  int next(int n, std::string_view name) const {
-    const int value = n == kNone ? kNone : graph_[n].result();
-    if (value == kNone || !graph_.isUsedOnce(value)) return kNone;
-    const int user = graph_.users(value)[0];
-    const bool follows = graph_[user].is(name) && graph_[user].backward == graph_[n].backward;
-    return follows && !graph_.isErased(user) ? user : kNone;
-  }
-
-  int otherFactor(int product, int n) const {
-    return graph_[product].operand(graph_[product].operand(0) == graph_[n].result() ? 1 : 0);
-  }
-
   bool givesLike(int n, int value) const {
     return graph_.type(graph_[n].result()).matches(graph_.type(value));
   }
@@ -55,10 +42,11 @@ class NormFuser {
   }
 
   void fuseFrom(int square) {
-    const int mean = next(square, "aten::mean.dim"), sum = next(mean, "aten::add.Tensor");
-    const int root = next(sum, "aten::rsqrt"), scaled = next(root, "aten::mul.Tensor");
+    const int mean = graph_.soleUser(square, "aten::mean.dim"),
+              sum = graph_.soleUser(mean, "aten::add.Tensor");
+    const int root = graph_.soleUser(sum, "aten::rsqrt"), scaled = graph_.soleUser(root, "aten::mul.Tensor");
     int input = graph_[square].operand(0), weight = kNone;
-    if (scaled == kNone || input == kNone || otherFactor(scaled, root) != input) return;
+    if (scaled == kNone || input == kNone || graph_.otherOperand(scaled, root) != input) return;
     const Type& type = graph_.type(input);
     const IValue& eps = graph_[sum].constant(1);
     if ((type.dtype != at::kFloat && type.dtype != at::kDouble) || type.dims() == 0 || type.bytes() == 0 ||
@@ -69,11 +57,12 @@ class NormFuser {
 
     // In half precision the weight stays outside, since the model rounds before it multiplies.
     std::vector<int> steps{square, mean, sum, root, scaled};
-    const int back = next(scaled, "aten::_to_copy"), weighted = next(scaled, "aten::mul.Tensor");
+    const int back = graph_.soleUser(scaled, "aten::_to_copy"),
+              weighted = graph_.soleUser(scaled, "aten::mul.Tensor");
     if (const int source = narrowSource(input, back); source != kNone) {
       input = source;
       steps.push_back(back);
-    } else if (const int factor = weighted == kNone ? kNone : otherFactor(weighted, scaled);
+    } else if (const int factor = weighted == kNone ? kNone : graph_.otherOperand(weighted, scaled);
                factor != kNone && graph_.type(factor).matches(Type::dense(type.dtype, {type.sizes.back()})) &&
                givesLike(weighted, input)) {
       weight = factor;

@@ -50,6 +50,9 @@ constexpr auto kPasses = std::to_array<Pass>({
      .run = fuseNorms,
      .summary = "Makes one kernel of an RMS norm that the model spells out, as Llama does, unless backward "
                 "needs its steps"},
+    {.name = "fuse_rotary",
+     .run = fuseRotary,
+     .summary = "Applies rotary positions, as Llama spells them, in three kernels instead of five"},
     {.name = "merge_sums",
      .run = mergeSums,
      .touchesCollectives = true,

@@ -16,6 +16,7 @@ void bundleStored(Graph& graph);
 void mergeProducts(Graph& graph);
 void fuseEpilogues(Graph& graph);
 void fuseNorms(Graph& graph);
+void fuseRotary(Graph& graph);
 void mergeSums(Graph& graph);
 void chunkProducts(Graph& graph);
 void overlap(Graph& graph);

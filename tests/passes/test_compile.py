@@ -322,7 +322,7 @@ def test_passes_print_their_graphs_and_can_be_switched_off(mesh):
         same_step(reference, compiled, batch(mesh))
     headings = [line for line in printed.getvalue().splitlines() if line.startswith("#")]
     names = ["propagate", "promote_linear", "drop_repeats", "scatter_sums", "bundle_parameters"]
-    names += ["fuse_norms", "merge_sums", "share_results", "overlap"]
+    names += ["fuse_norms", "fuse_rotary", "merge_sums", "share_results", "overlap"]
     assert headings == [f"# {when} {name}" for name in names for when in ("before", "after")]
 
 
