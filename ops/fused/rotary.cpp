@@ -13,7 +13,7 @@ void addTurnedHalves(const at::Tensor& result, const at::Tensor& input, const at
   const int64_t half = sizes.back() / 2;
   float* const results = result.mutable_data_ptr<float>();
   const float *const inputs = input.const_data_ptr<float>(), *const sines = sin.const_data_ptr<float>();
-  forEachRow(result, [&](int64_t row) {
+  for (int64_t row = 0; row < result.numel() / sizes.back(); ++row) {
     float* const to = results + startOfRow(result, sizes, row);
     const float *const x = inputs + startOfRow(input, sizes, row), *const by =
                                                                        sines + startOfRow(sin, sizes, row);
@@ -21,7 +21,7 @@ void addTurnedHalves(const at::Tensor& result, const at::Tensor& input, const at
       to[i] -= x[half + i] * by[i];
       to[half + i] += x[i] * by[half + i];
     }
-  });
+  }
 }
 
 // Three kernels and no temporary, where the model has five and four.
@@ -31,8 +31,8 @@ at::Tensor rotary(const at::Tensor& input, const at::Tensor& cos, const at::Tens
     refuse("rotary got an input ", input.sym_sizes(), " and angles ", cos.sym_sizes(), " and ",
            sin.sym_sizes(), ". Give all three the same even width.");
   at::Tensor result = input * cos;
-  const auto suitsLoop = [](const at::Tensor& own) { return own.dtype() == at::kFloat && hasPlainRows(own); };
-  if (suitsLoop(result) && suitsLoop(input) && suitsLoop(sin)) {
+  const auto loops = [](const at::Tensor& own) { return own.dtype() == at::kFloat && suitsLoop(own); };
+  if (loops(result) && loops(input) && loops(sin)) {
     addTurnedHalves(result, input, sin);
     return result;
   }

@@ -29,9 +29,7 @@ class NormFuser {
   // The half-precision value that `wide` was cast from and that node `back` casts to again, or kNone.
   int narrowSource(int wide, int back) const {
     const int cast = graph_.producer(wide);
-    if (back == kNone || cast == kNone || !graph_[back].isCast() || !graph_[cast].isCast() ||
-        graph_[cast].backward != graph_[back].backward)
-      return kNone;
+    if (back == kNone || cast == kNone || !graph_[back].isCast() || !graph_[cast].isCast()) return kNone;
     const int source = graph_[cast].operand(0);
     const at::ScalarType dtype = graph_.type(source).dtype;
     return (dtype == at::kHalf || dtype == at::kBFloat16) && graph_.type(wide).dtype == at::kFloat &&
@@ -79,6 +77,9 @@ class NormFuser {
 
 }  // namespace
 
-void fuseNorms(Graph& graph) { NormFuser(graph).run(); }
+// In training, backward reads a norm's steps, or repeats them and must find the same values.
+void fuseNorms(Graph& graph) {
+  if (graph.cotangents.empty()) NormFuser(graph).run();
+}
 
 }  // namespace shardwright::passes

@@ -48,11 +48,11 @@ constexpr auto kPasses = std::to_array<Pass>({
      .summary = "Moves ReLU, tanh-GELU, their gradients and bias gradients into products"},
     {.name = "fuse_norms",
      .run = fuseNorms,
-     .summary = "Makes one kernel of an RMS norm that the model spells out, as Llama does, unless backward "
-                "needs its steps"},
+     .summary = "In graphs without backward, makes one call of an RMS norm that the model spells out, as "
+                "Llama does. On GPUs that is one kernel, and a half-precision weight a second"},
     {.name = "fuse_rotary",
      .run = fuseRotary,
-     .summary = "Applies rotary positions, as Llama spells them, in three kernels instead of five"},
+     .summary = "Applies rotary positions, as Llama spells them, in at most three kernels instead of five"},
     {.name = "merge_sums",
      .run = mergeSums,
      .touchesCollectives = true,

@@ -45,6 +45,24 @@ const Curve* nearestCurve(const Hardware& hardware, Collective kind, Group group
   return nearest;
 }
 
+// For a CPU whose operators were not timed: those that are far from the ideal in a profile of an AMD EPYC.
+Line untimedOnHost(std::string_view name, double launch) {
+  static const std::map<std::string_view, double> slowdowns{{"_log_softmax", 3},
+                                                            {"_log_softmax_backward_data", 2},
+                                                            {"_softmax", 3},
+                                                            {"bernoulli_", 20},
+                                                            {"gelu", 2},
+                                                            {"gelu_backward", 2},
+                                                            {"max_pool2d_with_indices", 25},
+                                                            {"native_batch_norm", 5},
+                                                            {"silu", 2},
+                                                            {"silu_backward", 2},
+                                                            {"tanh", 8}};
+  const auto found = slowdowns.find(name);
+  const double launches = name == kAnyView ? 2.5 : name == kUpdate ? 40 : 5;
+  return {launches * launch, found == slowdowns.end() ? 1 : found->second};
+}
+
 }  // namespace
 
 double Curve::seconds(double bytes) const {
@@ -114,12 +132,8 @@ double Hardware::operatorSeconds(std::string_view name, const Effort& effort) co
   for (const std::string_view key : {name, similar})
     if (const auto found = operators.find(key); found != operators.end())
       return found->second(idealSeconds(effort));
-  // Where none was timed, a host is taken to need so many bare launches for one under autograd.
-  const double launches = !onHost            ? (name == kAnyView || name == kUpdate ? 0 : 1)
-                          : name == kAnyView ? 2.5
-                          : name == kUpdate  ? 40
-                                             : 5;
-  return launches * kernelLatency + idealSeconds(effort);
+  if (onHost) return untimedOnHost(name, kernelLatency)(idealSeconds(effort));
+  return (name == kAnyView || name == kUpdate ? 0 : kernelLatency) + idealSeconds(effort);
 }
 
 std::string summarize(const Hardware& hardware, int ranks) {

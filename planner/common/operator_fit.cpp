@@ -44,13 +44,18 @@ void fitOperators(Hardware& hardware, const Json& networks) {
     samples[std::string(kUpdate)].push_back(
         {hardware.idealSeconds({moved}), network.at("update_seconds").positive()});
   }
-  // The few operators with much arithmetic, such as tanh, should not price all the unknown ones.
-  const Line usual = hardware.operators[std::string(kOtherOperators)] = fitCost(streaming);
+  const double latency = fitCost(streaming).intercept;
+  std::vector<double> slowdowns;
   for (const auto& [name, own] : samples) {
     // Where all calls were tiny, their times say nothing of large ones.
-    const bool grows = std::ranges::max(own, {}, &Point::x).x > usual.intercept;
+    const bool grows = std::ranges::max(own, {}, &Point::x).x > latency;
     if (grows || name == kAnyView) hardware.operators[name] = fitWithTheirTotal(own);
+    if (grows) slowdowns.push_back(hardware.operators[name].slope);
   }
+  // The median, since the few operators with much arithmetic should not price all the unknown ones.
+  std::ranges::sort(slowdowns);
+  hardware.operators[std::string(kOtherOperators)] = {
+      latency, slowdowns.empty() ? 1 : slowdowns[slowdowns.size() / 2]};
 }
 
 }  // namespace shardwright::planner

@@ -4,6 +4,7 @@ import pytest
 import torch
 from compiled import forward_part, pair, same_step
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import shardwright as sw
 from support import assert_same
@@ -64,10 +65,10 @@ def test_only_a_whole_rms_norm_becomes_one_call(mesh, form):
 
 
 @pytest.mark.mesh((2,))
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_half_precision_is_rounded_where_the_model_rounds_it(mesh, dtype):
+@pytest.mark.parametrize(("dtype", "rows"), [(torch.bfloat16, 2), (torch.float16, 2), (torch.bfloat16, 9)])
+def test_half_precision_is_rounded_where_the_model_rounds_it(mesh, dtype, rows):
     reference, compiled = pair(Norm("llama", 2501).to(dtype), mesh, fullgraph=True)
-    x = (300 * torch.randn(4, 2501, device=mesh.device_type)).to(dtype)
+    x = (300 * torch.randn(rows, 2501, device=mesh.device_type)).to(dtype)
     with torch.no_grad():
         got, want = sw.full(compiled(x)), reference(x)
     assert_same(got, want)
@@ -76,10 +77,16 @@ def test_half_precision_is_rounded_where_the_model_rounds_it(mesh, dtype):
 
 
 @pytest.mark.mesh((2,))
-def test_a_norm_whose_steps_backward_reads_keeps_them(mesh):
-    reference, compiled = pair(nn.Sequential(nn.Linear(20, 20), Norm("llama")), mesh, fullgraph=True)
-    same_step(reference, compiled, torch.randn(3, 20, device=mesh.device_type))
-    assert "rsqrt" in forward_part(compiled)
+def test_a_checkpoint_recomputes_the_very_norm_of_its_forward(mesh):
+    def product(x, weight):
+        rows = normed(x)
+        return (rows * weight).sum(), rows
+
+    compiled = sw.compile(lambda *both: checkpoint(product, *both, use_reentrant=False), fullgraph=True)
+    x, weight = (sw.shard(own, mesh, "S0") for own in torch.randn(2, 64, 20, device=mesh.device_type))
+    loss, rows = compiled(x, weight.requires_grad_())
+    loss.backward()
+    assert torch.equal(sw.full(weight.grad), sw.full(rows))
 
 
 def test_the_call_treats_special_values_as_the_steps_do():
