@@ -47,8 +47,9 @@ class _Layer(nn.Module):
             seen = functional.dropout((q @ k.mT / HEAD_SIZE).softmax(-1), 0.1) @ v
         x = x + self.heads[3](seen.transpose(1, 2).flatten(2))
         wide = self.up(self.norms[1](x))
-        y: Tensor = self.down(functional.gelu(wide) if self.is_fused else functional.silu(wide) * wide.tanh())
-        return x + y
+        wide = functional.gelu(wide) if self.is_fused else functional.silu(wide) * wide.tanh()
+        result: Tensor = x + self.down(wide)
+        return result
 
 
 class _Classifier(nn.Module):
