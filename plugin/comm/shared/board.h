@@ -50,8 +50,8 @@ class Board {
 
   /// The page that this rank fills for the coming round.
   std::byte* own() const { return page(rank_, round_ + 1); }
-  /// A rank's page of the last round.
-  const std::byte* of(int rank) const { return page(rank, round_); }
+  /// A rank's page of the last round. What is written there, that rank can read after the coming round.
+  std::byte* of(int rank) const { return page(rank, round_); }
   /// Shows this rank's page and waits for the others'. It throws if a rank has gone.
   void swap(Sleeper sleeper);
 

@@ -11,7 +11,7 @@ namespace shardwright::shared {
 namespace {
 
 // Up to this size every rank adds everything, in one round. Beyond it each adds a slice, in two.
-constexpr size_t kSmallSum = 16 << 10;
+constexpr size_t kSmallSum = 8 << 10;
 
 // Empty where `all` ends before it.
 Bytes sliceOf(Bytes all, size_t first, size_t most) {
@@ -101,7 +101,7 @@ void Rounds::allReduce(Bytes data, c10::ScalarType dtype) {
   const size_t step = share() * ranks;
   for (size_t done = 0; goesOn(done, data); done += step) {
     const Bytes piece = sliceOf(data, done, step);
-    if (ranks <= 2 || piece.size() <= kSmallSum) {
+    if (piece.size() <= kSmallSum) {
       copyOut(own(), piece);
       swap(call);
       add(piece.data(), piece, 0, dtype);
@@ -109,12 +109,17 @@ void Rounds::allReduce(Bytes data, c10::ScalarType dtype) {
     }
     const size_t width = (piece.size() + ranks * kLineBytes - 1) / (ranks * kLineBytes) * kLineBytes;
     const auto slice = [&](int q) { return sliceOf(piece, q * width, width); };
+    std::byte* const terms = own();
     for (int q = 0; q < ranks; ++q)
-      if (q != me) copyOut(own() + q * width, slice(q));
+      if (q != me) copyOut(terms + q * width, slice(q));
     swap(call);
-    add(own(), slice(me), me * width, dtype);
+    add(slice(me).data(), slice(me), me * width, dtype);
+    // A sum takes the place of its terms. This core has just read those lines, so writing them is cheap.
+    for (int q = 0; q < ranks; ++q)
+      if (q != me) copyOut(of(q) + me * width, slice(me));
     swap(call);
-    for (int q = 0; q < ranks; ++q) copyIn(slice(q), of(q));
+    for (int q = 0; q < ranks; ++q)
+      if (q != me) copyIn(slice(q), terms + q * width);
   }
 }
 

@@ -36,7 +36,7 @@ class Rounds final : public Collectives {
   /// The room in a page for each rank.
   size_t share() const { return room() / board_.ranks() / kLineBytes * kLineBytes; }
   std::byte* own() const { return board_.own() + sizeof(Heading); }
-  const std::byte* of(int rank) const { return board_.of(rank) + sizeof(Heading); }
+  std::byte* of(int rank) const { return board_.of(rank) + sizeof(Heading); }
   const Heading& headingOf(int rank) const { return *reinterpret_cast<const Heading*>(board_.of(rank)); }
   void swap(const Heading::Call& call, size_t ownBytes = 0);
   /// Adds `mine` and what lies at `offset` in the others' pages.
