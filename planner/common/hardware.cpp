@@ -119,7 +119,7 @@ double Hardware::exposed(double communication, double computation) const {
 
 double Hardware::matmulSeconds(double rows, double inner, double columns, int elementBytes) const {
   const double bytes = (rows * inner + inner * columns + rows * columns) * elementBytes;
-  return kernelLatency + 2 * rows * inner * columns / flops(elementBytes) + bytes / memoryBandwidth;
+  return kernelLatency + idealSeconds({bytes, 2 * rows * inner * columns, elementBytes});
 }
 
 double Hardware::idealSeconds(const Effort& effort) const {

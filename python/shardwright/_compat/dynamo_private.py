@@ -248,7 +248,7 @@ def aten_graph_of(graph: torch.fx.GraphModule) -> tuple[torch.fx.GraphModule, An
     from torch._guards import TracingContext, tracing
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    fakes = [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
+    fakes = [example_of(node) for node in graph.graph.find_nodes(op="placeholder")]
     mode = next(fake.fake_mode for fake in fakes if isinstance(fake, FakeTensor))
     with tracing(TracingContext(mode)), mode:
         return make_fx(graph, _allow_non_fake_inputs=True)(*fakes), mode.shape_env

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from .._core.ops import ops
 from .._core.traced_maps import erase_call
 from . import range_masks
-from .dynamo_private import as_subgraph, constant_in_graphs
+from .dynamo_private import as_subgraph, constant_in_graphs, example_of
 from .range_masks import RangeMask, Ranges
 from .torch_private import versions
 
@@ -83,12 +83,12 @@ def open_masks(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[[Seq
     inputs = graph.find_nodes(op="placeholder")
     places = [k for k, example in enumerate(examples) if isinstance(example, RangeMask)]
     # Only the dense mask would keep a write.
-    written = {k: any(versions([inputs[k].meta["example_value"]])) for k in places}
+    written = {k: any(versions([example_of(inputs[k])])) for k in places}
     for given in (inputs[k] for k in places):
         if users := sorted(given.users):
             with graph.inserting_before(users[0]):
                 mask = graph.call_function(_mask_with, (given,))
-            mask.meta["example_value"] = given.meta["example_value"]
+            mask.meta["example_value"] = example_of(given)
             for user in users:
                 user.replace_input_with(given, mask)
 

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from .._compat.dynamo_private import example_of
+
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _PYTHONS_OWN = os.path.dirname(os.__file__)
 _IN_TRACEBACK = re.compile(r'File "([^"\n]+)", line (\d+), in (\S+)')
@@ -71,7 +73,7 @@ def line_of_refusal(module: fx.GraphModule, refusal: str) -> Line | None:
 
 
 def _explains(node: fx.Node, refusal: str) -> bool:
-    is_number = isinstance(node.meta.get("example_value"), torch.SymInt | torch.SymFloat | torch.SymBool)
+    is_number = isinstance(example_of(node), torch.SymInt | torch.SymFloat | torch.SymBool)
     has_unknowns = bool(node.meta.get("unbacked_bindings"))
     if refusal.startswith("it reads a tensor's value"):
         name = getattr(node.target, "__name__", node.target)

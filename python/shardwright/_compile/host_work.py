@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from torch.fx.passes.split_module import split_module
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from .._compat.dynamo_private import example_of
 from .._compat.torch_private import versions
 from .._core.ops import ops
 from .._core.walker import tensors_in
@@ -82,7 +83,7 @@ def _with_written_aliases(numbers: Mapping[fx.Node, int]) -> set[int]:
         for node, number in numbers.items()
         if node.op.startswith("call")
         and any(numbers[user] != number or user.op == "output" for user in node.users)
-        for value in tensors_in(node.meta.get("example_value"))
+        for value in tensors_in(example_of(node))
         if value.layout == torch.strided and (value.is_inference() or any(versions([value])))
     )
     return {number for (number, _), count in seen.items() if count > 1}
@@ -90,7 +91,7 @@ def _with_written_aliases(numbers: Mapping[fx.Node, int]) -> set[int]:
 
 def _unpacks(node: fx.Node) -> bool:
     source = node.args[0] if node.target is operator.getitem else None
-    return isinstance(source, fx.Node) and not isinstance(source.meta.get("example_value"), Tensor)
+    return isinstance(source, fx.Node) and not isinstance(example_of(source), Tensor)
 
 
 def _call_of(node: fx.Node) -> object:
