@@ -1,7 +1,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include "ops/cuda/philox_kernel.h"
+#include "ops/cuda/kernels.h"
 
 namespace shardwright::philox {
 namespace {
@@ -16,13 +16,6 @@ __global__ void drawItems(const __grid_constant__ Launch launch, uint32_t items)
 
 }  // namespace
 
-bool kernelLoads() {
-  cudaFuncAttributes attributes;
-  if (cudaFuncGetAttributes(&attributes, drawItems<float>) == cudaSuccess) return true;
-  cudaGetLastError();  // or PyTorch's next launch would report it
-  return false;
-}
-
 cudaError_t launchKernel(const Launch& launch, Element element, cudaStream_t stream) {
   const auto kernel = element == Element::Float  ? drawItems<float>
                       : element == Element::Half ? drawItems<__half>
@@ -33,3 +26,11 @@ cudaError_t launchKernel(const Launch& launch, Element element, cudaStream_t str
 }
 
 }  // namespace shardwright::philox
+
+// All kernels are built for the same devices, so one stands for them.
+bool shardwright::kernelsLoad() {
+  cudaFuncAttributes attributes;
+  if (cudaFuncGetAttributes(&attributes, philox::drawItems<float>) == cudaSuccess) return true;
+  cudaGetLastError();  // or PyTorch's next launch would report it
+  return false;
+}

@@ -4,15 +4,18 @@
 // each slice again.
 //
 // The logits are `scale * outputs`, or `cap * tanh(scale * outputs)` if `cap` is not 0.
+#include <ATen/Context.h>
 #include <ATen/core/Reduction.h>
+#include <ATen/ops/addmm.h>
 #include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/linear.h>
-#include <ATen/ops/mul.h>
 #include <ATen/ops/ones_like.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "ops/common/statistics.h"
+#include "ops/fused/logit_engine.h"
 #include "plugin/operators.h"
+#include "plugin/training/samples.h"
 
 namespace shardwright::fused {
 namespace {
@@ -30,23 +33,72 @@ void forEachSlice(int64_t rows, int64_t wanted, const F& f) {
     f([=](const Tensor& tensor) { return tensor.slice(0, begin, begin + step); });
 }
 
-// The logits of some rows. A GPU widens them as it reads, which saves a pass. The CPU would make a copy each
-// time.
-Tensor logitsOf(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, double scale,
-                double cap) {
-  const Tensor outputs = at::linear(input, weight, bias);
-  if (scale == 1 && cap == 0) return outputs.is_cpu() ? widened(outputs) : outputs;
-  const Tensor scaled = widened(outputs).mul_(scale);
+// The engine, if it takes such outputs and the rows' numbers beside them. It reads the outputs where they
+// lie.
+LogitEngine* engineForLogits(const Tensor& outputs, at::TensorList others) {
+  LogitEngine* engine = LogitEngine::installed;
+  const bool fits = at::toOpMathType(outputs.scalar_type()) == at::kFloat && outputs.is_contiguous() &&
+                    isPlain(outputs) && std::ranges::all_of(others, [&](const Tensor& other) {
+                      return isPlain(other) && other.device() == outputs.device() && other.is_contiguous() &&
+                             other.sizes() == at::IntArrayRef{outputs.size(0)};
+                    });
+  return engine != nullptr && fits && engine->runsOn(outputs.device()) ? engine : nullptr;
+}
+
+LogitRows rowsOf(const Tensor& outputs, const Tensor& target, const Tensor& total, double scale, double cap) {
+  return {outputs.mutable_data_ptr(),     outputs.size(0),         outputs.size(1),
+          static_cast<float>(scale),      static_cast<float>(cap), target.const_data_ptr<int64_t>(),
+          total.mutable_data_ptr<float>()};
+}
+
+// It may use up `outputs`.
+Tensor logitsOf(const Tensor& outputs, double scale, double cap) {
+  const Tensor scaled = scale == 1 ? widened(outputs) : widened(outputs).mul_(scale);
   return cap == 0 ? scaled : scaled.tanh_().mul_(cap);
 }
 
 // The derivative of cap * tanh(x), from its value.
 Tensor slopeOfCap(const Tensor& logits, double cap) { return logits.square().div_(-cap).add_(cap); }
 
-// exp(logits - level), which may use up `logits`.
-Tensor expBelow(const Tensor& logits, const Tensor& level) {
-  const Tensor column = level.unsqueeze(1);
-  return (logits.dtype() == level.dtype() ? logits.sub_(column) : logits.sub(column)).exp_();
+void findTotals(const Tensor& outputs, const Tensor& target, const Tensor& total, const Tensor& picked,
+                double scale, double cap) {
+  if (LogitEngine* engine = engineForLogits(outputs, {target, total, picked})) {
+    LogitRows rows = rowsOf(outputs, target, total, scale, cap);
+    rows.picked = picked.mutable_data_ptr<float>();
+    return engine->run(rows, outputs.scalar_type(), outputs.device());
+  }
+  const Tensor logits = logitsOf(outputs, scale, cap), top = logits.amax(1).nan_to_num_(0, 0, 0);
+  picked.copy_(logits.gather(1, target.clamp_min(0).unsqueeze(1)).squeeze(1)).masked_fill_(target.lt(0), 0);
+  total.copy_(logits.sub_(top.unsqueeze(1)).exp_().sum(1).log_().add_(top));
+}
+
+// The gradient of `outputs`, which it may use up.
+Tensor slopesOf(const Tensor& outputs, const Tensor& target, const Tensor& total, const Tensor& factors,
+                const Tensor& picks, double scale, double cap) {
+  if (LogitEngine* engine = engineForLogits(outputs, {target, total, factors, picks})) {
+    LogitRows rows = rowsOf(outputs, target, total, scale, cap);
+    rows.factors = factors.const_data_ptr<float>();
+    rows.picks = picks.const_data_ptr<float>();
+    engine->run(rows, outputs.scalar_type(), outputs.device());
+    return outputs;
+  }
+  const Tensor logits = logitsOf(outputs, scale, cap), ofCap = cap == 0 ? Tensor() : slopeOfCap(logits, cap);
+  const Tensor slopes = logits.sub_(total.unsqueeze(1)).exp_().mul_(factors.unsqueeze(1));
+  const Tensor column = target.clamp_min(0).unsqueeze(1);
+  slopes.scatter_(1, column, slopes.gather(1, column).add_(picks.unsqueeze(1)));
+  return (cap == 0 ? slopes : slopes.mul_(ofCap)).to(outputs.dtype());
+}
+
+// `sum` has at least float32.
+void addProduct(Tensor sum, const Tensor& left, const Tensor& right) {
+  if (sum.dtype() == left.dtype()) {
+    sum.addmm_(left, right);
+  } else if (LogitEngine::installed != nullptr && LogitEngine::installed->runsOn(sum.device()) &&
+             !at::globalContext().allowFP16AccumulationCuBLAS()) {
+    at::addmm_out(sum, sum, left, right, sum.scalar_type());
+  } else {
+    sum.add_(left.mm(right));
+  }
 }
 
 // A negative target picks nothing.
@@ -56,12 +108,9 @@ std::tuple<Tensor, Tensor> logitTotals(const Tensor& input, const Tensor& weight
   const Tensor total = at::empty({input.size(0)}, options).fill_(-INFINITY), picked = at::zeros_like(total);
   if (weight.size(0) == 0 || input.is_meta()) return {total, picked};
   forEachSlice(input.size(0), rows, [&](const auto& of) {
-    const Tensor logits = logitsOf(of(input), weight, bias, scale, cap);
-    of(picked).copy_(logits.gather(1, of(target).clamp_min(0).unsqueeze(1)).squeeze(1));
-    const Tensor top = widened(logits.amax(1)).nan_to_num_(0, 0, 0);
-    of(total).copy_(expBelow(logits, top).sum(1).log_().add_(top));
+    findTotals(at::linear(of(input), weight, bias), of(target), of(total), of(picked), scale, cap);
   });
-  return {total, picked.masked_fill_(target.lt(0), 0)};
+  return {total, picked};
 }
 
 // A gradient that is not wanted has no elements.
@@ -73,20 +122,11 @@ Triple logitTotalsBackward(const Tensor& ofTotal, const Tensor& ofPicked, const 
   const Tensor ofBias = at::zeros({weight.size(0)}, total.options());
   const Tensor picks = ofPicked.masked_fill(target.lt(0), 0).mul_(scale), factors = ofTotal * scale;
   forEachSlice(weight.size(0) == 0 || input.is_meta() ? 0 : input.size(0), rows, [&](const auto& of) {
-    Tensor slope = logitsOf(of(input), weight, bias, scale, cap);
-    const Tensor ofCap = cap == 0 ? Tensor() : slopeOfCap(slope, cap);
-    const Tensor shares = expBelow(slope, of(total)), factor = of(factors).unsqueeze(1);
-    // The two terms at the target nearly cancel, so they are added before they are rounded.
-    const Tensor column = of(target).clamp_min(0).unsqueeze(1);
-    const Tensor atTarget = of(picks).unsqueeze(1).addcmul(shares.gather(1, column), factor);
-    at::mul_out(slope, shares, factor).scatter_(1, column, atTarget.to(slope.dtype()));
-    if (cap != 0) slope.mul_(ofCap);
-    if (bias && bias->defined()) ofBias.add_(slope.sum(0, false, ofBias.scalar_type()));
-    slope = slope.to(input.dtype());
-    of(ofInput).addmm_(slope, weight);
-    if (!wantsWeight) return;
-    ofWeight.dtype() == slope.dtype() ? ofWeight.addmm_(slope.t(), of(input))
-                                      : ofWeight.add_(slope.t().mm(of(input)));
+    const Tensor slopes = slopesOf(at::linear(of(input), weight, bias), of(target), of(total), of(factors),
+                                   of(picks), scale, cap);
+    if (bias && bias->defined()) ofBias.add_(slopes.sum(0, false, ofBias.scalar_type()));
+    of(ofInput).addmm_(slopes, weight);
+    if (wantsWeight) addProduct(ofWeight, slopes.t(), of(input));
   });
   return {ofInput, ofWeight.to(weight.dtype()), ofBias.to(weight.dtype())};
 }

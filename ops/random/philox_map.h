@@ -5,11 +5,7 @@
 #include <cmath>
 #include <cstdint>
 
-#ifdef __CUDACC__
-#define SHARDWRIGHT_ON_BOTH __host__ __device__ __forceinline__
-#else
-#define SHARDWRIGHT_ON_BOTH inline
-#endif
+#include "ops/cuda/elements.h"
 
 namespace shardwright::philox {
 

@@ -11,6 +11,11 @@ def product_in(left, right, dtype):
     return (wide(left) @ wide(right)).to(dtype)
 
 
+@substitute("addmm.dtype_out")
+def added_product_in(addend, left, right, dtype, *, beta=1, alpha=1, out):
+    return out.copy_(torch.addmm(wide(addend), wide(left), wide(right), beta=beta, alpha=alpha))
+
+
 @substitute("_scaled_mm")
 def scaled_product(left, right, of_left, of_right, bias=None, of_result=None, dtype=None, fast=False):
     if left.stride(1) != 1 or right.stride(0) != 1:
