@@ -82,6 +82,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a real GPU")
     if marked("simulated") and not (ranks.SIMULATED and gpus() >= 4):
         pytest.skip("needs four simulated GPUs")
+    if marked("own_gpus") and gpus() < math.prod(item.callspec.params["mesh"][1]):
+        pytest.skip("needs a GPU for each rank")
     if marked("sends") and "nccl" not in ranks.cuda_backend(math.prod(item.callspec.params["mesh"][1])):
         pytest.skip("NCCL cannot share a GPU here, and gloo can neither send CUDA tensors nor be captured")
 

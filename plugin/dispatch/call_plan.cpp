@@ -20,6 +20,17 @@ constexpr int64_t kProbeSize = 2;
 // Some operators reject zeros (a divisor) and others ones (an index into a dim of size 1).
 constexpr std::array kFills{0, 1};
 
+// Drivers and libraries load kernels and make handles at their first use, outside PyTorch's allocator. When
+// memory is short for that, only their words say so.
+bool isForWantOfMemory(const std::exception& error) {
+  constexpr std::array kWords{"out of memory", "can't allocate memory", "bad_alloc",
+                              "_ALLOC_FAILED", "_INTERNAL_ERROR",       "_NOT_INITIALIZED"};
+  const std::string_view said = error.what();
+  return dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
+         std::ranges::any_of(kWords,
+                             [&](const char* word) { return said.find(word) != std::string_view::npos; });
+}
+
 // Calls the operator with `standIn(slot number, fill)` for each tensor. Returns its results, or the errors.
 template <class StandIn>
 std::optional<Stack> attempt(const Rule& rule, const Call& original, const StandIn& standIn,
@@ -36,12 +47,11 @@ std::optional<Stack> attempt(const Rule& rule, const Call& original, const Stand
       });
     try {
       return call.run();
-    } catch (const c10::OutOfMemoryError&) {
-      throw;  // The other ranks' trials may succeed, so this one must not go another way.
-    } catch (const c10::Error& error) {
-      errors.emplace_back(error.msg(), std::current_exception());
     } catch (const std::exception& error) {
-      errors.emplace_back(error.what(), std::current_exception());
+      // The other ranks' trials may succeed, so this one must not go another way.
+      if (isForWantOfMemory(error)) throw;
+      const auto* const torchs = dynamic_cast<const c10::Error*>(&error);
+      errors.emplace_back(torchs != nullptr ? torchs->msg() : error.what(), std::current_exception());
     }
   }
   return std::nullopt;

@@ -66,6 +66,7 @@ def fitted(task, rows, epochs, folder, checkpoint=None, **options):
     return trainer
 
 
+@pytest.mark.own_gpus
 @pytest.mark.parametrize(("plan", "inputs", "rows"), [({"0.weight": "F0"}, "S0", 2), ({}, "S2", 4)])
 def test_a_fit_its_metrics_and_its_resume_are_one_devices(mesh, tmp_path, plan, inputs, rows):
     import shardwright.lightning  # noqa: F401
@@ -105,6 +106,7 @@ def test_a_fit_its_metrics_and_its_resume_are_one_devices(mesh, tmp_path, plan, 
     assert_same_weights(first, Task.load_from_checkpoint(tmp_path / "first.ckpt", map_location="cpu"), 0)
 
 
+@pytest.mark.own_gpus
 def test_fabric_trains_saves_and_loads(mesh, tmp_path):
     from shardwright.lightning import FabricStrategy
 

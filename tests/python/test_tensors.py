@@ -328,7 +328,9 @@ def test_bad_pieces(mesh):
         sw.from_local(on(mesh, 2, 3 + rank), mesh, "S0")
     with pytest.raises(RuntimeError, match="values differ"):
         sw.from_local(on(mesh, 2, 3) + rank, mesh, "R")
-    with pytest.raises(RuntimeError, match=r"sw\.local_map"):
+    # Once several streams are in use, torch 2.11 refuses in its own words.
+    has_ours = mesh.device_type == "cpu" or torch.__version__ >= "2.12"
+    with pytest.raises(RuntimeError, match=r"sw\.local_map" if has_ours else "data pointer"):
         sw.shard(on(mesh, 4), mesh, "S0").data_ptr()
 
 

@@ -101,7 +101,7 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
             cause = "its shapes or Python state keep changing" if too_many else _first_lines(error)
             line = line_of_capture(error)
             raised = isinstance(error, exc.TorchRuntimeError) or cause.startswith(
-                ("Observed exception", "failed to bind arguments")
+                ("Observed exception", "failed to bind arguments", "Length mismatch when unpacking")
             )
             divisible = not in_pieces and (
                 too_many or isinstance(error, (exc.Unsupported, exc.UserError, needs_values))
