@@ -13,7 +13,7 @@ import torch
 
 import shardwright as sw
 from shardwright._compat import dynamo_private, patches, torch_private
-from shardwright._compile import function
+from shardwright._compile import compilation
 
 DOCS = Path(__file__).parent
 RELEASE = ".".join(torch.__version__.split(".")[:2])
@@ -166,7 +166,7 @@ def passes() -> Iterator[str]:
             "on" if p.default else "off",
             p.summary + ". Inductor replaces it" * (not p.with_inductor),
         )
-        for p in function.passes()
+        for p in compilation.passes()
     )
     yield table(["Pass", "Default", "Effect"], rows)
 

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 
 import shardwright as sw
-from shardwright._compile.function import Compilation, StraightLine, passes
+from shardwright._compile.compilation import Compilation, passes
+from shardwright._compile.function import StraightLine
 
 ops = torch.ops.shardwright
 PASSES = [own.name for own in passes()]

@@ -49,7 +49,7 @@ constexpr auto kPasses = std::to_array<Pass>({
     {.name = "fuse_norms",
      .run = fuseNorms,
      .summary = "In graphs without backward, makes one call of an RMS norm that the model spells out, as "
-                "Llama does. On GPUs that is one kernel, and a half-precision weight a second"},
+                "Llama does. On GPUs that is one kernel, and a second for a half-precision weight"},
     {.name = "fuse_rotary",
      .run = fuseRotary,
      .summary = "Applies rotary positions, as Llama spells them, in at most three kernels instead of five"},

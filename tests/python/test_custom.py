@@ -60,6 +60,34 @@ def test_a_rule_in_one_line(mesh):
     assert sw.check_rule(project, mesh, x, weight) == 9**mesh.ndim
 
 
+failures = []
+
+
+@torch.library.custom_op("custom_test::fragile", mutates_args=())
+def fragile(x: torch.Tensor) -> torch.Tensor:
+    if failures:
+        raise RuntimeError(failures.pop())
+    return x * 2
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "CUDA error: out of memory",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR",
+    ],
+)
+def test_a_driver_that_is_short_of_memory_does_not_make_an_operator_gather(words):
+    sw.register_rule(fragile, "a b -> a b")
+    x = sw.shard(randn(4, len(words)), sw.virtual_mesh(tp=2), "S0")
+    failures[:] = [words] * 2
+    with pytest.raises(RuntimeError, match=words.split(" when")[0]):
+        fragile(x)
+    failures.clear()
+    assert sw.placements(fragile(x)) == "S0"
+
+
 def test_check_rule_finds_a_wrong_rule(mesh):
     x = randn(4, 6).to(mesh.device_type)
     sw.register_rule("custom_test::centre", "a b -> a b")

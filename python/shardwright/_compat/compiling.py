@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from .._compile.api import generates_itself, generator, joining_first
-from .._compile.dynamo import as_in_eager, partitioned
-from .._compile.function import Compilation
+from .._compile.compilation import Compilation
+from .._compile.dynamo import partitioned
+from .._compile.eager_graphs import as_in_eager
 from .._core.ops import ops
 from .._core.placements import Placements
 from .._core.tensors import is_ours, is_sharded

@@ -13,8 +13,8 @@ from torch import nn
 from .._checkpoint.adapters import is_peft
 from .._compat.torch_private import is_under_dispatch_mode
 from .._model.state import ParallelState, uncompiled
+from .compilation import Compilation
 from .dynamo import Forward, through_dynamo
-from .function import Compilation
 from .generation import Generation
 from .script import Promoted, ScriptFrontEnd, places_own_collectives
 
@@ -38,7 +38,8 @@ def compile(model: Any, fullgraph: bool = False, **options: bool) -> Any:
     Args:
         model: A module, a function, an exported program or a TorchScript module. Parallelize it first.
         fullgraph: Whether code that cannot be captured is an error. If not, it runs eagerly and warns once.
-        **options: Passes to turn on or off, such as `inductor=True`. See docs/reference/passes.md.
+        **options: Switches such as `inductor=True`, and passes to turn on or off. See
+            docs/reference/compile.md#options.
 
     Returns:
         An object to call in place of `model`. A module keeps its methods, and shares its parameters, buffers

@@ -4,7 +4,7 @@ import collections
 import copy
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,15 +23,14 @@ from .._compat.dynamo_private import (
 from .._compat.graph_masks import open_masks, put_off_masks
 from .._compat.range_masks import with_dense_masks
 from .._compat.tensor_methods import ShardedMethod
-from .._compat.torch_private import HigherOrderOperator, eager_grouped_product, operator_name
-from .._core.placements import Placements, Split
 from .._core.tensors import is_ours
-from .._core.traced_maps import Traces, Untraceable, call_wrappers
+from .._core.traced_maps import Traces, Untraceable
 from .._core.walker import tensors_in
 from .._inspect.traffic import without_module_hooks
-from .checkpoints import checkpointed
+from .compilation import Compilation
 from .culprits import Line, definition_of, line_of_capture, line_of_node, line_of_run, start_of
-from .function import AnyShape, Compilation, Piece, StraightLine
+from .eager_graphs import as_in_eager, graphs_in
+from .function import AnyShape, Piece, StraightLine
 from .grouped_keys import fold_groups
 from .host_work import Cutter
 from .logits import slice_logits
@@ -158,11 +157,6 @@ def partitioned(
     return lambda *args: with_dense_masks(line(*held, *closed(args)))
 
 
-def graphs_in(graph: torch.fx.GraphModule) -> list[torch.fx.GraphModule]:
-    """Itself and its subgraphs."""
-    return [module for module in graph.modules() if isinstance(module, torch.fx.GraphModule)]
-
-
 def _as_first_inputs(module: torch.fx.GraphModule) -> list[Tensor]:
     """Makes inputs of the tensors that a graph holds itself, as an optimizer's does its state."""
     graph = module.graph
@@ -184,55 +178,6 @@ def _first_assumption(graph: torch.fx.GraphModule) -> torch.fx.Node | None:
 
 def _shapes_of(*arguments: Any) -> str:
     return repr([(tensor.shape, tensor.dtype) for tensor in tensors_in(arguments)])
-
-
-def as_in_eager(graph: torch.fx.GraphModule, on_shards: bool = True) -> torch.fx.GraphModule:
-    """Puts plain Python in the place of the operators that Dynamo leaves for a compiler to finish.
-
-    Without `on_shards`, a function of sw.local_map stays as Dynamo has traced it, on whole tensors.
-    """
-    plain: dict[str, Forward] = {
-        "tag_activation_checkpoint": checkpointed,
-        "cond": _cond,
-        "while_loop": _while_loop,
-        "prims::fma": _fma,
-        "transformers::grouped_mm_fallback": _grouped_product,
-    }
-    for module in graphs_in(graph):
-        if on_shards:
-            call_wrappers(module)
-        for node in module.graph.nodes:
-            target: Any = node.target
-            name = target.name() if isinstance(target, HigherOrderOperator) else operator_name(target)
-            if isinstance(name, str) and node.op == "call_function":
-                node.target = plain.get(name, target)
-        module.recompile()
-    return graph
-
-
-def _fma(first: Any, second: Any, addend: Any) -> Any:
-    """What Dynamo makes of addcmul_. Its own has no sharding rule, and no backward for complex numbers."""
-    return first * second + addend
-
-
-def _grouped_product(rows: Tensor, weight: Tensor, offs: Tensor) -> Any:
-    """What transformers calls under Dynamo, unless in bfloat16. Only its eager way keeps tokens split."""
-    words = [word for own in (rows, weight) if is_ours(own) for word in Placements.of(own)]
-    if any(isinstance(word, Split) and word.dim == 0 for word in words):
-        return eager_grouped_product(rows, weight, offs)
-    return torch.ops.transformers.grouped_mm_fallback(rows, weight, offs)
-
-
-def _cond(predicate: Any, if_true: Forward, if_false: Forward, operands: Sequence[Any]) -> Any:
-    return (if_true if predicate else if_false)(*operands)
-
-
-def _while_loop(
-    goes_on: Forward, body: Forward, carried: Sequence[Any], fixed: Sequence[Any], **_: Any
-) -> Any:
-    while goes_on(*carried, *fixed):
-        carried = body(*carried, *fixed)
-    return tuple(carried)
 
 
 def _first_lines(error: Exception) -> str:

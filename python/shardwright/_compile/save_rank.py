@@ -27,7 +27,7 @@ from .._core.walker import tensors_in
 from .._model.dry_run import dry_run
 from .._model.state import uncompiled
 from .api import front_end, twin_of
-from .function import Compilation
+from .compilation import Compilation
 from .inductor import first_fault
 from .package import package_of
 from .rank_files import RankFiles

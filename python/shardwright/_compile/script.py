@@ -18,7 +18,8 @@ from .._compat.torch_private import (
 )
 from .._core.ops import ops
 from .._core.tensors import is_sharded
-from .function import Compilation, StraightLine
+from .compilation import Compilation
+from .function import StraightLine
 
 EFFECTS = {
     "prim::SetAttr": "it assigns to an attribute",

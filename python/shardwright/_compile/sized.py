@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 from .._compat.dynamo_private import aten_graph_of, dynamo_settings, forget_compiled, with_free_sizes
 from .._core.walker import map_tensors, tensors_in
 from .._model.dry_run import dry_run
-from .dynamo import as_in_eager
+from .eager_graphs import as_in_eager
 from .sized_text import Writer
 from .whole_attention import keep_attention_whole
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from .dynamo import graphs_in
+from .eager_graphs import graphs_in
 
 #: It stands for aten::scaled_dot_product_attention, with a contiguous result.
 NAME = "shardwright::traced_attention"

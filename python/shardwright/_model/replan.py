@@ -34,7 +34,8 @@ def replan(
     """Moves a parallelized model to another plan, between two steps. Every rank must call this.
 
     A rank receives only the elements that it lacks. The `Parameter` objects stay, and their gradients and
-    their optimizers' state follow them. So do the other options of `sw.parallelize`, and compiled graphs.
+    their optimizers' state follow them. So do the other options of `sw.parallelize`, and the graphs of
+    `sw.compile`.
 
     Args:
         model: What `sw.parallelize` returned, or a module that wraps or compiles it.
