@@ -245,12 +245,14 @@ def example_of(node: torch.fx.Node) -> Any:
 
 def aten_graph_of(graph: torch.fx.GraphModule) -> tuple[torch.fx.GraphModule, Any]:
     """A graph of Dynamo's as ATen operators with the same symbols, and the ShapeEnv of those."""
+    from torch._dispatch.python import enable_python_dispatcher
     from torch._guards import TracingContext, tracing
     from torch.fx.experimental.proxy_tensor import make_fx
 
     fakes = [example_of(node) for node in graph.graph.find_nodes(op="placeholder")]
     mode = next(fake.fake_mode for fake in fakes if isinstance(fake, FakeTensor))
-    with tracing(TracingContext(mode)), mode:
+    # Some of the composite operators in C++, such as linear in torch 2.11, would fix the sizes.
+    with tracing(TracingContext(mode)), mode, enable_python_dispatcher():
         return make_fx(graph, _allow_non_fake_inputs=True)(*fakes), mode.shape_env
 
 
