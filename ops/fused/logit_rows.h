@@ -24,7 +24,7 @@ struct LogitRows {
 
   /// What is taken from a row's logits so that their exponentials cannot overflow.
   SHARDWRIGHT_ON_BOTH static float levelFor(float greatest) {
-    return greatest - greatest == 0 ? greatest : 0;
+    return fabsf(greatest) < INFINITY ? greatest : 0;
   }
 
   /// The two terms at the target nearly cancel, so they are added before they are rounded.
