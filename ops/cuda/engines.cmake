@@ -20,7 +20,7 @@ endif()
 
 # nvcc is called directly: CMake's CUDA language would take longer to set up than the kernels take to compile,
 # and would be handed the host compiler's flags. Each nvcc rejects host compilers and C libraries that are too new.
-set(nvcc ${CUDAToolkit_NVCC_EXECUTABLE} -ccbin ${CMAKE_CXX_COMPILER} -std=c++17 -O2)
+set(nvcc ${CUDAToolkit_NVCC_EXECUTABLE} -ccbin ${CMAKE_CXX_COMPILER} -std=c++17 -O2 -I${PROJECT_SOURCE_DIR})
 execute_process(COMMAND ${nvcc} -x cu -ptx ${PROJECT_SOURCE_DIR}/ops/random/philox_map.h -o ${CMAKE_CURRENT_BINARY_DIR}/nvcc_probe.ptx
                 RESULT_VARIABLE nvcc_status OUTPUT_QUIET ERROR_QUIET)
 if(NOT nvcc_status EQUAL 0)
@@ -38,7 +38,7 @@ foreach(name philox_kernel logit_kernels)
   set(object ${CMAKE_CURRENT_BINARY_DIR}/${name}.o)
   add_custom_command(
     OUTPUT ${object}
-    COMMAND ${nvcc} -arch=compute_75 -code=${codes} -Wno-deprecated-gpu-targets -Xcompiler=-fPIC -I${PROJECT_SOURCE_DIR}
+    COMMAND ${nvcc} -arch=compute_75 -code=${codes} -Wno-deprecated-gpu-targets -Xcompiler=-fPIC
             -MD -MF ${object}.d -c ${CMAKE_CURRENT_LIST_DIR}/${name}.cu -o ${object}
     DEPENDS ${CMAKE_CURRENT_LIST_DIR}/${name}.cu
     DEPFILE ${object}.d

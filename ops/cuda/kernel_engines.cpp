@@ -15,6 +15,15 @@ Element elementOf(at::ScalarType dtype) {
   return dtype == at::kFloat ? Element::Float : dtype == at::kHalf ? Element::Half : Element::BFloat16;
 }
 
+// False if the library has no code that this device and driver can run. A lack of memory may pass, and may
+// strike one rank alone, so it raises.
+bool kernelsLoad() {
+  const cudaError_t status = loadKernels();
+  if (status == cudaErrorMemoryAllocation) C10_CUDA_CHECK(status);
+  if (status != cudaSuccess) cudaGetLastError();  // or PyTorch's next launch would report it
+  return status == cudaSuccess;
+}
+
 // PyTorch fills each multiprocessor with as many blocks of 256 threads as it holds.
 uint32_t residentThreads(int device) {
   constexpr int kTorchBlock = 256;

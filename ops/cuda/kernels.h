@@ -8,8 +8,7 @@
 
 namespace shardwright {
 
-/// False if the library has no code that this device and driver can run.
-bool kernelsLoad();
+cudaError_t loadKernels();
 
 namespace philox {
 cudaError_t launchKernel(const Launch& launch, Element element, cudaStream_t stream);

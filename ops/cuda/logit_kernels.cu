@@ -13,7 +13,8 @@ struct alignas(sizeof(T) * kWidth) Pack {
   T values[kWidth];
 };
 
-// Every thread of the block gets the result, which is combined in one order.
+// Every thread of the block gets the result, which is combined in one order. Each `Combine` has shared
+// memory of its own, so no barrier is needed between two calls.
 template <class Combine>
 __device__ float acrossBlock(float own, Combine combine) {
   __shared__ float ofWarps[kThreads / kWarp];
@@ -45,6 +46,7 @@ __global__ void __launch_bounds__(kThreads) totalLogits(const __grid_constant__ 
   sum = acrossBlock(sum, [](float a, float b) { return a + b; });
   if (threadIdx.x != 0) return;
   const int64_t target = work.target[blockIdx.x];
+  if (target >= work.words) __trap();
   work.total[blockIdx.x] = logf(sum) + level;
   work.picked[blockIdx.x] = target < 0 ? 0 : work.logitOf(static_cast<float>(row[target]));
 }

@@ -28,9 +28,7 @@ cudaError_t launchKernel(const Launch& launch, Element element, cudaStream_t str
 }  // namespace shardwright::philox
 
 // All kernels are built for the same devices, so one stands for them.
-bool shardwright::kernelsLoad() {
+cudaError_t shardwright::loadKernels() {
   cudaFuncAttributes attributes;
-  if (cudaFuncGetAttributes(&attributes, philox::drawItems<float>) == cudaSuccess) return true;
-  cudaGetLastError();  // or PyTorch's next launch would report it
-  return false;
+  return cudaFuncGetAttributes(&attributes, philox::drawItems<float>);
 }

@@ -35,13 +35,15 @@ void forEachSlice(int64_t rows, int64_t wanted, const F& f) {
 
 // The engine, if it takes such outputs and the rows' numbers beside them. It reads the outputs where they
 // lie.
-LogitEngine* engineForLogits(const Tensor& outputs, at::TensorList others) {
+LogitEngine* engineForLogits(const Tensor& outputs, const Tensor& target, at::TensorList floats) {
   LogitEngine* engine = LogitEngine::installed;
+  const auto isColumn = [&](const Tensor& own, at::ScalarType dtype) {
+    return isPlain(own) && own.device() == outputs.device() && own.scalar_type() == dtype &&
+           own.is_contiguous() && own.sizes() == at::IntArrayRef{outputs.size(0)};
+  };
   const bool fits = at::toOpMathType(outputs.scalar_type()) == at::kFloat && outputs.is_contiguous() &&
-                    isPlain(outputs) && std::ranges::all_of(others, [&](const Tensor& other) {
-                      return isPlain(other) && other.device() == outputs.device() && other.is_contiguous() &&
-                             other.sizes() == at::IntArrayRef{outputs.size(0)};
-                    });
+                    isPlain(outputs) && isColumn(target, at::kLong) &&
+                    std::ranges::all_of(floats, [&](const Tensor& own) { return isColumn(own, at::kFloat); });
   return engine != nullptr && fits && engine->runsOn(outputs.device()) ? engine : nullptr;
 }
 
@@ -62,7 +64,7 @@ Tensor slopeOfCap(const Tensor& logits, double cap) { return logits.square().div
 
 void findTotals(const Tensor& outputs, const Tensor& target, const Tensor& total, const Tensor& picked,
                 double scale, double cap) {
-  if (LogitEngine* engine = engineForLogits(outputs, {target, total, picked})) {
+  if (LogitEngine* engine = engineForLogits(outputs, target, {total, picked})) {
     LogitRows rows = rowsOf(outputs, target, total, scale, cap);
     rows.picked = picked.mutable_data_ptr<float>();
     return engine->run(rows, outputs.scalar_type(), outputs.device());
@@ -72,10 +74,10 @@ void findTotals(const Tensor& outputs, const Tensor& target, const Tensor& total
   total.copy_(logits.sub_(top.unsqueeze(1)).exp_().sum(1).log_().add_(top));
 }
 
-// The gradient of `outputs`, which it may use up.
+// The gradient of `outputs`, which it may use up. It may have a wider dtype.
 Tensor slopesOf(const Tensor& outputs, const Tensor& target, const Tensor& total, const Tensor& factors,
                 const Tensor& picks, double scale, double cap) {
-  if (LogitEngine* engine = engineForLogits(outputs, {target, total, factors, picks})) {
+  if (LogitEngine* engine = engineForLogits(outputs, target, {total, factors, picks})) {
     LogitRows rows = rowsOf(outputs, target, total, scale, cap);
     rows.factors = factors.const_data_ptr<float>();
     rows.picks = picks.const_data_ptr<float>();
@@ -86,7 +88,7 @@ Tensor slopesOf(const Tensor& outputs, const Tensor& target, const Tensor& total
   const Tensor slopes = logits.sub_(total.unsqueeze(1)).exp_().mul_(factors.unsqueeze(1));
   const Tensor column = target.clamp_min(0).unsqueeze(1);
   slopes.scatter_(1, column, slopes.gather(1, column).add_(picks.unsqueeze(1)));
-  return (cap == 0 ? slopes : slopes.mul_(ofCap)).to(outputs.dtype());
+  return cap == 0 ? slopes : slopes.mul_(ofCap);
 }
 
 // `sum` has at least float32.
@@ -122,9 +124,10 @@ Triple logitTotalsBackward(const Tensor& ofTotal, const Tensor& ofPicked, const 
   const Tensor ofBias = at::zeros({weight.size(0)}, total.options());
   const Tensor picks = ofPicked.masked_fill(target.lt(0), 0).mul_(scale), factors = ofTotal * scale;
   forEachSlice(weight.size(0) == 0 || input.is_meta() ? 0 : input.size(0), rows, [&](const auto& of) {
-    const Tensor slopes = slopesOf(at::linear(of(input), weight, bias), of(target), of(total), of(factors),
-                                   of(picks), scale, cap);
+    Tensor slopes = slopesOf(at::linear(of(input), weight, bias), of(target), of(total), of(factors),
+                             of(picks), scale, cap);
     if (bias && bias->defined()) ofBias.add_(slopes.sum(0, false, ofBias.scalar_type()));
+    slopes = slopes.to(input.dtype());
     of(ofInput).addmm_(slopes, weight);
     if (wantsWeight) addProduct(ofWeight, slopes.t(), of(input));
   });

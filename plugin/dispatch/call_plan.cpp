@@ -22,12 +22,11 @@ constexpr std::array kFills{0, 1};
 
 // Drivers and libraries load kernels and make handles at their first use, outside PyTorch's allocator. When
 // memory is short for that, only their words say so.
-bool isForWantOfMemory(const std::exception& error) {
-  constexpr std::array kWords{"out of memory", "can't allocate memory", "bad_alloc",
-                              "_ALLOC_FAILED", "_INTERNAL_ERROR",       "_NOT_INITIALIZED"};
-  const std::string_view said = error.what();
-  return dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
-         std::ranges::any_of(kWords,
+bool isForWantOfMemory(std::string_view said) {
+  constexpr std::array kWords{
+      "out of memory", "can't allocate memory", "Cannot allocate memory", "MemoryError",
+      "bad_alloc",     "_ALLOC_FAILED",         "_INTERNAL_ERROR",        "_NOT_INITIALIZED"};
+  return std::ranges::any_of(kWords,
                              [&](const char* word) { return said.find(word) != std::string_view::npos; });
 }
 
@@ -47,11 +46,13 @@ std::optional<Stack> attempt(const Rule& rule, const Call& original, const Stand
       });
     try {
       return call.run();
+    } catch (const c10::OutOfMemoryError&) {
+      throw;  // The other ranks' trials may succeed, so this one must not go another way.
     } catch (const std::exception& error) {
-      // The other ranks' trials may succeed, so this one must not go another way.
-      if (isForWantOfMemory(error)) throw;
       const auto* const torchs = dynamic_cast<const c10::Error*>(&error);
-      errors.emplace_back(torchs != nullptr ? torchs->msg() : error.what(), std::current_exception());
+      const std::string words = torchs != nullptr ? torchs->msg() : error.what();
+      TORCH_CHECK_WITH(OutOfMemoryError, !isForWantOfMemory(words), words);
+      errors.emplace_back(words, std::current_exception());
     }
   }
   return std::nullopt;

@@ -189,3 +189,17 @@ def test_a_pooling_reads_no_index_on_the_host(mesh):
     x = sw.shard(torch.randn(4, 16, 32, device="cuda"), mesh, "S0").requires_grad_()
     rows, last = torch.arange(4, device="cuda"), torch.tensor([3, 15, 0, 7], device="cuda")
     assert counted(lambda: x[rows, last].sum().backward(), 3).total_of("sync.") == 0
+
+
+@pytest.mark.mesh((2,))
+def test_our_own_kernels_are_built_and_used(mesh):
+    x = sw.shard(torch.ones(512, 64, device="cuda", dtype=torch.bfloat16), mesh, "S0")
+    assert counted(lambda: F.dropout(x))["kernel.shardwright_philox"] == 1
+
+    weight = sw.local(x).clone().requires_grad_()
+    target = torch.zeros(256, dtype=torch.long, device="cuda")
+    loss = functools.partial(
+        torch.ops.shardwright.linear_loss, weight, weight, None, target, None, "mean", -100, 128
+    )
+    counts = counted(lambda: loss().backward())
+    assert counts["kernel.shardwright_logits"] == 4 and counts.total_of("kernel.exp") == 0

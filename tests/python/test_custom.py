@@ -82,7 +82,7 @@ def test_a_driver_that_is_short_of_memory_does_not_make_an_operator_gather(words
     sw.register_rule(fragile, "a b -> a b")
     x = sw.shard(randn(4, len(words)), sw.virtual_mesh(tp=2), "S0")
     failures[:] = [words] * 2
-    with pytest.raises(RuntimeError, match=words.split(" when")[0]):
+    with pytest.raises(torch.OutOfMemoryError, match=words.split(" when")[0]):
         fragile(x)
     failures.clear()
     assert sw.placements(fragile(x)) == "S0"

@@ -251,8 +251,9 @@ def aten_graph_of(graph: torch.fx.GraphModule) -> tuple[torch.fx.GraphModule, An
 
     fakes = [example_of(node) for node in graph.graph.find_nodes(op="placeholder")]
     mode = next(fake.fake_mode for fake in fakes if isinstance(fake, FakeTensor))
-    # Some of the composite operators in C++, such as linear in torch 2.11, would fix the sizes.
-    with tracing(TracingContext(mode)), mode, enable_python_dispatcher():
+    # In torch 2.11, the C++ code of linear would fix the sizes. Python's takes interpolation apart.
+    composites = enable_python_dispatcher if torch.__version__ < "2.12" else contextlib.nullcontext
+    with tracing(TracingContext(mode)), mode, composites():
         return make_fx(graph, _allow_non_fake_inputs=True)(*fakes), mode.shape_env
 
 

@@ -1,6 +1,5 @@
 """Tracing a model's forward for arguments of any size, for a saved rank. Nothing runs for real."""
 
-import contextlib
 import itertools
 import operator
 from collections.abc import Callable, Sequence
@@ -51,9 +50,13 @@ def sized_graphs(model: nn.Module, arguments: Any, reach: Reach) -> tuple[list[s
         may_grow = size == 1 and (dim == 0 or not first.is_floating_point())
         choices.append([size, SEVERAL[dim]] if may_grow else [size, 1] if traces[0].is_free(dim) else [size])
     for sizes in itertools.islice(itertools.product(*choices), 1, None):
-        with contextlib.suppress(Exception):  # The model need not take every size.
-            changes = {(dim, first.size(dim)): size for dim, size in enumerate(sizes)}
+        changes = {(dim, first.size(dim)): size for dim, size in enumerate(sizes)}
+        try:
             traces.append(_trace(model, arguments, changes, reach))
+        except torch.OutOfMemoryError:
+            raise  # The other ranks would save one graph more.
+        except Exception:
+            continue  # The model need not take every size.
     stored = list(dict.fromkeys(tensor for trace in traces for tensor in trace.stored))
     return [own.writer.text(own.graph, [*map(own.stored.get, stored)], own.results) for own in traces], stored
 
