@@ -1,6 +1,7 @@
 #include "plugin/torch_internals.h"
 
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
 #include <torch/csrc/jit/codegen/fuser/interface.h>
@@ -24,6 +25,17 @@ bool onlyAccumulates(const at::Tensor& leaf) {
   if (wishes == nullptr || wishes->empty()) return true;
   const auto wish = wishes->find(node.get());
   return wish != wishes->end() && wish->second.needed_ && !wish->second.captures_;
+}
+
+void setHistory(const at::Tensor& tensor, std::unique_ptr<torch::autograd::Node> node) {
+  [&]<class Owner>(const Owner& /*like*/) {
+    if constexpr (requires(Owner owner) { owner.owner_before(owner); }) {
+      // This deleter frees a long chain of nodes without recursion.
+      torch::autograd::set_history(tensor, Owner(node.release(), [](auto* own) { deleteNode(own); }));
+    } else {
+      torch::autograd::set_history(tensor, Owner(std::move(node)));
+    }
+  }(torch::autograd::Edge().function);
 }
 
 bool isInGraphTask() { return torch::autograd::get_current_graph_task_id() >= 0; }

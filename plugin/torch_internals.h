@@ -57,6 +57,9 @@ std::optional<GradientEdge> gradientEdgeOf(const at::Tensor& tensor);
 /// addition to `.grad` will see a leaf's gradient, in which case a bucket may deliver it later.
 bool onlyAccumulates(const at::Tensor& leaf);
 
+/// `set_history` makes a node of ours the maker of a tensor. Releases differ in the pointer that owns a node.
+void setHistory(const at::Tensor& tensor, std::unique_ptr<torch::autograd::Node> node);
+
 /// The engine's `get_current_graph_task_id` tells whether this thread runs a backward pass or its callbacks.
 bool isInGraphTask();
 

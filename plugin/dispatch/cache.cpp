@@ -23,6 +23,10 @@ CallKey::CallKey(const Invocation& invocation) {
   }
 }
 
+CallKey::CallKey(std::span<const LayoutPtr> layouts) {
+  for (const LayoutPtr& layout : layouts) words_.push_back(std::bit_cast<int64_t>(layout.get()));
+}
+
 void CallKey::add(const Invocation::Slot& slot, bool isView) {
   const Tensor& tensor = slot.tensor;
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();

@@ -8,6 +8,7 @@ namespace shardwright {
 class CallKey {
  public:
   explicit CallKey(const Invocation& invocation);
+  explicit CallKey(std::span<const LayoutPtr> layouts);
   bool operator==(const CallKey& other) const { return words_ == other.words_; }
   size_t hash() const;
 
@@ -45,8 +46,7 @@ class PlanCache {
   static constexpr size_t kCapacity = 8192;
 
   template <class Make>
-  std::shared_ptr<const CallPlan> find(const Invocation& invocation, const Make& make) {
-    CallKey key(invocation);
+  std::shared_ptr<const CallPlan> find(CallKey&& key, const Make& make) {
     if (const auto found = plans_.find(key); found != plans_.end()) {
       found->second.lastUse = lifetimes_.now();
       return found->second.plan;

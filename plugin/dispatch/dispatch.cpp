@@ -152,13 +152,17 @@ void run(Invocation& invocation) {
 void dispatch(const c10::OperatorHandle& op, Stack* stack) {
   const Traits& traits = traitsOf(op);
   if (offload::inUse() && !offload::InOperator::isOpen()) return dispatchOffloaded(traits, *stack);
+  dispatchAs(traits, *stack, run);
+}
+
+void dispatchAs(const Traits& traits, Stack& stack, c10::function_ref<void(Invocation&)> way) {
   // A Python dispatch mode hides every key above its own, but operators that a kernel calls may be new too.
   std::optional<c10::impl::ForceDispatchKeyGuard> firstUses;
   if (const auto keys = c10::impl::tls_local_dispatch_key_set(); keys.excluded_.has(kFirstUseKey))
     firstUses.emplace(keys.included_, keys.excluded_.remove(kFirstUseKey));
   const at::AutoDispatchBelowADInplaceOrView belowAutograd;
   const traffic::Cause cause(traits.name);
-  Invocation invocation(traits, *stack);
+  Invocation invocation(traits, stack);
   std::optional<CheckedCall> checked;
   if (check::isOn()) checked.emplace(invocation);
   const CallSubject subject(invocation);
@@ -172,7 +176,7 @@ void dispatch(const c10::OperatorHandle& op, Stack* stack) {
   std::optional<FollowedOnHost> followed;
   if (traits.followedOnHost) followed.emplace(invocation);
   try {
-    run(invocation);
+    way(invocation);
     if (followed) followed->finish(invocation);
   } catch (const c10::Error& error) {
     watch::noteError(error.what_without_backtrace());

@@ -208,7 +208,7 @@ bool runByRule(Invocation& invocation) {
   thread_local PlanCache<CallPlan> cache;
   const std::shared_ptr<const CallPlan> plan =
       invocation.known != nullptr ? makePlan(invocation)
-                                  : cache.find(invocation, [&] { return makePlan(invocation); });
+                                  : cache.find(CallKey(invocation), [&] { return makePlan(invocation); });
   if (plan->way == CallPlan::Way::Fallback) return false;
   if (invocation.known != nullptr)
     DryRun::open()->hooked = plan->way == CallPlan::Way::Across || plan->way == CallPlan::Way::OnPieces;

@@ -1,6 +1,8 @@
 // One call as it passes through dispatch, and the ways of running it.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include "plugin/dispatch/traits.h"
 #include "plugin/tensor/tensor.h"
 
@@ -68,7 +70,10 @@ void adoptOperator(const c10::OperatorHandle& op);
 
 /// The kernel behind every operator on sharded tensors.
 void dispatch(const c10::OperatorHandle& op, Stack* stack);
-/// What that begins with once anything is offloaded. It comes back for the call, or for parts of its lists.
+/// The same with all its checks, where `way` takes the place of `run`. Nothing may be offloaded.
+void dispatchAs(const Traits& traits, Stack& stack, c10::function_ref<void(Invocation&)> way);
+/// What `dispatch` begins with once anything is offloaded. It comes back for the call, or for parts of its
+/// lists.
 void dispatchOffloaded(const Traits& traits, Stack& stack);
 
 }  // namespace shardwright

@@ -104,6 +104,7 @@ Call callOn(const Mesh& mesh) {
 }
 
 void noteNumbers(const Invocation& invocation) {
+  if (WithoutNumbers::isOpen()) return;
   const bool mayRound = invocation.mesh->axes[0].device != "cpu";
   Numbers own;
   for (const IValue& argument : std::span(invocation.stack).subspan(invocation.first)) {

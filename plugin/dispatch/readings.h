@@ -12,6 +12,21 @@ enum class Call : uint8_t { None, Ordinary, Thorough };
 Call callOn(const Mesh& mesh);
 
 void noteNumbers(const Invocation& invocation);
+
+/// For a scope, this thread notes no numbers.
+class WithoutNumbers {
+ public:
+  WithoutNumbers() { ++depth; }
+  ~WithoutNumbers() { --depth; }
+  WithoutNumbers(const WithoutNumbers&) = delete;
+  WithoutNumbers& operator=(const WithoutNumbers&) = delete;
+
+  static bool isOpen() { return depth > 0; }
+
+ private:
+  static inline thread_local int depth = 0;
+};
+
 /// `op` must outlive the job.
 void noteTensor(const Mesh& mesh, const char* op, const Tensor& plain);
 /// Adds all that has been noted to the mesh's backlog. All ranks do so at the same point.

@@ -67,7 +67,8 @@ void runView(Invocation& invocation) {
 
   thread_local PlanCache<ViewPlan> cache;
   const auto make = [&] { return makePlan(invocation, source); };
-  const ViewPlanPtr plan = ofStorage || invocation.known != nullptr ? make() : cache.find(invocation, make);
+  const ViewPlanPtr plan =
+      ofStorage || invocation.known != nullptr ? make() : cache.find(CallKey(invocation), make);
   const Tensor copy = plan->read ? plan->read(narrowedPiece(*plan, source.piece())) : Tensor();
   const auto output = [&](size_t k) {
     return wrap(c10::make_intrusive<Value>(share(source), plan, k, copy), traits.isView ? &self : nullptr);

@@ -8,6 +8,7 @@ namespace shardwright {
 
 /// A bit per mesh axis.
 using AxisSet = uint8_t;
+constexpr AxisSet kAllAxes = 0xFF;
 
 /// Whether reading a view settles the pending sum of all its root. A small view is summed alone.
 bool settlesRoot(int64_t viewElements, int64_t rootElements);

@@ -12,8 +12,6 @@
 namespace shardwright {
 namespace {
 
-constexpr AxisSet kAllAxes = 0xFF;
-
 bool isStored(Value& value) {
   return value.record().weight == Weight::Parameter &&
          std::ranges::any_of(value.lastLayout()->placements(), &Placement::stored);
