@@ -105,6 +105,13 @@ Tensor inOrder(const Tensor& tensor, at::IntArrayRef like) {
   return hasStrides(tensor, denseStrides(tensor.sizes(), like)) ? tensor : copyInOrder(tensor, like);
 }
 
+Tensor restrided(const Tensor& tensor, at::IntArrayRef sizes, at::IntArrayRef strides, int64_t shift) {
+  auto impl = c10::make_intrusive<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(tensor.storage()),
+                                                   tensor.key_set(), tensor.dtype());
+  impl->set_sizes_and_strides(sizes, strides, tensor.storage_offset() + shift);
+  return Tensor(std::move(impl));
+}
+
 Tensor flat(const Tensor& tensor) { return tensor.resolve_conj().resolve_neg().contiguous().view(-1); }
 
 Tensor withAlignedRows(const Tensor& tensor, int64_t unit) {

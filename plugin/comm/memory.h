@@ -17,6 +17,8 @@ Tensor copyInOrder(const Tensor& tensor, at::IntArrayRef like);
 bool hasStrides(const Tensor& tensor, at::IntArrayRef strides);
 /// `tensor` itself if it is dense in the order of `like`, and otherwise a copy that is.
 Tensor inOrder(const Tensor& tensor, at::IntArrayRef like);
+/// A view made without the dispatcher, so no autograd or recorder sees it. Nothing is checked.
+Tensor restrided(const Tensor& tensor, at::IntArrayRef sizes, at::IntArrayRef strides, int64_t shift = 0);
 /// The elements in row-major order, without lazy conjugation or negation.
 Tensor flat(const Tensor& tensor);
 /// `tensor` itself if each row is dense and starts at a multiple of `unit` elements, and otherwise a padded

@@ -54,7 +54,10 @@ Tensor asProduct(Stack operands, const LayoutPtr& layout, bool standsForView,
   Tensor result;
   dispatchAs(traitsOf(adds ? addmm : mm), operands, [&](Invocation& /*invocation*/) {
     const Tensor matrix = local();
-    result = wrap(layout->dims() == 2 ? matrix : matrix.view(layout->localShape()), layout);
+    result = wrap(layout->dims() == 2
+                      ? matrix
+                      : restrided(matrix, layout->localShape(), denseStrides(layout->localShape(), {})),
+                  layout);
   });
   valueOf(result).record().pinned = standsForView;
   return result;
@@ -62,6 +65,17 @@ Tensor asProduct(Stack operands, const LayoutPtr& layout, bool standsForView,
 
 Tensor matrixOf(const Tensor& tensor) {
   return tensor.dim() == 2 ? tensor : tensor.reshape(asMatrix(tensor.sizes()));
+}
+
+Tensor rowsOf(const Tensor& sharded) {
+  const Tensor& piece = pieceOf(sharded);
+  if (piece.dim() == 2 || piece.numel() == 0 || !piece.is_contiguous()) return matrixOf(piece);
+  const int64_t width = piece.size(-1);
+  return restrided(piece, {piece.numel() / width, width}, {width, 1});
+}
+
+Tensor turned(const Tensor& matrix) {
+  return restrided(matrix, {matrix.size(1), matrix.size(0)}, {matrix.stride(1), matrix.stride(0)});
 }
 
 Tensor used(const Tensor& parameter, const LayoutPtr& layout) {
@@ -73,7 +87,7 @@ Tensor forward(const LinearPlan& plan, const Tensor& input, const Tensor& weight
   Stack operands = bias.defined() ? Stack{bias, input, weight} : Stack{input, weight};
   return asProduct(std::move(operands), plan.output, input.dim() > 2, [&] {
     const Tensor term = bias.defined() ? used(bias, plan.usedBias) : Tensor();
-    const Tensor left = matrixOf(pieceOf(input)), right = used(weight, plan.usedWeight).t();
+    const Tensor left = rowsOf(input), right = turned(used(weight, plan.usedWeight));
     return term.defined() && plan.addsBias ? at::addmm(term, left, right) : left.mm(right);
   });
 }
@@ -110,13 +124,13 @@ struct LinearBackward final : torch::autograd::TraceableFunction {
       if (!task_should_compute_output(Input)) return Tensor();
       if (!rests) return dy.mm(weight).view(plan->input->shape());
       return asProduct({dy, weight}, plan->inputGradient, dy.dim() > 2,
-                       [&] { return matrixOf(pieceOf(dy)).mm(used(weight, plan->usedWeight)); });
+                       [&] { return rowsOf(dy).mm(used(weight, plan->usedWeight)); });
     };
     const auto ofWeight = [&] {
       if (!task_should_compute_output(Weight)) return Tensor();
       if (!rests) return dy.t().mm(matrixOf(input));
       return asProduct({dy, input}, plan->weightGradient, true,
-                       [&] { return matrixOf(pieceOf(dy)).t().mm(matrixOf(pieceOf(input))); });
+                       [&] { return turned(rowsOf(dy)).mm(rowsOf(input)); });
     };
     // Either may communicate, so they keep the order of PyTorch's formulas for addmm and for mm.
     if (plan->bias) results[Input] = ofInput();

@@ -1,12 +1,43 @@
 // Running a view operator.
 #include <ATen/EmptyTensor.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 
+#include "plugin/comm/recording.h"
 #include "plugin/dispatch/cache.h"
 #include "plugin/layout/error.h"
 #include "plugin/tensor/ghost.h"
 
 namespace shardwright {
 namespace {
+
+// A plan, and how its local views lay in the pieces that they were last taken of. The next piece mostly lies
+// the same, and then needs no operator.
+class RepeatedView {
+ public:
+  explicit RepeatedView(ViewPlanPtr own) : plan(std::move(own)), last_(plan->outputs.size()) {}
+
+  Tensor localView(size_t k, const Tensor& piece) const {
+    Geometry& last = last_[k];
+    if (piece.key_set() == last.keys && piece.strides().equals(last.from) && !isRecording())
+      return restrided(piece, last.sizes, last.strides, last.shift);
+    Tensor view = plan->outputs[k].local(piece);
+    if (!at::isTensorSubclassLike(piece) && view.key_set() == piece.key_set() &&
+        view.dtype() == piece.dtype() && view.numel() > 0 && view.is_alias_of(piece) && !view.is_same(piece))
+      last = {piece.key_set(), at::DimVector(piece.strides()), at::DimVector(view.sizes()),
+              at::DimVector(view.strides()), view.storage_offset() - piece.storage_offset()};
+    return view;
+  }
+
+  const ViewPlanPtr plan;
+
+ private:
+  struct Geometry {
+    c10::DispatchKeySet keys;
+    at::DimVector from, sizes, strides;
+    int64_t shift = 0;
+  };
+  mutable c10::SmallVector<Geometry, 1> last_;
+};
 
 ViewPlanPtr makePlan(const Invocation& invocation, Value& source) {
   const Tensor& self = invocation.slots[0].tensor;
@@ -65,13 +96,16 @@ void runView(Invocation& invocation) {
   const ValuePtr storage = ofStorage ? storageOf(self) : ValuePtr();
   Value& source = ofStorage ? *storage : valueOf(self);
 
-  thread_local PlanCache<ViewPlan> cache;
-  const auto make = [&] { return makePlan(invocation, source); };
-  const ViewPlanPtr plan =
+  thread_local PlanCache<RepeatedView> cache;
+  const auto make = [&] { return std::make_shared<const RepeatedView>(makePlan(invocation, source)); };
+  const auto repeated =
       ofStorage || invocation.known != nullptr ? make() : cache.find(CallKey(invocation), make);
+  const ViewPlanPtr& plan = repeated->plan;
   const Tensor copy = plan->read ? plan->read(narrowedPiece(*plan, source.piece())) : Tensor();
   const auto output = [&](size_t k) {
-    return wrap(c10::make_intrusive<Value>(share(source), plan, k, copy), traits.isView ? &self : nullptr);
+    Tensor data = repeated->localView(k, plan->read ? copy : source.unfetched());
+    return wrap(c10::make_intrusive<Value>(share(source), plan, k, copy, std::move(data)),
+                traits.isView ? &self : nullptr);
   };
 
   invocation.stack.resize(invocation.first);

@@ -69,7 +69,7 @@ void Value::outwaitReaders() {
   streams::noteUse(root_->piece_.data);
 }
 
-Value::Value(ValuePtr source, ViewPlanPtr plan, size_t output, Tensor copy)
+Value::Value(ValuePtr source, ViewPlanPtr plan, size_t output, Tensor copy, Tensor data)
     : strides_(plan->outputs[output].strides),
       offset_(plan->outputs[output].offset),
       root_(source->root_),
@@ -79,7 +79,7 @@ Value::Value(ValuePtr source, ViewPlanPtr plan, size_t output, Tensor copy)
       copy_(std::move(copy)) {
   source_->shorten();
   depth_ = source_->depth_ + 1;
-  derive();
+  takeView(std::move(data));
   if (copy_.defined() && !copy_.is_cpu()) replays::noteCopy(*root_, true);
 }
 
@@ -93,9 +93,8 @@ void Value::release_resources() {
   hostCopy.reset();
 }
 
-void Value::derive() {
-  const ViewRule::Output& output = plan_->outputs[output_];
-  piece_ = {output.local(plan_->read ? copy_ : source_->piece_.data), output.layout};
+void Value::takeView(Tensor data) {
+  piece_ = {std::move(data), plan_->outputs[output_].layout};
   detached_ = plan_->read || source_->detached_;
   if (plan_->read) {
     record().hasDetachedViews = true;
@@ -117,7 +116,7 @@ void Value::refresh() {
   const Piece& source = source_->piece();
   plan_ = planOn(source.layout);
   copy_ = plan_->read ? plan_->read(narrowedPiece(*plan_, source)) : Tensor();
-  derive();
+  takeView(plan_->outputs[output_].local(plan_->read ? copy_ : source.data));
   if (copy_.defined() && !copy_.is_cpu()) replays::noteCopy(*root_, false);
 }
 

@@ -101,8 +101,8 @@ inline bool isBlank(const Record& record) { return record.stamp() == kBlankStamp
 class Value final : public c10::BackendMeta {
  public:
   Value(Piece piece, at::IntArrayRef strides, int64_t offset);
-  /// `copy` is what the plan read, if it reads.
-  Value(ValuePtr source, ViewPlanPtr plan, size_t output, Tensor copy);
+  /// `copy` is what the plan read, if it reads, and `data` the local view of that or of the source's piece.
+  Value(ValuePtr source, ViewPlanPtr plan, size_t output, Tensor copy, Tensor data);
   /// A weak pointer puts off the destructor, and parameters and buckets hold those in cycles.
   void release_resources() override;
 
@@ -176,7 +176,7 @@ class Value final : public c10::BackendMeta {
   void meetStream();
   void notePending();
   void refresh();
-  void derive();
+  void takeView(Tensor data);
   void compareMemory();
   /// In shortcuts.cpp.
   void shorten();

@@ -9,12 +9,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from support import assert_same, check, randn
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import shardwright as sw
+from support import assert_same, check, randn
 
 #: The placements of input, weight and bias on one axis, with the input's last dim as S2.
 RESTING = [("R", "R", "R"), ("R", "S0", "S0"), ("S2", "S1", "R"), ("S0", "R", "R"), ("S1", "F0", "F0")]
