@@ -1,6 +1,7 @@
 #include "plugin/layout/linear_plan.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "plugin/layout/reading.h"
@@ -58,10 +59,12 @@ LinearPlan planLinear(const LayoutPtr& input, const LayoutPtr& weight, const Lay
   }
   Shape shape = input->shape();
   shape[last] = weight->shape()[0];
-  plan.output = Layout::make(mesh, std::move(shape), std::move(output));
-  plan.outputGradient = plan.output->settled();
+  LayoutPtr result = Layout::make(mesh, std::move(shape), std::move(output));
+  plan.outputGradient = result->settled();
   plan.inputGradient = Layout::make(mesh, input->shape(), std::move(inputGradient));
   plan.weightGradient = Layout::make(mesh, weight->shape(), std::move(weightGradient));
+  if (std::ranges::all_of(std::array{result, plan.inputGradient, plan.weightGradient}, survivesFlattening))
+    plan.output = std::move(result);
   return plan;
 }
 

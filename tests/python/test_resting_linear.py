@@ -26,6 +26,11 @@ def by_steps():
     return torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x)
 
 
+def linear(x, *parameters):
+    """A leaf as the input would go PyTorch's way."""
+    return F.linear(x.clone(), *parameters)
+
+
 def is_short(output):
     return output.grad_fn.name() == "LinearBackward"
 
@@ -37,7 +42,7 @@ def observe(mesh, operands, placements, trained, seed, seed_placements):
     ]
     seed = sw.shard(seed, mesh, seed_placements)
     with sw.traffic() as log:
-        output = F.linear(*leaves)
+        output = linear(*leaves)
         results = [output, *torch.autograd.grad(output, [own for own in leaves if own.requires_grad], seed)]
     layouts = [(sw.placements(own), own.stride()) for own in results]
     return (
@@ -82,10 +87,10 @@ def test_values_and_both_derivatives_are_one_devices(mesh, way, rows):
     torch.manual_seed(0)
     own = {"S2": f"S{len(rows)}", "S1": f"S{len(rows) - 1}"}.get(way[0], way[0])
     operands = (randn(*rows, 5), own), (randn(7, 5), way[1]), (randn(7), way[2])
-    assert is_short(check(F.linear, mesh, *operands).results[0])
+    assert is_short(check(linear, mesh, *operands).results[0])
 
     def slopes(*leaves):
-        return torch.autograd.grad(F.linear(*leaves).relu_().square().sum(), leaves, create_graph=True)
+        return torch.autograd.grad(linear(*leaves).relu_().square().sum(), leaves, create_graph=True)
 
     check(slopes, mesh, *operands)
 
@@ -104,6 +109,69 @@ def test_it_saves_only_what_backward_needs_and_notices_writes(mesh):
     loss.backward()
     with pytest.raises(RuntimeError, match="a second time"):
         loss.backward()
+
+
+def test_an_inference_tensor_as_input_loses_no_gradient(mesh):
+    weight, bias = (sw.shard(randn(*shape).to(mesh.device_type), mesh, "S0") for shape in ((4, 4), (4,)))
+    with torch.inference_mode():
+        x = sw.shard(randn(2, 3, 4).to(mesh.device_type), mesh, "R")
+    F.linear(x, weight, bias.requires_grad_()).sum().backward()
+    assert sw.full(bias.grad).eq(6).all()
+    with pytest.raises(RuntimeError, match="Inference tensors cannot be saved"):
+        F.linear(x, weight.requires_grad_())
+
+
+@pytest.mark.parametrize("rows", [(6,), (2, 3)], ids=str)
+@pytest.mark.parametrize("twice", [False, True])
+def test_new_data_between_forward_and_backward_counts_as_on_one_device(mesh, rows, twice):
+    def program(x, weight):
+        hidden = x * 2
+        loss = F.linear(hidden, weight).square().sum()
+        hidden.data, weight.data = hidden.data * 5, weight.data * 3
+        return torch.autograd.grad(loss, (x, weight), create_graph=twice)
+
+    torch.manual_seed(0)
+    check(program, mesh, (randn(*rows, 4), "R"), (randn(6, 4), "S0"))
+
+
+def test_kept_gradients_are_still_summed_together(mesh):
+    def second_step():
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))).to(mesh.device_type)
+        sw.parallelize(model, mesh, {}, "S0")
+        for _ in range(2):
+            model.zero_grad(set_to_none=False)
+            with sw.traffic() as log:
+                model(torch.ones(2, 3, 4, device=mesh.device_type)).sum().backward()
+        return [event[:4] for event in log]
+
+    with by_steps():
+        want = second_step()
+    assert second_step() == want
+
+
+@pytest.mark.parametrize("leaf", [False, True])
+def test_later_steps_and_leaves_communicate_as_after_pytorchs_steps(mesh, leaf):
+    def traffic():
+        torch.manual_seed(0)
+        shapes = (2, 3, 4), (6, 4), (6,), (8, 6), (8, 6)
+        x, weight, bias, *later = (
+            sw.shard(torch.randn(shape, device=mesh.device_type), mesh, own).requires_grad_()
+            for shape, own in zip(shapes, ["R"] + ["S0"] * 4, strict=True)
+        )
+        arrivals = []
+        for k, tensor in enumerate((x, weight, bias)):
+            tensor.register_post_accumulate_grad_hook(lambda _, k=k: arrivals.append(k))
+        with sw.traffic() as log:
+            hidden = F.linear(x if leaf else x * 2, weight, bias)
+            with torch.autocast(mesh.device_type, torch.bfloat16):
+                loss = sum(F.linear(hidden, own).sum() for own in later)
+            loss.backward()
+        return arrivals, [event[:3] for event in log]
+
+    with by_steps():
+        want = traffic()
+    assert traffic() == want
 
 
 def test_a_checkpoint_may_find_its_input_summed_meanwhile(mesh):
