@@ -213,7 +213,7 @@ ProductsPtr findPlan(const Tensor& input, const Tensor& weight, const Tensor& bi
 // would get its gradient before the weight.
 bool allowsOneNode(const Tensor& input) {
   return !at::SavedTensorDefaultHooks::get_hooks() && !torch::autograd::AnomalyMode::is_enabled() &&
-         !(input.dim() > 2 && input.requires_grad() && input.is_leaf());
+         (input.dim() <= 2 || !input.requires_grad() || !input.is_leaf());
 }
 
 Tensor linear(c10::DispatchKeySet keys, const Tensor& input, const Tensor& weight,
