@@ -12,12 +12,6 @@ Dims factorsOf(Rule& rule, Arg arg, Kind kind) {
   return dims;
 }
 
-Shape span(int64_t begin, int64_t end) {
-  Shape numbers;
-  for (int64_t k = begin; k < end; ++k) numbers.push_back(k);
-  return numbers;
-}
-
 Shape dimsNamed(const Call& call, Arg arg, int64_t dims) {
   Shape named = call.ints(arg);
   for (int64_t& dim : named) dim = c10::maybe_wrap_dim(dim, dims);

@@ -23,8 +23,6 @@ using Kind = Factor::Kind;
 Dims factorsOf(Rule& rule, Arg arg, Kind kind = Kind::Free);
 /// A list of dims, counted from the front and ascending. None stands for all of them.
 Shape dimsNamed(const Call& call, Arg arg, int64_t dims);
-/// The numbers from `begin` up to, but without, `end`.
-Shape span(int64_t begin, int64_t end);
 /// The dims of a tensor with `dims` dims that are not listed.
 Shape otherDims(const Shape& listed, int64_t dims);
 

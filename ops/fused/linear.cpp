@@ -13,6 +13,7 @@
 
 #include <bit>
 
+#include "plugin/comm/memory.h"
 #include "plugin/layout/error.h"
 #include "plugin/layout/index_set.h"
 
@@ -93,7 +94,7 @@ Pair forward(const Tensor& input, const Tensor& weight, const std::optional<Tens
   if (bias.defined() && (bias.dtype() != weight.dtype() || bias.device() != weight.device()))
     refuse(
         "fused_linear got a bias of another dtype or device than its weight's. Convert it with .to(weight).");
-  const auto [y, aux] = forwardOnRows(rowsOf(input), weight, bias, activationNamed(name), saves);
+  const auto [y, aux] = forwardOnRows(matrixOf(input), weight, bias, activationNamed(name), saves);
   return {withLeadingDims(y, input), aux};
 }
 
@@ -154,10 +155,6 @@ Activation activationNamed(std::string_view name) {
   if (name == "relu") return Activation::Relu;
   if (name == "gelu_tanh") return Activation::Gelu;
   refuse("fused_linear has no activation '", name, "'. Use 'none', 'relu' or 'gelu_tanh'.");
-}
-
-Tensor rowsOf(const Tensor& tensor) {
-  return tensor.dim() == 2 ? tensor : tensor.dim() == 1 ? tensor.unsqueeze(0) : tensor.flatten(0, -2);
 }
 
 uint32_t alignmentOf(const at::Tensor& tensor) {

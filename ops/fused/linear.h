@@ -32,8 +32,6 @@ struct Gemm {
   std::vector<int64_t> key() const;
 };
 
-/// The tensor as a matrix, with all its leading dims in the rows.
-at::Tensor rowsOf(const at::Tensor& tensor);
 /// The largest power of two, up to 256, that divides the tensor's address.
 uint32_t alignmentOf(const at::Tensor& tensor);
 

@@ -56,9 +56,9 @@ struct FusedLinear : torch::autograd::Function<FusedLinear> {
     const Tensor &input = kept[0], &weight = kept[1], &bias = kept[2], &saved = kept[3];
     const Activation activation = activationNamed(context->saved_data["activation"].toStringRef());
     const bool again = at::GradMode::is_enabled();
-    const Tensor x = rowsOf(input);
-    Tensor dy = rowsOf(gradients[0]);
-    if (activation == Activation::Relu) dy = at::threshold_backward(dy, rowsOf(saved), 0);
+    const Tensor x = matrixOf(input);
+    Tensor dy = matrixOf(gradients[0]);
+    if (activation == Activation::Relu) dy = at::threshold_backward(dy, matrixOf(saved), 0);
     if (activation == Activation::Gelu)
       dy = at::gelu_backward(dy, again ? at::linear(x, weight, bias) : saved, "tanh");
 

@@ -21,6 +21,10 @@ Tensor inOrder(const Tensor& tensor, at::IntArrayRef like);
 Tensor restrided(const Tensor& tensor, at::IntArrayRef sizes, at::IntArrayRef strides, int64_t shift = 0);
 /// The elements in row-major order, without lazy conjugation or negation.
 Tensor flat(const Tensor& tensor);
+/// The tensor as a matrix, with all its leading dims in the rows.
+inline Tensor matrixOf(const Tensor& tensor) {
+  return tensor.dim() == 2 ? tensor : tensor.dim() == 1 ? tensor.unsqueeze(0) : tensor.flatten(0, -2);
+}
 /// `tensor` itself if each row is dense and starts at a multiple of `unit` elements, and otherwise a padded
 /// copy for which that holds. Dims that are broadcast stay so.
 Tensor withAlignedRows(const Tensor& tensor, int64_t unit);

@@ -10,6 +10,7 @@
 #include "plugin/comm/forecast.h"
 #include "plugin/comm/tallies.h"
 #include "plugin/layout/mesh.h"
+#include "plugin/layout/thread_scope.h"
 
 namespace shardwright::watch {
 
@@ -79,18 +80,7 @@ class Waiting {
 };
 
 /// In this scope, the thread's calls of c10d are not the program's.
-class OwnCalls {
- public:
-  OwnCalls() { ++open; }
-  ~OwnCalls() { --open; }
-  OwnCalls(const OwnCalls&) = delete;
-  OwnCalls& operator=(const OwnCalls&) = delete;
-
-  static bool isOpen() { return open > 0; }
-
- private:
-  static inline thread_local int open = 0;
-};
+using OwnCalls = ThreadScope<struct OwnCallsTag>;
 
 /// From now on, the program's collectives are counted. In program_calls.cpp.
 void countProgramCalls();

@@ -9,8 +9,6 @@ namespace {
 
 constexpr size_t kMaxStepText = 300;
 
-thread_local int openCheckedCalls = 0;
-
 // Any rank may look at whole tensors alone. Feeding data to a parameter, or changing one, is for all.
 bool involvesAllRanks(const Invocation& invocation) {
   if (invocation.traits.isView) return false;
@@ -77,10 +75,8 @@ bool isUnread(const Invocation& invocation, const Invocation::Slot& slot) {
 }
 
 CheckedCall::CheckedCall(const Invocation& invocation) {
-  if (openCheckedCalls == 0 && involvesAllRanks(invocation)) compareCall(invocation);
-  ++openCheckedCalls;
+  if (!Scope::isOpen() && involvesAllRanks(invocation)) compareCall(invocation);
+  scope_.emplace();
 }
-
-CheckedCall::~CheckedCall() { --openCheckedCalls; }
 
 }  // namespace shardwright

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "plugin/dispatch/invocation.h"
+#include "plugin/layout/thread_scope.h"
 
 namespace shardwright {
 
@@ -13,9 +14,10 @@ bool isUnread(const Invocation& invocation, const Invocation::Slot& slot);
 class CheckedCall {
  public:
   explicit CheckedCall(const Invocation& invocation);
-  ~CheckedCall();
-  CheckedCall(const CheckedCall&) = delete;
-  CheckedCall& operator=(const CheckedCall&) = delete;
+
+ private:
+  using Scope = ThreadScope<CheckedCall>;
+  std::optional<Scope> scope_;
 };
 
 }  // namespace shardwright

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "plugin/dispatch/invocation.h"
+#include "plugin/layout/thread_scope.h"
 
 namespace shardwright::readings {
 
@@ -14,18 +15,7 @@ Call callOn(const Mesh& mesh);
 void noteNumbers(const Invocation& invocation);
 
 /// For a scope, this thread notes no numbers.
-class WithoutNumbers {
- public:
-  WithoutNumbers() { ++depth; }
-  ~WithoutNumbers() { --depth; }
-  WithoutNumbers(const WithoutNumbers&) = delete;
-  WithoutNumbers& operator=(const WithoutNumbers&) = delete;
-
-  static bool isOpen() { return depth > 0; }
-
- private:
-  static inline thread_local int depth = 0;
-};
+using WithoutNumbers = ThreadScope<struct WithoutNumbersTag>;
 
 /// `op` must outlive the job.
 void noteTensor(const Mesh& mesh, const char* op, const Tensor& plain);

@@ -2,7 +2,8 @@
 //
 // PyTorch's way is four operators and four nodes, and eight more operators in backward. Most are views, which
 // cost the host as much as a product does. This way gives the same values, layouts and collectives, and tells
-// the ranks' checks the same, so each rank may choose for itself. Any other call goes PyTorch's way.
+// the ranks' checks the same, so each rank may choose for itself. Only second derivatives may order
+// their collectives otherwise. Any other call goes PyTorch's way.
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/addmm.h>
@@ -12,13 +13,10 @@
 #include <torch/csrc/autograd/saved_variable.h>
 #include <torch/library.h>
 
-#include <numeric>
-
 #include "plugin/comm/check.h"
 #include "plugin/dispatch/cache.h"
 #include "plugin/dispatch/readings.h"
 #include "plugin/layout/linear_plan.h"
-#include "plugin/layout/reshape.h"
 #include "plugin/tensor/dry_run.h"
 #include "plugin/tensor/ghost.h"
 
@@ -35,10 +33,10 @@ struct Product {
   ViewPlanPtr view;
 };
 
-Product productFor(const LayoutPtr& layout, bool isView) {
-  if (!isView) return {layout};
+Product productFor(const LinearPlan::Result& result, bool isView) {
+  const auto& [layout, matrix] = result;
+  if (!isView) return {matrix};
   static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("aten::_unsafe_view", "");
-  const LayoutPtr matrix = planReshape(layout, asMatrix(layout->shape())).output;
   const Tensor ghost = ghostOf(matrix->shape(), denseStrides(matrix->shape(), {}), 0, at::kFloat);
   ViewPlanPtr view = planView(*traitsOf(op).entry, {op, {ghost, layout->shape()}}, matrix, false, nullptr);
   TORCH_INTERNAL_ASSERT(!view->read && view->outputs[0].layout == layout);
@@ -46,9 +44,10 @@ Product productFor(const LayoutPtr& layout, bool isView) {
 }
 
 struct Products : LinearPlan {
-  explicit Products(LinearPlan layouts) : LinearPlan(std::move(layouts)) {
-    if (!output) return;
+  Products(LinearPlan layouts, bool withGradients) : LinearPlan(std::move(layouts)) {
+    if (!output.layout) return;
     ofOutput = productFor(output, input->dims() > 2);
+    if (!withGradients) return;
     ofInput = productFor(inputGradient, input->dims() > 2);
     ofWeight = productFor(weightGradient, true);
   }
@@ -88,10 +87,6 @@ Tensor multiply(Stack operands, const Product& product, c10::function_ref<Tensor
     result = wrap(std::move(value));
   });
   return result;
-}
-
-Tensor matrixOf(const Tensor& tensor) {
-  return tensor.dim() == 2 ? tensor : tensor.reshape(asMatrix(tensor.sizes()));
 }
 
 Tensor rowsOf(const Tensor& sharded) {
@@ -186,26 +181,22 @@ struct LinearBackward final : torch::autograd::TraceableFunction {
     if (plan->bias) results[Input] = ofInput();
     results[Weight] = ofWeight();
     if (!plan->bias) results[Input] = ofInput();
-    if (task_should_compute_output(Bias)) {
-      at::DimVector rows(dy.dim() - 1);
-      std::iota(rows.begin(), rows.end(), 0);
-      results[Bias] = dy.sum(rows);
-    }
+    if (task_should_compute_output(Bias)) results[Bias] = dy.sum(span(0, dy.dim() - 1));
     return results;
   }
 };
 
-ProductsPtr findPlan(const Tensor& input, const Tensor& weight, const Tensor& bias) {
+ProductsPtr findPlan(const Tensor& input, const Tensor& weight, const Tensor& bias, bool tracked) {
   const auto suits = [&](const Tensor& other) {
     return isOrdinary(other) && other.dtype() == input.dtype() && other.device() == input.device();
   };
   if (!isOrdinary(input) || !suits(weight) || (bias.defined() && !suits(bias))) return nullptr;
   const std::array layouts{layoutOf(input), layoutOf(weight), bias.defined() ? layoutOf(bias) : nullptr};
-  thread_local PlanCache<Products> cache;
-  ProductsPtr plan = cache.find(CallKey(layouts), [&] {
-    return std::make_shared<const Products>(planLinear(layouts[0], layouts[1], layouts[2]));
+  thread_local PlanCache<Products> ofTraining, ofInference;
+  ProductsPtr plan = (tracked ? ofTraining : ofInference).find(CallKey(layouts), [&] {
+    return std::make_shared<const Products>(planLinear(layouts[0], layouts[1], layouts[2]), tracked);
   });
-  return plan->output ? plan : nullptr;
+  return plan->output.layout ? plan : nullptr;
 }
 
 // Checkpointing, which hooks saved tensors, needs a call to save the same when it is repeated on operands
@@ -223,7 +214,7 @@ Tensor linear(c10::DispatchKeySet keys, const Tensor& input, const Tensor& weigh
   const Tensor bias = maybeBias.value_or(Tensor());
   const bool tracked = at::GradMode::is_enabled() && keys.has(DispatchKey::AutogradFunctionality) &&
                        (input.requires_grad() || weight.requires_grad() || bias.requires_grad());
-  ProductsPtr plan = !tracked || allowsOneNode(input) ? findPlan(input, weight, bias) : nullptr;
+  ProductsPtr plan = !tracked || allowsOneNode(input) ? findPlan(input, weight, bias, tracked) : nullptr;
   if (!plan) {
     const c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER, kFirstUseKey);
     return at::_ops::linear::redispatch(keys & below, input, weight, maybeBias);

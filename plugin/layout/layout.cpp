@@ -67,6 +67,12 @@ int64_t product(const Shape& shape, size_t begin, size_t end) {
   return result;
 }
 
+Shape span(int64_t begin, int64_t end) {
+  Shape numbers;
+  for (int64_t k = begin; k < end; ++k) numbers.push_back(k);
+  return numbers;
+}
+
 Layout::Layout(const Mesh& mesh, Shape shape, Placements placements)
     : mesh_(&mesh),
       shape_(std::move(shape)),

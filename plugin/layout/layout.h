@@ -11,6 +11,8 @@ namespace shardwright {
 using Shape = std::vector<int64_t>;
 
 int64_t product(const Shape& shape, size_t begin = 0, size_t end = SIZE_MAX);
+/// The numbers from `begin` up to, but without, `end`.
+Shape span(int64_t begin, int64_t end);
 
 /// How a tensor lies along one mesh axis.
 struct Placement {

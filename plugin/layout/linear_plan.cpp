@@ -1,8 +1,6 @@
 #include "plugin/layout/linear_plan.h"
 
 #include <algorithm>
-#include <array>
-#include <numeric>
 
 #include "plugin/layout/reading.h"
 #include "plugin/layout/reshape.h"
@@ -10,17 +8,17 @@
 namespace shardwright {
 namespace {
 
-bool survivesFlattening(const LayoutPtr& layout) {
-  const Reshape there = planReshape(layout, asMatrix(layout->shape()));
-  const Reshape back = planReshape(there.output, layout->shape());
-  return there.input == layout && back.input == there.output && back.output == layout;
+// The matrix is null if either way between the two would move something.
+LinearPlan::Result withMatrix(const LayoutPtr& layout) {
+  if (layout->dims() == 2) return {layout, layout};
+  const Shape& shape = layout->shape();
+  const Reshape there = planReshape(layout, {product(shape, 0, shape.size() - 1), shape.back()});
+  const Reshape back = planReshape(there.output, shape);
+  const bool stays = there.input == layout && back.input == there.output && back.output == layout;
+  return {layout, stays ? there.output : nullptr};
 }
 
 }  // namespace
-
-Shape asMatrix(std::span<const int64_t> shape) {
-  return {std::reduce(shape.begin(), shape.end() - 1, int64_t{1}, std::multiplies()), shape.back()};
-}
 
 LinearPlan planLinear(const LayoutPtr& input, const LayoutPtr& weight, const LayoutPtr& bias) {
   LinearPlan plan{input, weight, bias};
@@ -30,7 +28,7 @@ LinearPlan planLinear(const LayoutPtr& input, const LayoutPtr& weight, const Lay
   if (last < 1 || weight->dims() != 2 || input->numel() == 0 || &weight->mesh() != &mesh ||
       std::ranges::min(weight->shape()) < 2 || weight->shape()[1] != input->shape()[last] ||
       (bias && (&bias->mesh() != &mesh || bias->shape() != Shape{weight->shape()[0]})) ||
-      !survivesFlattening(input))
+      !withMatrix(input).matrix)
     return plan;
   plan.usedWeight = gatheredOn(*weight, kAllAxes, /*onlyStored=*/true);
   if (bias) plan.usedBias = gatheredOn(*bias, kAllAxes, /*onlyStored=*/true);
@@ -59,12 +57,11 @@ LinearPlan planLinear(const LayoutPtr& input, const LayoutPtr& weight, const Lay
   }
   Shape shape = input->shape();
   shape[last] = weight->shape()[0];
-  LayoutPtr result = Layout::make(mesh, std::move(shape), std::move(output));
-  plan.outputGradient = result->settled();
-  plan.inputGradient = Layout::make(mesh, input->shape(), std::move(inputGradient));
-  plan.weightGradient = Layout::make(mesh, weight->shape(), std::move(weightGradient));
-  if (std::ranges::all_of(std::array{result, plan.inputGradient, plan.weightGradient}, survivesFlattening))
-    plan.output = std::move(result);
+  LinearPlan::Result result = withMatrix(Layout::make(mesh, std::move(shape), std::move(output)));
+  plan.outputGradient = result.layout->settled();
+  plan.inputGradient = withMatrix(Layout::make(mesh, input->shape(), std::move(inputGradient)));
+  plan.weightGradient = withMatrix(Layout::make(mesh, weight->shape(), std::move(weightGradient)));
+  if (result.matrix && plan.inputGradient.matrix) plan.output = std::move(result);
   return plan;
 }
 

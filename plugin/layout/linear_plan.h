@@ -6,21 +6,25 @@
 namespace shardwright {
 
 struct LinearPlan {
+  struct Result {
+    LayoutPtr layout;
+    /// The same with all dims but the last joined, as the product makes it.
+    LayoutPtr matrix;
+  };
+
   /// As the operands lie. `bias` may be null.
   LayoutPtr input, weight, bias;
   /// As the products read them, with their `F` axes gathered.
   LayoutPtr usedWeight, usedBias;
-  /// Null if something else would have to move.
-  LayoutPtr output;
-  LayoutPtr outputGradient, inputGradient, weightGradient;
+  /// Its layout is null if something else would have to move.
+  Result output;
+  Result inputGradient, weightGradient;
+  LayoutPtr outputGradient;
   /// Of a pending sum's ranks, the first adds the bias.
   bool addsBias = true;
 };
 
 /// On each axis the rows, the outputs or the inputs may be split. It agrees with the rules of mm and addmm.
 LinearPlan planLinear(const LayoutPtr& input, const LayoutPtr& weight, const LayoutPtr& bias);
-
-/// With all dims but the last joined.
-Shape asMatrix(std::span<const int64_t> shape);
 
 }  // namespace shardwright

@@ -74,8 +74,6 @@ Pools& pools() {
   return *all;
 }
 
-thread_local int openOperators = 0;
-
 Pool poolNamed(const std::string& name) {
   const auto* found = std::ranges::find(kPoolNames, name);
   if (found == kPoolNames.end())
@@ -136,19 +134,15 @@ void touch(Value& root) {
   Pools& all = pools();
   const std::lock_guard lock(all.mutex);
   Residence& member = *root.record().residence;
-  member.use(/*mayWrite=*/openOperators == 0);
+  member.use(/*mayWrite=*/!InOperator::isOpen());
   if (member.inWindow && all.of(member).window.back() == &member) return;
   all.fetchAfter(member);
   all.moveToBack(member);
   trim();
 }
 
-InOperator::InOperator() { ++openOperators; }
-InOperator::~InOperator() { --openOperators; }
-bool InOperator::isOpen() { return openOperators > 0; }
-
 void trim() {
-  if (openOperators > 0) return;
+  if (InOperator::isOpen()) return;
   Pools& all = pools();
   const std::lock_guard lock(all.mutex);
   for (size_t pool = 0; pool < all.lists.size(); ++pool) {

@@ -7,6 +7,8 @@
 
 #include <atomic>
 
+#include "plugin/layout/thread_scope.h"
+
 namespace shardwright {
 
 class Value;
@@ -43,14 +45,7 @@ void noteView(const c10::intrusive_ptr<Value>& view);
 void touch(Value& root);
 
 /// Lasts while an operator runs. It counts its own writes, and nothing leaves until it has ended.
-class InOperator {
- public:
-  InOperator();
-  InOperator(const InOperator&) = delete;
-  InOperator& operator=(const InOperator&) = delete;
-  ~InOperator();
-  static bool isOpen();
-};
+using InOperator = ThreadScope<struct InOperatorTag>;
 
 /// Sends away what lies outside the pools' windows.
 void trim();
