@@ -1,6 +1,8 @@
 """The private names of Dynamo and Inductor. Those take seconds to load, so each function imports its own."""
 
 import contextlib
+import contextvars
+import functools
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
@@ -9,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from .patch import around
 from .torch_private import FakeTensor, FakeTensorMode, disable_dynamo
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -94,26 +97,39 @@ _DYNAMO_SETTINGS = {
     "specialize_float": True,
     "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
 }
+_wants_settings = contextvars.ContextVar("wants_settings", default=False)
 
 
-@contextlib.contextmanager
-def dynamo_settings() -> Iterator[None]:
-    """Dynamo goes on past a logger's notices, and has the settings that patches.py explains."""
-    from torch._dynamo import config
+def with_dynamo_settings(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls it. In what Dynamo captures meanwhile, it goes on past a logger's notices, and has the settings
+    that patches.py explains. They are made only then, so that a call that captures nothing stays cheap."""
+    _watch_captures()
+    before = _wants_settings.set(True)
+    try:
+        return compiled(*args, **kwargs)
+    finally:
+        _wants_settings.reset(before)
+
+
+@functools.cache
+def _watch_captures() -> None:
+    from torch._dynamo import config, convert_frame
     from torch._dynamo.variables.misc import LoggingLoggerVariable
 
     loggers: Any = LoggingLoggerVariable
-    original = loggers.call_method
-    loggers.call_method = lambda *arguments: _log_after_graph(original, *arguments)
-    before = {name: getattr(config, name) for name in _DYNAMO_SETTINGS}
-    try:
-        for name, value in _DYNAMO_SETTINGS.items():
-            setattr(config, name, value)
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(config, name, value)
-        loggers.call_method = original
+
+    def capture(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not _wants_settings.get():
+            return original(*args, **kwargs)
+        log = loggers.call_method
+        loggers.call_method = lambda *arguments: _log_after_graph(log, *arguments)
+        try:
+            with config.patch(_DYNAMO_SETTINGS):
+                return original(*args, **kwargs)
+        finally:
+            loggers.call_method = log
+
+    convert_frame._compile = around(capture)(convert_frame._compile)
 
 
 def fake_mode() -> Any:

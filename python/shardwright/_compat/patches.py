@@ -42,6 +42,7 @@ from .patch import Patch, around
 from .torch_private import passing_our_keys
 
 DCP, FSDP = "torch.distributed.checkpoint", "torch.distributed.fsdp"
+CAPTURING = "while Dynamo captures for `sw.compile`"
 READS_MEMORY = "It reads the tensor's memory without asking the dispatcher"
 
 
@@ -333,24 +334,29 @@ PATCHES = (
         when="inside `sw.traffic` and `sw.explain`",
     ),
     Patch(
+        "torch._dynamo.convert_frame:_compile",
+        "It makes the next changes for the captures of `sw.compile`, and leaves all others alone.",
+        when="from the first call of what `sw.compile` returned",
+    ),
+    Patch(
         "torch._dynamo:config.skip_nnmodule_hook_guards",
         "It is turned off, so that a hook that is added after the first call takes effect.",
-        when="during a call of what `sw.compile` returned",
+        when=CAPTURING,
     ),
     Patch(
         "torch._dynamo:config.use_numpy_random_stream",
         "It is turned on, so that `numpy.random` ends the graph, and draws what it draws in eager code.",
-        when="during a call of what `sw.compile` returned",
+        when=CAPTURING,
     ),
     Patch(
         "torch._dynamo:config.specialize_float",
         "It is turned on, so that a Python float stays a constant where sizes become symbols.",
-        when="during a call of what `sw.compile` returned",
+        when=CAPTURING,
     ),
     Patch(
         "torch._dynamo:config.skip_fwd_side_effects_in_bwd_under_checkpoint",
         "It is turned on, so that a checkpointed block may change Python's state, in forward only.",
-        when="during a call of what `sw.compile` returned",
+        when=CAPTURING,
     ),
     Patch(
         "torch._dynamo:config.suppress_errors",
@@ -370,7 +376,7 @@ PATCHES = (
     Patch(
         "torch._dynamo.variables.misc:LoggingLoggerVariable.call_method",
         "A logger's notices do not end the graph. They are logged once it has run.",
-        when="during a call of what `sw.compile` returned",
+        when=CAPTURING,
     ),
     *(
         Patch(

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from .._compat.dynamo_private import (
     dynamo_errors,
-    dynamo_settings,
     failing_frames_run,
     forget_compiled,
     is_from_cleanup,
     is_runtime_assertion,
     needs_values_error,
     never_compile,
+    with_dynamo_settings,
 )
 from .._compat.graph_masks import open_masks, put_off_masks
 from .._compat.range_masks import with_dense_masks
@@ -77,8 +77,8 @@ def through_dynamo(forward: Forward, compilation: Compilation) -> Forward:
         known = len(compilation.functions)
         try:
             # Earlier pieces have run by the time a later one fails, so the call must not begin again.
-            with dynamo_settings(), failing_frames_run(in_pieces), without_module_hooks():
-                return run(*args, **kwargs)
+            with failing_frames_run(in_pieces), without_module_hooks():
+                return with_dynamo_settings(run, *args, **kwargs)
         except RuntimeError as error:
             if is_from_cleanup(error):
                 raise exc.InternalTorchDynamoError(str(error.__context__ or error)) from error

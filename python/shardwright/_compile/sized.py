@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from .._compat.dynamo_private import aten_graph_of, dynamo_settings, forget_compiled, with_free_sizes
+from .._compat.dynamo_private import aten_graph_of, forget_compiled, with_dynamo_settings, with_free_sizes
 from .._core.walker import map_tensors, tensors_in
 from .._model.dry_run import dry_run
 from .eager_graphs import as_in_eager
@@ -86,8 +86,9 @@ def _trace(model: nn.Module, arguments: Any, changes: dict[tuple[int, int], int]
     given = map_tensors(stand_in, arguments)
     listed = reach(given)
     try:
-        with dry_run(model), dynamo_settings():
-            results = tensors_in(torch.compile(entry, backend=backend, fullgraph=True, dynamic=False)(*given))
+        with dry_run(model):
+            compiled = torch.compile(entry, backend=backend, fullgraph=True, dynamic=False)
+            results = tensors_in(with_dynamo_settings(compiled, *given))
     finally:
         forget_compiled(entry)
     module, shapes, inputs, outputs = found

@@ -107,16 +107,18 @@ def _set_hooks(present: bool) -> None:
             hooks.pop(_KEY, None)
 
 
-@contextlib.contextmanager
-def without_module_hooks() -> Iterator[None]:
+def without_module_hooks() -> contextlib.AbstractContextManager[None]:
     """For a call through Dynamo, which would capture the model again whenever the hooks come or go."""
-    present = _KEY in global_forward_hooks()[0]  # not so within another such call
+    return _hooks_removed() if _KEY in global_forward_hooks()[0] else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _hooks_removed() -> Iterator[None]:
     _set_hooks(False)
     try:
         yield
     finally:
-        if present:
-            _set_hooks(bool(_open_logs))
+        _set_hooks(bool(_open_logs))
 
 
 @contextlib.contextmanager

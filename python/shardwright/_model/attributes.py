@@ -58,10 +58,10 @@ class Attributes:
         if self.around.are_replaced():
             self.survey(model)
             self.root.update(vars(model))
-        lengths = list(map(len, self.tables))
-        for k in itertools.compress(itertools.count(), map(operator.gt, lengths, self.lengths)):
-            self.lengths[k] = lengths[k]
-            self._take_in(self.tables[k], is_first)
+        if (lengths := list(map(len, self.tables))) != self.lengths:
+            for k in itertools.compress(itertools.count(), map(operator.gt, lengths, self.lengths)):
+                self.lengths[k] = lengths[k]
+                self._take_in(self.tables[k], is_first)
         differs = map(operator.is_not, map(dict.get, self.places, self.keys), self.accepted)
         now = {k: self.places[k].get(self.keys[k]) for k in itertools.compress(itertools.count(), differs)}
         self.steady = [entry for entry in self.tensors if _is_steady(*entry)]
@@ -69,7 +69,7 @@ class Attributes:
         self.changed = {k: value if isinstance(value, SIMPLE) else ... for k, value in now.items()}
         self.news = {k: f"{self.keys[k]}={v!r}" for k, v in self.changed.items() if v != self.accepted[k]}
         is_opaque = ... in self.changed.values() or len(self.steady) < len(self.tensors)
-        return is_opaque, json.dumps(sorted(self.news.values()))
+        return is_opaque, repr(sorted(self.news.values()))
 
     def accept(self, mesh: str, is_disputed: bool) -> None:
         """Accepts the simple values that all ranks have changed alike. If they have not, all must call it."""

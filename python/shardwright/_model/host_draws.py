@@ -1,13 +1,32 @@
 """Sharing the first rank's `random` and `numpy.random` during a model's call, as SpecAugment needs."""
 
 import ctypes
+import functools
 import json
 import random
 import sys
+import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .._core.ops import ops
+
+
+class State(NamedTuple):
+    """A generator's own copy of its state is slow, and each call of a model needs two. This has the bytes."""
+
+    #: The Mersenne Twister's 624 words, and the position among them.
+    words: bytes
+    #: The second of a pair of normal numbers, if that is still to be drawn.
+    spare: float | None
+
+
+_Words = ctypes.c_char * (4 * 625)
+#: The generator behind the functions of `random`. In CPython its words follow the object's header.
+_python: Any = random.getstate.__self__  # type: ignore[attr-defined]
+_python_words = _Words.from_address(id(_python) + object.__basicsize__)
+#: NumPy is asked for its spare number only when its words have changed.
+_latest_of_numpy = [State(b"", None)]
 
 
 def _numpy() -> Any:
@@ -18,48 +37,38 @@ def _numpy() -> Any:
     )
 
 
-class _NumpyState(NamedTuple):
-    """NumPy's own copy of its state is slow. This has the bytes, and NumPy is asked only when they change."""
-
-    #: The 624 words and the position, a character for each byte.
-    words: str
-    #: The second of a pair of normal numbers, if that is still to be drawn.
-    spare: float | None
+@functools.lru_cache(1)
+def _words_of(bit_generator: Any) -> "ctypes.Array[ctypes.c_char]":
+    return _Words.from_address(bit_generator.ctypes.state_address)
 
 
-_WORDS_BYTES = 4 * 625
-_latest = [_NumpyState("", None)]
-
-
-def _numpy_state(numpy: Any) -> _NumpyState:
-    address = numpy.get_bit_generator().ctypes.state_address
-    words = ctypes.string_at(address, _WORDS_BYTES).decode("latin-1")
+def _numpy_state(numpy: Any) -> State:
+    words, latest = _words_of(numpy.get_bit_generator()).raw, _latest_of_numpy[0]
     # A spare number comes only from a draw, which changes the words, but it goes without one.
-    if words != _latest[0].words or _latest[0].spare is not None:
+    if words != latest.words or latest.spare is not None:
         *_, has_spare, spare = numpy.get_state()
-        _latest[0] = _NumpyState(words, spare if has_spare else None)
-    return _latest[0]
+        _latest_of_numpy[0] = State(words, spare if has_spare else None)
+    return _latest_of_numpy[0]
 
 
-def states() -> list[Any]:
-    """As JSON can hold them."""
-    return [random.getstate(), *([_numpy_state(numpy)] if (numpy := _numpy()) else [])]
+def states() -> list[State]:
+    of_python = State(_python_words.raw, _python.gauss_next)
+    return [of_python, _numpy_state(numpy)] if (numpy := _numpy()) else [of_python]
 
 
-def _from_json(text: str) -> list[Any]:
-    (version, words, spare), *of_numpy = json.loads(text)
-    return [(version, tuple(words), spare), *(_NumpyState(*state) for state in of_numpy)]
-
-
-def restore(saved: list[Any]) -> None:
-    random.setstate(saved[0])
+def restore(saved: list[State]) -> None:
+    _python_words.raw, _python.gauss_next = saved[0]
     for state in saved[1:]:
         numpy = _numpy()
         if state.spare != _numpy_state(numpy).spare:
             numpy.set_state((*numpy.get_state()[:3], state.spare is not None, state.spare or 0.0))
-        address = numpy.get_bit_generator().ctypes.state_address
-        ctypes.memmove(address, state.words.encode("latin-1"), _WORDS_BYTES)
-        _latest[0] = state
+        _words_of(numpy.get_bit_generator()).raw = state.words
+        _latest_of_numpy[0] = state
+
+
+def _of_first_rank(own: list[State], mesh: str) -> list[State]:
+    told = ops.texts_of_all_ranks(json.dumps([(words.hex(), spare) for words, spare in own]), mesh)
+    return [State(bytes.fromhex(words), spare) for words, spare in json.loads(told[0])]
 
 
 def seed(number: int) -> None:
@@ -82,20 +91,18 @@ class HostDraws:
         #: For each of the signals, whether the ranks differ in it at this call.
         self.unlike: Sequence[int] = ()
         #: This rank's states, the first rank's, and those that the call has begun with.
-        self.own: list[Any] = []
-        self.first: list[Any] = []
-        self.start: list[Any] = []
+        self.own: list[State] = []
+        self.first: list[State] = []
+        self.start: list[State] = []
 
     def signals(self) -> list[int]:
-        """A few words tell two states apart: a seed changes them all, and a draw the position."""
         self.own = states()
-        numpy = [ord(byte) for state in self.own[1:] for byte in state.words[:16] + state.words[-4:]]
-        return [hash((*self.own[0][1][-4:], *numpy)), self.draws]
+        return [zlib.crc32(b"".join([state.words for state in self.own])), self.draws]
 
     def enter(self, mesh: str, thorough: bool) -> None:
         apart, disputed = self.unlike
         if apart and (thorough or self.draws or disputed or not self.first):
-            self.first = _from_json(ops.texts_of_all_ranks(json.dumps(self.own), mesh)[0])
+            self.first = _of_first_rank(self.own, mesh)
         self.start = self.first if apart and self.first != self.own else self.own
         if self.start is not self.own:
             restore(self.start)
