@@ -7,6 +7,7 @@ import math
 import os
 import platform
 import re
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -42,6 +43,16 @@ def run(ranks: int, script: str, *arguments: str) -> list[Row]:
         command, env=environment, stdout=subprocess.PIPE, text=True, check=True, timeout=1800
     )
     return [json.loads(line) for line in output.stdout.splitlines() if line.startswith("{")]
+
+
+def medians(runs: list[list[Row]]) -> list[Row]:
+    """Ratios are taken within each run, since a machine's speed drifts. Each row gets their medians."""
+    rows = []
+    for own in zip(*runs, strict=True):
+        peer = statistics.median(row["figures"][row["peer"]] for row in own)
+        shares = {name: statistics.median(ratios(row)[name] for row in own) for name in own[0]["figures"]}
+        rows.append(own[0] | {"figures": {name: share * peer for name, share in shares.items()}})
+    return rows
 
 
 def amount(value: float, unit: str) -> str:
@@ -98,15 +109,22 @@ def hardware() -> str:
     return f"{os.cpu_count()} cores of {model[1] if model else platform.machine()}"
 
 
+def measure(ranks: int) -> list[Row]:
+    scripts = ["operators.py", "tensor_parallel.py", "optional_passes.py", "data_parallel.py", "gpt2.py"]
+    rows = [row for script in scripts for row in run(ranks, script)]
+    return rows + run(ranks, "convolution.py", "time") + run(4, "convolution.py", "memory")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=2)
-    ranks = parser.parse_args().ranks
-    scripts = ["operators.py", "tensor_parallel.py", "optional_passes.py", "data_parallel.py", "gpt2.py"]
-    rows = [row for script in scripts for row in run(ranks, script)]
-    rows += run(ranks, "convolution.py", "time") + run(4, "convolution.py", "memory")
+    parser.add_argument("--runs", type=int, default=3)
+    options = parser.parse_args()
+    rows = medians([measure(options.ranks) for _ in range(options.runs)])
 
-    section = f"Measured with torch {torch.__version__.split('+')[0]} on {hardware()}.\n\n{table(rows)}"
+    method = f"torch {torch.__version__.split('+')[0]} on {hardware()}"
+    method += f", as the median of {options.runs} runs" * (options.runs > 1)
+    section = f"Measured with {method}.\n\n{table(rows)}"
     before, _, after = re.split(r"(?s)<!-- measured -->(.*)<!-- end -->", PAGE.read_text())
     PAGE.write_text(f"{before}<!-- measured -->\n{section}\n<!-- end -->{after}")
     PAGE.with_suffix(".svg").write_text(chart(rows))

@@ -76,14 +76,12 @@ def _networks() -> Iterator[tuple[nn.Module, tuple[Tensor, Tensor]]]:
         yield network, (torch.randn(rows, 3, side, side), torch.randint(width, (rows,)))
 
 
-def _watch(network: nn.Module, batch: tuple[Tensor, ...]) -> tuple[str, list[float]]:
-    gc.collect()  # Otherwise the last run's gradients stay, and this one pays for fresh pages.
-    capture, seconds = timed_step(network, (batch, {}))
-    return ops.efforts_of_calls(capture), seconds
-
-
 def _time_network(job: Job, mesh: DeviceMesh, network: nn.Module, batch: tuple[Tensor, ...]) -> Document:
-    calls, runs = zip(*(_watch(network, batch) for _ in range(min(TIMED_RUNS, job.samples))), strict=True)
+    runs = []
+    for _ in range(min(TIMED_RUNS, job.samples)):
+        gc.collect()  # Otherwise the last run's gradients stay, and this one pays for fresh pages.
+        capture, seconds = timed_step(network, (batch, {}))
+        runs.append(seconds)
     sizes = [parameter.nbytes for parameter in network.parameters()]
     model = sw.parallelize(network, mesh)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-6)
@@ -94,7 +92,7 @@ def _time_network(job: Job, mesh: DeviceMesh, network: nn.Module, batch: tuple[T
 
     step, update = job.time([passes, optimizer.step])
     return {
-        "calls": json.loads(calls[0]),
+        "calls": json.loads(ops.efforts_of_calls(capture)),
         "call_seconds": [min(own) for own in zip(*runs, strict=True)],
         "step_seconds": step.seconds,
         "parameter_bytes": statistics.mean(sizes),
