@@ -30,13 +30,13 @@ void unfold(ViewRule& v) {
     const auto home = [&](const Tensor& grown) {
       return transfer({halos.shrink(grown), halos.input()}, piece.layout);
     };
-    const Tensor changed = copy.ne(read(piece));
+    const Tensor changed = differsInBits(copy, read(piece));
     const Tensor writers = home(changed.to(at::kLong)),
                  sum = home(copy.masked_fill(changed.logical_not(), 0));
     const Tensor count = writers.clamp_min(1);
     const bool exact = c10::isIntegralType(sum.scalar_type(), true);
     const Tensor value = exact ? sum.div(count, "trunc") : sum.div(count);
-    piece.data.copy_(at::where(writers.gt(0), value.to(sum.dtype()), piece.data));
+    putBack(piece.data, at::where(writers.gt(0), value.to(sum.dtype()), piece.data));
   };
   v.irregular = true;
   const LayoutPtr layout = halos.output(halos.input())->remapped(shape, span(0, v.source->dims()));

@@ -1,7 +1,10 @@
 #include "plugin/comm/memory.h"
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
+#include <ATen/ops/where.h>
 
 #include <bit>
 #include <numeric>
@@ -113,6 +116,44 @@ Tensor restrided(const Tensor& tensor, at::IntArrayRef sizes, at::IntArrayRef st
 }
 
 Tensor flat(const Tensor& tensor) { return tensor.resolve_conj().resolve_neg().contiguous().view(-1); }
+
+bool mayOverlap(at::IntArrayRef sizes, at::IntArrayRef strides) {
+  c10::SmallVector<std::pair<int64_t, int64_t>, 6> dims;
+  for (size_t d = 0; d < sizes.size(); ++d) {
+    if (sizes[d] == 0) return false;
+    if (sizes[d] > 1) dims.emplace_back(strides[d], sizes[d]);
+  }
+  std::ranges::sort(dims);
+  int64_t reach = 0;
+  for (const auto& [stride, size] : dims) {
+    if (stride <= reach) return true;
+    reach += stride * (size - 1);
+  }
+  return false;
+}
+
+Tensor differsInBits(const Tensor& one, const Tensor& other) {
+  const auto bytes = [](const Tensor& own) {
+    return flat(own).as_strided({own.numel(), 1}, {1, 1}).view(at::kByte);
+  };
+  return bytes(one).ne(bytes(other)).any(1).view(one.sizes());
+}
+
+void putBack(const Tensor& tensor, const Tensor& copy) {
+  if (!mayOverlap(tensor.sizes(), tensor.strides())) {
+    tensor.copy_(copy);
+    return;
+  }
+  const auto extent =
+      static_cast<int64_t>(at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), 1));
+  const Tensor memory = tensor.as_strided({extent}, {1});
+  const Tensor places = at::arange(extent, at::device(tensor.device()).dtype(at::kLong))
+                            .as_strided(tensor.sizes(), tensor.strides());
+  // Unchanged elements go to a spare place at the end, since leaving them out would wait for a GPU.
+  const Tensor scratch = at::cat({memory, memory.narrow(0, 0, 1)});
+  scratch.index_put_({at::where(differsInBits(copy, tensor), places, extent)}, copy);
+  memory.copy_(scratch.narrow(0, 0, extent));
+}
 
 Tensor withAlignedRows(const Tensor& tensor, int64_t unit) {
   if (tensor.dim() == 0 || tensor.numel() == 0) return tensor;

@@ -19,6 +19,12 @@ bool hasStrides(const Tensor& tensor, at::IntArrayRef strides);
 Tensor inOrder(const Tensor& tensor, at::IntArrayRef like);
 /// A view made without the dispatcher, so no autograd or recorder sees it. Nothing is checked.
 Tensor restrided(const Tensor& tensor, at::IntArrayRef sizes, at::IntArrayRef strides, int64_t shift = 0);
+/// Whether two elements may have one address, as after `expand` or `unfold`. In doubt it says yes.
+bool mayOverlap(at::IntArrayRef sizes, at::IntArrayRef strides);
+/// For each element, whether its bits differ. So a NaN equals itself, and the two zeros differ.
+Tensor differsInBits(const Tensor& one, const Tensor& other);
+/// Writes a changed copy of `tensor` into it. Of elements that have one address, a changed one prevails.
+void putBack(const Tensor& tensor, const Tensor& copy);
 /// The elements in row-major order, without lazy conjugation or negation.
 Tensor flat(const Tensor& tensor);
 /// The tensor as a matrix, with all its leading dims in the rows.

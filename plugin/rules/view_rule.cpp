@@ -9,7 +9,7 @@ void ViewRule::moveTo(const LayoutPtr& layout, bool always) {
     return moved.is_alias_of(piece.data) ? copyInOrder(moved, order) : inOrder(moved, order);
   };
   writeBack = [layout](const Tensor& copy, const Piece& piece) {
-    piece.data.copy_(transfer({copy, layout}, piece.layout));
+    putBack(piece.data, transfer({copy, layout}, piece.layout));
   };
   irregular = false;
 }

@@ -67,7 +67,7 @@ ViewPlanPtr detour(const ViewPlan& shortcut, LayoutPtr source) {
     return copyWithStrides(transfer(piece, layout), strides);
   };
   plan->writeBack = [layout = plan->madeFor](const Tensor& copy, const Piece& piece) {
-    piece.data.copy_(transfer({copy, layout}, piece.layout));
+    putBack(piece.data, transfer({copy, layout}, piece.layout));
   };
   return plan;
 }

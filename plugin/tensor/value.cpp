@@ -158,10 +158,15 @@ void Value::written() {
   ++record().writes;
   record().widenedFrom = {};
   if (const auto& state = record().parameter; state && state->bundle) state->bundle->noteWrite();
+  // A copy may hold one element in several places, and only one was written. It must then be read anew.
+  bool repeats = false;
+  for (const Value* view = this; view->detached_; view = view->source_.get())
+    repeats |= mayOverlap(view->source_->piece_.layout->shape(), view->source_->strides_) ||
+               mayOverlap(view->piece_.layout->shape(), view->strides_);
   for (Value* view = this; view->detached_; view = view->source_.get()) {
     if (view->plan_->read)
       view->plan_->writeBack(view->copy_, narrowedPiece(*view->plan_, view->source_->piece_));
-    view->seenStamp_ = record().stamp();
+    if (!repeats) view->seenStamp_ = record().stamp();
   }
   if (detached_) noticeRawWrites();
 }

@@ -175,12 +175,14 @@ def test_each_layer_gets_its_own_strategy(tmp_path):
         ({"batch": 16}, "a batch of 16, but the example has 8"),
     ],
 )
-def test_importing_warns_of_what_it_cannot_apply(tmp_path, changes, message):
+def test_importing_warns_of_what_it_cannot_apply(tmp_path, capfd, changes, message):
     document = SEARCHED | {"layers": [strategy(count=4, ulysses=2, recompute="full")]} | changes
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         imported(tmp_path, document, Transformer())
-    ours = [text for warning in caught if "plan0.json" in (text := str(warning.message))]
+    # Torch 2.11 prints the warnings of an operator that takes a script object, and raises none.
+    told = [*(str(warning.message) for warning in caught), *capfd.readouterr().err.splitlines()]
+    ours = [text for text in told if "plan0.json" in text]
     assert [message in text for text in ours] == ([True] if message else [])
 
 

@@ -30,6 +30,11 @@ def write(seed, mesh, special=False, compiled=False):
     return Writer(seed, list(mesh), special, compiled).write()
 
 
+def repeats_elements(tensor):
+    places = torch.arange(tensor.untyped_storage().nbytes() // tensor.element_size())
+    return places.as_strided(tensor.shape, tensor.stride()).unique().numel() < tensor.numel()
+
+
 class Writer:
     def __init__(self, seed, mesh, special, compiled):
         self.rng = rng = random.Random(f"{seed} {mesh}")
@@ -40,8 +45,6 @@ class Writer:
             "backward": rng.choice(BACKWARDS) if self.grads else None,
         }
         self.scope, self.names = scope_for(None), []
-        # Variables in which several elements may share their memory.
-        self.overlapping = set()
 
     def runs(self, size, ranks):
         rng = self.rng
@@ -135,10 +138,7 @@ class Writer:
         mentioned = VARIABLE.findall(text)
         memory = tensor.untyped_storage().data_ptr()
         if (
-            name in self.overlapping
-            or any(
-                stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True)
-            )
+            repeats_elements(tensor)
             or any(self.scope[n].untyped_storage().data_ptr() == memory for n in mentioned if n != name)
             or mentioned.count(name) > 1
         ):
@@ -162,8 +162,6 @@ class Writer:
                 raise ValueError("the result is too large")
             self.names.append(made)
             program["outs"].append(made)
-            if name in self.overlapping or any(word in text for word in ("unfold(", "expand(", "as_strided")):
-                self.overlapping.add(made)
         program["lines"].append(text)
 
     def write(self):

@@ -1,0 +1,67 @@
+"""Writes to a view whose elements are distinct, but which was taken of windows or of an expanded tensor."""
+
+import math
+import random
+
+import pytest
+import torch
+
+import shardwright as sw
+
+
+def overlapping(rng, shape):
+    dim = rng.randrange(len(shape))
+    return rng.choice(
+        [
+            f".unfold({dim}, {rng.randint(2, 3)}, 1)",
+            f".unfold({dim}, 3, 2)",
+            f".unsqueeze({dim}).expand({[*shape[:dim], 3, *shape[dim:]]})",
+            f".narrow({dim}, 1, 1).expand({list(shape)})",
+        ]
+    )
+
+
+def narrowing(rng, shape):
+    dim, other = rng.sample(range(len(shape)), 2) if len(shape) > 1 else (0, 0)
+    index = rng.randrange(shape[dim])
+    steps = [f".select({dim}, {index})", f".unbind({dim})[{index}]", f"[{':, ' * dim}{index}::2]"]
+    return rng.choice(
+        steps + [f".diagonal(0, {dim}, {other})", f".transpose({dim}, {other})"] * (dim != other)
+    )
+
+
+def chain(rng, shape):
+    """The text of views that first repeat elements, and end with each of them at most once."""
+    places = torch.arange(math.prod(shape)).view(shape)
+    text = "x" + overlapping(rng, shape)
+    while (view := eval(text, {"x": places})).unique().numel() < view.numel():
+        text += narrowing(rng, view.shape)
+    return text
+
+
+def values(shape, dtype):
+    x = (torch.arange(math.prod(shape)).view(shape) % 7).to(dtype)
+    if dtype.is_floating_point:
+        x[x == 5] = math.nan
+    return x * (1 + 2j) if dtype.is_complex else x
+
+
+WRITES = ["v.fill_(9)", "v.neg_()", "v.add_(1); v.add_(2)", "v.zero_(); v.copy_(x.flatten()[-1] + 3)"]
+
+
+@pytest.mark.mesh((3,), (2, 2))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.complex64], ids=str)
+@pytest.mark.parametrize("words", [("S0", "S1"), ("S1", "S1"), ("S2", "P"), ("P", "R")], ids=",".join)
+def test_the_written_elements_change_and_no_others(mesh, words, dtype):
+    placements = ",".join(words[: mesh.ndim])
+    rng, shape = random.Random(f"{placements} {dtype}"), (5, 4, 6)
+    for _ in range(25):
+        program = f"v = {chain(rng, shape)}; {rng.choice(WRITES)}"
+        whole = values(shape, dtype).to(mesh.device_type)
+        one, ours = {"x": whole}, {"x": sw.shard(whole, mesh, placements)}
+        exec(program, one)
+        exec(program, ours)
+        for name in "vx":
+            torch.testing.assert_close(
+                sw.full(ours[name]), one[name], rtol=0, atol=0, equal_nan=True, msg=f"{name} after {program}"
+            )
