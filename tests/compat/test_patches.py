@@ -89,6 +89,20 @@ def test_compiling_leaves_dynamo_as_it_was(mesh):
     assert settings() == before
 
 
+def test_dynamos_settings_reach_only_the_captures_of_sw_compile(mesh):
+    seen = []
+
+    @torch.compiler.assume_constant_result
+    def look():
+        seen.append(torch._dynamo.config.skip_nnmodule_hook_guards)
+        return 2
+
+    x = torch.ones(2, device=mesh.device_type)
+    sw.compile(lambda t: t * look())(x)
+    torch.compile(lambda t: t + look(), backend="eager")(x)
+    assert seen == [False, True]
+
+
 def test_to_empty_on_a_part_or_a_wrapper_fills_nothing(mesh):
     model = on_meta(mesh)
     model.lm_head.to_empty(device=mesh.device_type)

@@ -123,10 +123,11 @@ class OwnGradients(OtherFormulas):
 
 
 class OwnElements(OtherFormulas):
-    """slice_scatter and its kin keep their operand's strides, even where its elements overlap."""
+    """slice_scatter and its kin keep their operand's strides, even where its elements overlap. And the CPU's
+    median reads an expanded dim as if it were dense."""
 
     def run(self, operator, name, args, kwargs):
-        if name in SCATTERS:
+        if name in (*SCATTERS, "median", "nanmedian"):
             args = [args[0].clone(), *args[1:]]
         return operator(*args, **kwargs)
 

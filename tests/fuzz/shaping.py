@@ -62,6 +62,23 @@ def views(w, x):
     ]
 
 
+def own_writes(w, x):
+    """Writes that read the same tensor, at other elements or at the very same ones."""
+    d, n, pick = x.dim, x.length, w.rng.choice
+    i, j = w.rng.sample(range(n), 2)
+    method, front = pick(["add_", "sub_", "mul_", "copy_"]), ":, " * d
+    return [
+        lambda: f"{x}.{method}({x})",
+        lambda: f"{x}.select({d}, {i}).{method}({x}.select({d}, {j}))",
+        lambda: f"{x}.narrow({d}, 0, {n // 2}).{method}({x}.narrow({d}, {n - n // 2}, {n // 2}))",
+        lambda: f"{x}[{front}1::2].{method}({x}[{front}:{n - 1}:2])",
+        lambda: f"{x}[{front}[{i}, {j}]] = {x}[{front}[{j}, {i}]]",
+        lambda: f"torch._foreach_mul_([{x}.select({d}, {i}), {x}.select({d}, {j})], 2)",
+        lambda: f"torch._foreach_mul_(list({x}.unbind({d})), 2)",
+        lambda: f"torch.add({x}, {w.like(x.shape, x.kind)}, out={x})",
+    ]
+
+
 def writes(w, x):
     s, d, e, n, k = x.shape, x.dim, x.other_dim, x.length, x.kind
     pick, new, like, same = w.rng.choice, w.new, w.like, w.same

@@ -91,6 +91,11 @@ def test_a_scatter_into_overlapping_windows_also_writes_outside_its_slice():
     assert windows.select_scatter(torch.ones(2), 1, 0).tolist() == [[1, 1], [1, 0]]
 
 
+def test_a_median_along_an_expanded_dim_reads_its_neighbours():
+    x = torch.tensor([3.0, 2, 1])[:1].expand(3)
+    assert (x.clone().median(0).values, x.median(0).values) == (3, 2)
+
+
 def test_multinomial_fills_up_with_classes_that_cannot_be_drawn():
     weights = torch.tensor([0.0, 0, 1, 0])
     assert weights[torch.multinomial(weights, 2)].tolist() == [1, 0]

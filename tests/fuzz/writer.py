@@ -15,6 +15,7 @@ MAX_ELEMENTS, MAX_DIMS, ATTEMPTS = 1500, 6, 40
 FAMILIES = {
     shaping.views: 6,
     shaping.writes: 5,
+    shaping.own_writes: 1,
     computing.pointwise: 4,
     computing.reductions: 3,
     shaping.moves: 3,
@@ -132,7 +133,7 @@ class Writer:
         indexed = shape[: self.rng.randint(1, max(1, len(shape)))]
         return f"[{', '.join(self.index_of_dim(size, fancy, length) for size in indexed) or '...'}]"
 
-    def guarded(self, name, text):
+    def guarded(self, name, text, may_read_itself):
         """A write to that variable, as autograd allows it. Raises if one device's result is undefined."""
         tensor = self.scope[name]
         mentioned = VARIABLE.findall(text)
@@ -140,7 +141,7 @@ class Writer:
         if (
             repeats_elements(tensor)
             or any(self.scope[n].untyped_storage().data_ptr() == memory for n in mentioned if n != name)
-            or mentioned.count(name) > 1
+            or (mentioned.count(name) > 1 and not may_read_itself)
         ):
             raise ValueError("the write overlaps itself or its source")
         of_a_leaf = tensor.is_leaf or (tensor._base is not None and tensor._base.is_leaf)
@@ -155,9 +156,10 @@ class Writer:
         odds = [odds * (spatial or family is not computing.windows) for family, odds in FAMILIES.items()]
         family = self.rng.choices(list(FAMILIES), odds)[0]
         text, made = self.rng.choice(family(self, x))(), f"v{len(program['lines'])}"
-        text = self.guarded(name, text) if family is shaping.writes else f"{made} = {text}"
+        is_write = family in (shaping.writes, shaping.own_writes)
+        text = self.guarded(name, text, family is shaping.own_writes) if is_write else f"{made} = {text}"
         exec(text, self.scope)
-        if family is not shaping.writes:
+        if not is_write:
             if self.scope[made].numel() > MAX_ELEMENTS or self.scope[made].dim() > MAX_DIMS:
                 raise ValueError("the result is too large")
             self.names.append(made)

@@ -15,6 +15,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import shardwright as sw
+from shardwright._model import host_draws
 from shardwright._model.review import Review
 from support import assert_same
 
@@ -102,6 +103,19 @@ def test_a_call_draws_the_first_ranks_numbers_from_python_and_numpy(mesh):
     for expected in want:
         assert_same(model.train()(x), expected)
     assert (random.getstate() == own) == (dist.get_rank() > 0)
+
+
+def test_the_states_of_the_hosts_generators_come_back_whole():
+    def draw():
+        return [random.gauss(0, 1), numpy.random.randn(), random.randbytes(2500), *numpy.random.rand(400)]
+
+    seed_hosts(1)
+    for _ in range(3):  # Every other one leaves a spare normal number.
+        public, saved = random.getstate(), host_draws.states()
+        numbers = draw()
+        seed_hosts(2)
+        host_draws.restore(saved)
+        assert (random.getstate(), draw()) == (public, numbers)
 
 
 def test_a_model_that_begins_to_draw_late_draws_alike_on_all_ranks(mesh):
