@@ -15,9 +15,10 @@ SIZES = [4**k for k in range(6, 14)]
 
 
 def calls(data: torch.Tensor, groups: dict[str, dist.ProcessGroup]) -> dict[str, Step]:
-    array = data.numpy()
+    array, backend = data.numpy(), groups["shardwright"]._get_backend(data.device)
     return {
         **{name: lambda own=own: own.allreduce([data]).wait() for name, own in groups.items()},
+        "shardwright, past the process group": lambda: backend.allreduce([data]).wait(),
         "Open MPI": lambda: MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, array),
     }
 
