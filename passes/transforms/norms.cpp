@@ -39,18 +39,30 @@ class NormFuser {
                : kNone;
   }
 
+  // The nodes that add eps to the mean and take the root. PyTorch's own rms_norm adds in place.
+  std::pair<int, int> sumAndRoot(int mean) const {
+    if (const int sum = graph_.soleUser(mean, "aten::add.Tensor"); sum != kNone || mean == kNone)
+      return {sum, graph_.soleUser(sum, "aten::rsqrt")};
+    const int value = graph_[mean].result();
+    const Values& users = graph_.users(value);
+    if (users.size() != 2 || graph_.escapes(value) || !graph_[users[0]].is("aten::add_.Scalar") ||
+        !graph_[users[1]].is("aten::rsqrt"))
+      return {kNone, kNone};
+    return {users[0], users[1]};
+  }
+
   void fuseFrom(int square) {
-    const int mean = graph_.soleUser(square, "aten::mean.dim"),
-              sum = graph_.soleUser(mean, "aten::add.Tensor");
-    const int root = graph_.soleUser(sum, "aten::rsqrt"), scaled = graph_.soleUser(root, "aten::mul.Tensor");
+    const int mean = graph_.soleUser(square, "aten::mean.dim");
+    const auto [sum, root] = sumAndRoot(mean);
+    const int scaled = graph_.soleUser(root, "aten::mul.Tensor");
     int input = graph_[square].operand(0), weight = kNone;
     if (scaled == kNone || input == kNone || graph_.otherOperand(scaled, root) != input) return;
     const Type& type = graph_.type(input);
-    const IValue& eps = graph_[sum].constant(1);
+    const IValue& term = graph_[sum].constant(1);
+    const IValue eps = term.isTensor() && term.toTensor().defined() ? term.toTensor().item() : term;
     if ((type.dtype != at::kFloat && type.dtype != at::kDouble) || type.dims() == 0 || type.bytes() == 0 ||
         !type.isContiguous() || !givesLike(scaled, input) || graph_.lastWrite(input) > square ||
-        !isMeanOfRows(graph_[mean], type.dims()) || !eps.isTensor() || !eps.toTensor().defined() ||
-        !eps.toTensor().is_floating_point() || !isNumber(graph_[sum].constant(2), 1))
+        !isMeanOfRows(graph_[mean], type.dims()) || !eps.isDouble() || !isNumber(graph_[sum].constant(2), 1))
       return;
 
     // In half precision the weight stays outside, since the model rounds before it multiplies.
@@ -67,7 +79,7 @@ class NormFuser {
       steps.push_back(weighted);
     }
     graph_.emit(steps.back(), "shardwright::rms_norm",
-                {Argument::of(input), Argument::of(weight), Argument::fixed(eps.toTensor().item<double>())},
+                {Argument::of(input), Argument::of(weight), Argument::fixed(eps)},
                 {graph_[steps.back()].result()});
     for (const int step : steps) graph_.erase(step);
   }

@@ -24,9 +24,17 @@ def with_its_mean(x, weight):
     return x * torch.rsqrt(mean + 1e-3) * weight + mean
 
 
+def adding_late(x, weight):
+    mean = x.pow(2).mean(-1, keepdim=True)
+    factor = mean.rsqrt()
+    torch.ops.aten.add_.Scalar(mean, 0.5)
+    return x * factor
+
+
 FUSED = {
     "llama": lambda x, weight: weight * normed(x.float()).to(x.dtype),
     "gemma": lambda x, weight: (normed(x.float()) * (1 + weight.float())).type_as(x),
+    "PyTorch's": lambda x, weight: nn.functional.rms_norm(x, [20], weight),
     "no weight": lambda x, weight: normed(x),
     "a factor for each row": lambda x, weight: normed(x) * weight[:6, None],
     "read twice": lambda x, weight: (y := normed(x)) * weight + y,
@@ -34,6 +42,7 @@ FUSED = {
 LEFT = {
     "written to": after_a_write,
     "its mean is read": with_its_mean,
+    "eps comes late": adding_late,
     "columns": lambda x, weight: x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + 1e-3),
     "cubes": lambda x, weight: x * torch.rsqrt(x.pow(3).mean(-1, keepdim=True) + 99.0),
     "another tensor": lambda x, weight: (x + 1) * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-3),
