@@ -79,12 +79,14 @@ bench: build-tests
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc-per-node 4 --master-addr 127.0.0.1 benchmarks/parallel/muon.py
 	MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=2147483647 OMP_NUM_THREADS=1 \
 	  $(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/parallel/compiled_work.py
+	$(BIN)/python benchmarks/autoplan/accuracy.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/planner/scale.py
 	$(BIN)/python benchmarks/allocator/traces.py
 	$(BIN)/uv pip install --python $(BIN)/python --group bench
-	OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo mpirun -n 2 --bind-to none --mca btl self,vader \
-	  $(BIN)/python benchmarks/parallel/all_reduce.py
+	for ranks in 2 3 4; do [ $$ranks -gt $$(nproc) ] || OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo \
+	  mpirun -n $$ranks --use-hwthread-cpus --bind-to none --mca btl self,vader \
+	  $(BIN)/python benchmarks/parallel/all_reduce.py || exit 1; done
 
 # These two use the torch that $(PYTHON) already has, and no network.
 site:

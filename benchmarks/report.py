@@ -2,6 +2,7 @@
 
 import argparse
 import html
+import itertools
 import json
 import math
 import os
@@ -109,15 +110,18 @@ def hardware() -> str:
     return f"{os.cpu_count()} cores of {model[1] if model else platform.machine()}"
 
 
-def measure(ranks: int) -> list[Row]:
+def measure(more_ranks: list[int]) -> list[Row]:
     scripts = ["operators.py", "tensor_parallel.py", "optional_passes.py", "data_parallel.py", "gpt2.py"]
-    rows = [row for script in scripts for row in run(ranks, script)]
-    return rows + run(ranks, "convolution.py", "time") + run(4, "convolution.py", "memory")
+    rows = [row for script in scripts for row in run(2, script)]
+    for ranks, script in itertools.product(more_ranks, ["tensor_parallel.py", "data_parallel.py"]):
+        rows += (row | {"workload": f"{row['workload']}, on {ranks} ranks"} for row in run(ranks, script))
+    return rows + run(2, "convolution.py", "time") + run(4, "convolution.py", "memory")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=int, default=2)
+    with_cores = [ranks for ranks in (3, 4) if ranks <= len(os.sched_getaffinity(0))]
+    parser.add_argument("--ranks", type=int, nargs="*", default=with_cores, help="sizes of jobs besides 2")
     parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()
     rows = medians([measure(options.ranks) for _ in range(options.runs)])

@@ -5,7 +5,7 @@ import functools
 
 import torch
 import torch.distributed as dist
-from llama import COLUMNS, PLAN, ROWS, Decoder, by_hand
+from llama import COLUMNS, HEAD, PLAN, ROWS, Decoder, by_hand
 from measure import Step, check_agreement, race, report, start
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -27,6 +27,7 @@ def contenders(width: int, layers: int, mesh: DeviceMesh) -> dict[str, nn.Module
     torch.compiler.reset()  # Otherwise the second width would make all sizes symbolic.
     return {
         "by hand on gloo": by_hand(whole),
+        "by hand on gloo, compiled": torch.compile(by_hand(whole), dynamic=False, fullgraph=True),
         "by hand": by_hand(whole, shared),
         "by hand, compiled": torch.compile(by_hand(whole, shared), dynamic=False, fullgraph=True),
         "shardwright": sw.parallelize(copy.deepcopy(whole), mesh, PLAN),
@@ -61,7 +62,8 @@ def decode(model: nn.Module, token: Tensor) -> Tensor:
 
 def main() -> None:
     mesh = start("cpu")
-    for width, layers, length, turns in SIZES:
+    for least, layers, length, turns in SIZES:
+        width = least + -least % (HEAD * mesh.size())  # The peers need equally many heads on each rank.
         models = contenders(width, layers, mesh)
         batch, token = (torch.randn(*shape, width).to(mesh.device_type) for shape in ((2, length), (1, 1)))
         workloads: dict[str, tuple[dict[str, Step], int]] = {
