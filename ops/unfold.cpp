@@ -1,5 +1,7 @@
 // unfold: a view of sliding windows. Along a split dim it reads its halos, and writes back what has changed.
 
+#include <bit>
+
 #include "ops/common/halo.h"
 
 namespace shardwright {
@@ -8,6 +10,37 @@ namespace {
 Halos unfoldHalos(const LayoutPtr& layout, int64_t dim, const Call& call) {
   const int64_t size = call.integer("size"), step = call.integer("step");
   return {layout, {slidingWindow(dim, (layout->shape()[dim] - size) / step + 1, size, step, 0)}};
+}
+
+// Where several ranks have changed one element, leaves only the last of them marked. Halos can only be added
+// up, so it finds that rank's number bit by bit.
+Tensor lastWriters(const Halos& halos, Tensor changed) {
+  const Layout& layout = *halos.input();
+  uint64_t own = 0, ranks = 1;
+  for (const int a : layout.axesAlong(halos.windows()[0].dim)) {
+    const Axis& axis = layout.mesh().axes[a];
+    own = own * axis.size + axis.coordinate;
+    ranks *= axis.size;
+  }
+  for (uint64_t bit = std::bit_floor(ranks - 1); bit > 0; bit /= 2) {
+    const bool isLater = (own & bit) != 0;
+    const Tensor later = halos.grow(halos.shrink(changed.to(at::kInt).mul(isLater)));
+    if (!isLater) changed = changed.logical_and(later.eq(0));
+  }
+  return changed;
+}
+
+// The piece, with the `changed` elements of the ranks' grown copies. They travel as bytes, and so stay exact.
+Tensor withChanges(const Halos& halos, const Tensor& piece, const Tensor& grown, const Tensor& changed) {
+  const Tensor marks = lastWriters(halos, changed).unsqueeze(-1).to(at::kByte);
+  const int64_t width = piece.element_size();
+  Shape shape = halos.input()->shape();
+  shape.push_back(width + 1);
+  const Halos ofBytes(halos.input()->remapped(shape, span(0, piece.dim())), halos.windows());
+  const Tensor arrived = ofBytes.shrink(at::cat({bytesOfElements(grown) * marks, marks}, -1));
+  const Tensor bytes =
+      at::where(arrived.narrow(-1, width, 1).ne(0), arrived.narrow(-1, 0, width), bytesOfElements(piece));
+  return flat(bytes).as_strided({bytes.numel()}, {1}).view(piece.scalar_type()).view(piece.sizes());
 }
 
 void unfold(ViewRule& v) {
@@ -25,18 +58,10 @@ void unfold(ViewRule& v) {
     const Tensor grown = read(piece);
     return grown.is_alias_of(piece.data) ? grown.clone() : grown;
   };
-  // Neighbours hold copies of the same elements, so only those that were changed go back.
   v.writeBack = [halos, read](const Tensor& copy, const Piece& piece) {
-    const auto home = [&](const Tensor& grown) {
-      return transfer({halos.shrink(grown), halos.input()}, piece.layout);
-    };
     const Tensor changed = differsInBits(copy, read(piece));
-    const Tensor writers = home(changed.to(at::kLong)),
-                 sum = home(copy.masked_fill(changed.logical_not(), 0));
-    const Tensor count = writers.clamp_min(1);
-    const bool exact = c10::isIntegralType(sum.scalar_type(), true);
-    const Tensor value = exact ? sum.div(count, "trunc") : sum.div(count);
-    putBack(piece.data, at::where(writers.gt(0), value.to(sum.dtype()), piece.data));
+    const Tensor merged = withChanges(halos, transfer(piece, halos.input()), copy, changed);
+    putBack(piece.data, transfer({merged, halos.input()}, piece.layout));
   };
   v.irregular = true;
   const LayoutPtr layout = halos.output(halos.input())->remapped(shape, span(0, v.source->dims()));

@@ -62,6 +62,15 @@ void putFrom(size_t dim, const Tensor& tensor, const Box& positions, const Tenso
   }
 }
 
+// Writes by index have no kernel for some dtypes, but a copy needs only their width.
+Tensor indexable(const Tensor& tensor) {
+  constexpr std::array kOfWidth{at::kChar, at::kShort, at::kInt, at::kLong};
+  const at::ScalarType type = tensor.scalar_type();
+  return isBarebonesUnsignedType(type) || isFloat8Type(type)
+             ? tensor.view(kOfWidth.at(std::countr_zero(tensor.itemsize())))
+             : tensor;
+}
+
 }  // namespace
 
 at::DimVector denseStrides(at::IntArrayRef sizes, at::IntArrayRef like) {
@@ -132,11 +141,14 @@ bool mayOverlap(at::IntArrayRef sizes, at::IntArrayRef strides) {
   return false;
 }
 
+Tensor bytesOfElements(const Tensor& tensor) {
+  at::DimVector sizes(tensor.sizes());
+  sizes.push_back(tensor.element_size());
+  return flat(tensor).as_strided({tensor.numel()}, {1}).view(at::kByte).view(sizes);
+}
+
 Tensor differsInBits(const Tensor& one, const Tensor& other) {
-  const auto bytes = [](const Tensor& own) {
-    return flat(own).as_strided({own.numel(), 1}, {1, 1}).view(at::kByte);
-  };
-  return bytes(one).ne(bytes(other)).any(1).view(one.sizes());
+  return bytesOfElements(one).ne(bytesOfElements(other)).any(-1);
 }
 
 void putBack(const Tensor& tensor, const Tensor& copy) {
@@ -151,7 +163,7 @@ void putBack(const Tensor& tensor, const Tensor& copy) {
                             .as_strided(tensor.sizes(), tensor.strides());
   // Unchanged elements go to a spare place at the end, since leaving them out would wait for a GPU.
   const Tensor scratch = at::cat({memory, memory.narrow(0, 0, 1)});
-  scratch.index_put_({at::where(differsInBits(copy, tensor), places, extent)}, copy);
+  indexable(scratch).index_put_({at::where(differsInBits(copy, tensor), places, extent)}, indexable(copy));
   memory.copy_(scratch.narrow(0, 0, extent));
 }
 
@@ -215,13 +227,8 @@ void put(const Tensor& tensor, const Box& held, const Box& wanted, const Tensor&
   if (values.numel() == 0) return;
   Box positions;
   for (size_t d = 0; d < held.size(); ++d) positions.push_back(held[d].positionsOf(wanted[d]));
-  // index_copy_ has no kernel for these, but a copy needs only their width.
-  const at::ScalarType type = tensor.scalar_type();
-  if (!add && values.scalar_type() == type && (isBarebonesUnsignedType(type) || isFloat8Type(type))) {
-    constexpr std::array kOfWidth{at::kChar, at::kShort, at::kInt, at::kLong};
-    const at::ScalarType bits = kOfWidth.at(std::countr_zero(tensor.itemsize()));
-    return putFrom(0, tensor.view(bits), positions, values.view(bits), false);
-  }
+  if (!add && values.scalar_type() == tensor.scalar_type())
+    return putFrom(0, indexable(tensor), positions, indexable(values), false);
   putFrom(0, tensor, positions, values, add);
 }
 

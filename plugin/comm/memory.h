@@ -21,6 +21,8 @@ Tensor inOrder(const Tensor& tensor, at::IntArrayRef like);
 Tensor restrided(const Tensor& tensor, at::IntArrayRef sizes, at::IntArrayRef strides, int64_t shift = 0);
 /// Whether two elements may have one address, as after `expand` or `unfold`. In doubt it says yes.
 bool mayOverlap(at::IntArrayRef sizes, at::IntArrayRef strides);
+/// The elements' bytes, along a further last dim.
+Tensor bytesOfElements(const Tensor& tensor);
 /// For each element, whether its bits differ. So a NaN equals itself, and the two zeros differ.
 Tensor differsInBits(const Tensor& one, const Tensor& other);
 /// Writes a changed copy of `tensor` into it. Of elements that have one address, a changed one prevails.

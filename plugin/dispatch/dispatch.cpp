@@ -9,6 +9,7 @@
 #include "plugin/dispatch/checked_call.h"
 #include "plugin/dispatch/host_copies.h"
 #include "plugin/layout/error.h"
+#include "plugin/tensor/dry_run.h"
 #include "plugin/training/gradient.h"
 #include "plugin/training/shared_random.h"
 
@@ -109,7 +110,10 @@ Invocation::Invocation(const Traits& of, Stack& onStack)
   }
   if (traits.entry == nullptr) return;
   if (traits.entry->remembered && !whole) rememberLayout(slots[0].tensor);
-  if (traits.entry->hinted) hint = gradientHint();
+  // A hinted view may give each rank a replica of one element, which a checkpoint's forward must not write
+  // to.
+  if (traits.entry->hinted && !(traits.isView && at::GradMode::is_enabled() && DryRun::open() == nullptr))
+    hint = gradientHint();
   if (hint && &hint->mesh() != mesh) hint = nullptr;
   whole &= !hint;
 }

@@ -22,6 +22,7 @@
 #include <torch/library.h>
 
 #include "plugin/dispatch/invocation.h"
+#include "plugin/training/gradient.h"
 
 namespace shardwright {
 namespace {
@@ -35,6 +36,7 @@ struct ViewReplay final : torch::autograd::ViewFunc {
 
   // The first step's source is the base, unless the chain started afresh or the base was reshaped in place.
   Tensor operator()(const Tensor& base) const override {
+    const ForwardAgain unhinted;
     const Tensor first = steps[0]->call.tensor(0);
     const int64_t shift = first.storage_offset() - baseOffset;
     Tensor view = base.sizes() == first.sizes() && hasStrides(base, first.strides()) && shift == 0

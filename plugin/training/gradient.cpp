@@ -150,7 +150,8 @@ bool hasUsersHooks(torch::autograd::Node& node) {
 LayoutPtr gradientHint(uint32_t input) {
   if (const DryRun* dry = DryRun::open()) return dry->hints.at(input);
   const auto node = torch::autograd::get_current_node();
-  if (!node || node->num_outputs() <= input || !node->next_edge(input).is_valid()) return nullptr;
+  if (!node || ForwardAgain::isOpen() || node->num_outputs() <= input || !node->next_edge(input).is_valid())
+    return nullptr;
   const torch::autograd::Edge& edge = node->next_edge(input);
   const Conform* hook = findConform(edge.function->tensor_pre_hooks(), edge.input_nr);
   return hook != nullptr && hook->layout && hook->layout->hasSplit() ? hook->layout : nullptr;

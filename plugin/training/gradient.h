@@ -1,6 +1,7 @@
 // Hooks that give gradients the layouts that users and backward operators expect.
 #pragma once
 
+#include "plugin/layout/thread_scope.h"
 #include "plugin/tensor/tensor.h"
 
 namespace shardwright {
@@ -19,6 +20,9 @@ int bucketAxis(const Layout& now, const Layout& wanted);
 
 /// Whether the program has put a hook on the node or on its tensors, or has asked to retain their gradients.
 bool hasUsersHooks(torch::autograd::Node& node);
+
+/// For forward code that runs inside backward. It gets no hints.
+using ForwardAgain = ThreadScope<struct ForwardAgainTag>;
 
 /// Inside a backward formula, the layout that was left for the forward operator's input; else null.
 LayoutPtr gradientHint(uint32_t input = 0);

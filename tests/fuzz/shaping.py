@@ -50,6 +50,7 @@ def views(w, x):
         lambda: f"{x}.narrow({d}, {between(0, n) // 2}, {n // 2})",
         lambda: f"{x}.as_strided({[between(1, 2), between(1, 3)]}, {[between(3, 4), 1]})",
         lambda: f"{x}.movedim({d}, {e})",
+        lambda: f"{x}.narrow({d}, {between(0, max(n - 1, 0))}, 1).expand({list(s)})",
         lambda: pick(
             [
                 f"{x}.conj()",

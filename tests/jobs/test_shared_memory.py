@@ -124,6 +124,23 @@ def test_a_rank_that_destroys_its_group_is_not_waited_for(mesh):
     dist.barrier()
 
 
+def test_ranks_that_share_a_core_sleep_while_they_wait(mesh):
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    try:
+        group = dist.new_group(backend="shardwright")
+    finally:
+        os.sched_setaffinity(0, cores)
+    x, waits = torch.zeros(1), 100
+    before = time.thread_time()
+    for _ in range(waits):
+        time.sleep(0.005 * mesh.get_rank())
+        dist.all_reduce(x, group=group)
+    # With a core of its own, the first rank would spin for 2 ms each time.
+    assert time.thread_time() - before < waits * 0.001
+    dist.destroy_process_group(group)
+
+
 def train_on_the_backend():
     dist.init_process_group("shardwright")
     mesh = sw.mesh(dp=2, timeout=30)

@@ -118,6 +118,17 @@ def test_the_states_of_the_hosts_generators_come_back_whole():
         assert (random.getstate(), draw()) == (public, numbers)
 
 
+def test_ranks_that_differ_only_in_a_spare_normal_number_draw_alike(mesh):
+    model = sw.parallelize(nn.Linear(4, 4), mesh, {"weight": "S0"})
+    model.register_forward_hook(lambda _, __, y: y * 0 + random.gauss(0, 1), prepend=True)
+    seed_hosts(0)
+    second = [random.gauss(0, 1) for _ in range(2)][1]
+    seed_hosts(0)
+    for _ in range(2 if dist.get_rank() else 1):
+        random.gauss(0, 1)
+    assert sw.full(model(torch.ones(4))).tolist() == pytest.approx([second] * 4)
+
+
 def test_a_model_that_begins_to_draw_late_draws_alike_on_all_ranks(mesh):
     model, x = sw.parallelize(Noisy().eval(), mesh, {"weight": "S0"}), torch.ones(2, 4)
     seed_hosts(dist.get_rank())

@@ -42,7 +42,7 @@ from .patch import Patch, around
 from .torch_private import passing_our_keys
 
 DCP, FSDP = "torch.distributed.checkpoint", "torch.distributed.fsdp"
-CAPTURING = "while Dynamo captures for `sw.compile`"
+CAPTURING = "while Dynamo captures, during a call of what `sw.compile` returned"
 READS_MEMORY = "It reads the tensor's memory without asking the dispatcher"
 
 
@@ -335,7 +335,7 @@ PATCHES = (
     ),
     Patch(
         "torch._dynamo.convert_frame:_compile",
-        "It makes the next changes for the captures of `sw.compile`, and leaves all others alone.",
+        "It makes the next changes for whatever Dynamo captures during such a call, and at no other time.",
         when="from the first call of what `sw.compile` returned",
     ),
     Patch(

@@ -25,6 +25,7 @@ _Words = ctypes.c_char * (4 * 625)
 #: The generator behind the functions of `random`. In CPython its words follow the object's header.
 _python: Any = random.getstate.__self__  # type: ignore[attr-defined]
 _python_words = _Words.from_address(id(_python) + object.__basicsize__)
+assert sorted(memoryview(_python_words.raw).cast("I")) == sorted(random.getstate()[1]), "an unknown Python"
 #: NumPy is asked for its spare number only when its words have changed.
 _latest_of_numpy = [State(b"", None)]
 
@@ -97,7 +98,7 @@ class HostDraws:
 
     def signals(self) -> list[int]:
         self.own = states()
-        return [zlib.crc32(b"".join([state.words for state in self.own])), self.draws]
+        return [zlib.crc32(b"".join([words + b"%r" % spare for words, spare in self.own])), self.draws]
 
     def enter(self, mesh: str, thorough: bool) -> None:
         apart, disputed = self.unlike
