@@ -5,14 +5,18 @@ from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
+import shardwright as sw
 from shardwright._core.backend import SHARED_MEMORY
+from shardwright._core.ops import ops
 
 from .job import Call, Job
 from .messages import Document
 
 KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send")
 LEAST_BYTES = 4096
+AXIS = "timed"
 
 
 def layouts(ranks: int, ranks_per_node: int) -> list[tuple[int, int]]:
@@ -45,6 +49,9 @@ class Group:
         self._peers = dist.get_process_group_ranks(group)
         self._place = self._peers.index(job.rank)
         self._on_gpu = job.device.type == "cuda"
+        self._mesh = (
+            "" if self._on_gpu else sw.mesh_name(DeviceMesh.from_group(group, "cpu", mesh_dim_names=(AXIS,)))
+        )
         dtype = torch.float16 if self._on_gpu else torch.float32
         length = max(largest // dtype.itemsize, len(self._peers))
         # Apart, as a model's tensors are: on a CPU, a buffer's place in its page can halve the rate.
@@ -65,10 +72,8 @@ class Group:
         def reduce_scatter() -> None:
             if self._on_gpu:
                 dist.reduce_scatter_tensor(target[: length // count], source, group=group)
-                return
-            # As the library does it: gloo's own reduce-scatter costs a whole all-reduce.
-            dist.all_to_all_single(target, source, group=group)
-            torch.sum(target.view(count, -1), 0, out=piece)
+            else:  # Without shared memory the library avoids gloo's own, which costs a whole all-reduce.
+                ops.reduce_scatter(source, self._mesh, AXIS, 0)
 
         def send() -> None:
             ring = [
