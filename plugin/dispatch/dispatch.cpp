@@ -112,7 +112,7 @@ Invocation::Invocation(const Traits& of, Stack& onStack)
   if (traits.entry->remembered && !whole) rememberLayout(slots[0].tensor);
   // A hinted view may give each rank a replica of one element, which a checkpoint's forward must not write
   // to.
-  if (traits.entry->hinted && !(traits.isView && at::GradMode::is_enabled() && DryRun::open() == nullptr))
+  if (traits.entry->hinted && (!traits.isView || !at::GradMode::is_enabled() || DryRun::open() != nullptr))
     hint = gradientHint();
   if (hint && &hint->mesh() != mesh) hint = nullptr;
   whole &= !hint;
