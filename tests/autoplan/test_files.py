@@ -181,7 +181,8 @@ def test_importing_warns_of_what_it_cannot_apply(tmp_path, capfd, changes, messa
         warnings.simplefilter("always")
         imported(tmp_path, document, Transformer())
     # Torch 2.11 prints the warnings of an operator that takes a script object, and raises none.
-    told = [*(str(warning.message) for warning in caught), *capfd.readouterr().err.splitlines()]
+    printed = capfd.readouterr().err.splitlines() if torch.__version__ < "2.12" else []
+    told = [*(str(warning.message) for warning in caught), *printed]
     ours = [text for text in told if "plan0.json" in text]
     assert [message in text for text in ours] == ([True] if message else [])
 
