@@ -84,7 +84,8 @@ bench: build-tests
 	$(BIN)/python benchmarks/planner/scale.py
 	$(BIN)/python benchmarks/allocator/traces.py
 	$(BIN)/uv pip install --python $(BIN)/python --group bench
-	for ranks in 2 3 4; do [ $$ranks -gt $$(nproc) ] || OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo \
+	cores=$$(env -u OMP_NUM_THREADS nproc); \
+	for ranks in 2 3 4; do [ $$ranks -gt $$cores ] || OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo \
 	  mpirun -n $$ranks --use-hwthread-cpus --bind-to none --mca btl self,vader \
 	  $(BIN)/python benchmarks/parallel/all_reduce.py || exit 1; done
 
